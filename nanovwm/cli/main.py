@@ -1,0 +1,79 @@
+"""The arguments of the three commands. This file imports no torch, so `--help` answers at once."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from ..errors import InputError
+from .recipe import bundled
+
+DEMO_MODEL = Path(__file__).parents[1] / "demo_model"
+COMMANDS = {
+    "train": "Train a tokenizer or a world model.",
+    "eval": "Score a world model's rollouts beside three baselines.",
+    "sample": "Roll a world model out, and draw the result.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See {self.prog} --help\n")
+
+
+def integer(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be an integer from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def make_parser(command: str, prog: str | None) -> Parser:
+    parser, count = Parser(prog, description=COMMANDS[command], allow_abbrev=False), integer(1, 100_000)
+    add = parser.add_argument
+    if command == "train":
+        add("--config", required=True, metavar="NAME_OR_FILE", help=f"a TOML or JSON file, or: {', '.join(bundled())}")
+        add("overrides", nargs="*", default=[], metavar="section.key=value", help="such as train.steps=500")
+        return parser
+    add("--model", default=str(DEMO_MODEL), help="a model folder, a run folder or a Hub id (default: the demo model)")
+    if command == "eval":
+        add("--data", required=True, metavar="PATH", help="an .npz episode, a folder of them, or 'pushing'")
+        add("--clips", type=count, default=256, help="the most to score, spread over the data (default: 256)")
+        add("--start-before", type=count, metavar="STEP", help="score only clips that start before this step")
+        add("--all-episodes", action="store_true", help="score the episodes that the model trained on, too")
+        add("--out", type=Path, default=Path("runs/eval"), metavar="DIR", help="for metrics.json (default: runs/eval)")
+    else:
+        add("--input", metavar="EPISODE", help="an .npz episode, or 'pushing' (the default for a model of that world)")
+        add("--start", type=integer(0, 10**9), default=0, metavar="STEP", help="the first context frame (default: 0)")
+        add("--out", type=Path, default=Path("rollout.gif"), help=".gif, .mp4, .png or .npz (default: rollout.gif)")
+    add("--camera", metavar="KEY", help="the array of frames, in a file that has several")
+    add("--frames", type=count, metavar="F", help="frames to predict (default: the trained horizon)")
+    add("--samples", type=count, default=1, metavar="S", help="rollouts from each context (default: 1)")
+    add("--temperature", type=float, default=1.0, help="of the logits; 0 is greedy (default: 1)")
+    add("--top-k", type=integer(0, 1 << 30), default=100, metavar="K", help="0 keeps every code (default: 100)")
+    add("--seed", type=integer(0, 2**32 - 1), default=0)
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    return parser
+
+
+def main(command: str | None = None, argv: list[str] | None = None) -> int:
+    """Run `command`, or the one that `argv` begins with. Returns the exit status."""
+    argv, prog = sys.argv[1:] if argv is None else argv, None
+    if command is None:
+        top = Parser("nanovwm", epilog=" ".join(f"{name}: {text}" for name, text in COMMANDS.items()))
+        top.add_argument("command", choices=COMMANDS)
+        command, argv = top.parse_args(argv[:1]).command, argv[1:]
+        prog = f"nanovwm {command}"
+    args = make_parser(command, prog).parse_intermixed_args(argv)
+    try:
+        importlib.import_module(f".{command}", __package__).run(args)
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,100 @@
+"""Find a checkpoint, read its files, and put its tensors into a module. Knows no model."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from ..errors import InputError, brief, import_extra
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def find_folder(source: str | Path, patterns: list[str]) -> Path:
+    """The model folder that `source` means: itself, a run's `model/`, or a Hub repository's files in `patterns`."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path / "model" if (path / "model").is_dir() else path
+    if path.exists():
+        raise InputError(f"{path} is a file. Give the model's folder.")
+    # A mistyped runs/demo has the form of a Hub id too, so an owner that is a folder here means a path.
+    if not HUB_ID.fullmatch(str(source)) or path.parent.is_dir():
+        raise InputError(f"{path}: no such folder. Give a model folder, a run folder, or a Hub id (owner/name).")
+    hub = import_extra("huggingface_hub", "huggingface_hub", f"{source} is not a folder here, and downloading it")
+    try:
+        return Path(hub.snapshot_download(str(source), allow_patterns=patterns))
+    except Exception as error:  # the client's errors share no base class, and differ between its releases
+        raise InputError(f"{source} is not a folder here, and the Hub didn't give it: {brief(error)}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is missing. Is this the model's folder, and was all of it copied?") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not readable JSON: {brief(error)}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Copy or download the model again.")
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        with path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
+        raise InputError(f"{path} is damaged ({brief(error)}). Copy or download it again.") from error
+
+
+def tied_names(module: nn.Module) -> dict[str, str]:
+    """For each parameter that is another's alias, the first name it has."""
+    first = {parameter: name for name, parameter in module.named_parameters()}
+    return {name: first[p] for name, p in module.named_parameters(remove_duplicate=False) if first[p] != name}
+
+
+def write_tensors(module: nn.Module, path: Path) -> None:
+    """Save `module`, with tied weights once, as transformers does."""
+    tied = tied_names(module)
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items() if name not in tied}
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
+    """Give `module`, built on the meta device, the `tensors` read from `path` as float32. Every one must fit."""
+    tied, wanted = tied_names(module), module.state_dict()
+    for alias, name in tied.items():
+        if alias in tensors and name in tensors and not torch.equal(tensors[alias], tensors[name]):
+            raise InputError(f"{path}: config.json ties {alias} to {name}, but they differ. Set the tie to false.")
+    # Old transformers releases saved RoPE's frequencies, which follow from the config.
+    tensors = {name: t for name, t in tensors.items() if name not in tied and not name.endswith(".inv_freq")}
+    for names, fault in (
+        (wanted.keys() - tensors.keys() - tied.keys(), "lacks the tensor"),
+        (tensors.keys() - wanted.keys(), "has the unexpected tensor"),
+    ):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise InputError(f"{path} {fault} {min(names)}{more}. Does its config.json belong to it?")
+    parameters = {}
+    for name, tensor in tensors.items():
+        if tensor.shape != wanted[name].shape:
+            shapes = f"{list(tensor.shape)}, but config.json gives {list(wanted[name].shape)}"
+            raise InputError(f"{path}: {name} has shape {shapes}. Do the two belong together?")
+        parameters[name] = nn.Parameter(tensor.float())
+        if not parameters[name].detach().sum().isfinite():
+            raise InputError(f"{path}: {name} holds NaN or infinity. The file is damaged, or its training diverged.")
+    module.load_state_dict(parameters | {alias: parameters[name] for alias, name in tied.items()}, assign=True)

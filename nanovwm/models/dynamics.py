@@ -1,0 +1,184 @@
+"""iVideoGPT's dynamics model: a LLaMA over the tokenizer's codes, steered by actions.
+
+With V context codes and D dynamics codes, a clip is one sequence:
+
+    [M context] (ctx-sep [M context])...   frame-sep [N dynamics]   frame-sep [N dynamics] ...
+     ids 0..V-1   id V+D                    id V+D+1  ids V..V+D-1
+                                            + action           ^ the reward is read here
+
+The action that leads to a frame is added to the embedding of the separator that opens it.
+
+Shapes: B rows, L tokens, C context frames, F future frames, M and N as above, A action size, W width.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .compressive_vq import CompressiveVQConfig
+from .llama import KVCache, Llama, LlamaConfig, sample
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    context_codes: int  # V
+    dynamics_codes: int  # D
+    context_frames: int  # C
+    context_tokens: int  # M
+    frame_tokens: int  # N
+
+    @classmethod
+    def of(cls, config: CompressiveVQConfig) -> Self:
+        tokens = config.grid**2, (config.grid // config.patch_size) ** 2
+        return cls(config.num_vq_embeddings, config.num_dyn_embeddings, config.context_length, *tokens)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.context_codes + self.dynamics_codes + 2
+
+    @property
+    def frame_separator(self) -> int:
+        return self.vocab_size - 1
+
+    @property
+    def dynamics_ids(self) -> slice:
+        return slice(self.context_codes, self.context_codes + self.dynamics_codes)
+
+    def length(self, frames: int) -> int:
+        """The tokens of the context and `frames` future frames."""
+        return self.context_frames * (self.context_tokens + 1) - 1 + frames * (self.frame_tokens + 1)
+
+    def join(self, context: Tensor, future: Tensor) -> Tensor:
+        """Codes [B, C, M] and [B, F, N] to ids [B, L]."""
+        context = F.pad(context, (1, 0), value=self.frame_separator - 1).flatten(1)[:, 1:]
+        future = F.pad(future + self.context_codes, (1, 0), value=self.frame_separator).flatten(1)
+        return torch.cat([context, future], 1)
+
+    def split(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse of `join`."""
+        context = F.pad(ids[:, : self.length(0)], (1, 0)).unflatten(1, (self.context_frames, -1))
+        return context[..., 1:], self.by_frame(ids)[..., 1:] - self.context_codes
+
+    def by_frame(self, x: Tensor) -> Tensor:
+        """The future's part of `x` [B, L, ...], as [B, F, 1 + N, ...]."""
+        future = x[:, self.length(0) :]
+        return future.unflatten(1, (future.shape[1] // (1 + self.frame_tokens), 1 + self.frame_tokens))
+
+
+class Prediction(NamedTuple):
+    logits: Tensor  # [B, F·(1 + N) - 1, vocabulary] for each token after the first frame separator
+    rewards: Tensor | None  # [B, F]
+    actions: Tensor | None  # [B, F, 1 + N, A]
+
+
+class Dynamics(nn.Module):
+    def __init__(
+        self,
+        config: LlamaConfig,
+        layout: TokenLayout,
+        action_size: int = 0,
+        reward: bool = False,
+        action_recon: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if config.vocab_size != layout.vocab_size:
+            raise ValueError(f"vocab_size is {config.vocab_size}, but the tokenizer has {layout.vocab_size} ids")
+        self.layout, self.action_size = layout, action_size
+        self.llm = Llama(config, dropout)
+        self.action_linear = nn.Linear(action_size, config.hidden_size) if action_size else None
+        self.reward_linear = nn.Linear(config.hidden_size, 1) if reward else None
+        self.action_recon_linear = nn.Linear(config.hidden_size, action_size) if action_recon else None
+        if self.action_linear is not None:  # so that adding actions leaves a pre-trained model as it was
+            nn.init.zeros_(self.action_linear.weight)
+            nn.init.zeros_(self.action_linear.bias)
+
+    @classmethod
+    def for_weights(cls, config: LlamaConfig, layout: TokenLayout, weights: Mapping[str, Tensor]) -> Self:
+        """An untrained model with the heads that `weights` has: no config records them."""
+        action = weights.get("action_linear.weight")
+        action_size = 0 if action is None else action.shape[-1]
+        return cls(config, layout, action_size, "reward_linear.weight" in weights, "action_recon_linear.weight" in weights)
+
+    def forward(self, ids: Tensor, actions: Tensor | None = None) -> Prediction:
+        """Read whole clips: `ids` [B, L] and `actions` [B, F, A]."""
+        x, start = self.llm.model.embed_tokens(ids), self.layout.length(0)
+        if self.action_linear is not None:
+            separators = torch.arange(start, ids.shape[1], 1 + self.layout.frame_tokens, device=ids.device)
+            x = x.index_add(1, separators, self.action_linear(actions).to(x.dtype))
+        hidden = self.llm.model(x)
+        frames = self.layout.by_frame(hidden)  # [B, F, 1 + N, W]
+        return Prediction(
+            self.llm.lm_head(hidden[:, start:-1]),
+            None if self.reward_linear is None else self.reward_linear(frames[:, :, -1])[..., 0],
+            None if self.action_recon_linear is None else self.action_recon_linear(frames),
+        )
+
+    def losses(self, out: Prediction, ids: Tensor, actions: Tensor | None, rewards: Tensor | None) -> dict[str, Tensor]:
+        """The unweighted training losses of `out = self(ids, actions)`; `rewards` is [B, F]."""
+        targets = ids[:, self.layout.length(0) + 1 :]
+        losses = {"token_loss": F.cross_entropy(out.logits.flatten(0, 1).float(), targets.flatten())}
+        if out.rewards is not None and rewards is not None:
+            losses["reward_loss"] = F.mse_loss(out.rewards.float(), rewards)
+        if out.actions is not None and actions is not None:
+            losses["action_recon_loss"] = F.mse_loss(out.actions.float(), actions[:, :, None].expand_as(out.actions))
+        return losses
+
+
+class Sampler(nn.Module):
+    """Draws frames from a `Dynamics`, whose weights it shares. The caller keeps the `Past` between frames."""
+
+    class Past(NamedTuple):
+        cache: KVCache
+        length: int  # the tokens in the cache
+        unread: Tensor  # [B, 0 or 1, W] a last code that was drawn but has not been through the model
+
+    def __init__(self, dynamics: Dynamics) -> None:
+        super().__init__()
+        self.layout, self.transformer = dynamics.layout, dynamics.llm.model
+        self.action_linear, self.reward_linear = dynamics.action_linear, dynamics.reward_linear
+        # Only dynamics ids may be drawn, so the other half of the head is never computed.
+        rows = dynamics.llm.lm_head.weight.detach()[self.layout.dynamics_ids]
+        self.head: nn.Module = nn.Linear(rows.shape[1], len(rows), bias=False, device="meta")
+        self.head.weight = nn.Parameter(rows, requires_grad=False)
+        self.static_shapes = False  # attend to the whole cache, as a compiled `next_code` must
+
+    def start(self, context: Tensor, samples: int, frames: int) -> Past:
+        """Read the codes `context` [B, C, M] once, for B·`samples` rows with room for `frames` frames."""
+        ids = self.layout.join(context, context.new_zeros(len(context), 0, self.layout.frame_tokens))
+        x, used, room = self.transformer.embed_tokens(ids), ids.shape[1], self.layout.length(frames)
+        cache = KVCache.empty(self.transformer.config, len(x), room if samples == 1 else used, x)
+        self.transformer(x, None, cache.upto(used))
+        if samples > 1:
+            cache = cache.fork(samples, used, room)
+        return self.Past(cache, used, x.new_zeros(len(x) * samples, 0, x.shape[2]))
+
+    def next_code(
+        self, x: Tensor, positions: Tensor, cache: KVCache, uniform: Tensor, temperature: float, top_k: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """The decode step: read `x` [B, T, W], and return a code [B] with its embedding [B, 1, W]."""
+        code = sample(self.head(self.transformer(x, positions, cache)[:, -1]), uniform, temperature, top_k)
+        return code, self.transformer.embed_tokens(code[:, None] + self.layout.context_codes)
+
+    def next_frame(
+        self, past: Past, action: Tensor | None, uniform: Tensor, temperature: float, top_k: int | None
+    ) -> tuple[Tensor, Tensor | None, Past]:
+        """Codes [B, N] and rewards [B] of the frame that `action` [B, A] leads to. `uniform` [N, B] is the noise."""
+        cache, length, unread = past
+        separator = self.transformer.embed_tokens.weight[self.layout.frame_separator].expand(len(unread), 1, -1)
+        if self.action_linear is not None:
+            separator = separator + self.action_linear(action)[:, None]
+        x, codes = torch.cat([unread, separator], 1), []
+        for noise in uniform:
+            positions = torch.arange(length, length := length + x.shape[1], device=x.device)
+            window = cache if self.static_shapes else cache.upto(length)
+            code, x = self.next_code(x, positions, window, noise, temperature, top_k)
+            codes.append(code)
+        if self.reward_linear is None:  # the last code rides along with the next separator, which saves a pass
+            return torch.stack(codes, 1), None, self.Past(cache, length, x)
+        hidden = self.transformer(x, torch.arange(length, length + 1, device=x.device), cache.upto(length + 1))
+        return torch.stack(codes, 1), self.reward_linear(hidden)[:, 0, 0], self.Past(cache, length + 1, x[:, :0])

@@ -1,0 +1,217 @@
+"""`WorldModel`: a tokenizer and a dynamics model, used in the data's own units.
+
+Shapes: B contexts, S samples of each, C context frames, F future frames, N codes a frame, A action size.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError, brief
+from ..formats import ivideogpt
+from ..formats.ivideogpt import DatasetInfo, Metadata
+from ..models.compressive_vq import CompressiveVQ
+from ..models.dynamics import Dynamics, Sampler, TokenLayout
+from . import tuning
+from .codec import Codec
+from .state import Draws, State
+from .units import as_tensor, checked_actions, checked_count, checked_pixels
+
+MAX_ROWS = 65_536  # contexts × samples
+MAX_FRAMES = 100_000
+MAX_OUTPUT_BYTES = 16 << 30
+
+
+class Rollout(NamedTuple):
+    frames: Tensor | None  # [B, S, F, 3, H, W] in 0..1, or None if not decoded
+    codes: Tensor  # [B, S, F, N] indices into the dynamics codebook
+    rewards: Tensor | None  # [B, S, F]
+
+
+def checked_device(name: str | torch.device | None) -> torch.device:
+    """None picks a GPU if there is one."""
+    try:
+        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"device {str(name)!r} can't be used here ({brief(error)}). Try cpu.") from error
+
+
+class WorldModel:
+    def __init__(
+        self,
+        tokenizer: CompressiveVQ,
+        dynamics: Dynamics,
+        metadata: Metadata,
+        dataset: str | None = None,
+        tuned: bool = True,
+    ) -> None:
+        self.tokenizer, self.dynamics, self.metadata, self.tuned = tokenizer, dynamics, metadata, tuned
+        self.context_frames, self.resolution = tokenizer.config.context_length, tokenizer.config.resolution
+        self.action_size = dynamics.action_size
+        self.horizon = metadata.horizon or max(ivideogpt.PUBLISHED_CLIP_FRAMES - self.context_frames, 1)
+
+        names = list(metadata.datasets)
+        if dataset not in names and (dataset is not None or len(names) > 1):
+            raise InputError(f"dataset={dataset!r} must be one that the model was trained on: {names}")
+        self.dataset = metadata.datasets[dataset or names[0]] if names else DatasetInfo()
+        if len(self.dataset.action_mean) not in (0, self.action_size):
+            raise InputError(f"nanovwm.json's action statistics don't have the model's action size, {self.action_size}")
+        self._built: tuple[object, Codec, Sampler] | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | Path,
+        device: str | torch.device = "cpu",
+        *,
+        dtype: torch.dtype | None = None,
+        horizon: int | None = None,
+        dataset: str | None = None,
+        tuned: bool = True,
+    ) -> Self:
+        """Load a model folder, a run folder or a Hub id.
+
+        `dtype` is the transformer's: bfloat16 on a GPU that has it, else float32. The tokenizer stays in float32.
+        `horizon` is how many frames are predicted from one context before the latest become the next.
+        `tuned=False` runs the plain modules, without world/tuning.py.
+        """
+        device, folder = checked_device(device), ivideogpt.find(source)
+        if dtype is None:
+            has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+            dtype = torch.bfloat16 if has_bf16 else torch.float32
+        metadata = ivideogpt.load_metadata(folder)
+        if horizon is not None:
+            metadata = replace(metadata, horizon=checked_count(horizon, "horizon", ivideogpt.MAX_HORIZON))
+        with torch.inference_mode(False):  # weights made in inference mode don't record being written to
+            tokenizer = ivideogpt.load_tokenizer(folder).to(device)
+            dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config)).to(device, dtype)
+        return cls(tokenizer, dynamics, metadata, dataset, tuned)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        ivideogpt.save(Path(folder), self.tokenizer, self.dynamics, self.metadata)
+
+    @property
+    def device(self) -> torch.device:
+        return self.dynamics.llm.lm_head.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.dynamics.llm.lm_head.weight.dtype
+
+    @torch.no_grad()
+    def tokenize(self, clip: Any) -> Tensor:
+        """`clip` [B, C + F, 3, H, W] in 0..1 to the token sequence [B, L] that models/dynamics.py draws."""
+        clip = self._pixels(clip, "clip", "B", "T")
+        if clip.shape[1] < self.context_frames:
+            raise InputError(f"clip is too short: it has {clip.shape[1]} of the {self.context_frames} context frames")
+        return self.dynamics.layout.join(*self._engines()[0].encode(clip))
+
+    @torch.no_grad()
+    def detokenize(self, ids: Any) -> Tensor:
+        """The inverse of `tokenize`."""
+        ids, layout = as_tensor(ids, "ids").to(self.device), self.dynamics.layout
+        first, each = layout.length(0), layout.frame_tokens + 1
+        if ids.ndim != 2 or not len(ids) or ids.is_floating_point() or ids.shape[1] < first or (ids.shape[1] - first) % each:
+            raise InputError(f"ids must be integers [B, {first} + {each}·F], not {ids.dtype} {list(ids.shape)}")
+        context, future = layout.split(ids.long())
+        valid = context.clamp(0, layout.context_codes - 1), future.clamp(0, layout.dynamics_codes - 1)
+        if len(bad := (layout.join(*valid) != ids).nonzero()):
+            raise InputError(f"ids{bad[0].tolist()} is not the kind of token that belongs at that position")
+        return self._engines()[0].decode(context, future)
+
+    def start(
+        self,
+        context: Any,
+        samples: int = 1,
+        temperature: float = 1.0,
+        top_k: int | None = 100,
+        seed: int | Sequence[int] = 0,
+        goal: Any = None,
+    ) -> State:
+        """Begin `samples` worlds from each of `context` [B, C, 3, H, W].
+
+        `seed` is one integer, or one a context; then a context's draws don't depend on the rest of the batch.
+        `goal` [B, 3, H, W] takes the place of the first context frame, for good.
+        """
+        return self._start(context, samples, temperature, top_k, seed, goal, self.horizon)
+
+    def rollout(
+        self,
+        context: Any,
+        actions: Any = None,
+        *,
+        frames: int | None = None,
+        samples: int | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = 100,
+        seed: int | Sequence[int] = 0,
+        decode: bool = True,
+        goal: Any = None,
+    ) -> Rollout:
+        """`start`, then `step` through `actions`: [B, F, A], or [B, S, F, A] for one plan a sample.
+
+        A model without actions takes `frames=F`.
+        """
+        context, actions = as_tensor(context, "context"), checked_actions(actions, self.action_size)
+        if actions is not None:
+            if actions.ndim not in (3, 4) or actions.shape[:1] != context.shape[:1]:
+                shapes = f"{list(actions.shape)} beside a context of {list(context.shape)}"
+                raise InputError(f"actions must be [B, F, A] or [B, S, F, A], but are {shapes}")
+            if frames not in (None, actions.shape[-2]):
+                raise InputError(f"frames is {frames}, but there are actions for {actions.shape[-2]}")
+            frames = actions.shape[-2]
+            if actions.ndim == 4:
+                if samples not in (None, actions.shape[1]):
+                    raise InputError(f"samples is {samples}, but actions hold {actions.shape[1]} plans a context")
+                samples = actions.shape[1]
+        frames = checked_count(frames, "frames", MAX_FRAMES)
+        samples = checked_count(1 if samples is None else samples, "samples", MAX_ROWS)
+        size = math.prod(context.shape[:1]) * samples * frames * 3 * self.resolution**2 * 4
+        if decode and size > MAX_OUTPUT_BYTES:
+            limit = f"{size >> 30} GiB, over the limit of {MAX_OUTPUT_BYTES >> 30}"
+            raise InputError(f"these frames would take {limit}. Ask for fewer samples or frames.")
+
+        state = self._start(context, samples, temperature, top_k, seed, goal, min(self.horizon, frames))
+        steps = [state.step(None if actions is None else actions[..., t, :], decode) for t in range(frames)]
+        parts: list[Any] = [None if part[0] is None else torch.stack(part, 2) for part in zip(*steps, strict=True)]
+        return Rollout(*parts)
+
+    @torch.no_grad()
+    def _start(
+        self, context: Any, samples: int, temperature: float, top_k: int | None, seed: Any, goal: Any, horizon: int
+    ) -> State:
+        if goal is not None and self.context_frames < 2:
+            raise InputError("this model has one context frame, so it has no place for a goal")
+        context = self._pixels(context, "context", "B", self.context_frames - (goal is not None))
+        goals = [] if goal is None else [self._pixels(goal, "goal", len(context))[:, None]]
+        samples = checked_count(samples, "samples", MAX_ROWS // len(context))
+        if not 0 <= temperature < math.inf:
+            raise InputError(f"temperature must be 0 (greedy) or more, not {temperature}")
+        if top_k is not None:
+            top_k = checked_count(top_k, "top_k", 1 << 30, least=0)
+        seeds = seed.tolist() if isinstance(seed, Tensor | np.ndarray) else seed
+        keys = [(s, 0) for s in seeds] if isinstance(seeds, Sequence) else [(seeds, b) for b in range(len(context))]
+        if len(keys) != len(context):
+            raise InputError(f"there are {len(keys)} seeds for {len(context)} contexts. Give one, or one a context.")
+        streams = [np.random.default_rng([row, checked_count(s, "seed", 2**64 - 1, least=0)]) for s, row in keys]
+        draws = Draws(samples, float(temperature), top_k, streams)
+        return State(self, torch.cat([*goals, context], 1), draws, horizon, has_goal=bool(goals))
+
+    def _pixels(self, value: Any, name: str, *leading: int | str) -> Tensor:
+        return checked_pixels(value, name, (*leading, 3, self.resolution, self.resolution)).to(self.device)
+
+    def _engines(self) -> tuple[Codec, Sampler]:
+        """What runs the two models. Tuned twins hold copies of weights, so they are rebuilt when those change."""
+        signature = self.tuned, tuning.signature(self.tokenizer), tuning.signature(self.dynamics)
+        if self._built is None or self._built[0] != signature:
+            self._built = None  # free the old copies first
+            tokenizer = tuning.tune_tokenizer(self.tokenizer) if self.tuned else self.tokenizer
+            sampler = tuning.tune_sampler(self.dynamics) if self.tuned else Sampler(self.dynamics)
+            self._built = signature, Codec(tokenizer), sampler
+        return self._built[1:]

@@ -1,0 +1,102 @@
+"""Faster twins of the models, for inference. They give the plain models' results to rounding.
+
+A twin shares every weight that it doesn't rearrange, and the plain model is left as it was: that is the one to
+train and to save. `signature` tells when a twin has gone stale.
+"""
+
+import copy
+import warnings
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..models.compressive_vq import CompressiveVQ
+from ..models.dynamics import Dynamics, Sampler
+from ..models.llama import Block, LayerCache, Place, attend_cached, rotate
+from ..models.vq import Stage
+from . import onednn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def signature(module: nn.Module) -> list[tuple[int, int]]:
+    """Changes when a weight is replaced or written to."""
+    return [(p.data_ptr(), p._version) for p in module.parameters()]
+
+
+def twin(module: M) -> M:
+    """New modules around the same weights."""
+    return copy.deepcopy(module, {id(p): p for p in module.parameters()})
+
+
+def fold_upsampling(conv: nn.Conv2d) -> nn.ConvTranspose2d:
+    """Nearest 2× upsampling and then `conv` (3×3), as one transposed convolution with 4/9 of the arithmetic.
+
+    An input pixel becomes a 2×2 block, so it reaches 4×4 outputs, each through the sum of the taps that land on it.
+    """
+    folded = nn.ConvTranspose2d(conv.in_channels, conv.out_channels, 4, stride=2, padding=1, device="meta")
+    sums = F.avg_pool2d(F.pad(conv.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
+    folded.weight, folded.bias = nn.Parameter(sums.flip(2, 3).transpose(0, 1)), conv.bias
+    return folded
+
+
+def tune_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
+    tuned = twin(tokenizer)
+    for module in list(tuned.modules()):
+        if isinstance(module, Stage) and module.upsamplers:
+            module.upsamplers[0] = fold_upsampling(module.upsamplers[0].conv)
+    for module in tuned.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            module.weight = nn.Parameter(module.weight.contiguous(memory_format=torch.channels_last))
+    return tuned
+
+
+class PackedBlock(nn.Module):
+    """A LLaMA `Block` as four packed products: q/k/v and gate/up are fused, with the norms' gains folded in."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        attention, mlp = block.self_attn, block.mlp
+        qkv = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
+        self.heads = [len(weight) // attention.head_size for weight in qkv]
+        self.eps = block.input_layernorm.eps
+        self.qkv = onednn.PackedLinear(torch.cat(qkv) * block.input_layernorm.weight)
+        self.out = onednn.PackedLinear(attention.o_proj.weight)
+        gate_up = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
+        self.gate_up = onednn.PackedLinear(gate_up * block.post_attention_layernorm.weight)
+        self.down = onednn.PackedLinear(mlp.down_proj.weight)
+
+    def forward(self, x: Tensor, place: Place, cache: LayerCache) -> Tensor:
+        H, K, _ = self.heads
+        qkv = self.qkv(F.rms_norm(x, x.shape[2:], eps=self.eps)).unflatten(2, (H + 2 * K, -1)).transpose(1, 2)
+        q, k = rotate(qkv[:, : H + K], place).split([H, K], 1)
+        x = x + self.out(attend_cached(q, k, qkv[:, H + K :], place, cache).transpose(1, 2).flatten(2))
+        gate, up = self.gate_up(F.rms_norm(x, x.shape[2:], eps=self.eps)).chunk(2, -1)
+        return x + self.down(F.silu(gate) * up)
+
+
+def compile_step(sampler: Sampler, **options: Any) -> None:
+    """Compile the decode step, at its first call. If this machine can't (it lacks Triton, say), it runs eagerly."""
+    eager, compiled = sampler.next_code, torch.compile(sampler.next_code, dynamic=False, **options)
+
+    def next_code(*arguments: Any) -> tuple[Tensor, Tensor]:
+        try:
+            return compiled(*arguments)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            warnings.warn(f"the decode step did not compile, so it runs eagerly: {error}", stacklevel=1)
+            sampler.next_code, sampler.static_shapes = eager, False  # type: ignore[method-assign]
+            return eager(*arguments)
+
+    sampler.next_code, sampler.static_shapes = next_code, True  # type: ignore[method-assign, assignment]
+
+
+def tune_sampler(dynamics: Dynamics) -> Sampler:
+    sampler, weight = Sampler(twin(dynamics)), dynamics.llm.lm_head.weight
+    if weight.is_cuda:
+        compile_step(sampler)
+    elif weight.is_cpu and weight.dtype == torch.float32 and onednn.available():
+        sampler.transformer.layers = nn.ModuleList(PackedBlock(block) for block in dynamics.llm.model.layers)
+        sampler.head = onednn.PackedLinear(sampler.head.weight)
+    return sampler

@@ -1,0 +1,68 @@
+"""Between the data's units and the model's, and checks on what callers hand in."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError, brief
+from ..formats.ivideogpt import DatasetInfo
+
+
+def symlog(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().log1p()
+
+
+def symexp(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().expm1()
+
+
+def normalise(actions: Tensor, dataset: DatasetInfo) -> Tensor:
+    if not dataset.action_mean:
+        return actions
+    return (actions - actions.new_tensor(dataset.action_mean)) / actions.new_tensor(dataset.action_std)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a tensor or an array of numbers: {brief(error)}") from error
+
+
+def checked_pixels(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
+    """`value` as float32 in 0..1. A letter in `shape` stands for any size."""
+    pixels = as_tensor(value, name)
+    fits = pixels.ndim == len(shape) and all(
+        size > 0 if isinstance(want, str) else size == want for size, want in zip(pixels.shape, shape, strict=True)
+    )
+    if not fits:
+        raise InputError(f"{name} has shape {list(pixels.shape)}, but this model takes [{', '.join(map(str, shape))}]")
+    if not pixels.is_floating_point():
+        raise InputError(f"{name} is {pixels.dtype}, but pixels are floats in 0..1. Divide by 255.")
+    low, high = pixels.detach().aminmax()
+    if not (low >= -1e-3 and high <= 1 + 1e-3):  # false for NaN too
+        raise InputError(f"{name} runs from {low:g} to {high:g}, but pixels are floats in 0..1")
+    return pixels.float()
+
+
+def checked_actions(value: Any, size: int) -> Tensor | None:
+    """`value` [..., size] as finite float32, or None for a model that takes no actions."""
+    if not size:
+        if value is not None:
+            raise InputError("this model takes no actions. Leave them out; `rollout` takes frames=F instead.")
+        return None
+    if value is None:
+        raise InputError(f"this model needs actions of size {size}, and none were given")
+    actions = as_tensor(value, "actions").float()
+    if actions.shape[-1:] != (size,):
+        raise InputError(f"actions have shape {list(actions.shape)}, but this model takes actions of size {size}")
+    if len(bad := (~actions.isfinite()).nonzero()):
+        raise InputError(f"actions hold NaN or infinity, first at index {bad[0].tolist()}")
+    return actions
+
+
+def checked_count(value: Any, name: str, most: int, least: int = 1) -> int:
+    if not hasattr(value, "__index__") or not least <= value <= most:
+        raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+    return int(value)
