@@ -29,7 +29,12 @@ def run(args: argparse.Namespace) -> None:
     indices = evenly(len(clips), args.clips)
     report, pictures = evaluate(model, clips, indices, args.samples, args.temperature, args.top_k, args.seed)
     episodes = len(sources) - len(clips.too_short)
-    report["protocol"] |= {"model": args.model, "data": args.data, "episodes": episodes, "start_before": args.start_before}
+    report["protocol"] |= {
+        "model": args.model,
+        "data": args.data,
+        "episodes": episodes,
+        "start_before": args.start_before,
+    }
     write_json(args.out / "metrics.json", report)
     write_pictures(args.out / "rollouts.gif", with_error(pictures), C)
 

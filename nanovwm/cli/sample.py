@@ -44,7 +44,9 @@ def run(args: argparse.Namespace) -> None:
         actions = clips.steps(indices)[0]
         plan = None if actions is None else actions[:, C - 1 :]
     elif model.action_size:
-        note(f"{path} has no actions, so every step gets {'the mean' if model.dataset.action_mean else 'a zero'} action")
+        note(
+            f"{path} has no actions, so every step gets {'the mean' if model.dataset.action_mean else 'a zero'} action"
+        )
         plan = torch.tensor(model.dataset.action_mean or [0.0] * model.action_size).expand(len(truth), frames, -1)
 
     out.parent.mkdir(parents=True, exist_ok=True)

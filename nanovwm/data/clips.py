@@ -59,7 +59,9 @@ def resize(frames: np.ndarray, size: int) -> np.ndarray:
     if frames.shape[1:3] == (size, size):
         return frames
     parts = torch.from_numpy(frames).permute(0, 3, 1, 2).split(64)
-    small = [F.interpolate(part.float(), (size, size), mode="bilinear", antialias=True).round().byte() for part in parts]
+    small = [
+        F.interpolate(part.float(), (size, size), mode="bilinear", antialias=True).round().byte() for part in parts
+    ]
     return torch.cat(small).permute(0, 2, 3, 1).contiguous().numpy()
 
 
@@ -185,7 +187,9 @@ def train_and_validation(config: DataConfig, size: int) -> tuple[Clips, Clips | 
         files = episode_files(config.path)
         spared = hold_out(files, config.holdout)
         kept = [file for file in files if file not in spared]
-        train = read_sources([kept[i] for i in evenly(len(kept), config.max_episodes or len(kept))], config.camera, size)
+        train = read_sources(
+            [kept[i] for i in evenly(len(kept), config.max_episodes or len(kept))], config.camera, size
+        )
         held = read_sources([file for file in files if file in spared], config.camera, size)
     shape = config.clip_frames, config.stride, config.start_before
     Clips(train + held, *shape)  # the two sets must agree with each other too

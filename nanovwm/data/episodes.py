@@ -63,7 +63,9 @@ class Archive:
             raise InputError(f"{key} holds {dtype} values. Save it as an array of numbers; pickles are never read.")
         size = math.prod(shape) * dtype.itemsize
         if size > MAX_ARRAY_BYTES:
-            raise InputError(f"{key} {list(shape)} is over the limit of {MAX_ARRAY_BYTES >> 30} GiB. Split the episode.")
+            raise InputError(
+                f"{key} {list(shape)} is over the limit of {MAX_ARRAY_BYTES >> 30} GiB. Split the episode."
+            )
         if size > self.file.getinfo(f"{key}.npy").file_size:
             raise InputError(f"is damaged: {key} claims the shape {list(shape)} but holds less")
         with self.file.open(f"{key}.npy") as member:

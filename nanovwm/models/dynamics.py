@@ -102,7 +102,9 @@ class Dynamics(nn.Module):
         """An untrained model with the heads that `weights` has: no config records them."""
         action = weights.get("action_linear.weight")
         action_size = 0 if action is None else action.shape[-1]
-        return cls(config, layout, action_size, "reward_linear.weight" in weights, "action_recon_linear.weight" in weights)
+        return cls(
+            config, layout, action_size, "reward_linear.weight" in weights, "action_recon_linear.weight" in weights
+        )
 
     def forward(self, ids: Tensor, actions: Tensor | None = None) -> Prediction:
         """Read whole clips: `ids` [B, L] and `actions` [B, F, A]."""

@@ -85,11 +85,18 @@ class Task:
             check_architecture(model.llama, base.llm.config, "model.llama")
         if "vocab_size" in model.llama:
             raise InputError("model.llama.vocab_size follows from the tokenizer. Remove the key.")
-        llama = base.llm.config if base else build(LlamaConfig, model.llama | {"vocab_size": layout.vocab_size}, "model.llama")
+        llama = (
+            base.llm.config
+            if base
+            else build(LlamaConfig, model.llama | {"vocab_size": layout.vocab_size}, "model.llama")
+        )
         self.clips, self.held = load_clips(config.data, tokenizer.config.resolution, layout.context_frames)
 
         action_size = self.clips.action_size if model.actions else 0
-        reward, recon = self.clips.has_rewards and config.loss.reward > 0, action_size > 0 and config.loss.action_recon > 0
+        reward, recon = (
+            self.clips.has_rewards and config.loss.reward > 0,
+            action_size > 0 and config.loss.action_recon > 0,
+        )
         self.model = Dynamics(llama, layout, action_size, reward, recon, model.dropout)
         datasets = describe(config.data, self.clips, self.held)
         if base is None:

@@ -68,7 +68,10 @@ class Task:
         self.clips, self.held = load_clips(config.data, self.model.config.resolution, self.context)
 
         self.quantizers = {"context": self.model.quantize, "future": self.model.dynamics_quantize}
-        self.unused = {name: torch.ones(len(q.embedding.weight), dtype=torch.bool, device=device) for name, q in self.quantizers.items()}
+        self.unused = {
+            name: torch.ones(len(q.embedding.weight), dtype=torch.bool, device=device)
+            for name, q in self.quantizers.items()
+        }
         self.latents: dict[str, Tensor] = {}  # of the last batch
         if not config.model.pretrained:
             rng = np.random.default_rng(config.train.seed)

@@ -13,7 +13,9 @@ from ..formats.schema import build
 
 def load_clips(data: DataConfig, resolution: int, context: int) -> tuple[Clips, Clips | None]:
     if data.clip_frames <= context:
-        raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after the {context} of context")
+        raise InputError(
+            f"data.clip_frames is {data.clip_frames}, which leaves no frame after the {context} of context"
+        )
     train, held = train_and_validation(data, resolution)
     summary = f"{data.path}: {len(train)} clips of {data.clip_frames} frames from {len(train.sources)} episodes"
     print(f"{summary}, {f'and {len(held.sources)} more episodes' if held else 'none'} held out", file=sys.stderr)

@@ -87,7 +87,9 @@ def train(task: Task, config: TrainConfig) -> None:
         values = {name: torch.stack(parts).mean().item() for name, parts in recent.items()} | {"lr": lr}
         recent.clear()
         if not math.isfinite(values["loss"] + values["grad_norm"]):
-            raise InputError(f"training diverged by step {step}: the loss or its gradient is not finite. Lower train.lr.")
+            raise InputError(
+                f"training diverged by step {step}: the loss or its gradient is not finite. Lower train.lr."
+            )
         bar.set_postfix(loss=f"{values['loss']:.4g}", refresh=False)
         if validating:
             model.eval()

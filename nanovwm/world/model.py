@@ -117,7 +117,13 @@ class WorldModel:
         """The inverse of `tokenize`."""
         ids, layout = as_tensor(ids, "ids").to(self.device), self.dynamics.layout
         first, each = layout.length(0), layout.frame_tokens + 1
-        if ids.ndim != 2 or not len(ids) or ids.is_floating_point() or ids.shape[1] < first or (ids.shape[1] - first) % each:
+        if (
+            ids.ndim != 2
+            or not len(ids)
+            or ids.is_floating_point()
+            or ids.shape[1] < first
+            or (ids.shape[1] - first) % each
+        ):
             raise InputError(f"ids must be integers [B, {first} + {each}·F], not {ids.dtype} {list(ids.shape)}")
         context, future = layout.split(ids.long())
         valid = context.clamp(0, layout.context_codes - 1), future.clamp(0, layout.dynamics_codes - 1)

@@ -60,7 +60,9 @@ class State:
         size = (S, self._sampler.layout.frame_tokens)
         noise = np.concatenate([stream.random(size, np.float32) for stream in draws.streams])
         uniform = torch.from_numpy(noise).T.contiguous().to(model.device)
-        codes, rewards, self._past = self._sampler.next_frame(self._past, action, uniform, draws.temperature, draws.top_k)
+        codes, rewards, self._past = self._sampler.next_frame(
+            self._past, action, uniform, draws.temperature, draws.top_k
+        )
         self._codes.append(codes)
         if rewards is not None:
             rewards = rewards.float().view(B, S)

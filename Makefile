@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-all lint bench
+
+# Each run goes into a new folder, because train.py never overwrites one.
+DEMO := $(shell n=runs/demo; i=1; while [ -e $$n ] || [ -e $$n-tokenizer ]; do i=$$((i + 1)); n=runs/demo-$$i; done; echo $$n)
+
+demo: .venv/.required
+	@echo "Training a tokenizer and a world model from scratch, into $(DEMO). This takes up to 8 minutes on 2 cores."
+	$(BIN)/python train.py --config demo-tokenizer train.out=$(DEMO)-tokenizer
+	$(BIN)/python train.py --config demo model.tokenizer=$(DEMO)-tokenizer train.out=$(DEMO)
+	$(BIN)/python eval.py --model $(DEMO) --data pushing --out $(DEMO)/eval
+	$(BIN)/python sample.py --model $(DEMO) --out $(DEMO)/rollout.gif
+
+test: lint
+	$(BIN)/pytest -m "not slow"
+
+test-all: lint
+	$(BIN)/pytest
+
+lint: .venv/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.tests
+	PYTHONPATH=tests $(BIN)/python -u -m bench.rollout
+
+.venv/.required: requirements.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -r requirements.txt
+	touch $@
+
+.venv/.tests: tests/requirements.txt .venv/.required
+	$(BIN)/pip install -r tests/requirements.txt
+	touch $@

@@ -1,0 +1,94 @@
+"""Rollouts at the published 64 px size, beside transformers' LLaMA and diffusers' decoder.
+
+Our time is all of `rollout`, so it includes encoding the context frame. The peers are handed its tokens.
+"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from bench.timing import header, peak_gigabytes, race, row, transformers_llama
+from nanovwm import WorldModel
+from recorded import write_case
+
+FRAMES = 15
+DRAW = {"do_sample": True, "temperature": 1.0, "top_k": 100}
+
+
+def inputs(model):
+    torch.manual_seed(0)
+    return torch.rand(1, 1, 3, 64, 64), torch.randn(1, FRAMES, model.action_size)
+
+
+def generate_each_frame(llama, dynamics, ids, actions):
+    """As iVideoGPT rolls out with actions: a `generate` call a frame, each on the embeddings of the whole history."""
+    layout, embed = dynamics.layout, llama.get_input_embeddings()
+    history = embed(ids)
+    for action in actions.unbind(1):
+        separator = embed.weight[layout.frame_separator] + dynamics.action_linear(action)
+        history = torch.cat([history, separator.expand(len(ids), 1, -1)], 1)
+        codes = llama.generate(inputs_embeds=history, max_new_tokens=layout.frame_tokens, **DRAW)
+        history = torch.cat([history, embed(codes)], 1)
+    assert history.shape[1] == layout.length(actions.shape[1])
+
+
+def generate_once(llama, layout, ids, frames):
+    """The most that transformers can do: one call, which has no way to take actions."""
+    prompt = torch.nn.functional.pad(ids, (0, 1), value=layout.frame_separator)
+    assert llama.generate(prompt, max_length=layout.length(frames), **DRAW).shape[1] == layout.length(frames)
+
+
+def generation(model, samples, targets):
+    context, actions = inputs(model)
+    llama, ids = transformers_llama(model.dynamics.llm).eval(), model.tokenize(context).expand(samples, -1)
+    model.rollout(context, actions[:, :1], samples=samples, decode=False)  # warm both up
+    generate_once(llama, model.dynamics.layout, ids, 1)
+    times = race(
+        ours=lambda: model.rollout(context, actions, samples=samples, decode=False),
+        once=lambda: generate_once(llama, model.dynamics.layout, ids, FRAMES),
+        each=lambda: generate_each_frame(llama, model.dynamics, ids, actions),
+    )
+    what = f"{FRAMES} frames of codes, {samples} sample{'s' * (samples > 1)}"
+    row(what, times["ours"], "`generate` once a frame", times["each"], targets[0])
+    row(what, times["ours"], "one `generate` call", times["once"], targets[1])
+
+
+def decoding(model):
+    from diffusers.models.autoencoders.vae import Decoder
+
+    config = model.tokenizer.config
+    theirs = Decoder(
+        config.latent_channels,
+        up_block_types=["UpDecoderBlock2D"] * len(config.block_out_channels),
+        block_out_channels=config.block_out_channels,
+        layers_per_block=config.layers_per_block,
+        mid_block_add_attention=config.mid_block_add_attention,
+    ).eval()
+    theirs.load_state_dict(model.tokenizer.decoder.state_dict())
+    ids, latents = model.tokenize(torch.rand(1, 16, 3, 64, 64)), torch.randn(16, config.latent_channels, 16, 16)
+    model.detokenize(ids), theirs(latents[:2])
+    times = race(ours=lambda: model.detokenize(ids), theirs=lambda: theirs(latents))
+    row("Decoding 16 frames", times["ours"], "diffusers' `Decoder`", times["theirs"], 1.3)
+
+
+def rollout_with_pixels(folder):
+    model = WorldModel.from_pretrained(folder)
+    model.rollout(*inputs(model), samples=16)
+
+
+@torch.no_grad()
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_case("ivideogpt-64", Path(scratch))
+        model = WorldModel.from_pretrained(folder)
+        header()
+        generation(model, 1, (2.5, 1.7))
+        generation(model, 16, (15, 3.5))
+        decoding(model)
+        peak = peak_gigabytes(rollout_with_pixels, folder)
+        print(f"\nPeak memory of a 16-sample rollout with pixels: {peak:.2f} GB (target: under 3)")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from nanovwm import WorldModel
+from nanovwm.cli.main import main
+from recorded import write_case
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_apart(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)  # so that runs/ and rollout.gif never land in the checkout
+
+
+@pytest.fixture(scope="session")
+def case_folder(tmp_path_factory):
+    """A recorded case's checkpoint, by name. Read only: it is written once for all tests."""
+    root = tmp_path_factory.mktemp("cases")
+    return lambda name: root / name if (root / name).exists() else write_case(name, root / name)
+
+
+@pytest.fixture
+def tiny(case_folder):
+    """A small model with actions and every head."""
+    return WorldModel.from_pretrained(case_folder("ivideogpt-tiny-actions"))
+
+
+@pytest.fixture(scope="session")
+def real_episodes():
+    if not (folder := os.environ.get("NANOVWM_EPISODES")):
+        pytest.skip("set NANOVWM_EPISODES to a folder with bair.npz, fractal.npz and metaworld/")
+    return Path(folder)
+
+
+@pytest.fixture
+def run(capsys):
+    """Run a command in this process, and return what it printed."""
+
+    def run(*argv):
+        status, printed = main(argv=[str(word) for word in argv]), capsys.readouterr()
+        assert status == 0, printed.err
+        return printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Run a command that must fail as a user's mistake does, and return its message."""
+
+    def refusal(*argv):
+        try:
+            status = main(argv=[str(word) for word in argv])
+        except SystemExit as stop:
+            status = stop.code
+        message = capsys.readouterr().err
+        message = message[message.index("error: ") :]
+        assert status == 2 and len(message.splitlines()) <= 2
+        return message
+
+    return refusal
+
+
+@pytest.fixture
+def episode_file(tmp_path):
+    """Write an episode of noise. An array given as None is left out."""
+
+    def write(name="episode.npz", frames=12, action_size=2, seed=0, **arrays):
+        rng, path = np.random.default_rng(seed), tmp_path / name
+        image = rng.integers(0, 256, (frames, 32, 32, 3), np.uint8)
+        arrays = {"image": image, "action": rng.normal(size=(frames - 1, action_size))} | arrays
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(path, **{key: array for key, array in arrays.items() if array is not None})
+        return path
+
+    return write
