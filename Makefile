@@ -26,6 +26,7 @@ lint: .venv/.tests
 
 bench: .venv/.tests
 	PYTHONPATH=tests $(BIN)/python -u -m bench.rollout
+	PYTHONPATH=tests $(BIN)/python -u -m bench.training
 
 .venv/.required: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -4,10 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from recorded import write_case
+from tiny_runs import DYNAMICS, TOKENIZER, perform
 
 from nanovwm import WorldModel
 from nanovwm.cli.main import main
-from recorded import write_case
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
@@ -80,3 +81,18 @@ def episode_file(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A folder with a tiny finished run of each task: tokenizer/ and dynamics/."""
+    root = tmp_path_factory.mktemp("base")
+    perform([*TOKENIZER, f"train.out={root}/tokenizer"])
+    perform([*DYNAMICS, f"model.tokenizer={root}/tokenizer", f"train.out={root}/dynamics", f"data.cache={root}/cache"])
+    return root
+
+
+@pytest.fixture(scope="session")
+def dynamics(base):
+    """The arguments of a tiny run of the dynamics task."""
+    return [*DYNAMICS, f"model.tokenizer={base}/tokenizer"]

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nanovwm import WorldModel
-from nanovwm.errors import InputError
 from nanovwm.formats.ivideogpt import TOKENIZER, TRANSFORMER
 from nanovwm.formats.weights import assign, find_folder, read_json, read_tensors
+from nanovwm.messages import InputError
 from nanovwm.models.llama import Llama, LlamaConfig
 
 
@@ -60,7 +60,10 @@ def test_a_real_llama_from_the_hub():
     with torch.device("meta"):
         model = Llama(LlamaConfig.from_dict(read_json(folder / "config.json")))
     assign(model, read_tensors(folder / "model.safetensors"), folder)
-    theirs, ids = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32), torch.randint(999, (1, 40))
+    theirs, ids = (
+        transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32),
+        torch.randint(999, (1, 40)),
+    )
     torch.testing.assert_close(model(ids), theirs(ids).logits, atol=1e-3, rtol=0)
 
 

@@ -7,7 +7,7 @@ import torch
 from nanovwm.data import pushing
 from nanovwm.data.clips import Clips, DataConfig, Source, train_and_validation
 from nanovwm.data.episodes import Episode
-from nanovwm.errors import InputError
+from nanovwm.messages import InputError
 
 
 def counting(first, length):

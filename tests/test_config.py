@@ -6,8 +6,8 @@ import tomllib
 import pytest
 
 from nanovwm.cli.recipe import BUNDLED, read_recipe
-from nanovwm.errors import InputError
 from nanovwm.formats.schema import build
+from nanovwm.messages import InputError
 from nanovwm.tasks.dynamics import Config
 
 DEMO = BUNDLED / "demo.toml"
@@ -20,7 +20,9 @@ def read(path=DEMO, *overrides):
 
 
 def test_an_override_is_read_by_its_keys_type():
-    config = read(DEMO, "data.path=2024", "train.steps=1e3", "train.lr=.5", "train.betas=[0, 0.5]", "model.actions=False")
+    config = read(
+        DEMO, "data.path=2024", "train.steps=1e3", "train.lr=.5", "train.betas=[0, 0.5]", "model.actions=False"
+    )
     assert (config.data.path, config.train.steps, config.train.lr) == ("2024", 1000, 0.5)
     assert config.train.betas == (0, 0.5) and config.model.actions is False
 

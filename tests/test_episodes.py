@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nanovwm import read_episode
-from nanovwm.errors import InputError
+from nanovwm.messages import InputError
 
 RNG = np.random.default_rng(0)
 FRAMES = RNG.integers(0, 256, (6, 8, 10, 3), np.uint8)
@@ -20,7 +20,11 @@ def padded(rows, before):
 
 LAYOUTS = {
     "robonet": {"image": FRAMES, "action": ACTIONS, "reward": REWARDS},
-    "bair": {"image": FRAMES.astype(np.int64), "action": padded(ACTIONS, 0).astype(float), "reward": padded(REWARDS, 0)},
+    "bair": {
+        "image": FRAMES.astype(np.int64),
+        "action": padded(ACTIONS, 0).astype(float),
+        "reward": padded(REWARDS, 0),
+    },
     "replay buffer": {
         "observation": np.concatenate([np.roll(PLANAR, 2, 0), np.roll(PLANAR, 1, 0), PLANAR], 1),
         "action": padded(ACTIONS, 1),

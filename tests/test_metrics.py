@@ -43,4 +43,6 @@ def test_the_report_scores_predicted_frames_however_they_are_batched(tiny, monke
     monkeypatch.setattr(report, "ROWS_A_BATCH", 1)
     assert report.evaluate(tiny, clips, range(3), samples=2)[0]["psnr"] == pytest.approx(whole["psnr"], abs=1e-3)
     frames = [[peak_signal_noise_ratio(e.frames[C - 1], e.frames[t]) for t in (C, C + 1)] for e in episodes]
-    assert whole["baselines"]["repeat_last"]["psnr"] == pytest.approx(torch.tensor(frames).clamp(max=50).mean(), 1e-5)
+    assert whole["baselines"]["repeat_last"]["psnr"] == pytest.approx(
+        torch.tensor(frames).clamp(max=50).mean().item(), 1e-5
+    )

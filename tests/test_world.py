@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from nanovwm import WorldModel
-from nanovwm.errors import InputError
 from nanovwm.formats.ivideogpt import DatasetInfo, Metadata
+from nanovwm.messages import InputError
 from nanovwm.models.dynamics import Sampler
 from nanovwm.world import codec, onednn, tuning
 
@@ -126,7 +126,10 @@ def test_the_decode_step_is_one_graph_with_static_shapes(tiny, samples):
     pasts = [sampler.start(context, samples, 4) for sampler in (plain, compiled)]
     for _ in range(4):
         draw = torch.randn(samples, tiny.action_size), torch.rand(layout.frame_tokens, samples), 1.0, 5
-        (want, _, pasts[0]), (got, _, pasts[1]) = plain.next_frame(pasts[0], *draw), compiled.next_frame(pasts[1], *draw)
+        (want, _, pasts[0]), (got, _, pasts[1]) = (
+            plain.next_frame(pasts[0], *draw),
+            compiled.next_frame(pasts[1], *draw),
+        )
         assert torch.equal(got, want)
     assert compiled.static_shapes and len(graphs) == 1
     waits = {"item", "tolist", "cpu", "nonzero", "_local_scalar_dense"}  # each would stall a GPU

@@ -5,9 +5,10 @@ import argparse
 from ..data.clips import Clips, evenly
 from ..formats.pictures import with_error, write_pictures
 from ..formats.weights import write_json
+from ..messages import note
 from ..metrics.report import evaluate
 from ..world.model import WorldModel, checked_device
-from .inputs import check_action_size, frames_to_predict, note, read_for
+from .inputs import check_action_size, frames_to_predict, read_for
 
 
 def run(args: argparse.Namespace) -> None:

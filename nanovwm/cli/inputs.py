@@ -1,14 +1,8 @@
 """What eval.py and sample.py share: fitting the user's episodes to a model."""
 
-import sys
-
 from ..data.clips import PUSHING, Clips, Source, episode_files, pushing_sources, read_sources, span
-from ..errors import InputError
+from ..messages import InputError
 from ..world.model import WorldModel
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr)
 
 
 def read_for(model: WorldModel, path: str, camera: str | None, frames: int, count: int, first: int = 0) -> list[Source]:

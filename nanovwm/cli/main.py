@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from ..errors import InputError
+from ..messages import InputError
 from .recipe import bundled
 
 DEMO_MODEL = Path(__file__).parents[1] / "demo_model"
@@ -37,6 +37,7 @@ def make_parser(command: str, prog: str | None) -> Parser:
     add = parser.add_argument
     if command == "train":
         add("--config", required=True, metavar="NAME_OR_FILE", help=f"a TOML or JSON file, or: {', '.join(bundled())}")
+        add("--resume", nargs="?", const="latest", metavar="CHECKPOINT", help="go on from it (default: the latest)")
         add("overrides", nargs="*", default=[], metavar="section.key=value", help="such as train.steps=500")
         return parser
     add("--model", default=str(DEMO_MODEL), help="a model folder, a run folder or a Hub id (default: the demo model)")

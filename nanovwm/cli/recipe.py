@@ -6,8 +6,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, brief
 from ..formats.schema import Typed
+from ..messages import InputError, brief
 
 BUNDLED = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 1 << 20
@@ -47,5 +47,7 @@ def read_recipe(path: Path, overrides: list[str]) -> dict[str, Any]:
         for section in sections:
             if not isinstance(inner := inner.setdefault(section, {}), dict):
                 raise InputError(f"{key}: {section} is a value, not a section")
+        if key in ("train.steps", "train.epochs"):  # either one replaces the recipe's length
+            inner.pop("epochs" if last == "steps" else "steps", None)
         inner[last] = Typed(value)
     return table

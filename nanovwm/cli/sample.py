@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from ..data.clips import PUSHING, Clips
-from ..errors import InputError, import_extra
 from ..formats.pictures import SUFFIXES, to_bytes, write_pictures
+from ..messages import InputError, import_extra, note
 from ..world.model import WorldModel, checked_device
-from .inputs import check_action_size, frames_to_predict, note, read_for
+from .inputs import check_action_size, frames_to_predict, read_for
 
 PUSHING_CLIPS = 4
 

@@ -2,18 +2,16 @@
 
 import argparse
 import importlib
-import os
-import shlex
-import subprocess
-import sys
+import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
-from ..errors import InputError
 from ..formats.schema import build, suggest
-from ..formats.weights import write_json
+from ..messages import InputError
+from ..training import ranks, run_folder
+from ..training.logs import check_extras
 from ..training.loop import train
 from ..world.model import checked_device
 from .recipe import find_recipe, read_recipe
@@ -21,23 +19,12 @@ from .recipe import find_recipe, read_recipe
 TASKS = ("tokenizer", "dynamics")  # files in tasks/, each with a Config and a Task
 
 
-def commit() -> str | None:
-    """The commit of this code, if it runs from a checkout."""
-    root = Path(__file__).parents[2]
-    if not (root / ".git").exists():
-        return None
-    try:
-        described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True)
-    except OSError:
-        return None
-    return described.stdout.strip() or None
-
-
 def run(args: argparse.Namespace) -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError("training runs in one process. Start it with python, not torchrun.")
+    resume, overrides = args.resume, args.overrides
+    if resume and "=" in resume and not Path(resume).exists():  # as in `--resume train.steps=2000`
+        resume, overrides = run_folder.LATEST, [*overrides, resume]
     path = find_recipe(args.config)
-    table = read_recipe(path, args.overrides)
+    table = read_recipe(path, overrides)
     if (name := table.pop("task", None)) not in TASKS:
         raise InputError(f"{args.config}: task is {name!r}. {suggest(str(name), TASKS)}")
     module = importlib.import_module(f"..tasks.{name}", __package__)
@@ -47,12 +34,11 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{args.config}: {error}") from error
     out = Path(config.train.out or f"runs/{path.stem}").expanduser()
     config = replace(config, train=replace(config.train, out=str(out)))
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out} already exists, and a run never overwrites. Remove it, or set train.out=FOLDER.")
+    recipe = json.loads(json.dumps({"task": name, **asdict(config)}))
+    check_extras(config.train.log_to)
 
-    torch.manual_seed(config.train.seed)
-    task = module.Task(config, checked_device(config.train.device))
-    origin = {"command": shlex.join(sys.argv), "commit": commit()}
-    write_json(out / "config.json", {"task": name, **asdict(config), "origin": origin})
-    train(task, config.train)
-    print(f"wrote {out / 'model'}", file=sys.stderr)
+    with ranks.joined(config.train.device):
+        device = checked_device(config.train.device)
+        ranks.on_first(lambda: run_folder.find_start(out, resume, recipe))  # refuse before the slow part
+        torch.manual_seed(config.train.seed)  # every rank builds the same model
+        train(module.Task(config, device), config.train, device, recipe, resume)

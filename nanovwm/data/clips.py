@@ -14,10 +14,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
-from ..errors import InputError
 from ..formats.schema import require
+from ..messages import InputError, progress
 from .episodes import Episode, read_episode
 from .pushing import pushing_episodes
 
@@ -35,6 +34,8 @@ class DataConfig:
     max_episodes: int | None = None  # to train on
     start_before: int | None = None  # clips start in the first so many steps of an episode
     val_clips: int = 64
+    cache: str = "runs/cache"
+    cache_tokens: bool = True  # if the run sees each clip more than once
 
     def __post_init__(self) -> None:
         require(self, 2, "clip_frames", maximum=1024)
@@ -46,12 +47,6 @@ class Source(NamedTuple):
     name: str
     episode: Episode  # its frames have the model's size
     fingerprint: str | None = None  # of the episode as read; None for a generated one
-
-
-class Batch(NamedTuple):
-    frames: Tensor  # [B, T, 3, H, W] in 0..1
-    actions: Tensor | None  # [B, T - 1, k·A]
-    rewards: Tensor | None  # [B, T - 1]
 
 
 def resize(frames: np.ndarray, size: int) -> np.ndarray:
@@ -84,7 +79,7 @@ def episode_files(path: str | Path) -> list[Path]:
 
 def read_sources(files: Sequence[Path], camera: str | None, size: int) -> list[Source]:
     sources = []
-    for file in tqdm(files, "reading", unit="episode", delay=2, leave=False):
+    for file in progress(files, "reading", "episode"):
         episode = read_episode(file, camera)
         sources.append(Source(str(file), replace(episode, frames=resize(episode.frames, size)), episode.fingerprint()))
     return sources
@@ -125,10 +120,10 @@ class Clips:
         counts = np.clip(lengths - self.span + 1, 0, start_before)
         if not counts.any():
             raise InputError(
-                f"{sources[lengths.argmax()].name} is too short: it has {lengths.max()} frames, and a clip of {frames}"
+                f"{sources[int(lengths.argmax())].name} is too short: it has {lengths.max()} frames, and a clip of {frames}"
                 f" at stride {stride} needs {self.span}. Ask for fewer frames, or give longer episodes."
             )
-        self.too_short = [sources[i].name for i in np.flatnonzero(counts == 0)]
+        self.too_short = [source.name for source, count in zip(sources, counts, strict=True) if not count]
         self.offsets = np.concatenate([[0], counts.cumsum()])
         self.action_size = 0 if first.episode.actions is None else first.episode.actions.shape[1] * stride
         self.has_rewards = first.episode.rewards is not None
@@ -154,9 +149,6 @@ class Clips:
             return torch.from_numpy(rows).reshape(len(found), self.frames - 1, -1)
 
         return gather("actions") if self.action_size else None, gather("rewards").sum(2) if self.has_rewards else None
-
-    def batch(self, indices: Sequence[int]) -> Batch:
-        return Batch(self.pixels(indices), *self.steps(indices))
 
     def action_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and standard deviation of a step's action. A constant column is left unscaled."""

@@ -2,29 +2,33 @@
 
 tokenizer/config.json      tokenizer/diffusion_pytorch_model.safetensors
 transformer/config.json    transformer/model.safetensors
+
+A LoRA adapter's folder opens too: its weights are its base's, with the adapter merged in.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import torch
-from torch import nn
 
-from ..errors import InputError
+from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.llama import LlamaConfig
+from . import adapters
 from .schema import build, require
-from .weights import assign, find_folder, read_json, read_tensors, write_json, write_tensors
+from .weights import assign, find_folder, read_json, read_tensors, stored_tensors, write_json, write_tensors
 
 FORMAT_VERSION = 1
 PUBLISHED_CLIP_FRAMES = 16
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
 TRANSFORMER = "transformer/model.safetensors"
+EMBEDDINGS, HEAD = "llm.model.embed_tokens.weight", "llm.lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,22 @@ class Metadata:
 
 
 def find(source: str | Path) -> Path:
-    folder = find_folder(source, ["nanovwm.json", "*/config.json", TOKENIZER, TRANSFORMER])
-    if not (folder / "tokenizer").is_dir():
+    folder = find_folder(source, ["nanovwm.json", "*/config.json", TOKENIZER, TRANSFORMER, "adapter_*"])
+    if not (folder / "tokenizer").is_dir() and not (folder / adapters.CONFIG).exists():
         raise InputError(f"{folder} has no tokenizer/ folder. Give a world model's folder, or a finished run's.")
     return folder
+
+
+def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
+    """The adapter in `folder`, its base's folder, and whether it adapts the transformer and not the tokenizer."""
+    adapter = adapters.read_adapter(folder)
+    try:  # peft names the folder that transformers opened
+        base = find(re.sub(r"[/\\]transformer[/\\]?$", "", adapter.base))
+    except InputError as error:
+        raise InputError(f"{folder / adapters.CONFIG} needs its base_model_name_or_path: {error}") from error
+    if (base / adapters.CONFIG).exists():
+        raise InputError(f"{folder}: its base {base} is an adapter too. Use the run's model/, where they are merged.")
+    return adapter, base, any(name.startswith(("model.", "lm_head.", "llm.")) for name in adapter.tensors)
 
 
 @contextmanager
@@ -75,32 +91,54 @@ def building(config: Path) -> Iterator[None]:
         raise InputError(f"{config}: {error}") from error
 
 
-def load_tokenizer(folder: Path, dropout: float = 0.0) -> CompressiveVQ:
+def load_tokenizer(folder: Path, dropout: float = 0.0, context_frames: int | None = None) -> CompressiveVQ:
+    """With fewer `context_frames` than it was trained for, the tokenizer keeps the positions of the last ones."""
+    if (folder / adapters.CONFIG).exists() and not (folder / TOKENIZER).exists():
+        adapter, base, for_transformer = over_base(folder)
+        tensors, file = read_tensors(base / TOKENIZER), base / TOKENIZER
+        if not for_transformer:
+            tensors, file = adapter.merged(tensors), adapter.path
+        if context_frames is None and (own := folder / "tokenizer/config.json").exists():
+            context_frames = read_json(own).get("context_length")
+        folder = base
+    else:
+        tensors, file = read_tensors(folder / TOKENIZER), folder / TOKENIZER
     with building(path := folder / "tokenizer/config.json"):
-        tokenizer = CompressiveVQ(CompressiveVQConfig.from_dict(read_json(path)), dropout)
-    assign(tokenizer, read_tensors(folder / TOKENIZER), folder / TOKENIZER)
+        config = CompressiveVQConfig.from_dict(read_json(path))
+        trained, kept = config.context_length, context_frames or config.context_length
+        if kept > trained:
+            raise InputError(f"model.context_frames is {kept}, but {folder} has {trained}. A context can only shrink.")
+        tokenizer = CompressiveVQ(replace(config, context_length=kept), dropout)
+    shortened = {name: t[len(t) - len(t) * kept // trained :] for name, t in tensors.items() if "kv_pos_emb" in name}
+    assign(tokenizer, tensors | shortened, file)
     return tokenizer.eval()
 
 
-def stored_part(dynamics: Dynamics) -> nn.Module:
-    """A model with no heads is stored as a plain LLaMA, without the `llm.` prefix."""
-    return dynamics if dynamics.action_size or dynamics.reward_linear is not None else dynamics.llm
-
-
 def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
-    if not (folder / "transformer").is_dir():
+    adapter, base, for_transformer = over_base(folder) if (folder / adapters.CONFIG).exists() else (None, folder, True)
+    if not for_transformer or not (base / "transformer").is_dir():
         raise InputError(f"{folder} holds a tokenizer but no transformer/. Train one with model.tokenizer={folder}")
-    tensors = read_tensors(folder / TRANSFORMER)
-    with building(path := folder / "transformer/config.json"):
-        dynamics = Dynamics.for_weights(LlamaConfig.from_dict(read_json(path)), layout, tensors)
-    prefixed = any(name.startswith("llm.") for name in tensors)
-    assign(dynamics if prefixed else dynamics.llm, tensors, folder / TRANSFORMER)
+    tensors, file = read_tensors(base / TRANSFORMER), base / TRANSFORMER
+    if not any(name.startswith("llm.") for name in tensors):
+        tensors = {f"llm.{name}": tensor for name, tensor in tensors.items()}
+    with building(path := base / "transformer/config.json"):
+        config = LlamaConfig.from_dict(read_json(path))
+    if adapter is not None:
+        if (folder / "nanovwm.json").exists():  # our adapters carry all of their heads
+            tensors = {name: tensor for name, tensor in tensors.items() if name.startswith("llm.")}
+        if config.tie_word_embeddings and EMBEDDINGS in tensors:  # each of the two may have an update of its own
+            tensors, config = tensors | {HEAD: tensors[EMBEDDINGS].clone()}, replace(config, tie_word_embeddings=False)
+        prefixed = any(name.startswith("llm.") for name in adapter.tensors)
+        tensors, file = adapter.merged(tensors, "" if prefixed else "llm."), adapter.path
+    with building(path):
+        dynamics = Dynamics.for_weights(config, layout, tensors)
+    assign(dynamics, tensors, file)
     return dynamics.eval()
 
 
 def load_metadata(folder: Path) -> Metadata:
     if not (path := folder / "nanovwm.json").exists():
-        return Metadata()
+        return load_metadata(over_base(folder)[1]) if (folder / adapters.CONFIG).exists() else Metadata()
     content = read_json(path)
     if (version := content.get("format_version")) != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade nanovwm.")
@@ -110,8 +148,8 @@ def load_metadata(folder: Path) -> Metadata:
         raise InputError(f"{path}: {error}") from error
 
 
-def save(folder: Path, tokenizer: CompressiveVQ, dynamics: Dynamics | None, metadata: Metadata) -> None:
-    """Write a model folder, with the config keys that diffusers and transformers need to read it."""
+def save_tokenizer(folder: Path, tokenizer: CompressiveVQ, weights: bool = True) -> None:
+    """The configs that we write have the keys that diffusers and transformers need, too."""
     stages = len(tokenizer.config.block_out_channels)
     config = asdict(tokenizer.config) | {
         "_class_name": "CompressiveVQModel",
@@ -119,18 +157,26 @@ def save(folder: Path, tokenizer: CompressiveVQ, dynamics: Dynamics | None, meta
         "up_block_types": ["UpDecoderBlock2D"] * stages,
     }
     write_json(folder / "tokenizer/config.json", config)
-    write_tensors(tokenizer, folder / TOKENIZER)
-    if dynamics is not None:
-        llama = dynamics.llm.config
-        config = asdict(llama) | {
-            "model_type": "llama",
-            "architectures": ["LlamaForCausalLM"],
-            "num_key_value_heads": llama.kv_heads,
-            "head_dim": llama.head_size,
-            "max_position_embeddings": dynamics.layout.length(metadata.horizon or PUBLISHED_CLIP_FRAMES),
-            "bos_token_id": None,  # LLaMA's defaults are codes here, and would end `generate` early
-            "eos_token_id": None,
-        }
-        write_json(folder / "transformer/config.json", config)
-        write_tensors(stored_part(dynamics), folder / TRANSFORMER)
+    if weights:
+        write_tensors(stored_tensors(tokenizer), folder / TOKENIZER)
+
+
+def save_dynamics(folder: Path, dynamics: Dynamics, horizon: int) -> None:
+    llm = dynamics.llm
+    config = asdict(llm.config) | {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "num_key_value_heads": llm.config.kv_heads,
+        "head_dim": llm.config.head_size,
+        "tie_word_embeddings": llm.lm_head.weight is llm.model.embed_tokens.weight,  # merging LoRA may untie them
+        "max_position_embeddings": dynamics.layout.length(horizon),
+        "bos_token_id": None,  # LLaMA's defaults are codes here, and would end `generate` early
+        "eos_token_id": None,
+    }
+    write_json(folder / "transformer/config.json", config)
+    has_heads = dynamics.action_size or dynamics.reward_linear is not None  # if not, it is stored as a plain LLaMA
+    write_tensors(stored_tensors(dynamics if has_heads else llm), folder / TRANSFORMER)
+
+
+def save_metadata(folder: Path, metadata: Metadata) -> None:
     write_json(folder / "nanovwm.json", asdict(metadata))

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from ..errors import InputError, import_extra
+from ..messages import InputError, import_extra
 
 SUFFIXES = (".gif", ".mp4", ".png")
 FPS = 6

@@ -9,7 +9,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from ..errors import InputError
+from ..messages import InputError
 
 T = TypeVar("T")
 NOUNS = {int: "an integer", float: "a number", bool: "true or false", str: "text"}
@@ -51,8 +51,11 @@ def build(cls: type[T], table: Any, name: str = "") -> T:
 
 def convert(kind: Any, value: Any, name: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
-    if isinstance(value, Typed):
-        value = str(value) if kind in (str, str | None) or origin is Literal else value.parsed()
+    if isinstance(value, Typed) and origin not in (Union, UnionType):
+        if origin is tuple and not isinstance(value.parsed(), list):  # a,b needs no quoting in a shell
+            value = [Typed(item.strip()) for item in value.strip("[]").split(",") if item.strip()]
+        else:
+            value = str(value) if kind is str or origin is Literal else value.parsed()
     if kind is Any:
         return value
     if isinstance(kind, type) and is_dataclass(kind):

@@ -1,7 +1,12 @@
 """Find a checkpoint, read its files, and put its tensors into a module. Knows no model."""
 
+import hashlib
 import json
+import os
 import re
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ..errors import InputError, brief, import_extra
+from ..messages import InputError, brief, import_extra
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -44,9 +49,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which then takes the place of `path`. A crash leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        with partial.open("ab") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -67,11 +86,27 @@ def tied_names(module: nn.Module) -> dict[str, str]:
     return {name: first[p] for name, p in module.named_parameters(remove_duplicate=False) if first[p] != name}
 
 
-def write_tensors(module: nn.Module, path: Path) -> None:
-    """Save `module`, with tied weights once, as transformers does."""
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What to save of `module`: tied weights once, as transformers does."""
     tied = tied_names(module)
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items() if name not in tied}
-    save_file(tensors, path, metadata={"format": "pt"})
+    return {name: tensor for name, tensor in module.state_dict().items() if name not in tied}
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        with replacing(path) as partial:
+            save_file({name: t.cpu().contiguous() for name, t in tensors.items()}, partial, metadata={"format": "pt"})
+    except SafetensorError as error:  # as a full disk is reported
+        raise OSError(f"{path} could not be written: {brief(error)}") from error
+
+
+def digest(tensors: Mapping[str, Tensor]) -> str:
+    """Changes with any name, shape or value."""
+    total = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        total.update(f"{name} {list(tensor.shape)}".encode())
+        total.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return total.hexdigest()
 
 
 def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:

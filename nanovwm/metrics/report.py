@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ..data.clips import Clips
+from ..messages import progress
 from ..world.model import WorldModel
 from .frames import MAX_PSNR, score
 
@@ -52,7 +52,7 @@ def evaluate(
 
     totals: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     pictures = defaultdict(list)
-    for first in tqdm(range(0, len(indices), size), "evaluating", unit="batch", leave=False, delay=2):
+    for first in progress(range(0, len(indices), size), "evaluating", "batch"):
         rows = slice(first, first + size)
         clip = clips.pixels(indices[rows]).to(model.device)
         guesses: dict[str, Any] = {  # each [B, S or 1, F or 1, 3, H, W]

@@ -190,7 +190,7 @@ class Transformer(nn.Module):
         """Embeddings [B, T, W] at `positions` [T] (0..T-1 by default) to normed hidden states [B, T, W]."""
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
-        # Angles are float32 in any dtype, and not a buffer: casting the model or building it on `meta` can't spoil them.
+        # Angles are float32, and not a buffer, so casting the model or building it on `meta` can't spoil them.
         size = self.config.head_size
         angles = positions[:, None] * self.config.rope_theta ** (torch.arange(0, size, 2, device=x.device) / -size)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)

@@ -50,7 +50,8 @@ class VQConfig:
             if config.get(key, only) != only:
                 raise ValueError(f"{key} is {config[key]!r}, but only {only!r} is supported")
         known = {field.name: config[field.name] for field in fields(cls) if field.name in config}
-        return cls(**known | {"block_out_channels": tuple(config["block_out_channels"])})
+        known["block_out_channels"] = tuple(config["block_out_channels"])
+        return cls(**known)
 
     @property
     def code_size(self) -> int:

@@ -1,106 +1,139 @@
-"""The one training loop. It knows no model: a `Task` gives it batches and losses.
+"""The one training loop: resume, step, log, validate, save, and stop cleanly when asked to."""
 
-Which examples a step sees, and every random choice made for them, follows from the seed and the step's number.
-"""
-
-import functools
-import json
-import math
-import sys
+import signal
+import statistics
 import time
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from tqdm import tqdm
 
-from ..errors import InputError
+from ..formats.weights import digest
+from ..messages import InputError, note, progress
+from . import checkpoints, ranks, run_folder
+from .batches import load_shares
 from .config import TrainConfig
-from .optim import learning_rate, make_optimizers
+from .logs import Logs, peak_gigabytes
+from .optim import learning_rate
+from .trainer import Progress, Task, Trainer
 
 
-class Task(Protocol):
-    @property
-    def model(self) -> nn.Module:
-        """What is trained, already on its device."""
+def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[str, Any], resume: str | None) -> None:
+    """`recipe` is the whole config as JSON holds it. `resume` is None, run_folder.LATEST or a checkpoint."""
+    out = Path(config.out)
+    frozen = {name: p for name, p in task.model.named_parameters() if not p.requires_grad}
+    identity = {"recipe": recipe, "inputs": task.inputs | {"frozen weights": digest(frozen)}}
+    del frozen  # or FSDP could not free them
+    trainer = Trainer(task, config, device)
+    with ExitStack() as stack:
+        ranks.on_first(lambda: stack.enter_context(run_folder.locked(out)))
+        if start := ranks.on_first(lambda: run_folder.find_start(out, resume, recipe)):
+            restore(trainer, start, identity)
+        elif resume:
+            note(f"{out} has no checkpoint yet, so training starts at step 0")
+        logs: list[Logs] = []  # one on the first rank, none on the others
 
-    def __len__(self) -> int:
-        """The number of training examples."""
+        def open_folder() -> None:
+            run_folder.record(out, recipe, trainer.progress.step)
+            logs.append(stack.enter_context(closing(Logs(out, trainer.progress.step, config.log_to, recipe))))
 
-    def batch(self, indices: list[int], rng: np.random.Generator) -> Any: ...
-
-    def losses(self, batch: Any) -> dict[str, Tensor]:
-        """`loss`, which is minimised, and any parts of it to log."""
-
-    def after_step(self, step: int) -> None: ...
-
-    def validate(self, picture: Path) -> dict[str, float]:
-        """Score the held-out data, and draw some of it to `picture` plus a suffix."""
-
-    def export(self, folder: Path) -> None: ...
-
-
-@functools.lru_cache(maxsize=2)
-def epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch, 0]).permutation(size)
-
-
-def batch_indices(size: int, step: int, config: TrainConfig) -> list[int]:
-    """The examples of `step`: the next stretch of shuffled epochs laid end to end."""
-    places = range((step - 1) * config.batch_size, step * config.batch_size)
-    return [int(epoch_order(size, config.seed, place // size)[place % size]) for place in places]
+        ranks.on_first(open_folder)
+        run_steps(trainer, logs, identity, stack.enter_context(caught_signals()))
+        model = trainer.plain_model()
+        ranks.on_first(lambda: run_folder.publish(out, lambda folder: task.export(model, folder)))
+        ranks.on_first(lambda: checkpoints.prune(out, config.keep_checkpoints))
 
 
-def train(task: Task, config: TrainConfig) -> None:
-    out, model = Path(config.out), task.model.train()
-    optimizers = make_optimizers(model, config)
-    recent: dict[str, list[Tensor]] = defaultdict(list)  # kept on the device until they are logged
-    began = time.perf_counter()
+def restore(trainer: Trainer, start: Path, identity: dict[str, Any]) -> None:
+    state = checkpoints.read_state(start)
+    for name, fingerprint in identity["inputs"].items():
+        if state["inputs"].get(name, fingerprint) != fingerprint:
+            raise InputError(f"{start} was trained with other {name}. Put those back, or start a new run.")
+    if bool(state["recipe"]["train"]["ema_decay"]) != bool(trainer.config.ema_decay):
+        raise InputError(f"train.ema_decay can't be turned on or off in a run, and {start} has the other setting")
+    trainer.progress = Progress(**state["progress"])
+    if trainer.progress.step > trainer.steps:
+        raise InputError(f"{start} is past the run's end at step {trainer.steps}. Raise train.steps.")
+    checkpoints.load(start, trainer.task.model, trainer.optimizers, trainer.other_tensors())
+    note("; ".join([f"resuming from {start}", *run_folder.changes(state["recipe"], identity["recipe"], start)]))
 
-    def log(step: int, values: dict[str, float]) -> None:
-        with (out / "metrics.jsonl").open("a") as file:
-            print(json.dumps({"step": step, **values, "seconds": round(time.perf_counter() - began, 2)}), file=file)
 
-    pace = 0.5 if sys.stderr.isatty() else 15  # a log file needs few updates
-    bar = tqdm(range(1, config.steps + 1), out.name, unit="step", mininterval=pace, maxinterval=60, dynamic_ncols=True)
-    for step in bar:
-        batch = task.batch(batch_indices(len(task), step, config), np.random.default_rng([config.seed, step, 1]))
-        losses = task.losses(batch)
-        losses["loss"].backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), config.clip_norm or math.inf, foreach=True)
-        lr = learning_rate(step, config)
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr
-            optimizer.step()
-            optimizer.zero_grad()
-        task.after_step(step)
+def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], signals: list[int]) -> None:
+    config, state, out = trainer.config, trainer.progress, Path(trainer.config.out)
+    steps, pruned = range(state.step + 1, trainer.steps + 1), False
+    shares = load_shares(trainer.task.examples, config, steps, pinned=trainer.device.type == "cuda")
+    bar = progress(steps, out.name, "step", initial=state.step, total=trainer.steps, leave=True, delay=0)
+    with closing(shares), bar:
+        for step in bar:
+            began = time.perf_counter()
+            share = next(shares)
+            waited = time.perf_counter() - began
+            values = trainer.step(share)
+            state.seconds += (seconds := time.perf_counter() - began)
+            for name, value in (values | {"step_seconds": seconds, "data_wait_seconds": waited}).items():
+                state.unlogged.setdefault(name, []).append(value)
+            if values:
+                bar.set_postfix(loss=f"{values['loss']:.4g}", refresh=False)
+            elif state.failures:
+                note(f"step {step} was skipped: its loss or gradient is not finite")
+            if values and not pruned:  # only now is the newest checkpoint known to have weights that work
+                ranks.on_first(lambda: checkpoints.prune(out, config.keep_checkpoints))
+                pruned = True
 
-        for name, value in (losses | {"grad_norm": norm}).items():
-            recent[name].append(value.detach())
-        validating = step % config.validate_every == 0 or step == config.steps
-        if step % config.log_every and not validating:
-            continue
-        values = {name: torch.stack(parts).mean().item() for name, parts in recent.items()} | {"lr": lr}
-        recent.clear()
-        if not math.isfinite(values["loss"] + values["grad_norm"]):
-            raise InputError(
-                f"training diverged by step {step}: the loss or its gradient is not finite. Lower train.lr."
-            )
-        bar.set_postfix(loss=f"{values['loss']:.4g}", refresh=False)
-        if validating:
-            model.eval()
-            with torch.no_grad():
-                scores = task.validate(out / "samples" / f"step-{step:06d}")
-            model.train()
-            if scores:
-                bar.write(f"step {step}, held out: " + ", ".join(f"{k} {v:.4g}" for k, v in scores.items()), sys.stderr)
-            values |= {f"val_{name}": value for name, value in scores.items()}
-        log(step, values)
+            last, stopping = step == trainer.steps, ranks.summed(torch.tensor(len(signals))).item() > 0
+            diverged = state.failures >= config.max_skipped_steps or (last and state.failures > 1)
+            validating = (last or (step % config.validate_every == 0 and not stopping)) and not diverged
+            if validating or diverged or step % config.log_every == 0:
+                report(trainer, logs, validating)
+            if diverged:
+                good = f"The last good checkpoint is {found[-1]}. " if (found := checkpoints.listed(out)) else ""
+                raise InputError(
+                    f"training diverged: {state.failures} steps in a row weren't finite. {good}Lower train.lr."
+                )
+            if (last or stopping or step % config.save_every == 0) and not state.failures:
+                saved = identity | {"progress": asdict(state)}
+                checkpoints.save(out, step, trainer.task.model, trainer.optimizers, trainer.other_tensors(), saved)
+                pruned = False
+            if stopping and not last:
+                note(f"stopped at step {step}. To go on, run the same command with --resume.")
+                raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
 
-    # Renamed once whole, so that a folder called model/ always loads.
-    task.export(out / "model.partial")
-    (out / "model.partial").rename(out / "model")
+
+def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
+    """Log the means since the last report."""
+    config, state = trainer.config, trainer.progress
+    values = {name: statistics.fmean(history) for name, history in state.unlogged.items()}
+    state.unlogged = {}
+    values |= {
+        "lr": learning_rate(state.step, trainer.steps, config),
+        "skipped_steps": state.step - state.updates,
+        "epochs": state.step * config.batch_size / len(trainer.task.examples),
+        "examples_per_second": config.batch_size / values.pop("step_seconds"),
+        "peak_memory_gb": peak_gigabytes(trainer.device),
+        "seconds": state.seconds,
+    }
+    model, picture = trainer.plain_model() if validating else None, Path(config.out, f"samples/step-{state.step:06d}")
+
+    @torch.no_grad()
+    def write() -> None:
+        if scores := {} if model is None else trainer.task.validate(model, picture):
+            note(f"step {state.step}, held out: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
+        pictures = sorted(picture.parent.glob(f"{picture.name}.*")) if scores else []
+        logs[0].write(state.step, values | {f"val_{name}": value for name, value in scores.items()}, pictures)
+
+    ranks.on_first(write)
+
+
+@contextmanager
+def caught_signals() -> Iterator[list[int]]:
+    """Yields the list of SIGINTs and SIGTERMs so far. They no longer interrupt, so a step or a save always ends."""
+    signals: list[int] = []
+    before = {s: signal.signal(s, lambda number, _: signals.append(number)) for s in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -10,7 +10,10 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from .parallel import share_of, whole
+
 MOMENTUM = 0.95
+STACK = 16  # matrices at once, which bounds the memory
 
 
 def orthogonalise(x: Tensor) -> Tensor:
@@ -35,12 +38,21 @@ class Muon(torch.optim.Optimizer):
             by_shape = defaultdict(list)
             for p in group["params"]:
                 if p.grad is not None:
-                    if not self.state[p]:
-                        self.state[p]["momentum"] = torch.zeros_like(p)
-                    momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - MOMENTUM)
-                    by_shape[p.shape].append((p, p.grad.lerp(momentum, MOMENTUM).flatten(1)))  # Nesterov's look ahead
-            for pairs in by_shape.values():
-                updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
-                rate = group["lr"] * 0.2 * max(updates.shape[1:]) ** 0.5
-                for (p, _), update in zip(pairs, updates, strict=True):
-                    p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(p.shape), alpha=rate)
+                    by_shape[p.shape].append(p)
+            for alike in by_shape.values():
+                for first in range(0, len(alike), STACK):
+                    self.update(alike[first : first + STACK], group["lr"], group["weight_decay"])
+
+    def update(self, alike: list[Tensor], lr: float, weight_decay: float) -> None:
+        directions = []
+        for p in alike:
+            assert p.grad is not None
+            if not self.state[p]:
+                self.state[p]["momentum"] = torch.zeros_like(p)
+            momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - MOMENTUM)
+            # Nesterov's look ahead. Some rows of a matrix can't be orthogonalised alone, so FSDP's are gathered.
+            directions.append(whole(p.grad.lerp(momentum, MOMENTUM)).flatten(1))
+        updates = orthogonalise(torch.stack(directions))
+        for p, update in zip(alike, updates, strict=True):
+            p.mul_(1 - lr * weight_decay)
+            p.sub_(share_of(update.reshape(p.shape).contiguous(), p), alpha=lr * 0.2 * max(update.shape) ** 0.5)

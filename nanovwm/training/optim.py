@@ -1,38 +1,62 @@
-"""Optimizers and the learning-rate schedule."""
+"""Optimizers, the learning-rate schedule, and the moving average of the weights."""
 
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..messages import import_extra
 from .config import TrainConfig
 from .muon import Muon
+
+
+def trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
 def make_optimizers(model: nn.Module, config: TrainConfig) -> list[torch.optim.Optimizer]:
     """AdamW, and Muon if asked for. Muon takes the matrices inside repeated blocks, never embeddings or heads."""
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    matrices = {m.weight for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)} - tables
     stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and config.optimizer == "muon"]
-    hidden = {m.weight for stack in stacks for m in stack.modules() if isinstance(m, nn.Linear | nn.Conv2d)}
+    stacked = {p for stack in stacks for p in stack.parameters()}
+    hidden: list[Tensor] = []
+    decayed: list[Tensor] = []
+    undecayed: list[Tensor] = []
+    for name, p in trained(model).items():
+        is_matrix = p.ndim >= 2 and p not in tables and not name.endswith("pos_emb")
+        (undecayed if not is_matrix else hidden if p in stacked else decayed).append(p)
 
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p in matrices and p not in hidden], "weight_decay": config.weight_decay},
-        {"params": [p for p in trained if p not in matrices], "weight_decay": 0.0},
-    ]
-    betas = config.betas[0], config.betas[1]
-    optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, config.lr, betas, fused=True)]
-    if for_muon := [p for p in trained if p in hidden]:
-        optimizers.append(Muon(for_muon, config.lr, config.weight_decay))
+    groups = [{"params": decayed, "weight_decay": config.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
+    groups, betas = [group for group in groups if group["params"]], (config.betas[0], config.betas[1])
+    optimizers: list[torch.optim.Optimizer] = [Muon(hidden, config.lr, config.weight_decay)] if hidden else []
+    if config.optimizer == "adamw8bit":
+        bitsandbytes = import_extra("bitsandbytes", "bitsandbytes", "train.optimizer=adamw8bit")
+        optimizers.append(bitsandbytes.optim.AdamW8bit(groups, config.lr, betas, config.eps))
+    elif groups:
+        optimizers.append(torch.optim.AdamW(groups, config.lr, betas, config.eps, fused=True))
     return optimizers
 
 
-def learning_rate(step: int, config: TrainConfig) -> float:
-    """The rate of update `step`, counted from 1."""
+def learning_rate(step: int, steps: int, config: TrainConfig) -> float:
+    """The rate of update `step` of `steps`, counted from 1."""
+    peak = config.lr * config.batch_size / (config.lr_batch_size or config.batch_size)
     if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    start = max(config.warmup_steps, config.steps * (1 - config.decay_share))
-    done = max(step - 1 - start, 0) / max(config.steps - start, 1)
-    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return config.lr * factors[config.schedule]
+        return peak * step / config.warmup_steps
+    start = max(config.warmup_steps, steps * (1 - config.decay_share))
+    done = max(step - 1 - start, 0) / max(steps - start, 1)
+    left = {
+        "constant": 1.0,
+        "linear": 1 - done,
+        "polynomial": (1 - done) ** config.power,
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "cosine_with_restarts": (1 + math.cos(math.pi * (done * config.cycles % 1))) / 2,
+    }[config.schedule]
+    return peak * (left + (1 - left) * config.final_lr_share)
+
+
+@torch.no_grad()
+def update_average(average: dict[str, Tensor], model: nn.Module, updates: int, decay: float) -> None:
+    """Early on the decay is held down, so that the average soon forgets the initial weights."""
+    weight = 1 - min(decay, (1 + updates) / (10 + updates))
+    for name, parameter in trained(model).items():
+        average[name].lerp_(parameter, weight)

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, brief
-from ..formats import ivideogpt
+from ..formats import adapters, ivideogpt
 from ..formats.ivideogpt import DatasetInfo, Metadata
+from ..messages import InputError, brief
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler, TokenLayout
 from . import tuning
@@ -94,7 +94,12 @@ class WorldModel:
         return cls(tokenizer, dynamics, metadata, dataset, tuned)
 
     def save_pretrained(self, folder: str | Path) -> None:
-        ivideogpt.save(Path(folder), self.tokenizer, self.dynamics, self.metadata)
+        folder = Path(folder).expanduser()
+        if (folder / adapters.CONFIG).exists():
+            raise InputError(f"{folder} holds an adapter, which would hide the model. Save it to another folder.")
+        ivideogpt.save_tokenizer(folder, self.tokenizer)
+        ivideogpt.save_dynamics(folder, self.dynamics, self.horizon)
+        ivideogpt.save_metadata(folder, self.metadata)
 
     @property
     def device(self) -> torch.device:

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..messages import InputError
 from ..models.compressive_vq import Memory
+from ..models.dynamics import Sampler
 from .units import checked_actions, normalise, symexp
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class State:
         self._memory: Memory | None = None  # the decoder's view of the context, made when pixels are first wanted
         self._codes: list[Tensor] = []  # [B·S, N] for each frame since the context
         samples = self._shape[0] * self._shape[1] // len(context)
-        self._past = self._sampler.start(self._context_codes, samples, self._horizon)
+        self._past: Sampler.Past = self._sampler.start(self._context_codes, samples, self._horizon)
 
     def _decode(self, codes: Tensor) -> Tensor:
         """[B·S, N] to [B·S, 3, H, W]."""

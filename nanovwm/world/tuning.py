@@ -15,15 +15,18 @@ from torch import Tensor, nn
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler
 from ..models.llama import Block, LayerCache, Place, attend_cached, rotate
-from ..models.vq import Stage
+from ..models.vq import Stage, Upsample
 from . import onednn
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def signature(module: nn.Module) -> list[tuple[int, int]]:
+def signature(module: nn.Module) -> object:
     """Changes when a weight is replaced or written to."""
-    return [(p.data_ptr(), p._version) for p in module.parameters()]
+    parameters = list(module.parameters())
+    # Fused optimizers and `.data` write without counting a new version, so look at some of each weight too.
+    glimpse = torch.cat([p.detach()[0].flatten()[:16] for p in parameters])
+    return [(p.data_ptr(), p._version) for p in parameters], glimpse.tolist()
 
 
 def twin(module: M) -> M:
@@ -45,8 +48,8 @@ def fold_upsampling(conv: nn.Conv2d) -> nn.ConvTranspose2d:
 def tune_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
     tuned = twin(tokenizer)
     for module in list(tuned.modules()):
-        if isinstance(module, Stage) and module.upsamplers:
-            module.upsamplers[0] = fold_upsampling(module.upsamplers[0].conv)
+        if isinstance(module, Stage) and module.upsamplers and isinstance(up := module.upsamplers[0], Upsample):
+            module.upsamplers[0] = fold_upsampling(up.conv)
     for module in tuned.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             module.weight = nn.Parameter(module.weight.contiguous(memory_format=torch.channels_last))
@@ -97,6 +100,6 @@ def tune_sampler(dynamics: Dynamics) -> Sampler:
     if weight.is_cuda:
         compile_step(sampler)
     elif weight.is_cpu and weight.dtype == torch.float32 and onednn.available():
-        sampler.transformer.layers = nn.ModuleList(PackedBlock(block) for block in dynamics.llm.model.layers)
-        sampler.head = onednn.PackedLinear(sampler.head.weight)
+        sampler.transformer.layers = nn.ModuleList(PackedBlock(b) for b in dynamics.modules() if isinstance(b, Block))
+        sampler.head = onednn.PackedLinear(weight[dynamics.layout.dynamics_ids])
     return sampler

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError, brief
 from ..formats.ivideogpt import DatasetInfo
+from ..messages import InputError, brief
 
 
 def symlog(x: Tensor) -> Tensor:

@@ -49,12 +49,12 @@ def peak_gigabytes(function, *arguments):
         return pool.submit(measured, function, *arguments).result()
 
 
-def transformers_llama(llama):
+def transformers_llama(llama, **options):
     """transformers' model with the sizes and weights of ours."""
     import transformers
 
     transformers.logging.set_verbosity_error()
-    sizes = {key: value for key, value in vars(llama.config).items() if value is not None}
+    sizes = {key: value for key, value in vars(llama.config).items() if value is not None} | options
     theirs = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, bos_token_id=None, eos_token_id=None))
     theirs.load_state_dict(llama.state_dict())
     return theirs

@@ -1,0 +1,99 @@
+"""LoRA adapters in peft's layout: adapter_config.json and adapter_model.safetensors.
+
+Beside the low-rank pairs, the file may hold whole tensors, such as new heads. Those replace the base's.
+"""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ..messages import InputError
+from ..models.lora import LoRA, LoRAConfig, merged_weight
+from .schema import build
+from .weights import read_json, read_tensors, write_json, write_tensors
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."
+FACTOR = re.compile(r"(.+)\.lora_(?:(embedding)_([AB])|([AB])\.weight)")
+# With any of these set, peft computes something other than scale · B A.
+UNSUPPORTED = (
+    *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias"),
+    *("layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens"),
+)
+
+
+class Adapter(NamedTuple):
+    path: Path
+    base: str  # a folder or a Hub id
+    config: LoRAConfig
+    tensors: dict[str, Tensor]  # without PREFIX
+
+    def merged(self, base: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
+        """The `base` model's tensors with the adapter applied. `prefix` goes before the layers' names."""
+        tensors = dict(base)
+        pairs: dict[tuple[str, bool], dict[str, Tensor]] = {}
+        for name, tensor in self.tensors.items():
+            if found := FACTOR.fullmatch(name):
+                pairs.setdefault((f"{prefix}{found[1]}.weight", bool(found[2])), {})[found[3] or found[4]] = tensor
+            else:
+                name = name.replace(".base_layer.", ".")
+                tensors[prefix + name if prefix + name in base else name] = tensor
+        for (name, embedding), pair in pairs.items():
+            if name not in tensors or len(pair) != 2 or not fits(tensors[name], **pair, embedding=embedding):
+                raise InputError(f"{self.path}: its update to {name} doesn't fit {self.base}. Is that its base?")
+            if len(pair["A"]) != self.config.rank:
+                raise InputError(
+                    f"{self.path}: {name} has rank {len(pair['A'])}, but {CONFIG} gives {self.config.rank}"
+                )
+            tensors[name] = merged_weight(tensors[name].float(), pair["A"], pair["B"], self.config.scale, embedding)
+        return tensors
+
+
+def fits(weight: Tensor, A: Tensor, B: Tensor, embedding: bool) -> bool:
+    shape = (*B.shape[:1], *A.shape[1:])
+    return (
+        min(A.ndim, B.ndim) >= 2 and B.numel() == len(B) * len(A) and weight.shape == shape[:: -1 if embedding else 1]
+    )
+
+
+def read_adapter(folder: Path) -> Adapter:
+    table = read_json(path := folder / CONFIG)
+    refused = [key for key in UNSUPPORTED if table.get(key)]
+    refused += ["peft_type"] * (table.get("peft_type") != "LORA")
+    # The other initialisations change the base's weights too.
+    refused += ["init_lora_weights"] * (table.get("init_lora_weights", True) not in (True, False, "gaussian"))
+    if refused:
+        raise InputError(f"{path}: {refused[0]} is {table.get(refused[0])!r:.60}, but only plain LoRA is supported")
+    if not isinstance(base := table.get("base_model_name_or_path"), str) or not base:
+        raise InputError(f"{path} names no base model. Set base_model_name_or_path to its folder or Hub id.")
+    keys = {"rank": table.get("r"), "alpha": table.get("lora_alpha"), "rslora": table.get("use_rslora", False)}
+    if not (config := build(LoRAConfig, keys, str(path))).rank:
+        raise InputError(f"{path}: r must be at least 1")
+    tensors = {name.removeprefix(PREFIX): tensor for name, tensor in read_tensors(folder / WEIGHTS).items()}
+    return Adapter(folder / WEIGHTS, base, config, tensors)
+
+
+def write_adapter(folder: Path, model: nn.Module, config: LoRAConfig, base: str, prefix: str = "") -> None:
+    """Save what `model` trains. `prefix` is dropped from names, so that they are those of the part peft knows."""
+    tensors: dict[str, Tensor] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            owner, _, last = name.rpartition(".")
+            if isinstance(layer := model.get_submodule(owner), LoRA):
+                is_table = isinstance(layer.base, nn.Embedding)
+                name = f"{owner}.lora_embedding_{last}" if is_table else f"{owner}.lora_{last}.weight"
+            tensors[PREFIX + name.removeprefix(prefix)] = parameter.detach()
+    table = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": base,
+        "r": config.rank,
+        "lora_alpha": config.alpha or config.rank,
+        "lora_dropout": config.dropout,
+        "use_rslora": config.rslora,
+        "init_lora_weights": "gaussian" if config.init == "gaussian" else True,
+        "target_modules": list(config.targets),
+    }
+    write_json(folder / CONFIG, table)
+    write_tensors(tensors, folder / WEIGHTS)
