@@ -4,11 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from recorded import write_case
-from tiny_runs import DYNAMICS, TOKENIZER, perform
 
 from nanovwm import WorldModel
 from nanovwm.cli.main import main
+from recorded import write_case
+from tiny_runs import DYNAMICS, TOKENIZER, perform
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 

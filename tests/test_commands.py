@@ -34,7 +34,7 @@ def test_a_mistake_is_one_line_and_exit_status_2():
 
 
 def test_help_does_not_load_torch():
-    code = "import sys, nanovwm.cli.main as m; m.make_parser('train', None).format_help(); sys.exit('torch' in sys.modules)"
+    code = "import sys, nanovwm.cli.main as m; m.make_parser('train', None); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 

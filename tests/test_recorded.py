@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from recorded import CASES, expected
 
 from nanovwm import WorldModel
+from recorded import CASES, expected
 
 
 def close(got, want):

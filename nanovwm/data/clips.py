@@ -119,8 +119,9 @@ class Clips:
         lengths = np.array([len(source.episode.frames) for source in sources])
         counts = np.clip(lengths - self.span + 1, 0, start_before)
         if not counts.any():
+            longest = sources[int(lengths.argmax())]
             raise InputError(
-                f"{sources[int(lengths.argmax())].name} is too short: it has {lengths.max()} frames, and a clip of {frames}"
+                f"{longest.name} is too short: it has {lengths.max()} frames, and a clip of {frames}"
                 f" at stride {stride} needs {self.span}. Ask for fewer frames, or give longer episodes."
             )
         self.too_short = [source.name for source, count in zip(sources, counts, strict=True) if not count]

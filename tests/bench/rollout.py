@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-from recorded import write_case
 
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import WorldModel
+from recorded import write_case
 
 FRAMES = 15
 DRAW = {"do_sample": True, "temperature": 1.0, "top_k": 100}
