@@ -54,6 +54,13 @@ def generation(model, samples, targets):
     row(what, times["ours"], "one `generate` call", times["once"], targets[1])
 
 
+def memory_floor(model):
+    """One sample can't be faster than reading the layers' weights from memory once a token."""
+    weights = torch.cat([p.flatten() for p in model.dynamics.llm.model.layers.parameters()])
+    seconds, tokens = race(read=weights.sum)["read"], FRAMES * model.dynamics.layout.frame_tokens
+    print(f"\nReading the layers' weights {tokens} times, and nothing else: {tokens * seconds:.2f} s")
+
+
 def decoding(model):
     from diffusers.models.autoencoders.vae import Decoder
 
@@ -86,6 +93,7 @@ def main():
         generation(model, 1, (2.5, 1.7))
         generation(model, 16, (15, 3.5))
         decoding(model)
+        memory_floor(model)
         peak = peak_gigabytes(rollout_with_pixels, folder)
         print(f"\nPeak memory of a 16-sample rollout with pixels: {peak:.2f} GB (target: under 3)")
 

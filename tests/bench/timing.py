@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-ROUNDS, ENOUGH_SECONDS = 5, 40
+ROUNDS, ENOUGH_SECONDS = 5, 25
 
 
 def race(**runs):
