@@ -22,6 +22,7 @@ def test_saving_gives_back_the_published_files(case, case_folder, tmp_path):
     model.save_pretrained(tmp_path)
     for file in (TOKENIZER, TRANSFORMER):
         torch.testing.assert_close(load_file(tmp_path / file), load_file(case_folder(case) / file), atol=0, rtol=0)
+    assert (tmp_path / TOKENIZER).stat().st_mode == (tmp_path / "nanovwm.json").stat().st_mode
     again = WorldModel.from_pretrained(tmp_path)
     assert (again.horizon, again.tokenizer.config) == (5, model.tokenizer.config)
 

@@ -135,6 +135,11 @@ def test_a_run_of_them_stops_with_the_last_good_checkpoint(base, dynamics, refus
     assert logged("run", "skipped_steps") == [0] * 6
 
 
+def test_a_tokenizer_that_diverges_before_a_revival_stops_as_clearly(refusal):
+    with at_step(2, lambda trainer: trainer.task.model.quant_conv.weight.data.fill_(torch.nan)):
+        assert "diverged" in refusal("train", *TOKENIZER, "train.validate_every=2")
+
+
 def test_a_finished_run_can_go_on_and_a_checkpoint_can_be_branched(base, dynamics, refusal):
     perform([*dynamics, "train.out=run", "train.save_every=4"])
     assert "other or later work" in refusal(

@@ -55,7 +55,10 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        partial.chmod(mode)  # safetensors makes its files private, which would hide a model from the rest of a lab
         with partial.open("ab") as file:
             os.fsync(file.fileno())
         partial.replace(path)

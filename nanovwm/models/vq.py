@@ -216,7 +216,7 @@ class VectorQuantizer(nn.Module):
         latents = latents.flatten(0, -2)
         errors = (latents - self.embedding(self.nearest(latents))).square().sum(1).cpu() + 1e-12
         rows = dead.nonzero()[: len(latents), 0]
-        if len(rows):
+        if len(rows) and errors.isfinite().all():
             self.embedding.weight[rows] = latents[torch.multinomial(errors, len(rows), generator=generator)]
 
 

@@ -85,7 +85,7 @@ def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], sign
 
             last, stopping = step == trainer.steps, ranks.summed(torch.tensor(len(signals))).item() > 0
             diverged = state.failures >= config.max_skipped_steps or (last and state.failures > 1)
-            validating = (last or (step % config.validate_every == 0 and not stopping)) and not diverged
+            validating = not diverged and (last or not (step % config.validate_every or stopping or state.failures))
             if validating or diverged or step % config.log_every == 0:
                 report(trainer, logs, validating)
             if diverged:

@@ -5,6 +5,7 @@ Under FSDP a parameter is a DTensor, of which a rank holds some rows.
 """
 
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -30,6 +31,8 @@ def parallelise(model: nn.Module, blocks: Sequence[nn.Module], config: TrainConf
         for block in blocks:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     if sharded:
+        # The warning is about changing a model's outputs in place, which no task does.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         mesh = init_device_mesh(device.type, (ranks.count(),))
         for module in (*blocks, model):  # each goes to the device only as it is sharded
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
