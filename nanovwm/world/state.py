@@ -38,6 +38,8 @@ class Draws(NamedTuple):
 class State:
     """Made by `WorldModel.start`."""
 
+    _past: Sampler.Past
+
     def __init__(self, model: WorldModel, context: Tensor, draws: Draws, horizon: int, has_goal: bool) -> None:
         self._model, self._draws, self._horizon, self._has_goal = model, draws, horizon, has_goal
         self._codec, self._sampler = model._engines()
@@ -77,7 +79,7 @@ class State:
         self._memory: Memory | None = None  # the decoder's view of the context, made when pixels are first wanted
         self._codes: list[Tensor] = []  # [B·S, N] for each frame since the context
         samples = self._shape[0] * self._shape[1] // len(context)
-        self._past: Sampler.Past = self._sampler.start(self._context_codes, samples, self._horizon)
+        self._past = self._sampler.start(self._context_codes, samples, self._horizon)
 
     def _decode(self, codes: Tensor) -> Tensor:
         """[B·S, N] to [B·S, 3, H, W]."""
