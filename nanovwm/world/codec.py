@@ -11,14 +11,14 @@ from torch import Tensor
 from ..models.compressive_vq import CompressiveVQ, Memory
 
 # The elements of the widest feature map in one pass. Small on a CPU, where they should stay in the cache.
-BUDGET = {"cpu": 1 << 20, "other": 1 << 26}
+BUDGET = {"cpu": 1 << 21, "other": 1 << 26}
 
 
 class Codec:
     def __init__(self, tokenizer: CompressiveVQ) -> None:
         self.tokenizer, config = tokenizer, tokenizer.config
         elements = config.block_out_channels[0] * (config.resolution // config.stem_stride) ** 2
-        self.frames_a_pass = max(1, BUDGET["cpu" if tokenizer.quant_conv.weight.is_cpu else "other"] // elements)
+        self.frames_a_pass = max(1, BUDGET["cpu" if tokenizer.quant_linear.weight.is_cpu else "other"] // elements)
 
     def over_context(self, run: Callable[[Tensor], tuple[Tensor, Memory]], x: Tensor) -> tuple[Tensor, Memory]:
         outputs, memories = zip(*map(run, x.split(max(1, self.frames_a_pass // x.shape[1]))), strict=True)

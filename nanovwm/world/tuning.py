@@ -50,8 +50,12 @@ def tune_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
     for module in list(tuned.modules()):
         if isinstance(module, Stage) and module.upsamplers and isinstance(up := module.upsamplers[0], Upsample):
             module.upsamplers[0] = fold_upsampling(up.conv)
-    for module in tuned.modules():
-        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+    for name, module in list(tuned.named_modules()):
+        if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            continue
+        if module.weight.is_cpu and module.weight.dtype == torch.float32 and onednn.available():
+            tuned.set_submodule(name, onednn.PackedConv(module))
+        else:
             module.weight = nn.Parameter(module.weight.contiguous(memory_format=torch.channels_last))
     return tuned
 

@@ -37,8 +37,8 @@ def stepper(trainer):
     return lambda: trainer.step(shares[next(steps)])
 
 
-def transformers_stepper(trainer):
-    """The same tokens, dropout and optimizer, with transformers' model and loss."""
+def transformers_steppers(trainer):
+    """The same tokens, dropout and optimizer with transformers' model: given the tokens, and tokenizing first."""
     llama = transformers_llama(trainer.task.model.llm, attention_dropout=trainer.task.config.model.dropout).train()
     optimizer = torch.optim.AdamW(llama.parameters(), 1e-6, fused=True)
     ids = trainer.task.examples.load(list(range(CLIPS)))[0].clips
@@ -50,17 +50,26 @@ def transformers_stepper(trainer):
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
+    def tokenize_and_step():
+        task = trainer.task
+        with torch.no_grad():
+            clips = task.examples.clips.pixels(range(CLIPS)).contiguous()
+            task.tokenizer.encode_future(clips[:, 1:], task.tokenizer.encode_context(clips[:, :1])[1])
+        step()
+
+    return {"theirs": step, "original": tokenize_and_step}
 
 
 def speed(folder):
     cached, uncached = make_trainer(folder), make_trainer(folder, "data.cache_tokens=false")
-    steps = {"cached": stepper(cached), "uncached": stepper(uncached), "theirs": transformers_stepper(cached)}
+    steps = {"cached": stepper(cached), "uncached": stepper(uncached), **transformers_steppers(cached)}
     for step in steps.values():
         step()  # the first makes the optimizer's state
     times = race(**steps)
+    header()
     row("A training step", times["cached"], "transformers' LLaMA", times["theirs"], 1)
     row("A training step", times["cached"], "ours, tokenizing each batch", times["uncached"], 1.8)
+    row("A training step", times["cached"], "transformers' LLaMA after the plain tokenizer", times["original"], 1.8)
 
 
 def two_steps(folder, *overrides):
@@ -82,7 +91,6 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_case("ivideogpt-64", Path(scratch))
-        header()
         speed(folder)
         print("\n| Training | Peak memory |\n|---|---|")
         for flags in ([], ["train.gradient_checkpointing=true"], ["lora.rank=8"]):
