@@ -60,7 +60,7 @@ def test_twenty_kills_change_nothing(dynamics):
         *dynamics,
         "model.dropout=0.1",
         "train.ema_decay=0.9",
-        "train.steps=150",
+        "train.steps=400",
         "train.save_every=3",
         "--resume",
     ]

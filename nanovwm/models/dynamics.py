@@ -73,6 +73,12 @@ class Prediction(NamedTuple):
     logits: Tensor  # [B, F·(1 + N) - 1, vocabulary] for each token after the first frame separator
     rewards: Tensor | None  # [B, F]
     actions: Tensor | None  # [B, F, 1 + N, A]
+    context_logits: Tensor | None  # for each token of the context but its first, if asked for
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Of each of `targets` [B, T]."""
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view(targets.shape)
 
 
 class Dynamics(nn.Module):
@@ -106,7 +112,7 @@ class Dynamics(nn.Module):
             config, layout, action_size, "reward_linear.weight" in weights, "action_recon_linear.weight" in weights
         )
 
-    def forward(self, ids: Tensor, actions: Tensor | None = None) -> Prediction:
+    def forward(self, ids: Tensor, actions: Tensor | None = None, context_logits: bool = False) -> Prediction:
         """Read whole clips: `ids` [B, L] and `actions` [B, F, A]."""
         x, start = self.llm.model.embed_tokens(ids), self.layout.length(0)
         if self.action_linear is not None:
@@ -118,12 +124,16 @@ class Dynamics(nn.Module):
             self.llm.lm_head(hidden[:, start:-1]),
             None if self.reward_linear is None else self.reward_linear(frames[:, :, -1])[..., 0],
             None if self.action_recon_linear is None else self.action_recon_linear(frames),
+            self.llm.lm_head(hidden[:, : start - 1]) if context_logits else None,
         )
 
     def losses(self, out: Prediction, ids: Tensor, actions: Tensor | None, rewards: Tensor | None) -> dict[str, Tensor]:
         """The unweighted training losses of `out = self(ids, actions)`; `rewards` is [B, F]."""
-        targets = ids[:, self.layout.length(0) + 1 :]
-        losses = {"token_loss": F.cross_entropy(out.logits.flatten(0, 1).float(), targets.flatten())}
+        start = self.layout.length(0)
+        surprise = cross_entropy(out.logits, ids[:, start + 1 :])
+        losses = {"token_loss": surprise.mean(), "first_frame_loss": surprise[:, : self.layout.frame_tokens].mean()}
+        if out.context_logits is not None:
+            losses["context_loss"] = cross_entropy(out.context_logits, ids[:, 1:start]).mean()
         if out.rewards is not None and rewards is not None:
             losses["reward_loss"] = F.mse_loss(out.rewards.float(), rewards)
         if out.actions is not None and actions is not None:

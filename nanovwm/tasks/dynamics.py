@@ -56,9 +56,13 @@ class LossConfig:
 
     reward: float = 1.0
     action_recon: float = 0.0
+    # The first frame is the only one made from context codes alone, so a short run learns it last, and every later
+    # frame inherits its error. These two teach the model to read the context sooner.
+    first_frame: float = 0.0
+    context: float = 0.0
 
     def __post_init__(self) -> None:
-        require(self, 0, "reward", "action_recon")
+        require(self, 0, "reward", "action_recon", "first_frame", "context")
 
 
 @dataclass(frozen=True)
@@ -172,9 +176,10 @@ class Task:
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         ids = self.tokenize(batch.clips) if batch.clips.is_floating_point() else batch.clips
-        parts, weights = self.model.losses(model(ids, batch.actions), ids, *batch[1:]), self.config.loss
-        weighted = {"token_loss": 1.0, "reward_loss": weights.reward, "action_recon_loss": weights.action_recon}
-        return {"loss": torch.stack([weighted[name] * part for name, part in parts.items()]).sum(), **parts}
+        weights = {"token": 1.0} | vars(self.config.loss)
+        parts = self.model.losses(model(ids, batch.actions, weights["context"] > 0), ids, *batch[1:])
+        weighted = [weights[name.removesuffix("_loss")] * part for name, part in parts.items()]
+        return {"loss": torch.stack(weighted).sum(), **parts}
 
     def validate(self, model: Dynamics, picture: Path) -> dict[str, float]:
         if self.held is None:
