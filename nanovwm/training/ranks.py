@@ -1,5 +1,6 @@
 """The processes that torchrun starts, and what passes between them. With one process, all of this does nothing."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,9 @@ def joined(device: str | None) -> Iterator[None]:
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=PATIENCE)
     try:
         yield
+        # Leave together, and first free the wrappers that hold the group, so that it isn't torn down at Python's exit.
+        gc.collect()
+        dist.barrier()
     finally:
         dist.destroy_process_group()
 
