@@ -10,7 +10,7 @@ demo: .venv/.required
 	@echo "Training a tokenizer and a world model from scratch, into $(DEMO). This takes up to 8 minutes on 2 cores."
 	$(BIN)/python train.py --config demo-tokenizer train.out=$(DEMO)-tokenizer
 	$(BIN)/python train.py --config demo model.tokenizer=$(DEMO)-tokenizer train.out=$(DEMO)
-	$(BIN)/python eval.py --model $(DEMO) --data pushing --out $(DEMO)/eval
+	$(BIN)/python eval.py --model $(DEMO) --data pushing --lpips off --fvd off --out $(DEMO)/eval
 	$(BIN)/python sample.py --model $(DEMO) --out $(DEMO)/rollout.gif
 
 test: lint

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .data.episodes import read_episode
+    from .data.find import read_episode
     from .world.model import WorldModel
 
 __all__ = ["WorldModel", "read_episode"]
@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
 
         return WorldModel
     if name == "read_episode":
-        from .data.episodes import read_episode
+        from .data.find import read_episode
 
         return read_episode
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

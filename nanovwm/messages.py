@@ -14,11 +14,15 @@ class InputError(ValueError):
     """A file, key or argument is wrong. The message names it, the cause and the mend."""
 
 
+class SetupError(InputError):
+    """The mend is an option or an install, so skipping the file and going on would be wrong."""
+
+
 def import_extra(module: str, package: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"{purpose} needs the {package} package: pip install {package}") from error
+        raise SetupError(f"{purpose} needs the {package} package: pip install {package}") from error
 
 
 def brief(error: BaseException) -> str:

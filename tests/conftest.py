@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import torch
 
+from metric_cases import write_lpips
 from nanovwm import WorldModel
 from nanovwm.cli.main import main
+from nanovwm.metrics import fvd, lpips
 from recorded import write_case
 from tiny_runs import DYNAMICS, TOKENIZER, perform
 
@@ -17,6 +19,13 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 def _seeded_and_apart(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)  # so that runs/ and rollout.gif never land in the checkout
+    monkeypatch.setattr(lpips, "BACK_BONE", "nothing here")  # so that eval.py downloads no metric weights
+    monkeypatch.setattr(fvd, "REPOSITORY", "nothing here")
+
+
+@pytest.fixture(scope="session")
+def lpips_folder(tmp_path_factory):
+    return write_lpips(tmp_path_factory.mktemp("lpips"))
 
 
 @pytest.fixture(scope="session")

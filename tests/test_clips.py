@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from nanovwm.data import pushing
-from nanovwm.data.clips import Clips, DataConfig, Source, train_and_validation
+from nanovwm.data.clips import Clips
 from nanovwm.data.episodes import Episode
-from nanovwm.messages import InputError
+from nanovwm.data.sources import in_memory, pushing_sources
 
 
 def counting(first, length):
@@ -15,7 +15,7 @@ def counting(first, length):
     steps = np.arange(first, first + length)
     frames = np.broadcast_to(steps[:, None, None, None], (length, 2, 2, 3)).astype(np.uint8)
     rows = steps[:-1].astype(np.float32)
-    return Source(str(first), Episode(frames, np.stack([rows, -rows], 1), rows))
+    return in_memory(str(first), Episode(frames, np.stack([rows, -rows], 1), rows))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -33,19 +33,10 @@ def test_clips_are_every_window_with_the_actions_between_their_frames(seed):
     assert torch.equal(rewards, between.sum(2))
 
 
-def test_each_folders_last_episode_is_held_out(episode_file, tmp_path):
-    for name in ("a/1", "a/2", "a/10", "b/x", "b/y", "b/.hidden"):
-        episode_file(f"data/{name}.npz")
-    train, held = train_and_validation(DataConfig("data", clip_frames=4), 16)
-    assert [source.name for source in held.sources] == ["data/a/10.npz", "data/b/y.npz"]
-    assert [source.name for source in train.sources] == ["data/a/1.npz", "data/a/2.npz", "data/b/x.npz"]
-    assert train.pixels([0]).shape == (1, 4, 3, 16, 16)
-
-
-def test_episodes_that_disagree_are_refused(episode_file):
-    episode_file("data/1.npz"), episode_file("data/2.npz", action_size=7)
-    with pytest.raises(InputError, match=r"2.npz has actions of size 7.*1.npz has actions of size 2"):
-        train_and_validation(DataConfig("data", clip_frames=4), 16)
+def test_a_goal_clip_opens_with_its_last_frame():
+    clips = Clips([counting(0, 9)], 4, stride=2, goal=True)
+    assert len(clips) == 5 and (clips.pixels([1])[0, :, 0, 0, 0] * 255).round().tolist() == [5, 1, 3, 5]
+    assert clips.steps([1])[1].tolist() == [[0, 1 + 2, 3 + 4]]
 
 
 def test_the_pusher_obeys_and_the_block_moves_only_when_pushed():
@@ -68,7 +59,8 @@ def test_nothing_leaves_the_table_or_passes_through():
 
 
 def test_a_pushing_episode_depends_only_on_its_number_and_series():
-    (alone,), among = pushing.pushing_episodes(1, 5, 32, first=2), pushing.pushing_episodes(3, 9, 32)[2]
-    assert np.array_equal(alone.frames, among.frames[:5]) and np.array_equal(alone.actions, among.actions[:4])
-    seen = {episode.fingerprint() for episode in pushing.pushing_episodes(200, 3, 32)}
-    assert len(seen) == 200 and not seen & {e.fingerprint() for e in pushing.pushing_episodes(200, 3, 32, True)}
+    (alone,), among = pushing_sources(1, 5, 32, False, first=2), pushing_sources(3, 9, 32, False)[2]
+    assert np.array_equal(alone.frames(slice(5)), among.frames(slice(5)))
+    assert np.array_equal(alone.steps(slice(4)), among.steps(slice(4)))
+    sources = pushing_sources(200, 3, 32, False) + pushing_sources(200, 3, 32, True)
+    assert len({source.frames(slice(3)).tobytes() for source in sources}) == 400

@@ -76,7 +76,7 @@ def test_every_kind_of_output(run, episode_file):
 def test_eval_scores_only_what_training_held_out(run, dynamics, episode_file):
     for number in range(3):
         episode_file(f"data/{number}.npz", seed=number)
-    run("train", *dynamics, "data.path=data", "train.steps=1")
+    run("train", *dynamics, "data.path=data", "train.steps=1", "data.split=last")
     Path("data/2.npz").rename("data/00-renamed.npz")
     for flags, episodes in (([], 1), (["--all-episodes"], 3)):
         run("eval", "--model", "runs/demo", "--data", "data", "--start-before", 2, *flags)
@@ -89,7 +89,7 @@ def test_eval_scores_only_what_training_held_out(run, dynamics, episode_file):
     ("episode", "flags", "message"),
     [
         ({"action_size": 7}, [], "actions of size 7, but the model takes actions of size 2"),
-        ({"action": np.full((11, 2), np.nan)}, [], "action is NaN or infinite in row 0"),
+        ({"action": np.full((11, 2), np.nan)}, [], "action is NaN, infinite or missing in row 0"),
         ({"frames": 1}, [], "too short"),
         ({}, ["--frames", 12], "it has 12 frames, and a clip of 13"),
         ({"wrist": np.zeros((12, 4, 4, 3))}, [], "several cameras: image, wrist"),

@@ -5,6 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 
+from forms import padded
 from nanovwm import read_episode
 from nanovwm.messages import InputError
 
@@ -12,12 +13,6 @@ RNG = np.random.default_rng(0)
 FRAMES = RNG.integers(0, 256, (6, 8, 10, 3), np.uint8)
 ACTIONS, REWARDS = RNG.normal(size=(5, 4)).astype(np.float32), RNG.normal(size=5).astype(np.float32)
 PLANAR = FRAMES.transpose(0, 3, 1, 2)
-
-
-def padded(rows, before):
-    return np.insert(rows, 0 if before else len(rows), 99, axis=0)
-
-
 LAYOUTS = {
     "robonet": {"image": FRAMES, "action": ACTIONS, "reward": REWARDS},
     "bair": {
@@ -33,6 +28,10 @@ LAYOUTS = {
     },
     "dreamer": {"image": FRAMES, "action": padded(ACTIONS, 1), "reward": padded(REWARDS, 1), "is_first": np.eye(6)[0]},
     "floats": {"rgb": FRAMES / np.float32(255), "Actions": ACTIONS, "REWARDS": REWARDS},
+    "float bytes": {"Image": FRAMES + np.float32(0.3) * (FRAMES < 255), "act": ACTIONS, "rew": REWARDS},
+    "rgba": {"image": np.insert(FRAMES, 3, 255, axis=3), "action": ACTIONS, "reward": REWARDS},
+    "planar rgba": {"image": np.insert(PLANAR, 3, 255, axis=1), "action": ACTIONS, "reward": REWARDS},
+    "with depth": {"image": FRAMES, "depth": FRAMES[..., 0] / 9, "action": ACTIONS, "reward": REWARDS},
     "pickled extras": {"image": FRAMES, "action": ACTIONS, "reward": REWARDS, "info": np.array([{"a": 1}])},
 }
 
@@ -44,6 +43,34 @@ def test_every_layout_reads_the_same(layout, save):
     episode = read_episode("e.npz")
     for got, want in ((episode.frames, FRAMES), (episode.actions, ACTIONS), (episode.rewards, REWARDS)):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("form", ["bare", "last", "first", "stack of four"])
+def test_grey_frames_fill_all_three_channels(form):
+    grey = FRAMES[..., 0]
+    stack = np.stack([np.roll(grey, age, 0) for age in (3, 2, 1, 0)], 1)
+    np.savez("e.npz", obs={"bare": grey, "last": grey[..., None], "first": grey[:, None], "stack of four": stack}[form])
+    assert np.array_equal(read_episode("e.npz").frames, grey[..., None].repeat(3, 3))
+
+
+def test_discrete_actions_are_one_column_of_integers():
+    choices = np.array([2, 0, 1, 1, 3])
+    one_hot = np.eye(4, dtype=np.float32)[choices]
+    for arrays, discrete in (
+        ({"action": choices.astype(np.uint8)}, None),
+        ({"action": padded(one_hot, 1), "is_first": np.eye(6)[0]}, None),
+        ({"action": one_hot}, True),
+        ({"action": choices.astype(float)}, True),
+    ):
+        np.savez("e.npz", image=FRAMES, **arrays)
+        np.testing.assert_array_equal(read_episode("e.npz", discrete=discrete).actions, choices[:, None], strict=True)
+        assert read_episode("e.npz", discrete=False).actions.dtype == np.float32
+
+
+def test_options_override_the_alignment_and_turn_the_picture_over():
+    np.savez("e.npz", image=FRAMES[:, ::-1], action=padded(ACTIONS, 1))
+    episode = read_episode("e.npz", alignment="led_to", upside_down=True)
+    assert np.array_equal(episode.frames, FRAMES) and np.array_equal(episode.actions, ACTIONS)
 
 
 def test_a_camera_is_never_picked_silently():
@@ -59,11 +86,11 @@ def test_a_camera_is_never_picked_silently():
     ("arrays", "message"),
     [
         ({"action": ACTIONS[:3]}, "6 frames need 6 or 5 rows"),
-        ({"action": np.where(np.arange(5)[:, None] == 2, np.nan, ACTIONS)}, "NaN or infinite in row 2"),
+        ({"action": np.where(np.arange(5)[:, None] == 2, np.nan, ACTIONS)}, "NaN, infinite or missing in row 2"),
         ({"action": np.array([{}] * 5)}, "pickles are never read"),
         ({"action": ACTIONS, "actions": ACTIONS}, "has both"),
         ({"reward": ACTIONS}, "4 rewards a step"),
-        ({"image": FRAMES / 127.5 - 1}, "runs from -1 to 1"),
+        ({"image": FRAMES / 127.5 - 1}, "run from -1 to 1"),
         ({"image": FRAMES[:0]}, "is empty"),
         ({"image": FRAMES[0]}, "has no frames"),
     ],

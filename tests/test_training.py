@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nanovwm import WorldModel
 from nanovwm.cli.recipe import bundled
 from nanovwm.formats import ivideogpt
+from nanovwm.tasks import tokenizer
 from nanovwm.tasks.dynamics import Task
 from nanovwm.training import trainer
 from nanovwm.training.trainer import Progress
@@ -87,11 +88,11 @@ def test_the_token_cache_changes_nothing_and_is_never_stale(base, dynamics, epis
         return sum(tokenized)
 
     episode_file("data/only.npz")
-    assert clips_tokenized("plain", "data.cache_tokens=false") == 30 and not Path("runs/cache").exists()
+    assert clips_tokenized("plain", "data.cache_tokens=false") == 30 and not list(Path().glob("runs/cache/tokens*"))
     assert clips_tokenized("cold") == 10
     assert clips_tokenized("warm") == 0
     assert_same_run("warm", "plain")
-    os.truncate(next(Path("runs/cache").glob("*/*")), 99)
+    os.truncate(next(Path("runs/cache").glob("tokens*/*")), 99)
     assert clips_tokenized("cut") == 10
 
     frames = np.load("data/only.npz")["image"]
@@ -134,7 +135,7 @@ def test_a_pretrained_action_layer_keeps_its_units_or_starts_afresh(base, episod
 def test_both_stages_fine_tune_with_a_shorter_context(case_folder, rank):
     folder = case_folder("ivideogpt-tiny-action-free")
     options = [f"model.pretrained={folder}", *ONE_STEP, f"lora.rank={rank}", "train.warmup_steps=0", "train.lr=1e-3"]
-    perform(["--config", "finetune-tokenizer", *options, "model.context_frames=1"])
+    perform(["--config", "finetune-tokenizer", *options, "loss.lpips=0", "model.context_frames=1"])
     old, new = ivideogpt.load_tokenizer(folder), ivideogpt.load_tokenizer(Path("runs/finetune-tokenizer/model"))
     assert (old.config.context_length, new.config.context_length) == (2, 1)
     for name, tensor in new.state_dict().items():
@@ -171,9 +172,31 @@ def test_a_missing_extra_says_how_to_install_it(dynamics, monkeypatch, refusal):
         assert f"pip install {package}" in refusal("train", *dynamics, option)
 
 
+def test_the_lpips_loss_is_weighted_in_and_needs_its_weights(base, lpips_folder, refusal):
+    assert "loss.lpips=0" in refusal("train", *TOKENIZER, "loss.lpips=1")
+    perform([*TOKENIZER, "loss.lpips=2", f"loss.lpips_weights={lpips_folder}", "train.steps=1", "train.out=run"])
+    assert logged("run")[0] == pytest.approx(logged(base / "tokenizer")[0] + 2 * logged("run", "lpips_loss")[0])
+    assert logged("run", "grad_norm")[0] > 1.1 * logged(base / "tokenizer", "grad_norm")[0]
+
+
 @pytest.mark.parametrize("recipe", [name for name in bundled() if not name.endswith("-tokenizer")])
-def test_every_pair_of_recipes_trains(recipe, base):
-    start = [f"model.pretrained={base}/dynamics"] * (recipe == "finetune")
-    perform(["--config", f"{recipe}-tokenizer", *ONE_STEP, *start])
-    perform(["--config", recipe, *ONE_STEP, *start])
-    assert WorldModel.from_pretrained(f"runs/{recipe}").horizon == 2
+def test_every_recipe_trains_at_a_small_size(recipe, case_folder, episode_file, monkeypatch):
+    monkeypatch.setattr(tokenizer, "REVIVAL_CLIPS", 2)
+    path = episode_file(image=None, aux1_image=np.random.default_rng(0).integers(0, 256, (12, 32, 32, 3), np.uint8))
+    common = [*ONE_STEP, f"data.path={path}", "data.clip_frames=4", "train.workers=0"]
+    first = recipe.removesuffix("-medium").removesuffix("-lora") + "-tokenizer"
+    if recipe.startswith("oxe"):
+        small = [f"model.vq.block_out_channels={[32] * (5 if '256' in recipe else 3)}", "model.vq.layers_per_block=1"]
+        if "goal" in recipe:
+            small = [f"model.pretrained={case_folder('ivideogpt-tiny-action-free')}"]
+        perform(["--config", first, *common, *small, "loss.lpips=0"])
+        common += ["model.llama.hidden_size=48", "model.llama.num_attention_heads=2", "model.llama.num_hidden_layers=1"]
+    else:
+        if not recipe.startswith(("demo", "robot")):
+            common.append(f"model.pretrained={case_folder('ivideogpt-tiny-action-free')}")
+        perform(["--config", first, *common, "loss.lpips=0"])
+    perform(["--config", recipe, *common])
+    model = WorldModel.from_pretrained(f"runs/{recipe}")
+    assert model.horizon + model.context_frames == 4 and model.action_size == (
+        0 if "oxe" in recipe else 2 + 2 * (recipe == "robot")
+    )

@@ -18,11 +18,11 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
+from nanovwm import ranks
 from nanovwm.cli import train
 from nanovwm.cli.main import main
 from nanovwm.formats.weights import stored_tensors
 from nanovwm.models.llama import Llama, LlamaConfig
-from nanovwm.training import ranks
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.trainer import Trainer
 
@@ -99,6 +99,9 @@ class TextTask:
     def __init__(self, config, device):
         self.model = Llama(LlamaConfig(20, 16, 24, 2, 2, tie_word_embeddings=True, initializer_range=0.3))
         self.blocks, self.examples, self.state, self.inputs = self.model.model.layers, Answers(config.train.out), {}, {}
+
+    def preview(self, picture):
+        pass
 
     def before_step(self, step, steps):
         pass

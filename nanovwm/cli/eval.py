@@ -1,47 +1,109 @@
-"""`eval.py`: score a world model, print a table, and write metrics.json and a GIF."""
+"""`eval.py`: score a world model, print a table, and write metrics.json, report.html and a GIF."""
 
 import argparse
+from typing import Any
 
-from ..data.clips import Clips, evenly
+from .. import ranks
+from ..data.clips import Clips, evenly, span
+from ..data.config import PUSHING
+from ..data.datasets import usable
+from ..data.find import find_episodes
+from ..data.sources import Source, load_sources, pushing_sources
+from ..devices import checked_device
+from ..formats import ivideogpt
 from ..formats.pictures import with_error, write_pictures
-from ..formats.weights import write_json
-from ..messages import note
-from ..metrics.report import evaluate
-from ..world.model import WorldModel, checked_device
-from .inputs import check_action_size, frames_to_predict, read_for
+from ..formats.weights import replacing, write_json
+from ..messages import InputError, note
+from ..metrics import fvd, page
+from ..metrics.lpips import load_lpips
+from ..metrics.report import Networks, Protocol, evaluate
+from ..world.model import WorldModel
+from .inputs import check_actions, frames_to_predict, reading_for, wants_goal
+
+PAPER_SAMPLES = 100
 
 
 def run(args: argparse.Namespace) -> None:
-    model = WorldModel.from_pretrained(args.model, checked_device(args.device))
-    C = model.context_frames
-    sources = read_for(model, args.data, args.camera, C + (args.frames or model.horizon), args.clips)
-    fingerprints = set(model.dataset.held_out)
-    held = [source for source in sources if source.fingerprint in fingerprints]
-    if held and len(held) < len(sources) and not args.all_episodes:
-        note(f"scoring the {len(held)} of {len(sources)} episodes that training held out; --all-episodes scores all")
-        sources = held
-    frames = args.frames or frames_to_predict(model, sources)
-    clips = Clips(sources, C + frames, model.dataset.stride, args.start_before)
-    check_action_size(model, clips, args.data)
-    if clips.too_short:
-        note(f"{len(clips.too_short)} episodes are too short and go unscored, such as {clips.too_short[0]}")
-    args.out.mkdir(parents=True, exist_ok=True)  # fail before the work, not after it
-
-    indices = evenly(len(clips), args.clips)
-    report, pictures = evaluate(model, clips, indices, args.samples, args.temperature, args.top_k, args.seed)
-    episodes = len(sources) - len(clips.too_short)
-    report["protocol"] |= {
-        "model": args.model,
-        "data": args.data,
-        "episodes": episodes,
-        "start_before": args.start_before,
-    }
+    with ranks.joined(args.device):
+        folder = ivideogpt.find(args.model)
+        model = WorldModel.from_pretrained(folder, checked_device(args.device), dataset=args.dataset)
+        args.out.mkdir(parents=True, exist_ok=True)  # fail before the work, not after it
+        notes: list[str] = []
+        clips = find_clips(model, args, notes)
+        networks, hashes = load_networks(model, args, clips.frames, notes)
+        samples = args.samples or (PAPER_SAMPLES if args.protocol == "ivideogpt" else 1)
+        protocol = Protocol(args.protocol, samples, args.temperature, args.top_k, args.seed)
+        report, pictures = evaluate(model, clips, evenly(len(clips), args.clips), protocol, networks, on_all_ranks=True)
+        if ranks.rank():
+            return
+    settings = {"model": args.model, "dataset": args.dataset, "data": args.data, "start_before": args.start_before}
+    report["protocol"] |= settings | reading_for(model, args)._asdict() | {"dtype": str(model.dtype)}
+    report |= {"sha256": {"model": ivideogpt.file_hashes(folder), **hashes}, "notes": notes}
     write_json(args.out / "metrics.json", report)
-    write_pictures(args.out / "rollouts.gif", with_error(pictures), C)
+    print(page.as_text(report))
+    write_pictures(args.out / "rollouts.gif", with_error(pictures), model.context_frames)
+    with replacing(args.out / "report.html") as file:
+        file.write_text(page.as_page(report, pictures), "utf-8", "replace")
+    note(f"wrote metrics.json, report.html and rollouts.gif to {args.out}")
 
-    print(f"{len(indices)} clips, {frames} frames from {C}, temperature {args.temperature:g}")
-    print(f"{'':<18}{'PSNR':>7}{'SSIM':>8}{'MSE':>10}")
-    for name, scores in {"model": report, **report["baselines"]}.items():
-        if scores:
-            print(f"{name:<18}{scores['psnr']:>7.2f}{scores['ssim']:>8.3f}{scores['mse']:>10.5f}")
-    note(f"wrote {args.out / 'metrics.json'} and {args.out / 'rollouts.gif'}")
+
+def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) -> Clips:
+    C, stride, size, goal = model.context_frames, model.dataset.stride, model.resolution, wants_goal(model, args.goal)
+    if args.protocol == "ivideogpt":
+        args.start_before = args.start_before or 1
+    if args.data == PUSHING:
+        frames = args.frames or model.horizon
+        sources = pushing_sources(args.clips, span(C + frames, stride, goal), size, held_out=True)
+    else:
+        reading = reading_for(model, args)
+        jobs = [(entry, (size, size)) for entry in find_episodes(args.data, reading.camera)[1]]
+        loaded = load_sources(jobs, reading, args.cache.expanduser())
+        good = [source for source in loaded if isinstance(source, Source)]
+        frames = args.frames or (frames_to_predict(model, good, goal) if good else 1)
+        sources = [source for source in usable(args.data, loaded, span(C + frames, stride, goal)) if source]
+        if skipped := len(loaded) - len(sources):
+            notes.append(f"{skipped} of the {len(loaded)} episodes were skipped, as unreadable or too short.")
+        recorded = {fingerprint for info in model.metadata.datasets.values() for fingerprint in info.held_out}
+        held = [source for source in sources if source.fingerprint in recorded]
+        if 0 < len(held) < len(sources) and not args.all_episodes:
+            notes.append(f"Of {len(sources)} episodes, only the {len(held)} that training held out are scored.")
+            sources = held
+        elif recorded and len(held) < len(sources):
+            notes.append(f"{len(sources) - len(held)} episodes are not among those that training held out.")
+    clips = Clips(sources, C + frames, stride, args.start_before, goal)
+    check_actions(model, clips, args.data)
+    return clips
+
+
+def load_networks(
+    model: WorldModel, args: argparse.Namespace, frames: int, notes: list[str]
+) -> tuple[Networks, dict[str, dict[str, str]]]:
+    """Weights that the user names must load. If the published ones can't be had, their score is left out."""
+
+    def load(metric: str, source: str | None) -> tuple[Any, dict[str, str]]:
+        if metric == "fvd":
+            fvd.check_frames(frames)
+            return fvd.load_i3d(source, model.device)
+        if model.resolution < 16:
+            raise InputError("LPIPS needs frames of 16 pixels or more")
+        network, files = load_lpips(source)
+        return network.to(model.device), files
+
+    networks, hashes = {}, {}
+    for metric in ("lpips", "fvd"):
+        if (source := getattr(args, metric)) == "off":
+            continue
+        failure = None
+        try:
+            network, files = load(metric, source)
+        except InputError as error:
+            if source:
+                raise
+            failure = str(error).rstrip(".")
+        if failure := next(filter(None, ranks.gathered(failure)), None):  # every rank scores it, or none does
+            notes.append(f"No {metric.upper()}: {failure}.")
+        else:
+            networks[metric], hashes[metric] = network, files
+    if set(hashes.get("fvd", {}).values()) - {fvd.PUBLISHED_SHA256}:
+        notes.append(f"{args.fvd} is not the published I3D, so this FVD can't be set beside a paper's.")
+    return Networks(networks.get("lpips"), networks.get("fvd")), hashes

@@ -1,27 +1,41 @@
 """What eval.py and sample.py share: fitting the user's episodes to a model."""
 
-from ..data.clips import PUSHING, Clips, Source, episode_files, pushing_sources, read_sources, span
+import argparse
+from collections.abc import Sequence
+
+from ..data.clips import Clips
+from ..data.datasets import reading_of
+from ..data.episodes import Reading
+from ..data.sources import Source
 from ..messages import InputError
 from ..world.model import WorldModel
 
 
-def read_for(model: WorldModel, path: str, camera: str | None, frames: int, count: int, first: int = 0) -> list[Source]:
-    """The episodes at `path`. Of the pushing world, `count` held-out ones that give clips of `frames` frames."""
-    if path == PUSHING:
-        return pushing_sources(count, span(frames, model.dataset.stride), model.resolution, held_out=True, first=first)
-    return read_sources(episode_files(path), camera or model.dataset.camera, model.resolution)
+def reading_for(model: WorldModel, args: argparse.Namespace) -> Reading:
+    """As the model's training data was read, but for what the flags say."""
+    flags = {key: value for key in Reading._fields if (value := getattr(args, key, None)) is not None}
+    return reading_of(model.dataset)._replace(**flags)
 
 
-def frames_to_predict(model: WorldModel, sources: list[Source], start: int = 0) -> int:
+def wants_goal(model: WorldModel, asked: bool) -> bool:
+    """A published model doesn't record that it takes one."""
+    if asked and (model.context_frames < 2 or (model.metadata.datasets and not model.metadata.goal_conditioned)):
+        raise InputError("--goal is given, but this model was not trained to reach one. See data.goal.")
+    return asked or model.metadata.goal_conditioned
+
+
+def frames_to_predict(model: WorldModel, sources: Sequence[Source], goal: bool, start: int = 0) -> int:
     """The model's horizon, or as much of it as the longest episode has."""
-    longest = max(len(source.episode.frames) for source in sources)
-    return max(1, min(model.horizon, (longest - start - 1) // model.dataset.stride + 1 - model.context_frames))
+    longest = max(source.length for source in sources)
+    return max(1, min(model.horizon, (longest - start - 1) // model.dataset.stride + 1 + goal - model.context_frames))
 
 
-def check_action_size(model: WorldModel, clips: Clips, path: str) -> None:
+def check_actions(model: WorldModel, clips: Clips, path: str) -> None:
     if model.action_size and clips.action_size != model.action_size:
         found = f"actions of size {clips.action_size // clips.stride}" if clips.action_size else "no actions"
         raise InputError(
             f"{path} has {found}, but the model takes actions of size {model.action_size // clips.stride}."
             " Give episodes of the model's robot, or fine-tune it on these."
         )
+    if 0 < (choices := model.dataset.action_choices) < (most := max(source.choices for source in clips.sources)):
+        raise InputError(f"{path} has the action {most - 1}, but the model's are 0 to {choices - 1}")

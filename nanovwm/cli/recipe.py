@@ -1,16 +1,18 @@
 """Read a recipe, bundled or the user's, and apply `section.key=value` overrides to it."""
 
-import codecs
 import json
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from ..formats.schema import Typed
+from ..formats.tables import decoded, read_rows
 from ..messages import InputError, brief
 
 BUNDLED = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 1 << 20
+# Keys that say the same thing in two ways. An override of one replaces the recipe's other.
+RIVALS = {"train.steps": "epochs", "train.epochs": "steps", "data.path": "mixture", "data.mixture": "path"}
 
 
 def bundled() -> list[str]:
@@ -30,8 +32,7 @@ def read_recipe(path: Path, overrides: list[str]) -> dict[str, Any]:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is no config")
     raw, is_json = path.read_bytes(), path.suffix.lower() == ".json"
     try:
-        # Windows editors add a byte-order mark, and PowerShell's `>` writes UTF-16.
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decoded(raw)
         table = json.loads(text) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {brief(error)}") from error
@@ -47,7 +48,24 @@ def read_recipe(path: Path, overrides: list[str]) -> dict[str, Any]:
         for section in sections:
             if not isinstance(inner := inner.setdefault(section, {}), dict):
                 raise InputError(f"{key}: {section} is a value, not a section")
-        if key in ("train.steps", "train.epochs"):  # either one replaces the recipe's length
-            inner.pop("epochs" if last == "steps" else "steps", None)
+        inner.pop(RIVALS.get(key, ""), None)
         inner[last] = Typed(value)
+    if isinstance(data := table.get("data"), dict) and (mixture := data.get("mixture")):
+        folder = Path() if isinstance(mixture, Typed) else path.parent
+        data["mixture"] = expanded(mixture.parsed() if isinstance(mixture, Typed) else mixture, folder)
     return table
+
+
+def expanded(mixture: Any, folder: Path) -> list[Any]:
+    """A mixture's data sets. A file's name stands for its rows: it is a table whose columns are their keys."""
+    parts = []
+    for part in mixture if isinstance(mixture, list) else [mixture]:
+        if not isinstance(part, str):
+            parts.append(part)
+            continue
+        header, *rows = read_rows(next((f for f in (folder / part, BUNDLED / part) if f.is_file()), folder / part))
+        keys = ["name" if key.lower() == "dataset" else key.lower() for key in header.cells]
+        for row in rows:
+            cells = {key: cell for key, cell in zip(keys, row.cells, strict=True) if cell}
+            parts.append({key: Typed(c.replace(",", ".") if key == "weight" else c) for key, c in cells.items()})
+    return parts

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
+from .. import ranks
+from ..devices import checked_device
 from ..formats.schema import build, suggest
 from ..messages import InputError
-from ..training import ranks, run_folder
+from ..training import run_folder
 from ..training.logs import check_extras
 from ..training.loop import train
-from ..world.model import checked_device
 from .recipe import find_recipe, read_recipe
 
 TASKS = ("tokenizer", "dynamics")  # files in tasks/, each with a Config and a Task

@@ -7,9 +7,9 @@ tokenizer has to look them up in the context.
 Lengths are in table widths. Everything is vectorised over E episodes, and positions are [E, 2] as (x, y).
 """
 
-import numpy as np
+from typing import NamedTuple
 
-from .episodes import Episode
+import numpy as np
 
 RADIUS = 0.11  # of the pusher
 HALF = 0.125  # half the block's side
@@ -50,7 +50,17 @@ def render(pusher: np.ndarray, block: np.ndarray, colours: np.ndarray, size: int
     return (np.stack([1 - disc - square, disc, square], -1) @ colours + 0.5).astype(np.uint8)
 
 
-def pushing_episodes(count: int, frames: int, size: int, held_out: bool = False, first: int = 0) -> list[Episode]:
+class Trajectory(NamedTuple):
+    pushers: np.ndarray  # [T, 2]
+    blocks: np.ndarray  # [T, 2]
+    colours: np.ndarray  # [3, 3]
+    steps: np.ndarray  # float32 [T - 1, 3]: the action, and the reward
+
+    def frames(self, size: int, window: slice = slice(None)) -> np.ndarray:
+        return render(self.pushers[window], self.blocks[window], self.colours, size)
+
+
+def trajectories(count: int, frames: int, held_out: bool = False, first: int = 0) -> list[Trajectory]:
     """Episodes `first` to `first + count - 1` of the training or held-out series. More `frames` only continue them."""
     lead_in = 4  # unrecorded steps, so that episodes also open in mid-push and against walls
     # Each episode has a stream of its own: one row of uniforms to set it up, then one a step.
@@ -74,7 +84,7 @@ def pushing_episodes(count: int, frames: int, size: int, held_out: bool = False,
         path.append((pusher, block))
 
     pushers, blocks = np.array(path[lead_in:]).transpose(1, 2, 0, 3)  # each [E, T, 2]
-    plans, rewards = np.stack(actions, 1)[:, lead_in:], reward(blocks[:, 1:]).astype(np.float32)
+    steps = np.dstack([np.stack(actions, 1)[:, lead_in:], reward(blocks[:, 1:])]).astype(np.float32)
     palettes = TABLES, PUSHERS, BLOCKS
     colours = np.stack([p[(setup[:, 4 + i] * len(p)).astype(int)] for i, p in enumerate(palettes)], 1)
-    return [Episode(render(pushers[e], blocks[e], colours[e], size), plans[e], rewards[e]) for e in range(count)]
+    return list(map(Trajectory, pushers, blocks, colours, steps))

@@ -21,7 +21,7 @@ from ..models.dynamics import Dynamics, TokenLayout
 from ..models.llama import LlamaConfig
 from . import adapters
 from .schema import build, require
-from .weights import assign, find_folder, read_json, read_tensors, stored_tensors, write_json, write_tensors
+from .weights import assign, find_folder, read_json, read_tensors, sha256, stored_tensors, write_json, write_tensors
 
 FORMAT_VERSION = 1
 PUBLISHED_CLIP_FRAMES = 16
@@ -33,24 +33,42 @@ EMBEDDINGS, HEAD = "llm.model.embed_tokens.weight", "llm.lm_head.weight"
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    """How a model's training data was read."""
+    """How one of a model's data sets was read, and how its actions reach the model."""
 
     stride: int = 1
     camera: str | None = None
-    action_mean: tuple[float, ...] = ()  # of a step's joined actions; empty takes actions as given
+    alignment: Literal["leads_from", "led_to"] | None = None
+    upside_down: bool = False
+    center_crop: bool = False
+    action_size: int | None = None  # of a step's joined actions; None is all that the model takes
+    action_offset: int = 0  # each data set of a mixture has its own inputs of the action layer, from here
+    action_choices: int = 0  # of a discrete action, which goes in one-hot
+    action_mean: tuple[float, ...] = ()  # empty takes actions as given
     action_std: tuple[float, ...] = ()
+    rewards: bool = True  # whether it had them
     held_out: tuple[str, ...] = ()  # fingerprints of the episodes kept out of training
 
     def __post_init__(self) -> None:
         require(self, 1, "stride")
+        require(self, 0, "action_size", "action_offset", "action_choices")
         if len(self.action_mean) != len(self.action_std) or any(std <= 0 for std in self.action_std):
             raise ValueError("action_std must be positive, and as long as action_mean")
+
+    @property
+    def discrete(self) -> bool | None:
+        return True if self.action_choices else False if self.action_mean else None
+
+    def inputs(self, total: int) -> slice:
+        """Its part of an action layer's `total` inputs."""
+        width = total if self.action_size is None else self.action_size * max(self.action_choices, 1)
+        return slice(self.action_offset, self.action_offset + width)
 
 
 @dataclass(frozen=True)
 class Metadata:
     format_version: int = FORMAT_VERSION
     horizon: int | None = None  # the future frames of a training clip
+    goal_conditioned: bool = False  # the first context frame is the goal
     reward_transform: Literal["none", "symlog"] = "none"
     datasets: dict[str, DatasetInfo] = field(default_factory=dict)
 
@@ -75,6 +93,14 @@ def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
     if (base / adapters.CONFIG).exists():
         raise InputError(f"{folder}: its base {base} is an adapter too. Use the run's model/, where they are merged.")
     return adapter, base, any(name.startswith(("model.", "lm_head.", "llm.")) for name in adapter.tensors)
+
+
+def file_hashes(folder: Path) -> dict[str, str]:
+    """The SHA-256 of each weight file that the model is made from."""
+    own = {
+        name: sha256(folder / name) for name in (TOKENIZER, TRANSFORMER, adapters.WEIGHTS) if (folder / name).exists()
+    }
+    return (file_hashes(over_base(folder)[1]) if (folder / adapters.CONFIG).exists() else {}) | own
 
 
 @contextmanager

@@ -1,16 +1,17 @@
-"""Write labelled clips side by side: as a GIF or MP4 that plays them, or a PNG contact sheet of all their frames.
+"""Read a picture. Write labelled clips side by side: as a GIF or MP4 that plays them, or a PNG sheet of their frames.
 
 Shapes: B clips, T frames, A action size.
 """
 
 from pathlib import Path
+from typing import IO
 
 import imageio.v2 as imageio
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
-from ..messages import InputError, import_extra
+from ..messages import InputError, brief, import_extra
 
 SUFFIXES = (".gif", ".mp4", ".png")
 FPS = 6
@@ -18,6 +19,23 @@ PANEL, SHEET_PANEL = 128, 96  # frames are enlarged by a whole factor to at leas
 GAP, CAPTION, PANELS_ACROSS = 4, 18, 6
 PAPER, INK, ACCENT = (250, 250, 250), (40, 40, 40), (225, 70, 60)
 MAX_PIXELS = 1 << 30
+
+
+def picture_pixels(image: Image.Image) -> np.ndarray:
+    """uint8 [H, W, 3], the way up that a viewer shows it."""
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
+        raise InputError(f"a picture has more than 8 bits a channel (mode {image.mode}). Save it with 8.")
+    upright = ImageOps.exif_transpose(image)
+    return np.array((upright.convert("RGBA") if upright.mode == "P" else upright).convert("RGB"))
+
+
+def read_picture(file: Path | IO[bytes]) -> np.ndarray:
+    try:
+        with Image.open(file, formats=("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")) as image:
+            return picture_pixels(image)
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        name = file if isinstance(file, Path) else "a frame"
+        raise InputError(f"{name} is not a readable picture ({brief(error)})") from error
 
 
 def to_bytes(frames: Tensor) -> np.ndarray:
@@ -67,7 +85,9 @@ def write_pictures(path: Path, clips: dict[str, Tensor], context: int, actions: 
             panel = draw_action(scaled[b, t - 1] if t and scaled is not None else None, size)
         page.paste(panel, (x, y + CAPTION))
         when = "(given)" if t < context and label in arrays else f"+{t - context + 1}" if t >= context else ""
-        ImageDraw.Draw(page).text((x, y + 2), f"{label} {when}", INK, font)
+        caption = when if sheet and t else f"{label} {when}"  # on a sheet, a long label may run on to the right
+        if not (sheet and t and font.getlength(f"{label} (given)") > t * (size + GAP)):
+            ImageDraw.Draw(page).text((x, y + 2), caption, INK, font)
 
     def blank(columns: int, rows: int) -> Image.Image:
         return Image.new("RGB", (GAP + columns * (size + GAP), rows * (size + CAPTION + GAP)), PAPER)

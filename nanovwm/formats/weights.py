@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,9 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ..messages import InputError, brief, import_extra
-
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+from ..messages import InputError, brief
+from .hub import download, is_hub_id
 
 
 def find_folder(source: str | Path, patterns: list[str]) -> Path:
@@ -27,14 +25,9 @@ def find_folder(source: str | Path, patterns: list[str]) -> Path:
         return path / "model" if (path / "model").is_dir() else path
     if path.exists():
         raise InputError(f"{path} is a file. Give the model's folder.")
-    # A mistyped runs/demo has the form of a Hub id too, so an owner that is a folder here means a path.
-    if not HUB_ID.fullmatch(str(source)) or path.parent.is_dir():
+    if not is_hub_id(source):
         raise InputError(f"{path}: no such folder. Give a model folder, a run folder, or a Hub id (owner/name).")
-    hub = import_extra("huggingface_hub", "huggingface_hub", f"{source} is not a folder here, and downloading it")
-    try:
-        return Path(hub.snapshot_download(str(source), allow_patterns=patterns))
-    except Exception as error:  # the client's errors share no base class, and differ between its releases
-        raise InputError(f"{source} is not a folder here, and the Hub didn't give it: {brief(error)}") from error
+    return download(str(source), allow_patterns=patterns)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -110,6 +103,11 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
         total.update(f"{name} {list(tensor.shape)}".encode())
         total.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return total.hexdigest()
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Scores of single frames, computed from 8-bit pixels as a saved picture would give them."""
+"""PSNR, SSIM and MSE of single frames."""
 
 import torch
 import torch.nn.functional as F
@@ -24,13 +24,21 @@ def ssim(x: Tensor, y: Tensor) -> Tensor:
     return (luminance * structure).mean((1, 2, 3))
 
 
-def score(prediction: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    """PSNR, SSIM and MSE [...] of frames [..., 3, H, W] in 0..1. The two shapes broadcast."""
-    x, y = torch.broadcast_tensors(*((frames.clamp(0, 1) * 255).round() / 255 for frames in (prediction, truth)))
+def rounded(frames: Tensor) -> Tensor:
+    """As a saved picture would give them."""
+    return (frames.clamp(0, 1) * 255).round() / 255
+
+
+def score(prediction: Tensor, truth: Tensor, eight_bit: bool = True) -> dict[str, Tensor]:
+    """The scores [...] of frames [..., 3, H, W] in 0..1. The two shapes broadcast.
+
+    Without `eight_bit` they are piqa's, as in the iVideoGPT paper: nothing is rounded, and PSNR stops at 80 dB.
+    """
+    x, y = torch.broadcast_tensors(*(rounded(frames) if eight_bit else frames for frames in (prediction, truth)))
     mse = (x - y).square().mean((-3, -2, -1))
     pieces = zip(*(frames.reshape(-1, *x.shape[-3:]).split(64) for frames in (x, y)), strict=True)
     return {
-        "psnr": (-10 * mse.log10()).clamp(max=MAX_PSNR),
+        "psnr": (-10 * mse.log10()).clamp(max=MAX_PSNR) if eight_bit else -10 * (mse + 1e-8).log10(),
         "ssim": torch.cat([ssim(*piece) for piece in pieces]).view(mse.shape),
         "mse": mse,
     }

@@ -128,14 +128,14 @@ class Dynamics(nn.Module):
         )
 
     def losses(self, out: Prediction, ids: Tensor, actions: Tensor | None, rewards: Tensor | None) -> dict[str, Tensor]:
-        """The unweighted training losses of `out = self(ids, actions)`; `rewards` is [B, F]."""
+        """The unweighted training losses of `out = self(ids, actions)`; `rewards` is [B, F], NaN if unknown."""
         start = self.layout.length(0)
         surprise = cross_entropy(out.logits, ids[:, start + 1 :])
         losses = {"token_loss": surprise.mean(), "first_frame_loss": surprise[:, : self.layout.frame_tokens].mean()}
         if out.context_logits is not None:
             losses["context_loss"] = cross_entropy(out.context_logits, ids[:, 1:start]).mean()
         if out.rewards is not None and rewards is not None:
-            losses["reward_loss"] = F.mse_loss(out.rewards.float(), rewards)
+            losses["reward_loss"] = (out.rewards.float() - rewards).where(~rewards.isnan(), 0).square().mean()
         if out.actions is not None and actions is not None:
             losses["action_recon_loss"] = F.mse_loss(out.actions.float(), actions[:, :, None].expand_as(out.actions))
         return losses

@@ -1,6 +1,6 @@
 """Train the dynamics model on a frozen tokenizer's codes: next tokens, rewards, and the actions it was given."""
 
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.clips import Clips, DataConfig, evenly
+from ..data.clips import Clips
+from ..data.config import DataConfig
+from ..data.datasets import Mixture
 from ..formats import ivideogpt
 from ..formats.adapters import write_adapter
 from ..formats.ivideogpt import DatasetInfo, Metadata
 from ..formats.pictures import with_error, write_pictures
 from ..formats.schema import build, require
 from ..formats.weights import digest
-from ..messages import InputError, note
+from ..messages import InputError
 from ..metrics.report import evaluate
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, TokenLayout
@@ -28,8 +30,9 @@ from ..world.codec import Codec
 from ..world.model import WorldModel
 from ..world.tuning import tune_tokenizer
 from ..world.units import normalise, symlog
+from .heads import action_spaces, inherit
 from .token_cache import TokenCache
-from .video import adapt, base_name, check_architecture, describe, fingerprint, load_clips
+from .video import adapt, base_name, check_architecture, load_mixture, validation_clips, write_preview
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
 
@@ -76,28 +79,36 @@ class Config:
 
 class Batch(NamedTuple):
     clips: Tensor  # token ids [B, L] from the cache, or else pixels [B, C + F, 3, H, W]
-    actions: Tensor | None  # [B, F, A], normalised
-    rewards: Tensor | None  # [B, F], after symlog
+    actions: Tensor  # [B, F, A], normalised
+    rewards: Tensor  # [B, F], after symlog; NaN for a data set that has none
 
 
 @dataclass
 class Examples:
-    clips: Clips
-    dataset: DatasetInfo
+    mixture: Mixture
+    datasets: dict[str, DatasetInfo]
     context: int
-    cache: TokenCache | None = None
+    action_inputs: int
+    caches: dict[str, TokenCache] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.clips)
+        return len(self.mixture)
 
-    def load(self, indices: list[int], rngs: Sequence[np.random.Generator] = ()) -> tuple[Batch, int]:
-        actions, rewards = self.clips.steps(indices)
-        batch = Batch(
-            self.cache.read(indices) if self.cache else self.clips.pixels(indices),
-            None if actions is None else normalise(actions[:, self.context - 1 :], self.dataset),
-            None if rewards is None else symlog(rewards[:, self.context - 1 :]),
-        )
-        return batch, len(indices)  # every clip has as many tokens
+    def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
+        rows = []
+        for index, rng in zip(indices, rngs, strict=True):
+            dataset, index = self.mixture.draw(index, rng)
+            cache = self.caches.get(dataset.name)
+            clip = cache.read([index]) if cache else self.mixture.pixels(dataset, index, rng)[None]
+            rows.append((clip, *self.steps(dataset.name, dataset.train, [index])))
+        return Batch(*map(torch.cat, zip(*rows, strict=True))), len(indices)  # every clip has as many tokens
+
+    def steps(self, name: str, clips: Clips, indices: list[int]) -> tuple[Tensor, Tensor]:
+        """The actions and rewards of a Batch."""
+        (actions, rewards), dataset, shape = clips.steps(indices), self.datasets[name], (len(indices), clips.frames - 1)
+        actions = actions if actions is not None and dataset.action_size else torch.zeros(*shape, 0)
+        rewards = torch.full(shape, torch.nan) if rewards is None else symlog(rewards)
+        return normalise(actions, dataset, self.action_inputs)[:, self.context - 1 :], rewards[:, self.context - 1 :]
 
 
 @torch.no_grad()
@@ -110,19 +121,6 @@ def embed_codebooks(dynamics: Dynamics, tokenizer: CompressiveVQ) -> None:
         projected = (book - book.mean(0)) @ torch.randn(book.shape[1], table.shape[1])
         rows = table[first : (first := first + len(book))]
         rows.mul_(0.5).add_(projected * std / projected.std().clamp(min=1e-9))
-
-
-def inherit(model: Dynamics, base: Dynamics) -> None:
-    """Copy the LLaMA of `base`, and each of its heads that still fits."""
-    model.llm.load_state_dict(base.llm.state_dict())
-    for name in ("action_linear", "reward_linear", "action_recon_linear"):
-        old, new = getattr(base, name), getattr(model, name)
-        if old is not None and new is not None and old.weight.shape == new.weight.shape:
-            new.load_state_dict(old.state_dict())
-        elif old is not None and new is not None:
-            note(f"{name} starts afresh: actions had size {base.action_size}, and now have {model.action_size}")
-        elif old is not None:
-            note(f"the pretrained {name} is dropped: this run has nothing to train it with")
 
 
 class Task:
@@ -138,33 +136,38 @@ class Task:
             check_architecture(model.llama, llama := base.llm.config, "model.llama")
         else:
             llama = build(LlamaConfig, model.llama | {"vocab_size": layout.vocab_size}, "model.llama")
-        clips, self.held = load_clips(data, self.tokenizer.config.resolution, layout.context_frames)
+        self.mixture = mixture = load_mixture(data, self.tokenizer.config)
 
-        action_size = clips.action_size if model.actions else 0
-        reward, recon = clips.has_rewards and config.loss.reward > 0, action_size > 0 and config.loss.action_recon > 0
-        self.model = Dynamics(llama, layout, action_size, reward, recon, model.dropout)
-        mean, std = clips.action_statistics() if action_size else ((), ())
-        if not model.pretrained:
-            embed_codebooks(self.model, self.tokenizer)
+        known = ivideogpt.load_metadata(folder).datasets if model.pretrained else {}
+        datasets, inputs, kept = action_spaces(
+            mixture, model.actions, known, base.action_size if model.pretrained else 0
+        )
+        reward = config.loss.reward > 0 and any(dataset.rewards for dataset in datasets.values())
+        self.model = Dynamics(llama, layout, inputs, reward, inputs > 0 and config.loss.action_recon > 0, model.dropout)
+        if model.pretrained:
+            inherit(self.model, base, kept)
         else:
-            inherit(self.model, base)
-            if base.action_size == action_size:  # its action layer expects the units that it was trained in
-                known = next(iter(ivideogpt.load_metadata(folder).datasets.values()), DatasetInfo())
-                mean, std = known.action_mean, known.action_std
+            embed_codebooks(self.model, self.tokenizer)
         self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, model.pretrained)  # so the heads train in full
         self.blocks = list(self.model.llm.model.layers)
         self.state: dict[str, Tensor] = {}
 
-        datasets = describe(data, self.held, mean, std)
         horizon = data.clip_frames - layout.context_frames
-        self.metadata = Metadata(horizon=horizon, reward_transform="symlog", datasets=datasets)
-        self.inputs = {"episodes": fingerprint(clips), "tokenizer weights": digest(self.tokenizer.state_dict())}
+        self.metadata = Metadata(
+            horizon=horizon, goal_conditioned=data.goal, reward_transform="symlog", datasets=datasets
+        )
+        self.inputs = {"episodes": mixture.fingerprint(), "tokenizer weights": digest(self.tokenizer.state_dict())}
         self.codec = Codec(tune_tokenizer(self.tokenizer.to(device)))
-        self.examples = Examples(clips, next(iter(datasets.values())), layout.context_frames)
-        if data.cache_tokens and config.train.total_steps(len(clips)) * config.train.batch_size > len(clips):
-            key = f"{self.tokenizer.config} {self.inputs['tokenizer weights']}"
-            self.examples.cache = TokenCache(Path(data.cache).expanduser(), clips, key, layout.length(horizon))
-            self.examples.cache.fill(self.tokenize)
+        self.examples = Examples(mixture, datasets, layout.context_frames, inputs)
+        repeats = config.train.total_steps(len(mixture)) * config.train.batch_size > len(mixture)
+        if data.cache_tokens and repeats and data.augment == "none":
+            root, key = Path(data.cache).expanduser(), f"{self.tokenizer.config} {self.inputs['tokenizer weights']}"
+            for dataset in mixture.datasets:
+                self.examples.caches[dataset.name] = TokenCache(root, dataset.train, key, layout.length(horizon))
+                self.examples.caches[dataset.name].fill(self.tokenize)
+
+    def preview(self, picture: Path) -> None:
+        write_preview(self.mixture, self.layout.context_frames, picture)
 
     @torch.no_grad()
     def tokenize(self, clips: Tensor) -> Tensor:
@@ -182,25 +185,35 @@ class Task:
         return {"loss": torch.stack(weighted).sum(), **parts}
 
     def validate(self, model: Dynamics, picture: Path) -> dict[str, float]:
-        if self.held is None:
-            return {}
         merge_lora(model)
-        held, train = Examples(self.held, self.examples.dataset, self.examples.context), self.config.train
-        indices, size = (
-            evenly(len(held), self.config.data.val_clips),
-            train.micro_batch_size or min(train.batch_size, 16),
+        size, held = (
+            self.config.train.micro_batch_size or min(self.config.train.batch_size, 16),
+            validation_clips(self.mixture),
         )
-        scores: dict[str, float] = {}
-        for first in range(0, len(indices), size):
-            batch, count = held.load(indices[first : first + size])
-            for name, loss in self.losses(model, moved(batch, self.device)).items():
-                scores[name] = scores.get(name, 0.0) + loss.item() * count / len(indices)
-        # Tuning copies the weights, or compiles on a GPU, and would have to each time.
-        world = WorldModel(self.tokenizer, model, self.metadata, tuned=False)
-        report, frames = evaluate(world, self.held, indices)
-        write_pictures(picture.with_suffix(".gif"), with_error(frames), world.context_frames)
-        baselines = {f"{name}_psnr": found["psnr"] for name, found in report["baselines"].items() if found}
-        return scores | {"psnr": report["psnr"], "ssim": report["ssim"]} | baselines
+        scores: dict[str, float] = defaultdict(float)
+        pictures = []
+        for dataset, indices, weight in held:
+            assert dataset.held
+            for some in (indices[first : first + size] for first in range(0, len(indices), size)):
+                batch = Batch(dataset.held.pixels(some), *self.examples.steps(dataset.name, dataset.held, some))
+                for name, loss in self.losses(model, moved(batch, self.device)).items():
+                    scores[name] += weight * loss.item() * len(some) / len(indices)
+            # Tuning copies the weights, or compiles on a GPU, and would have to each time.
+            world = WorldModel(self.tokenizer, model, self.metadata, dataset.name, tuned=False)
+            report, frames = evaluate(world, dataset.held, indices)
+            pictures.append({name: clips[1:2] if len(held) > 1 else clips for name, clips in frames.items()})
+            # A model that takes no actions from a data set scores the same however they are shuffled.
+            psnrs = {f"{name}_psnr": (found or report)["psnr"] for name, found in report["baselines"].items()}
+            for name, value in ({"psnr": report["psnr"], "ssim": report["ssim"]} | psnrs).items():
+                scores[name] += weight * value
+            if len(held) > 1:
+                scores[f"psnr/{dataset.name}"] = report["psnr"]
+        if not model.action_size:
+            scores.pop("shuffled_actions_psnr", None)
+        if pictures:
+            shown = {name: torch.cat([frames[name] for frames in pictures]) for name in pictures[0]}
+            write_pictures(picture.with_suffix(".gif"), with_error(shown), self.layout.context_frames)
+        return dict(scores)
 
     def export(self, model: Dynamics, folder: Path) -> None:
         if self.lora.rank:
@@ -208,4 +221,6 @@ class Task:
             ivideogpt.save_tokenizer(folder / "adapter", self.tokenizer, weights=bool(self.config.model.tokenizer))
             ivideogpt.save_metadata(folder / "adapter", self.metadata)
             merge_lora(model)
-        WorldModel(self.tokenizer, model, self.metadata).save_pretrained(folder / "model")
+        WorldModel(self.tokenizer, model, self.metadata, self.mixture.datasets[0].name).save_pretrained(
+            folder / "model"
+        )

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import ranks
 from ..data.clips import Clips
 from ..formats.weights import replacing
 from ..messages import InputError, progress
-from ..training import ranks
 
 VERSION = 1
 SHARD_CLIPS, BATCH_CLIPS = 256, 32
@@ -25,10 +25,9 @@ DTYPE = np.dtype("<i4")
 class TokenCache:
     def __init__(self, root: Path, clips: Clips, tokenizer: str, length: int) -> None:
         """`tokenizer` is a fingerprint of its config and weights, and `length` the tokens of a clip."""
-        key = hashlib.sha256(f"{VERSION} {tokenizer} {clips.frames} {clips.stride} {clips.offsets.tolist()}".encode())
-        for source in clips.sources:
-            key.update(f"{source.episode.frames.shape}".encode())
-            key.update(np.ascontiguousarray(source.episode.frames).data)
+        key = hashlib.sha256(f"{VERSION} {tokenizer} {clips.frames} {clips.stride} {clips.goal}".encode())
+        key.update(clips.offsets.tobytes() + "".join(source.digest for source in clips.sources).encode())
+        key.update(clips.pixels([0]).numpy().tobytes())  # a generated episode's digest doesn't say how it is drawn
         self.folder, self.clips, self.length = root / f"tokens-{key.hexdigest()[:24]}", clips, length
 
     def path(self, shard: int) -> Path:
@@ -50,7 +49,7 @@ class TokenCache:
             ids = torch.cat([tokenize(self.clips.pixels(batch)).cpu() for batch in batches])
             with replacing(self.path(number)) as partial:
                 partial.write_bytes(ids.numpy().astype(DTYPE).tobytes())
-        ranks.summed(torch.zeros(1))  # wait for the others
+        ranks.gathered(None)
         if ranks.count() > 1 and ranks.on_first(missing):
             raise InputError(f"the ranks don't all see {self.folder}. Set data.cache to a folder that they share.")
 

@@ -13,20 +13,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.clips import Clips, DataConfig, evenly
+from .. import ranks
+from ..data.clips import evenly
+from ..data.config import DataConfig
+from ..data.datasets import Mixture
 from ..formats import ivideogpt
 from ..formats.adapters import write_adapter
 from ..formats.pictures import with_error, write_pictures
 from ..formats.schema import build, require
 from ..messages import InputError
 from ..metrics.frames import score
+from ..metrics.lpips import load_lpips
 from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.lora import LoRAConfig, merge_lora
 from ..models.vq import ResnetBlock
-from ..training import ranks
 from ..training.config import TrainConfig
 from ..training.parallel import editing
-from .video import adapt, base_name, check_architecture, describe, fingerprint, load_clips
+from .video import adapt, base_name, check_architecture, describe, load_mixture, validation_clips, write_preview
 
 REVIVAL_SHARE = 0.8  # of the run: a code moved later would have no time to settle
 REVIVAL_CLIPS, CLIPS_A_PASS = 16, 4
@@ -50,12 +53,14 @@ class ModelConfig:
 @dataclass(frozen=True)
 class LossConfig:
     pixels: Literal["l1", "l2"] = "l1"
+    lpips: float = 0.0
+    lpips_weights: str | None = None  # a folder or a Hub id; see metrics/lpips.py
     vq: float = 1.0  # the weight of the codebook and commitment terms
     future_frames: int = 7  # drawn at random from each clip
     revive_every: int = 100  # steps; 0 leaves unused codes where they are
 
     def __post_init__(self) -> None:
-        require(self, 0, "vq", "revive_every")
+        require(self, 0, "lpips", "vq", "revive_every")
         require(self, 1, "future_frames")
 
 
@@ -74,17 +79,20 @@ class Batch(NamedTuple):
 
 @dataclass
 class Examples:
-    clips: Clips
+    mixture: Mixture
     context: int
     future_frames: int
 
     def __len__(self) -> int:
-        return len(self.clips)
+        return len(self.mixture)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        futures = [self.context + rng.permutation(self.clips.frames - self.context) for rng in rngs]
-        chosen = torch.tensor([[*range(self.context), *future[: self.future_frames]] for future in futures])
-        return Batch(self.clips.pixels(indices)[torch.arange(len(indices))[:, None], chosen]), len(indices)
+        clips = []
+        for index, rng in zip(indices, rngs, strict=True):
+            dataset, index = self.mixture.draw(index, rng)
+            future = self.context + rng.permutation(dataset.train.frames - self.context)[: self.future_frames]
+            clips.append(self.mixture.pixels(dataset, index, rng, [*range(self.context), *future.tolist()]))
+        return Batch(torch.stack(clips)), len(indices)
 
 
 class Task:
@@ -106,10 +114,17 @@ class Task:
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.blocks = [module for module in self.model.modules() if isinstance(module, ResnetBlock)]
 
-        self.context = self.model.config.context_length
-        clips, self.held = load_clips(config.data, self.model.config.resolution, self.context)
-        self.examples = Examples(clips, self.context, config.loss.future_frames)
-        self.inputs = {"episodes": fingerprint(clips)}
+        try:
+            self.lpips = load_lpips(config.loss.lpips_weights)[0].to(device) if config.loss.lpips else None
+        except InputError as error:
+            raise InputError(f"{error}\nSet loss.lpips_weights to a folder of them, or loss.lpips=0.") from error
+
+        self.context, self.mixture = self.model.config.context_length, load_mixture(config.data, self.model.config)
+        self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
+        self.inputs = {"episodes": self.mixture.fingerprint()}
+
+    def preview(self, picture: Path) -> None:
+        write_preview(self.mixture, self.context, picture)
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         out, clips, C = model(batch.clips), batch.clips, self.context
@@ -119,7 +134,12 @@ class Task:
         context, future = distance(frames[:, :C], clips[:, :C]), distance(frames[:, C:], clips[:, C:])
         vq = out.context.loss + out.future.loss
         loss = context + future + self.config.loss.vq * vq
-        return {"loss": loss, "context_loss": context, "future_loss": future, "vq_loss": vq}
+        parts = {"context_loss": context, "future_loss": future, "vq_loss": vq}
+        if self.lpips:
+            distances = self.lpips(frames.flatten(0, 1), clips.flatten(0, 1)).view(clips.shape[:2])
+            parts["lpips_loss"] = distances[:, :C].mean() + distances[:, C:].mean()
+            loss = loss + self.config.loss.lpips * parts["lpips_loss"]
+        return {"loss": loss, **parts}
 
     def before_step(self, step: int, steps: int) -> None:
         every = 0 if self.lora.rank else self.config.loss.revive_every
@@ -148,22 +168,24 @@ class Task:
             self.state[name].zero_()
 
     def validate(self, model: CompressiveVQ, picture: Path) -> dict[str, float]:
-        if self.held is None:
+        held = [(d.held, i, share / len(some)) for d, some, share in validation_clips(self.mixture) for i in some]
+        if not held:
             return {}
-        indices, C = evenly(len(self.held), self.config.data.val_clips), self.context
-        psnr, counts = [], {name: torch.zeros(len(uses)) for name, uses in self.state.items()}
+        C, psnr, counts = self.context, [], {name: torch.zeros(len(uses)) for name, uses in self.state.items()}
         shown: dict[str, list[Tensor]] = {"truth": [], "decoded": []}
-        for number, index in enumerate(indices):
-            out = model(clip := self.held.pixels([index]).to(self.device))
-            psnr.append(score(out.frames, clip)["psnr"])
+        for number, (clips, index, weight) in enumerate(held):
+            assert clips
+            out = model(clip := clips.pixels([index]).to(self.device))
+            psnr.append(score(out.frames, clip)["psnr"] * weight)
             for name, count in counts.items():
                 count += getattr(out, name).codes.flatten().bincount(minlength=len(count)).cpu()
-            if number in evenly(len(indices), 4):
+            if number in evenly(len(held), 4):
                 shown["truth"].append(clip)
                 shown["decoded"].append(out.frames.clamp(0, 1))
         write_pictures(picture.with_suffix(".gif"), with_error({k: torch.cat(v) for k, v in shown.items()}), C)
 
-        scores = {"psnr": torch.cat(psnr)[:, C:].mean(), "context_psnr": torch.cat(psnr)[:, :C].mean()}
+        by_frame = torch.cat(psnr).sum(0)
+        scores = {"psnr": by_frame[C:].mean(), "context_psnr": by_frame[:C].mean()}
         for name, count in counts.items():
             scores[f"{name}_code_usage"] = (count > 0).float().mean()
             scores[f"{name}_code_perplexity"] = torch.special.entr(count / count.sum()).sum().exp()
@@ -175,4 +197,5 @@ class Task:
             ivideogpt.save_tokenizer(folder / "adapter", model, weights=False)
             merge_lora(model)
         ivideogpt.save_tokenizer(folder / "model", model)
-        ivideogpt.save_metadata(folder / "model", ivideogpt.Metadata(datasets=describe(self.config.data, self.held)))
+        datasets = {dataset.name: describe(dataset) for dataset in self.mixture.datasets}
+        ivideogpt.save_metadata(folder / "model", ivideogpt.Metadata(datasets=datasets))

@@ -1,43 +1,58 @@
 """What the two video tasks share: reading their clips, and starting from a pretrained model."""
 
-import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
-from ..data.clips import PUSHING, Clips, DataConfig, train_and_validation
+from ..data.clips import evenly
+from ..data.config import DataConfig
+from ..data.datasets import Dataset, Mixture
 from ..formats import adapters, ivideogpt
 from ..formats.ivideogpt import DatasetInfo
+from ..formats.pictures import write_pictures
 from ..formats.schema import build
-from ..messages import InputError, note
+from ..messages import InputError
+from ..models.compressive_vq import CompressiveVQConfig
 from ..models.lora import LoRAConfig, add_lora
 
+PREVIEW_CLIPS, PREVIEW_FRAMES = 4, 16
 
-def load_clips(data: DataConfig, resolution: int, context: int) -> tuple[Clips, Clips | None]:
-    if data.clip_frames <= context:
+
+def load_mixture(data: DataConfig, tokenizer: CompressiveVQConfig) -> Mixture:
+    if data.clip_frames <= (context := tokenizer.context_length):
         raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after {context} of context")
-    train, held = train_and_validation(data, resolution)
-    summary = f"{data.path}: {len(train)} clips of {data.clip_frames} frames from {len(train.sources)} episodes"
-    note(f"{summary}, {f'and {len(held.sources)} more episodes' if held else 'none'} held out")
-    if short := train.too_short + (held.too_short if held else []):
-        note(f"{len(short)} episodes are too short for a clip and go unused, such as {short[0]}")
-    return train, held
+    if data.goal and context < 2:
+        raise InputError("data.goal takes one of the context frames, so it needs a tokenizer that has two or more")
+    return Mixture(data, tokenizer.resolution)
 
 
-def fingerprint(clips: Clips) -> str:
-    """The same after the files have moved, and other if an episode was added, removed or replaced."""
-    episodes = [(source.fingerprint, len(source.episode.frames)) for source in clips.sources]
-    return hashlib.sha256(repr(episodes).encode()).hexdigest()
+def describe(dataset: Dataset) -> DatasetInfo:
+    """All but its actions."""
+    config, held = dataset.config, dataset.held.sources if dataset.held else []
+    reading = config.stride, config.camera, config.alignment, config.upside_down, config.center_crop
+    fingerprints = tuple(source.fingerprint for source in held if source.fingerprint)
+    return DatasetInfo(*reading, rewards=dataset.train.has_rewards, held_out=fingerprints)
 
 
-def describe(
-    data: DataConfig, held: Clips | None, mean: tuple[float, ...] = (), std: tuple[float, ...] = ()
-) -> dict[str, DatasetInfo]:
-    fingerprints = tuple(source.fingerprint for source in held.sources if source.fingerprint) if held else ()
-    name = PUSHING if data.path == PUSHING else Path(data.path).resolve().name
-    return {name: DatasetInfo(data.stride, data.camera, mean, std, fingerprints)}
+def write_preview(mixture: Mixture, context: int, picture: Path) -> None:
+    """Shows at a glance a wrong camera, a picture that is upside down, or a stride at which nothing moves."""
+    rng, count, clips = np.random.default_rng(0), max(1, PREVIEW_CLIPS // len(mixture.datasets)), {}
+    for dataset in mixture.datasets:
+        indices = (evenly(len(dataset.train), count) * count)[:count]
+        frames = [mixture.pixels(dataset, index, rng, slice(PREVIEW_FRAMES)) for index in indices]
+        clips[dataset.name] = torch.stack(frames)
+    write_pictures(picture, clips, context)
+
+
+def validation_clips(mixture: Mixture) -> list[tuple[Dataset, list[int], float]]:
+    """Each data set that holds some out, which of those to score, and the weight of its scores."""
+    held = [(dataset, len(dataset.held)) for dataset in mixture.datasets if dataset.held]
+    total = sum(dataset.share for dataset, _ in held)
+    return [(d, evenly(count, max(1, d.config.val_clips // len(held))), d.share / total) for d, count in held]
 
 
 def check_architecture(table: dict[str, Any], pretrained: Any, name: str) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from . import ranks
+from .. import ranks
 from .config import TrainConfig
 
 Share = list[tuple[Any, int]]  # micro-batches, each with the number of items that its loss is a mean of

@@ -18,9 +18,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
+from .. import ranks
 from ..formats.weights import read_json, write_json
 from ..messages import InputError, brief
-from . import ranks
 from .optim import trained
 
 FORMAT_VERSION = 1

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from .. import ranks
 from ..formats.weights import digest
 from ..messages import InputError, note, progress
-from . import checkpoints, ranks, run_folder
+from . import checkpoints, run_folder
 from .batches import load_shares
 from .config import TrainConfig
 from .logs import Logs, peak_gigabytes
@@ -38,6 +39,7 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
 
         def open_folder() -> None:
             run_folder.record(out, recipe, trainer.progress.step)
+            task.preview(out / "preview.png")
             logs.append(stack.enter_context(closing(Logs(out, trainer.progress.step, config.log_to, recipe))))
 
         ranks.on_first(open_folder)

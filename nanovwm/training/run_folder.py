@@ -1,6 +1,7 @@
 """A run's folder: that it is ours to write, which checkpoint it resumes, and putting the result in place."""
 
 import errno
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,12 +18,14 @@ from . import checkpoints
 LATEST = "latest"
 # On resuming, these keys of [train] can't change, and nor can any key outside it but those in MOVABLE.
 FIXED = ("train.seed", "train.batch_size", "train.optimizer")
-MOVABLE = ("data.path", "data.cache", "data.cache_tokens", "data.val_clips", "model.pretrained", "model.tokenizer")
+MOVABLE = re.compile(r"data\.(.*path|root|cache|cache_tokens|val_clips)|model\.(pretrained|tokenizer)|.*_weights")
 
 
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in table.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):  # such as data.mixture
+            value = dict(enumerate(value))
         flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
 
@@ -34,7 +37,7 @@ def changes(saved: dict[str, Any], recipe: dict[str, Any], source: Path) -> list
     keys = [key for key in then | now if key in then or key.count(".") > 1]
     found = {key: f"{key} was {then.get(key)} and is {now.get(key)}" for key in keys if then.get(key) != now.get(key)}
     for key, change in found.items():
-        if key in FIXED or not (key.startswith("train.") or key in MOVABLE):
+        if key in FIXED or not (key.startswith("train.") or MOVABLE.fullmatch(key)):
             raise InputError(f"{source} is of another run: {change}. Use its config.json, or a new train.out.")
     return list(found.values())
 

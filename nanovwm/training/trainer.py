@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import ranks
+from .. import ranks
+from ..devices import fastest_dtype
 from .batches import Examples, Share
 from .config import TrainConfig
 from .optim import learning_rate, make_optimizers, trained, update_average
@@ -43,6 +44,9 @@ class Task(Protocol):
     def inputs(self) -> dict[str, str]:
         """Fingerprints of what a checkpoint leaves out, such as the data. A resumed run must have the same."""
 
+    def preview(self, picture: Path) -> None:
+        """Draw some training examples, as the model will get them."""
+
     def before_step(self, step: int, steps: int) -> None:
         """Called on every rank."""
 
@@ -71,8 +75,7 @@ class Trainer:
     def __init__(self, task: Task, config: TrainConfig, device: torch.device) -> None:
         self.task, self.config, self.device, self.progress = task, config, device, Progress()
         self.steps = config.total_steps(len(task.examples))
-        has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        self.dtype = DTYPES[config.precision or ("bf16" if has_bf16 else "fp32")]
+        self.dtype = DTYPES[config.precision] if config.precision else fastest_dtype(device)
         if device.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
 

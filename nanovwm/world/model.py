@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..devices import checked_device, fastest_dtype
 from ..formats import adapters, ivideogpt
 from ..formats.ivideogpt import DatasetInfo, Metadata
-from ..messages import InputError, brief
+from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler, TokenLayout
 from . import tuning
 from .codec import Codec
 from .state import Draws, State
-from .units import as_tensor, checked_actions, checked_count, checked_pixels
+from .units import as_tensor, checked_actions, checked_count, checked_pixels, normalise
 
 MAX_ROWS = 65_536  # contexts × samples
 MAX_FRAMES = 100_000
@@ -32,14 +33,6 @@ class Rollout(NamedTuple):
     frames: Tensor | None  # [B, S, F, 3, H, W] in 0..1, or None if not decoded
     codes: Tensor  # [B, S, F, N] indices into the dynamics codebook
     rewards: Tensor | None  # [B, S, F]
-
-
-def checked_device(name: str | torch.device | None) -> torch.device:
-    """None picks a GPU if there is one."""
-    try:
-        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device {str(name)!r} can't be used here ({brief(error)}). Try cpu.") from error
 
 
 class WorldModel:
@@ -53,15 +46,17 @@ class WorldModel:
     ) -> None:
         self.tokenizer, self.dynamics, self.metadata, self.tuned = tokenizer, dynamics, metadata, tuned
         self.context_frames, self.resolution = tokenizer.config.context_length, tokenizer.config.resolution
-        self.action_size = dynamics.action_size
         self.horizon = metadata.horizon or max(ivideogpt.PUBLISHED_CLIP_FRAMES - self.context_frames, 1)
 
-        names = list(metadata.datasets)
-        if dataset not in names and (dataset is not None or len(names) > 1):
-            raise InputError(f"dataset={dataset!r} must be one that the model was trained on: {names}")
-        self.dataset = metadata.datasets[dataset or names[0]] if names else DatasetInfo()
-        if len(self.dataset.action_mean) not in (0, self.action_size):
-            raise InputError(f"nanovwm.json's action statistics don't have the model's action size, {self.action_size}")
+        names, total = list(metadata.datasets), dynamics.action_size
+        if dataset not in names and (dataset is not None or (len(names) > 1 and total)):
+            raise InputError(
+                f"choose the model's data set with --dataset or dataset=, from {names}. It is {dataset!r}."
+            )
+        self.dataset = metadata.datasets[dataset or names[0]] if dataset or len(names) == 1 else DatasetInfo()
+        self.action_size = total if self.dataset.action_size is None else self.dataset.action_size
+        if len(self.dataset.action_mean) not in (0, self.action_size) or self.dataset.inputs(total).stop > total:
+            raise InputError(f"nanovwm.json's actions don't fit the model's action layer, of size {total}")
         self._built: tuple[object, Codec, Sampler] | None = None
 
     @classmethod
@@ -82,15 +77,13 @@ class WorldModel:
         `tuned=False` runs the plain modules, without world/tuning.py.
         """
         device, folder = checked_device(device), ivideogpt.find(source)
-        if dtype is None:
-            has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-            dtype = torch.bfloat16 if has_bf16 else torch.float32
         metadata = ivideogpt.load_metadata(folder)
         if horizon is not None:
             metadata = replace(metadata, horizon=checked_count(horizon, "horizon", ivideogpt.MAX_HORIZON))
         with torch.inference_mode(False):  # weights made in inference mode don't record being written to
             tokenizer = ivideogpt.load_tokenizer(folder).to(device)
-            dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config)).to(device, dtype)
+            dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config))
+            dynamics.to(device, dtype or fastest_dtype(device))
         return cls(tokenizer, dynamics, metadata, dataset, tuned)
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -169,7 +162,7 @@ class WorldModel:
 
         A model without actions takes `frames=F`.
         """
-        context, actions = as_tensor(context, "context"), checked_actions(actions, self.action_size)
+        context, actions = as_tensor(context, "context"), self._actions(actions)
         if actions is not None:
             if actions.ndim not in (3, 4) or actions.shape[:1] != context.shape[:1]:
                 shapes = f"{list(actions.shape)} beside a context of {list(context.shape)}"
@@ -199,6 +192,8 @@ class WorldModel:
     ) -> State:
         if goal is not None and self.context_frames < 2:
             raise InputError("this model has one context frame, so it has no place for a goal")
+        if goal is None and self.metadata.goal_conditioned:
+            raise InputError("this model was trained to reach a goal. Give goal= [B, 3, H, W], or --goal.")
         context = self._pixels(context, "context", "B", self.context_frames - (goal is not None))
         goals = [] if goal is None else [self._pixels(goal, "goal", len(context))[:, None]]
         samples = checked_count(samples, "samples", MAX_ROWS // len(context))
@@ -216,6 +211,16 @@ class WorldModel:
 
     def _pixels(self, value: Any, name: str, *leading: int | str) -> Tensor:
         return checked_pixels(value, name, (*leading, 3, self.resolution, self.resolution)).to(self.device)
+
+    def _actions(self, value: Any) -> Tensor | None:
+        return checked_actions(value, self.action_size, self.dataset.action_choices)
+
+    def _action_inputs(self, actions: Tensor | None, *shape: int) -> Tensor | None:
+        """What the action layer takes, [*shape, its inputs], for `actions` that broadcast to [*shape, A]."""
+        if not (total := self.dynamics.action_size):
+            return None
+        inputs = normalise(torch.zeros(0) if actions is None else actions, self.dataset, total)
+        return inputs.to(self.device, self.dtype).expand(*shape, total)
 
     def _engines(self) -> tuple[Codec, Sampler]:
         """What runs the two models. Tuned twins hold copies of weights, so they are rebuilt when those change."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..messages import InputError
 from ..models.compressive_vq import Memory
 from ..models.dynamics import Sampler
-from .units import checked_actions, normalise, symexp
+from .units import symexp
 
 if TYPE_CHECKING:
     from .model import WorldModel
@@ -50,13 +50,14 @@ class State:
     def step(self, action: Any = None, decode: bool = True) -> Step:
         """Predict the frame that `action` leads to. It is [B, S, A], or [B, A] for all samples alike."""
         model, draws, (B, S) = self._model, self._draws, self._shape
-        action = checked_actions(action, model.action_size)
+        action = model._actions(action)
         if action is not None:
             if action.shape[:-1] not in ((B,), (B, S)):
                 wanted = f"{[B, S, model.action_size]} or {[B, model.action_size]}"
                 raise InputError(f"action has shape {list(action.shape)}, but this state takes {wanted}")
-            action = normalise(action, model.dataset).reshape(B, -1, model.action_size).expand(B, S, -1)
-            action = action.flatten(0, 1).to(model.device, model.dtype)
+            action = action.reshape(B, -1, model.action_size)
+        if (action := model._action_inputs(action, B, S)) is not None:
+            action = action.flatten(0, 1)
         if len(self._codes) == self._horizon:
             self._anchor(self._latest_frames())
 
@@ -67,7 +68,7 @@ class State:
             self._past, action, uniform, draws.temperature, draws.top_k
         )
         self._codes.append(codes)
-        if rewards is not None:
+        if (rewards := rewards if model.dataset.rewards else None) is not None:
             rewards = rewards.float().view(B, S)
             rewards = symexp(rewards) if model.metadata.reward_transform == "symlog" else rewards
         return Step(self._decode(codes).unflatten(0, (B, S)) if decode else None, codes.view(B, S, -1).clone(), rewards)

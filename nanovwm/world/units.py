@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats.ivideogpt import DatasetInfo
@@ -17,10 +18,13 @@ def symexp(x: Tensor) -> Tensor:
     return x.sign() * x.abs().expm1()
 
 
-def normalise(actions: Tensor, dataset: DatasetInfo) -> Tensor:
-    if not dataset.action_mean:
-        return actions
-    return (actions - actions.new_tensor(dataset.action_mean)) / actions.new_tensor(dataset.action_std)
+def normalise(actions: Tensor, dataset: DatasetInfo, total: int) -> Tensor:
+    """A data set's `actions` [..., A] as the `total` inputs of the action layer. Other data sets' inputs are zero."""
+    if dataset.action_choices:
+        actions = F.one_hot(actions.long(), dataset.action_choices).flatten(-2).float()
+    elif dataset.action_mean:
+        actions = (actions - actions.new_tensor(dataset.action_mean)) / actions.new_tensor(dataset.action_std)
+    return F.pad(actions, (dataset.action_offset, total - dataset.action_offset - actions.shape[-1]))
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -46,7 +50,7 @@ def checked_pixels(value: Any, name: str, shape: tuple[int | str, ...]) -> Tenso
     return pixels.float()
 
 
-def checked_actions(value: Any, size: int) -> Tensor | None:
+def checked_actions(value: Any, size: int, choices: int) -> Tensor | None:
     """`value` [..., size] as finite float32, or None for a model that takes no actions."""
     if not size:
         if value is not None:
@@ -59,6 +63,8 @@ def checked_actions(value: Any, size: int) -> Tensor | None:
         raise InputError(f"actions have shape {list(actions.shape)}, but this model takes actions of size {size}")
     if len(bad := (~actions.isfinite()).nonzero()):
         raise InputError(f"actions hold NaN or infinity, first at index {bad[0].tolist()}")
+    if choices and len(bad := actions[actions != actions.round().clamp(0, choices - 1)]):
+        raise InputError(f"this model's actions are integers from 0 to {choices - 1}, not {bad[0]:g}")
     return actions
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
+from nanovwm import ranks
 from nanovwm.cli.recipe import find_recipe, read_recipe
 from nanovwm.formats.schema import build
 from nanovwm.tasks.dynamics import Config, Task
-from nanovwm.training import ranks
 from nanovwm.training.batches import Shares
 from nanovwm.training.trainer import Trainer
 from recorded import write_case

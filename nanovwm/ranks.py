@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..messages import InputError
+from .messages import InputError
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=2)  # the others wait while the first rank validates
@@ -32,7 +32,7 @@ def joined(device: str | None) -> Iterator[None]:
         yield
         return
     if device not in (None, "cpu", "cuda"):
-        raise InputError(f"train.device is {device}, but under torchrun each rank picks its own. Use cuda or cpu.")
+        raise InputError(f"the device is {device}, but under torchrun each rank picks its own. Use cuda or cpu.")
     if on_gpu := device != "cpu" and torch.cuda.is_available():
         if (local := int(os.environ.get("LOCAL_RANK", "0"))) >= (gpus := torch.cuda.device_count()):
             raise InputError(f"there are more ranks on this machine than its {gpus} GPUs. Lower --nproc_per_node.")
@@ -53,6 +53,14 @@ def summed(x: Tensor) -> Tensor:
     if count() > 1:
         dist.all_reduce(x)
     return x
+
+
+def gathered(value: T) -> list[T]:
+    """Every rank's `value`, in their order. It waits for them all."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def on_first(work: Callable[[], T]) -> T:
