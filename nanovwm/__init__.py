@@ -1,22 +1,22 @@
 """A small, readable, fast video world model."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .data.find import read_episode
+    from .world.env import WorldEnv as WorldEnv
+    from .world.env import WorldVectorEnv as WorldVectorEnv
     from .world.model import WorldModel
+    from .world.planner import plan
 
-__all__ = ["WorldModel", "read_episode"]
+__all__ = ["WorldModel", "plan", "read_episode"]
+_HOMES = {"WorldModel": ".world.model", "plan": ".world.planner", "read_episode": ".data.find"}
+_HOMES |= {"WorldEnv": ".world.env", "WorldVectorEnv": ".world.env"}  # not in __all__, as they need gymnasium
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `--help` doesn't wait for torch.
-    if name == "WorldModel":
-        from .world.model import WorldModel
-
-        return WorldModel
-    if name == "read_episode":
-        from .data.find import read_episode
-
-        return read_episode
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Imports on first use, so that `--help` doesn't wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -51,7 +51,7 @@ def test_the_demo_model_is_small_and_beats_its_baselines(run):
 def test_in_the_demo_model_the_pusher_obeys_and_pushes_the_block(direction):
     action, colours = (
         np.array([direction], np.float32),
-        np.stack([pushing.TABLES, pushing.PUSHERS, pushing.BLOCKS])[:, 0],
+        np.stack([pushing.TABLE, pushing.PUSHERS[0], pushing.BLOCKS[0]]),
     )
     pusher, block = 0.5 - 0.33 * action, 0.5 - 0.05 * action
     context = torch.from_numpy(pushing.render(pusher, block, colours, 32)).permute(0, 3, 1, 2)[None] / 255

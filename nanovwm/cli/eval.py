@@ -18,16 +18,21 @@ from ..metrics import fvd, page
 from ..metrics.lpips import load_lpips
 from ..metrics.report import Networks, Protocol, evaluate
 from ..world.model import WorldModel
+from . import plan
 from .inputs import check_actions, frames_to_predict, reading_for, wants_goal
 
 PAPER_SAMPLES = 100
 
 
 def run(args: argparse.Namespace) -> None:
+    if not args.data and not args.plan:
+        raise InputError("--data is missing. Give episodes, or 'pushing' for the built-in world.")
     with ranks.joined(args.device):
         folder = ivideogpt.find(args.model)
         model = WorldModel.from_pretrained(folder, checked_device(args.device), dataset=args.dataset)
         args.out.mkdir(parents=True, exist_ok=True)  # fail before the work, not after it
+        if args.plan:
+            return ranks.on_first(lambda: plan.run(model, args))
         notes: list[str] = []
         clips = find_clips(model, args, notes)
         networks, hashes = load_networks(model, args, clips.frames, notes)

@@ -13,8 +13,8 @@ from .recipe import bundled
 DEMO_MODEL = Path(__file__).parents[1] / "demo_model"
 COMMANDS = {
     "train": "Train a tokenizer or a world model.",
-    "eval": "Score a world model's rollouts beside three baselines.",
-    "sample": "Roll a world model out, and draw the result.",
+    "eval": "Score a world model's rollouts beside three baselines, or its planning.",
+    "sample": "Roll a world model out, and draw the result; or play it.",
 }
 
 
@@ -43,7 +43,9 @@ def make_parser(command: str, prog: str | None) -> Parser:
     add("--model", default=str(DEMO_MODEL), help="a model folder, a run folder or a Hub id (default: the demo model)")
     add("--dataset", metavar="NAME", help="whose stride and actions to use, if the model trained on a mixture")
     if command == "eval":
-        add("--data", required=True, metavar="PATH", help="episodes in any layout, or 'pushing'")
+        add("--data", metavar="PATH", help="episodes in any layout, or 'pushing'")
+        add("--plan", action="store_true", help="score planning in the real pushing world, in place of rollouts")
+        add("--starts", type=integer(1, 1000), default=50, help="the episodes of each --plan task (default: 50)")
         add("--protocol", choices=("default", "ivideogpt"), default="default", help="ivideogpt: that paper's rules")
         add("--clips", type=count, default=256, help="the most to score, spread over the data (default: 256)")
         add("--start-before", type=count, metavar="STEP", help="score only clips that start before this step")
@@ -55,6 +57,8 @@ def make_parser(command: str, prog: str | None) -> Parser:
         add("--out", type=Path, default=Path("runs/eval"), metavar="DIR", help="for the report (default: runs/eval)")
     else:
         add("--input", metavar="EPISODE", help="in any layout, or 'pushing' (the default for a model of that world)")
+        add("--play", action="store_true", help="steer the model yourself, in a browser")
+        add("--port", type=integer(0, 65535), default=0, help="for --play, on 127.0.0.1 (default: any free one)")
         add("--episode", type=integer(0, 10**9), metavar="N", help="which one, from 0, if the input holds several")
         add("--start", type=integer(0, 10**9), default=0, metavar="STEP", help="the first context frame (default: 0)")
         add("--goal", nargs="?", const="", metavar="PICTURE", help="to reach (default: the clip's last frame)")

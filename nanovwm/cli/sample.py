@@ -1,6 +1,7 @@
-"""`sample.py`: roll a world model out from an episode's first frames, with that episode's actions."""
+"""`sample.py`: roll a world model out from an episode's first frames, with that episode's actions or the user's."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..devices import checked_device
 from ..formats.pictures import SUFFIXES, read_picture, to_bytes, write_pictures
 from ..messages import InputError, import_extra, note
 from ..world.model import WorldModel
+from ..world.play import Game, make_server
 from .inputs import check_actions, frames_to_predict, reading_for, wants_goal
 
 PUSHING_CLIPS = 4
@@ -44,6 +46,18 @@ def read_goal(model: WorldModel, args: argparse.Namespace) -> Tensor:
     return torch.from_numpy(standardise(stored, reading, (model.resolution,) * 2)[0].frames[0]).permute(2, 0, 1) / 255
 
 
+def play(model: WorldModel, args: argparse.Namespace) -> None:
+    sources, context = read_input(model, args), None
+    if args.input not in (None, PUSHING):
+        if args.start >= len(clips := Clips(sources, model.context_frames, model.dataset.stride)):
+            raise InputError(f"{args.input} is too short for --start {args.start}")
+        context = clips.pixels([args.start])
+    start = partial(model.start, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
+    with make_server(Game(model, start, context, args.episode or 0), args.port) as server:
+        print(f"Open http://127.0.0.1:{server.server_port}/ to play. Ctrl-C stops.", flush=True)
+        server.serve_forever()
+
+
 def run(args: argparse.Namespace) -> None:
     out, suffix = args.out, args.out.suffix.lower()
     if suffix not in (*SUFFIXES, ".npz") or out.is_dir():
@@ -51,6 +65,8 @@ def run(args: argparse.Namespace) -> None:
     if suffix == ".mp4":
         import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"writing {out}")
     model = WorldModel.from_pretrained(args.model, checked_device(args.device), dataset=args.dataset)
+    if args.play:
+        return play(model, args)
     path, stride, goal = args.input or PUSHING, model.dataset.stride, wants_goal(model, args.goal is not None)
     sources, C = read_input(model, args), model.context_frames - goal
     # Only the episode's actions limit a rollout. Without them it may outlast the episode, with no truth beside it.

@@ -81,14 +81,15 @@ class Clips:
         actions = steps[..., : self.action_size // self.stride].flatten(2) if self.action_size else None
         return actions, steps[..., -1].sum(2) if self.has_rewards else None
 
-    def action_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The mean and standard deviation of a step's action. A constant column is left unscaled."""
+    def action_statistics(self) -> dict[str, tuple[float, ...]]:
+        """Of a step's action, as a model records them. A constant column is left unscaled."""
         size, count = self.action_size // self.stride, sum(source.length - 1 for source in self.sources)
         origin = self.locate([0])[0][0].steps(slice(1))[0, :size].astype(float)  # so that the squares don't cancel
-        total, squares = np.zeros(size), np.zeros(size)
+        total, squares, low, high = np.zeros(size), np.zeros(size), origin, origin
         for source in self.sources:
-            rows = source.steps(slice(None))[:, :size] - origin
-            total, squares = total + rows.sum(0), squares + np.square(rows).sum(0)
+            rows = source.steps(slice(None))[:, :size]
+            total, squares = total + (rows - origin).sum(0), squares + np.square(rows - origin).sum(0)
+            low, high = np.minimum(low, rows.min(0, initial=np.inf)), np.maximum(high, rows.max(0, initial=-np.inf))
         std = np.sqrt(np.maximum(squares / count - np.square(total / count), 0))
-        mean, std = origin + total / count, np.where(std > 1e-8, std, 1)
-        return tuple(mean.tolist() * self.stride), tuple(std.tolist() * self.stride)
+        found = {"mean": origin + total / count, "std": np.where(std > 1e-8, std, 1), "low": low, "high": high}
+        return {f"action_{name}": tuple(values.tolist() * self.stride) for name, values in found.items()}

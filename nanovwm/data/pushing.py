@@ -1,8 +1,8 @@
 """The built-in pushing world: a round pusher and a square block on a walled table, seen from above.
 
 An action is the pusher's velocity (right, down), each in -1..1. The block slides when pushed and doesn't turn.
-The reward is 1 with the block at the centre, and falls to 0 in a corner. Colours change between episodes, so a
-tokenizer has to look them up in the context.
+The reward is 1 with the block at the centre, and falls to 0 in a corner. The two change colour between episodes,
+so a tokenizer has to look them up in the context.
 
 Lengths are in table widths. Everything is vectorised over E episodes, and positions are [E, 2] as (x, y).
 """
@@ -15,7 +15,7 @@ RADIUS = 0.11  # of the pusher
 HALF = 0.125  # half the block's side
 SPEED = 0.1  # the pusher's move along an axis at full action
 SUBSTEPS = 4
-TABLES = np.array([[28, 30, 40], [44, 38, 36], [26, 42, 42]], np.float32)
+TABLE = np.array([28, 30, 40], np.float32)
 PUSHERS = np.array([[250, 96, 80], [252, 160, 60], [248, 112, 168]], np.float32)
 BLOCKS = np.array([[84, 164, 250], [72, 212, 196], [120, 214, 110]], np.float32)
 
@@ -85,6 +85,6 @@ def trajectories(count: int, frames: int, held_out: bool = False, first: int = 0
 
     pushers, blocks = np.array(path[lead_in:]).transpose(1, 2, 0, 3)  # each [E, T, 2]
     steps = np.dstack([np.stack(actions, 1)[:, lead_in:], reward(blocks[:, 1:])]).astype(np.float32)
-    palettes = TABLES, PUSHERS, BLOCKS
-    colours = np.stack([p[(setup[:, 4 + i] * len(p)).astype(int)] for i, p in enumerate(palettes)], 1)
+    picked = [palette[(setup[:, 5 + i] * len(palette)).astype(int)] for i, palette in enumerate((PUSHERS, BLOCKS))]
+    colours = np.stack(np.broadcast_arrays(TABLE, *picked), 1)
     return list(map(Trajectory, pushers, blocks, colours, steps))

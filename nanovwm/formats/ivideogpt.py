@@ -45,6 +45,8 @@ class DatasetInfo:
     action_choices: int = 0  # of a discrete action, which goes in one-hot
     action_mean: tuple[float, ...] = ()  # empty takes actions as given
     action_std: tuple[float, ...] = ()
+    action_low: tuple[float, ...] = ()  # the range that the data covers
+    action_high: tuple[float, ...] = ()
     rewards: bool = True  # whether it had them
     held_out: tuple[str, ...] = ()  # fingerprints of the episodes kept out of training
 
@@ -53,6 +55,8 @@ class DatasetInfo:
         require(self, 0, "action_size", "action_offset", "action_choices")
         if len(self.action_mean) != len(self.action_std) or any(std <= 0 for std in self.action_std):
             raise ValueError("action_std must be positive, and as long as action_mean")
+        if len(self.action_low) != len(self.action_high):
+            raise ValueError("action_low must be as long as action_high")
 
     @property
     def discrete(self) -> bool | None:

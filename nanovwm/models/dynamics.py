@@ -73,7 +73,6 @@ class Prediction(NamedTuple):
     logits: Tensor  # [B, F·(1 + N) - 1, vocabulary] for each token after the first frame separator
     rewards: Tensor | None  # [B, F]
     actions: Tensor | None  # [B, F, 1 + N, A]
-    context_logits: Tensor | None  # for each token of the context but its first, if asked for
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -112,7 +111,7 @@ class Dynamics(nn.Module):
             config, layout, action_size, "reward_linear.weight" in weights, "action_recon_linear.weight" in weights
         )
 
-    def forward(self, ids: Tensor, actions: Tensor | None = None, context_logits: bool = False) -> Prediction:
+    def forward(self, ids: Tensor, actions: Tensor | None = None) -> Prediction:
         """Read whole clips: `ids` [B, L] and `actions` [B, F, A]."""
         x, start = self.llm.model.embed_tokens(ids), self.layout.length(0)
         if self.action_linear is not None:
@@ -124,16 +123,11 @@ class Dynamics(nn.Module):
             self.llm.lm_head(hidden[:, start:-1]),
             None if self.reward_linear is None else self.reward_linear(frames[:, :, -1])[..., 0],
             None if self.action_recon_linear is None else self.action_recon_linear(frames),
-            self.llm.lm_head(hidden[:, : start - 1]) if context_logits else None,
         )
 
     def losses(self, out: Prediction, ids: Tensor, actions: Tensor | None, rewards: Tensor | None) -> dict[str, Tensor]:
         """The unweighted training losses of `out = self(ids, actions)`; `rewards` is [B, F], NaN if unknown."""
-        start = self.layout.length(0)
-        surprise = cross_entropy(out.logits, ids[:, start + 1 :])
-        losses = {"token_loss": surprise.mean(), "first_frame_loss": surprise[:, : self.layout.frame_tokens].mean()}
-        if out.context_logits is not None:
-            losses["context_loss"] = cross_entropy(out.context_logits, ids[:, 1:start]).mean()
+        losses = {"token_loss": cross_entropy(out.logits, ids[:, self.layout.length(0) + 1 :]).mean()}
         if out.rewards is not None and rewards is not None:
             losses["reward_loss"] = (out.rewards.float() - rewards).where(~rewards.isnan(), 0).square().mean()
         if out.actions is not None and actions is not None:
@@ -169,6 +163,19 @@ class Sampler(nn.Module):
             cache = cache.fork(samples, used, room)
         return self.Past(cache, used, x.new_zeros(len(x) * samples, 0, x.shape[2]))
 
+    def fork(self, past: Past, branches: int, frames: int) -> Past:
+        """`branches` adjacent rows for each row, with room until `frames` frames after the context."""
+        cache = past.cache.fork(branches, past.length, self.layout.length(frames))
+        return self.Past(cache, past.length, past.unread.repeat_interleave(branches, 0))
+
+    def restart(self, past: Past, rows: Tensor, context: Tensor, frames: int) -> Past:
+        """Begin `rows` [R] again from the codes `context` [R, C, M]. The others go on, and `past` stays as it was."""
+        held_back, fresh = past.unread.shape[1], self.start(context, 1, 0)  # the new rows hold their last code back too
+        other = fresh.cache.upto(fresh.length - held_back)
+        cache, length = past.cache.splice(past.length, rows, other, self.layout.length(frames))
+        last = self.transformer.embed_tokens(context[:, -1, context.shape[2] - held_back :])
+        return self.Past(cache, length, past.unread.index_copy(0, rows, last))
+
     def next_code(
         self, x: Tensor, positions: Tensor, cache: KVCache, uniform: Tensor, temperature: float, top_k: int | None
     ) -> tuple[Tensor, Tensor]:
@@ -180,17 +187,35 @@ class Sampler(nn.Module):
         self, past: Past, action: Tensor | None, uniform: Tensor, temperature: float, top_k: int | None
     ) -> tuple[Tensor, Tensor | None, Past]:
         """Codes [B, N] and rewards [B] of the frame that `action` [B, A] leads to. `uniform` [N, B] is the noise."""
-        cache, length, unread = past
-        separator = self.transformer.embed_tokens.weight[self.layout.frame_separator].expand(len(unread), 1, -1)
-        if self.action_linear is not None:
-            separator = separator + self.action_linear(action)[:, None]
-        x, codes = torch.cat([unread, separator], 1), []
+        cache, length, x, codes = past.cache, past.length, self.opening(past, action), []
         for noise in uniform:
             positions = torch.arange(length, length := length + x.shape[1], device=x.device)
             window = cache if self.static_shapes else cache.upto(length)
             code, x = self.next_code(x, positions, window, noise, temperature, top_k)
             codes.append(code)
-        if self.reward_linear is None:  # the last code rides along with the next separator, which saves a pass
-            return torch.stack(codes, 1), None, self.Past(cache, length, x)
-        hidden = self.transformer(x, torch.arange(length, length + 1, device=x.device), cache.upto(length + 1))
-        return torch.stack(codes, 1), self.reward_linear(hidden)[:, 0, 0], self.Past(cache, length + 1, x[:, :0])
+        return torch.stack(codes, 1), *self.close(self.Past(cache, length, x))
+
+    def read_frame(self, past: Past, action: Tensor | None, codes: Tensor) -> tuple[Tensor | None, Past]:
+        """As `next_frame`, but its `codes` are given, so one pass reads them."""
+        x = self.transformer.embed_tokens(codes + self.layout.context_codes)
+        _, past = self.read(past, torch.cat([self.opening(past, action), x[:, :-1]], 1))
+        return self.close(past._replace(unread=x[:, -1:]))
+
+    def opening(self, past: Past, action: Tensor | None) -> Tensor:
+        """What is read before a frame's first code: the code held back, and the separator that carries the action."""
+        separator = self.transformer.embed_tokens.weight[self.layout.frame_separator].expand(len(past.unread), 1, -1)
+        if self.action_linear is not None:
+            separator = separator + self.action_linear(action)[:, None]
+        return torch.cat([past.unread, separator], 1)
+
+    def close(self, past: Past) -> tuple[Tensor | None, Past]:
+        """Read a frame's last code for its reward. With no reward head it waits for the separator, to save a pass."""
+        if self.reward_linear is None:
+            return None, past
+        hidden, past = self.read(past, past.unread)
+        return self.reward_linear(hidden)[:, 0, 0], past
+
+    def read(self, past: Past, x: Tensor) -> tuple[Tensor, Past]:
+        end = past.length + x.shape[1]
+        hidden = self.transformer(x, torch.arange(past.length, end, device=x.device), past.cache.upto(end))
+        return hidden, self.Past(past.cache, end, x[:, :0])

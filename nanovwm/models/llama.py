@@ -74,6 +74,7 @@ class LayerCache(NamedTuple):
 class KVCache(NamedTuple):
     layers: list[LayerCache]
     start: int = 0  # the position of slot 0; everything before it is shared
+    padding: Tensor | None = None  # [B] unused positions at the left of each row, so that all rows end together
 
     @classmethod
     def empty(cls, config: LlamaConfig, rows: int, length: int, like: Tensor) -> Self:
@@ -83,7 +84,7 @@ class KVCache(NamedTuple):
     def upto(self, end: int) -> "KVCache":
         """A view of the positions before `end`. Attention then skips the empty slots, at the cost of a new shape."""
         used = end - self.start
-        return KVCache([LayerCache(k[:, :, :used], v[:, :, :used], past) for k, v, past in self.layers], self.start)
+        return self._replace(layers=[LayerCache(k[:, :, :used], v[:, :, :used], past) for k, v, past in self.layers])
 
     def fork(self, branches: int, end: int, length: int) -> "KVCache":
         """`branches` adjacent rows for each row. They share the positions before `end`, and have room to `length`."""
@@ -91,16 +92,33 @@ class KVCache(NamedTuple):
         for keys, values, shared in self.upto(end).layers:
             shape = (len(keys) * branches, keys.shape[1], length - end, keys.shape[3])
             layers.append(LayerCache(keys.new_zeros(shape), keys.new_zeros(shape), (*shared, (keys, values))))
-        return KVCache(layers, end)
+        return KVCache(layers, end, None if self.padding is None else self.padding.repeat_interleave(branches))
+
+    def splice(self, end: int, rows: Tensor, other: "KVCache", length: int) -> tuple["KVCache", int]:
+        """A copy with room to `length`, whose `rows` hold the shorter, unshared `other`; and its new `end`."""
+        count, size = len(self.layers[0].keys), other.layers[0].keys.shape[2]
+        used = (end - (rows.new_zeros(count) if self.padding is None else self.padding)).index_fill(0, rows, size)
+        longest = int(used.max())
+
+        def join(parts: tuple[Tensor, ...], new: Tensor) -> Tensor:
+            whole = torch.cat([part.repeat_interleave(count // len(part), 0) for part in parts], 2)[:, :, -longest:]
+            whole[rows, :, -size:] = new
+            return F.pad(whole, (0, 0, 0, length - longest))
+
+        layers = []
+        for (keys, values, shared), new in zip(self.upto(end).layers, other.layers, strict=True):
+            all_keys, all_values = zip(*shared, (keys, values), strict=True)
+            layers.append(LayerCache(join(all_keys, new.keys), join(all_values, new.values)))
+        return KVCache(layers, 0, longest - used), longest
 
 
 class Place(NamedTuple):
     """Where the new tokens are: worked out once a pass, for all layers."""
 
-    cos: Tensor  # [T, D]
-    sin: Tensor  # [T, D], the first half negated
+    cos: Tensor  # [T, D], or [B, 1, T, D] with padding
+    sin: Tensor  # likewise, the first half negated
     slots: Tensor  # [T] where in the cache they go
-    mask: Tensor | None  # [T, L] added to the scores of the cache's own slots
+    mask: Tensor | None  # [T, L] or [B, 1, T, L], added to the scores of all cached tokens, shared ones first
 
 
 def rotate(x: Tensor, place: Place) -> Tensor:
@@ -123,8 +141,9 @@ def attend_cached(q: Tensor, k: Tensor, v: Tensor, place: Place, cache: LayerCac
 
     assert place.mask is not None
     q = q.reshape(B, K, -1, D) * D**-0.5  # a group's query heads count as more tokens
-    scores = [q @ cache.keys.mT + place.mask.repeat(H // K, 1)] + [times(q, keys.mT) for keys, _ in cache.shared]
-    own, *others = torch.cat(scores, -1).softmax(-1).split([part.shape[-1] for part in scores], -1)
+    scores = [times(q, keys.mT) for keys, _ in cache.shared] + [q @ cache.keys.mT]
+    joined = torch.cat(scores, -1).add_(place.mask.tile(H // K, 1))
+    *others, own = joined.softmax(-1).split([part.shape[-1] for part in scores], -1)
     mixed = own @ cache.values
     for weights, (_, values) in zip(others, cache.shared, strict=True):
         mixed = mixed + times(weights, values)
@@ -190,15 +209,18 @@ class Transformer(nn.Module):
         """Embeddings [B, T, W] at `positions` [T] (0..T-1 by default) to normed hidden states [B, T, W]."""
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
-        # Angles are float32, and not a buffer, so casting the model or building it on `meta` can't spoil them.
-        size = self.config.head_size
-        angles = positions[:, None] * self.config.rope_theta ** (torch.arange(0, size, 2, device=x.device) / -size)
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         slots, mask = positions, None
         if cache is not None:
-            slots = positions - cache.start
-            later = torch.arange(cache.layers[0].keys.shape[2], device=x.device) > slots[:, None]
-            mask = x.new_zeros(later.shape).masked_fill(later, -torch.inf)
+            cached = torch.arange(cache.start + cache.layers[0].keys.shape[2], device=x.device)
+            slots, hidden = positions - cache.start, cached > positions[:, None]
+            if cache.padding is not None:
+                hidden = hidden | (cached < cache.padding[:, None, None, None])
+                positions = positions - cache.padding[:, None, None]
+            mask = x.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+        # Angles are float32, and not a buffer, so casting the model or building it on `meta` can't spoil them.
+        size = self.config.head_size
+        angles = positions[..., None] * self.config.rope_theta ** (torch.arange(0, size, 2, device=x.device) / -size)
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         place = Place(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots, mask)
         for number, layer in enumerate(self.layers):
             x = layer(x, place, None if cache is None else cache.layers[number])

@@ -59,13 +59,10 @@ class LossConfig:
 
     reward: float = 1.0
     action_recon: float = 0.0
-    # The first frame is the only one made from context codes alone, so a short run learns it last, and every later
-    # frame inherits its error. These two teach the model to read the context sooner.
-    first_frame: float = 0.0
-    context: float = 0.0
+    code_distance: float = 0.0
 
     def __post_init__(self) -> None:
-        require(self, 0, "reward", "action_recon", "first_frame", "context")
+        require(self, 0, "reward", "action_recon", "code_distance")
 
 
 @dataclass(frozen=True)
@@ -123,6 +120,19 @@ def embed_codebooks(dynamics: Dynamics, tokenizer: CompressiveVQ) -> None:
         rows.mul_(0.5).add_(projected * std / projected.std().clamp(min=1e-9))
 
 
+@torch.no_grad()
+def token_distances(tokenizer: CompressiveVQ, layout: TokenLayout) -> Tensor:
+    """[vocabulary, vocabulary]: how unlike two dynamics codes look, with a mean of 1. Any other pair is 1 apart.
+
+    Cross-entropy holds every wrong code equally wrong. Charging for the expected distance as well teaches the model
+    to miss narrowly, so that a sampled object moves by a pixel and doesn't vanish. It also makes it overconfident.
+    """
+    book = tokenizer.dynamics_quantize.embedding.weight
+    table, between = 1 - torch.eye(layout.vocab_size, device=book.device), torch.cdist(book, book)
+    table[layout.dynamics_ids, layout.dynamics_ids] = between / between.mean().clamp(min=1e-9)
+    return table
+
+
 class Task:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device, model, data = config, device, config.model, config.data
@@ -158,6 +168,7 @@ class Task:
         )
         self.inputs = {"episodes": mixture.fingerprint(), "tokenizer weights": digest(self.tokenizer.state_dict())}
         self.codec = Codec(tune_tokenizer(self.tokenizer.to(device)))
+        self.distances = token_distances(self.tokenizer, layout) if config.loss.code_distance else None
         self.examples = Examples(mixture, datasets, layout.context_frames, inputs)
         repeats = config.train.total_steps(len(mixture)) * config.train.batch_size > len(mixture)
         if data.cache_tokens and repeats and data.augment == "none":
@@ -180,7 +191,10 @@ class Task:
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         ids = self.tokenize(batch.clips) if batch.clips.is_floating_point() else batch.clips
         weights = {"token": 1.0} | vars(self.config.loss)
-        parts = self.model.losses(model(ids, batch.actions, weights["context"] > 0), ids, *batch[1:])
+        parts = self.model.losses(out := model(ids, batch.actions), ids, *batch[1:])
+        if self.distances is not None:
+            missed_by = self.distances[ids[:, self.layout.length(0) + 1 :]]
+            parts["code_distance_loss"] = (out.logits.float().softmax(-1) * missed_by).sum(-1).mean()
         weighted = [weights[name.removesuffix("_loss")] * part for name, part in parts.items()]
         return {"loss": torch.stack(weighted).sum(), **parts}
 

@@ -5,6 +5,7 @@ effect, and they differ freely in size, range and stride.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -32,14 +33,14 @@ def action_spaces(
         choices = dataset.choices if size else 0
         old_size = 0 if old is None else known_inputs if old.action_size is None else old.action_size
         alike = old and size == old_size > 0 and (0 < choices <= old.action_choices or not choices + old.action_choices)
+        units: dict[str, Any] = dataset.train.action_statistics() if size and not choices else {}
         if old and alike:
-            choices, mean, std = old.action_choices, old.action_mean, old.action_std
-        else:
-            mean, std = dataset.train.action_statistics() if size and not choices else ((), ())
-            if size and known_inputs:
-                note(f"the action layer starts afresh for {dataset.name}: its actions aren't those it was trained on")
-        record = replace(describe(dataset), action_size=size, action_offset=inputs, action_choices=choices)
-        records[dataset.name] = replace(record, action_mean=mean, action_std=std)
+            choices = old.action_choices
+            units |= {"action_mean": old.action_mean, "action_std": old.action_std}
+        elif size and known_inputs:
+            note(f"the action layer starts afresh for {dataset.name}: its actions aren't those it was trained on")
+        record = replace(describe(dataset), action_size=size, action_offset=inputs, action_choices=choices, **units)
+        records[dataset.name] = record
         inputs = record.inputs(0).stop
         if old and alike:
             kept.append((record.inputs(0), old.inputs(known_inputs)))

@@ -43,6 +43,9 @@ class Codec:
 
         return self.over_context(run, frames)
 
+    def encode_future(self, frames: Tensor, memory: Memory) -> Tensor:
+        return self.over_future(lambda piece, theirs: self.tokenizer.encode_future(piece, theirs).codes, frames, memory)
+
     def decode_context(self, codes: Tensor) -> tuple[Tensor, Memory]:
         frames, memory = self.over_context(self.tokenizer.decode_context, self.tokenizer.quantize.embedding(codes))
         return frames.clamp(0, 1), memory
@@ -57,8 +60,7 @@ class Codec:
         context, memory = self.encode_context(clip[:, : config.context_length])
         if clip.shape[1] == config.context_length:
             return context, context.new_zeros(len(clip), 0, (config.grid // config.patch_size) ** 2)
-        future = clip[:, config.context_length :]
-        return context, self.over_future(lambda x, m: self.tokenizer.encode_future(x, m).codes, future, memory)
+        return context, self.encode_future(clip[:, config.context_length :], memory)
 
     def decode(self, context: Tensor, future: Tensor) -> Tensor:
         frames, memory = self.decode_context(context)

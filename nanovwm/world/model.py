@@ -21,10 +21,9 @@ from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler, TokenLayout
 from . import tuning
 from .codec import Codec
-from .state import Draws, State
+from .state import MAX_ROWS, Draws, State, Step
 from .units import as_tensor, checked_actions, checked_count, checked_pixels, normalise
 
-MAX_ROWS = 65_536  # contexts × samples
 MAX_FRAMES = 100_000
 MAX_OUTPUT_BYTES = 16 << 30
 
@@ -33,6 +32,11 @@ class Rollout(NamedTuple):
     frames: Tensor | None  # [B, S, F, 3, H, W] in 0..1, or None if not decoded
     codes: Tensor  # [B, S, F, N] indices into the dynamics codebook
     rewards: Tensor | None  # [B, S, F]
+
+
+def stacked(steps: Sequence[Step]) -> Rollout:
+    parts: list[Any] = [None if part[0] is None else torch.stack(part, 2) for part in zip(*steps, strict=True)]
+    return Rollout(*parts)
 
 
 class WorldModel:
@@ -55,7 +59,8 @@ class WorldModel:
             )
         self.dataset = metadata.datasets[dataset or names[0]] if dataset or len(names) == 1 else DatasetInfo()
         self.action_size = total if self.dataset.action_size is None else self.dataset.action_size
-        if len(self.dataset.action_mean) not in (0, self.action_size) or self.dataset.inputs(total).stop > total:
+        sizes = {len(self.dataset.action_mean), len(self.dataset.action_low)} - {0, self.action_size}
+        if sizes or self.dataset.inputs(total).stop > total:
             raise InputError(f"nanovwm.json's actions don't fit the model's action layer, of size {total}")
         self._built: tuple[object, Codec, Sampler] | None = None
 
@@ -101,6 +106,17 @@ class WorldModel:
     @property
     def dtype(self) -> torch.dtype:
         return self.dynamics.llm.lm_head.weight.dtype
+
+    @property
+    def action_range(self) -> tuple[Tensor, Tensor]:
+        """The least and the greatest action [A] of the training data; -1 and 1 if the model doesn't record them."""
+        size, choices = self.action_size, self.dataset.action_choices
+        low, high = ([0.0] * size, [choices - 1.0] * size) if choices else ([-1.0] * size, [1.0] * size)
+        return torch.tensor(self.dataset.action_low or low), torch.tensor(self.dataset.action_high or high)
+
+    @property
+    def predicts_rewards(self) -> bool:
+        return self.dynamics.reward_linear is not None and self.dataset.rewards
 
     @torch.no_grad()
     def tokenize(self, clip: Any) -> Tensor:
@@ -182,9 +198,7 @@ class WorldModel:
             raise InputError(f"these frames would take {limit}. Ask for fewer samples or frames.")
 
         state = self._start(context, samples, temperature, top_k, seed, goal, min(self.horizon, frames))
-        steps = [state.step(None if actions is None else actions[..., t, :], decode) for t in range(frames)]
-        parts: list[Any] = [None if part[0] is None else torch.stack(part, 2) for part in zip(*steps, strict=True)]
-        return Rollout(*parts)
+        return stacked([state.step(None if actions is None else actions[..., t, :], decode) for t in range(frames)])
 
     @torch.no_grad()
     def _start(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -72,3 +73,17 @@ def checked_count(value: Any, name: str, most: int, least: int = 1) -> int:
     if not hasattr(value, "__index__") or not least <= value <= most:
         raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)
+
+
+def checked_rows(value: Any, count: int) -> np.ndarray:
+    """Indices below `count`, from those or from a mask."""
+    rows = as_tensor(value, "rows").cpu().numpy()
+    if rows.dtype == bool and rows.shape == (count,):
+        return np.flatnonzero(rows)
+    if rows.size and (
+        rows.ndim > 1 or rows.dtype.kind not in "iu" or len(np.intersect1d(rows, range(count))) < rows.size
+    ):
+        raise InputError(
+            f"rows must be different indices from 0 to {count - 1}, or a mask of {count}, not {value!r:.60}"
+        )
+    return rows.ravel().astype(int)

@@ -1,0 +1,168 @@
+"""fork, observe and reset, each against the plain way to get the same frames."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nanovwm import WorldModel
+from nanovwm.messages import InputError
+
+
+@pytest.fixture(params=["rewards", "no rewards", "two context frames", "plain"])
+def model(request, tiny, case_folder):
+    """With a horizon of 3. Without a reward head, a frame's last code is held back, which is another path."""
+    if request.param == "two context frames":
+        tiny = WorldModel.from_pretrained(case_folder("ivideogpt-tiny-action-free"))
+        assert tiny.context_frames == 2
+    dynamics = copy.deepcopy(tiny.dynamics)
+    if request.param == "no rewards":
+        dynamics.reward_linear = None
+    return WorldModel(tiny.tokenizer, dynamics, replace(tiny.metadata, horizon=3), tuned=request.param != "plain")
+
+
+def contexts(model, count):
+    return torch.rand(count, model.context_frames, 3, model.resolution, model.resolution)
+
+
+def actions(model, *shape):
+    return 3 * torch.randn(*shape, model.action_size)
+
+
+def step(state, action, decode=False):
+    return state.step(action if action.shape[-1] else None, decode)
+
+
+def codes(model, context, plan):
+    """[B, F, N], greedily."""
+    steps = plan if model.action_size else None
+    return model.rollout(context, steps, frames=plan.shape[1], temperature=0, decode=False).codes[:, 0]
+
+
+@pytest.mark.parametrize("before", [0, 2, 3])
+def test_each_branch_goes_as_a_rollout_of_its_own_would(model, before):
+    context, past, futures = contexts(model, 2), actions(model, 2, before), actions(model, 2, 4, 2)
+    state = model.start(context, temperature=0)
+    for action in past.unbind(1):
+        step(state, action)
+    halves = state.fork(2)
+    first = step(halves, futures[:, ::2, 0]).codes
+    branches = halves.fork(2)  # a fork of a fork
+    second = step(branches, futures[:, :, 1]).codes
+    for n in range(4):
+        want = codes(model, context, torch.cat([past, futures[:, n // 2 * 2, :1], futures[:, n, 1:]], 1))
+        assert torch.equal(torch.stack([first[:, n // 2], second[:, n]], 1), want[:, before:])
+
+
+def test_a_fork_shares_the_past_and_neither_disturbs_the_other(tiny):
+    context, plan = contexts(tiny, 1), actions(tiny, 1, 4)
+    want, runs = tiny.rollout(context, plan, seed=3).codes, []
+    for parent_goes_first in (False, True):
+        state = tiny.start(context, seed=3)
+        state.step(plan[:, 0])
+        fork, other = state.fork(5), state.fork(5)
+        assert fork._past.cache.layers[0].shared[0][0].data_ptr() == state._past.cache.layers[0].keys.data_ptr()
+        if not parent_goes_first:
+            runs.append(fork.step(plan[:, 1]).codes)
+        assert torch.equal(torch.stack([state.step(plan[:, t]).codes for t in (1, 2, 3)], 2), want[:, :, 1:])
+        if parent_goes_first:
+            state.reset([0], contexts(tiny, 1))
+            runs.append(fork.step(plan[:, 1]).codes)
+    assert torch.equal(*runs) and len(runs[0][0].unique(dim=0)) == 5
+    assert not torch.equal(other.step(plan[:, 1]).codes, runs[0]) and not torch.equal(runs[0][:, 0], want[:, 0, 1])
+
+
+def test_a_fork_that_would_pass_the_horizon_gets_its_context_once(model):
+    context, plan = contexts(model, 1), actions(model, 1, 4)
+    state = model.start(context, temperature=0)
+    frames = torch.stack([step(state, plan[:, t], decode=True).frames[:, 0] for t in range(2)], 1)
+    branches = state.fork(3, frames=2)
+    got = torch.stack([step(branches, plan[:, t]).codes[:, 2] for t in (2, 3)], 1)
+    assert torch.equal(got, codes(model, frames[:, -model.context_frames :], plan[:, 2:]))
+    assert len(branches._anchor.frames) == 1
+
+
+def test_observing_is_reading_the_real_clip(model):
+    C, plan = model.context_frames, actions(model, 2, 4)
+    clip = torch.rand(2, C + 3, 3, model.resolution, model.resolution)
+    given = plan if model.action_size else None
+    ids, layout, state = model.tokenize(clip), model.dynamics.layout, model.start(clip[:, :C], 2, temperature=0)
+    read = model.dynamics(ids, None if given is None else given[:, :3])
+    for t in range(3):
+        if t == 2:  # the first code drawn after two real frames is the likeliest of a whole pass over them
+            logits = read.logits[:, 2 * (layout.frame_tokens + 1), layout.dynamics_ids]
+            assert torch.equal(step(state.fork(1), plan[:, 2]).codes[:, 1, 0], logits.argmax(1))
+        seen = state.observe(clip[:, C + t], None if given is None else given[:, t])
+        assert torch.equal(seen.codes[:, 1], layout.split(ids)[1][:, t])
+        assert_close(
+            seen.rewards, None if read.rewards is None else read.rewards[:, t, None].expand(-1, 2), atol=1e-4, rtol=0
+        )
+    # At the horizon, the real frames become the context, and not their reconstructions.
+    assert torch.equal(step(state, plan[:, 3]).codes[:, 0], codes(model, clip[:, -C:], plan[:, 3:])[:, 0])
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_reset_rows_start_again_and_the_others_go_on(model, samples):
+    resets, plan = {1: [2], 2: [2, 0], 3: [0], 5: [], 6: [2, 1, 0]}, actions(model, 3, 8)
+    lives = [[(0, context)] for context in contexts(model, 3)]
+    state, got = model.start(torch.stack([life[0][1] for life in lives]), samples, temperature=0), []
+    for t in range(8):
+        if t in resets:
+            state.reset(resets[t], fresh := contexts(model, len(resets[t])))
+            for row, context in zip(resets[t], fresh, strict=True):
+                lives[row].append((t, context))
+        forked = step(state.fork(2), plan[:, t]).codes[:, -1]
+        got.append(step(state, plan[:, t], decode=t % 2).codes[:, -1])
+        assert torch.equal(forked, got[-1])
+    for row, life in enumerate(lives):
+        for (begin, context), end in zip(life, [t for t, _ in life[1:]] + [8], strict=True):
+            assert torch.equal(
+                torch.stack(got)[begin:end, row], codes(model, context[None], plan[row, None, begin:end])[0]
+            )
+
+
+def test_a_reset_leaves_the_other_rows_draws_and_its_own_goal(case_folder):
+    model = WorldModel.from_pretrained(case_folder("ivideogpt-tiny-action-free"))
+    pairs = contexts(model, 2)
+    plain, state = (model.start(pairs[:, 1:], seed=1, goal=pairs[:, 0]) for _ in range(2))
+    plain.step(), state.step()
+    state.reset(torch.tensor([False, True]), fresh := contexts(model, 1)[:, 1:])
+    assert torch.equal(state.step().codes[0], plain.step().codes[0])
+    assert torch.equal(state._anchor.frames[1], torch.cat([pairs[1, :1], fresh[0]]))
+
+
+def test_a_long_run_holds_no_more_than_a_short_one(tiny):
+    def held(value):
+        if isinstance(value, torch.Tensor):
+            return {value.untyped_storage().data_ptr(): value.untyped_storage().nbytes()}
+        parts = value if isinstance(value, list | tuple) else value.values() if isinstance(value, dict) else []
+        return {key: size for part in parts for key, size in held(part).items()}
+
+    state, sizes = tiny.start(contexts(tiny, 1)), []
+    for _ in range(4):
+        for _ in range(tiny.horizon):
+            state.step(actions(tiny, 1), decode=False)
+        sizes.append(sum(held([vars(state), vars(state._anchor)]).values()))
+    assert len(set(sizes)) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda s, c: s.fork(0), "branches must be"),
+        (lambda s, c: s.fork(10**6), "branches must be"),
+        (lambda s, c: s.reset([2], c[:1]), "rows must be"),
+        (lambda s, c: s.reset([1, 1], c), "rows must be"),
+        (lambda s, c: s.reset([1], c), "context has shape"),
+        (lambda s, c: s.reset([1], c[:1], goal=c[:1, 0]), "started without one"),
+        (lambda s, c: s.observe(c[:, 0]), "needs actions"),
+    ],
+)
+def test_a_bad_call_is_named_and_changes_nothing(tiny, call, message):
+    context, plan = contexts(tiny, 2), actions(tiny, 2, 1)
+    state = tiny.start(context)
+    with pytest.raises(InputError, match=message):
+        call(state, context)
+    assert torch.equal(state.step(plan[:, 0]).codes, tiny.rollout(context, plan).codes[:, :, 0])
