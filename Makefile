@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCH ?= rollout training data simulator
 
 .PHONY: demo test test-all lint bench
 
@@ -25,8 +26,7 @@ lint: .venv/.tests
 	$(BIN)/mypy
 
 bench: .venv/.tests
-	PYTHONPATH=tests $(BIN)/python -u -m bench.rollout
-	PYTHONPATH=tests $(BIN)/python -u -m bench.training
+	for name in $(BENCH); do PYTHONPATH=tests $(BIN)/python -u -m bench.$$name || exit 1; done
 
 .venv/.required: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -152,6 +152,14 @@ def test_a_file_cut_short_is_refused(name):
         read_episode(name)
 
 
+def test_tables_with_their_columns_in_another_order_are_refused():
+    for name, header in {"1": "dx,dy,dz", "2": "dy,dx,dz"}.items():
+        forms.write_pictures(Path("data", name), FRAMES)
+        np.savetxt(f"data/{name}.csv", ACTIONS, delimiter=",", header=header)
+    with pytest.raises(InputError, match="different orders"):
+        Mixture(DataConfig("data", clip_frames=2), 16)
+
+
 def test_a_playlist_is_not_followed():
     WRITERS["e.mkv"](Path("other.mkv"))
     Path("e.mp4").write_text("ffconcat version 1.0\nfile other.mkv\n")

@@ -49,6 +49,10 @@ class Clips:
                 f"{other.name} has {columns(other)}, but {first.name} has {columns(first)}."
                 " Keep them apart, as data sets of a mixture."
             )
+        orders = {source.action_names: source.name for source in sources if source.action_names}
+        if len({frozenset(names.split()) for names in orders}) < len(orders):
+            found = "; ".join(f"{name} has {names}" for names, name in orders.items())
+            raise InputError(f"the action tables have their columns in different orders: {found:.400}")
         lengths = np.array([source.length for source in sources])
         counts = np.clip(lengths - self.span + 1, 0, start_before)
         if not counts.any():

@@ -50,6 +50,7 @@ class Stored(NamedTuple):
     rewards: np.ndarray | None = None
     camera: str | None = None
     alignment: Alignment = "leads_from"
+    action_names: str = ""
 
 
 class Entry(NamedTuple):
@@ -202,4 +203,5 @@ def standardise(stored: Stored, reading: Reading, sides: tuple[int, int] | None 
     if actions is not None:
         led_to = alignment == "led_to" and len(moves) == count
         words.append(f"action row t {'led to' if led_to else 'leads from'} frame t")
+        words += [f"from the columns {stored.action_names}"] * bool(stored.action_names)
     return episode, fingerprint, ", ".join(words)

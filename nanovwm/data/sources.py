@@ -41,6 +41,7 @@ class Source(NamedTuple):
     digest: str  # of all that it holds
     fingerprint: str = ""  # of the episode in its file; a generated one has none
     about: str = ""  # how it was read
+    action_names: str = ""
 
 
 def describe(episode: Episode) -> tuple[np.ndarray, dict[str, Any]]:
@@ -101,9 +102,9 @@ def cached(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Source
     if source := read_cached(entry.name, path):
         return source
     with blaming(entry.name):
-        episode, fingerprint, about = standardise(entry.open(), reading, sides)
+        episode, fingerprint, about = standardise(stored := entry.open(), reading, sides)
     steps, fields = describe(episode)
-    fields |= {"fingerprint": fingerprint, "about": f"{entry.layout}, {about}"}
+    fields |= {"fingerprint": fingerprint, "about": f"{entry.layout}, {about}", "action_names": stored.action_names}
     line = json.dumps(fields | {"frames": episode.frames.shape, "steps": steps.shape})
     with replacing(path) as unfinished, unfinished.open("wb") as file:
         file.write(f"{line:<{len(line) // 64 * 64 + 63}}\n".encode() + steps.tobytes())  # padded to align the arrays

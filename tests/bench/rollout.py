@@ -10,6 +10,7 @@ import torch
 
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import WorldModel
+from nanovwm.world.tuning import twin
 from recorded import write_case
 
 FRAMES = 15
@@ -54,6 +55,23 @@ def generation(model, samples, targets):
     row(what, times["ours"], "one `generate` call", times["once"], targets[1])
 
 
+def plans(model):
+    """Ours includes the rewards. The peer only generates the codes, and would need another pass for them."""
+    dynamics = twin(model.dynamics)
+    dynamics.reward_linear = torch.nn.Linear(dynamics.llm.config.hidden_size, 1)
+    model = WorldModel(model.tokenizer, dynamics, model.metadata)
+    context, actions = inputs(model)[0], torch.randn(1, 64, 5, model.action_size)
+    llama, ids = transformers_llama(model.dynamics.llm).eval(), model.tokenize(context).expand(64, -1)
+
+    def ours():
+        branches = model.start(context).fork(64, frames=5)
+        assert sum(branches.step(action, decode=False).rewards for action in actions.unbind(2)).shape == (1, 64)
+
+    model.rollout(context, actions[:, :, :1], decode=False)  # packs the weights
+    times = race(ours=ours, each=lambda: generate_each_frame(llama, model.dynamics, ids, actions[0]))
+    row("Scoring 64 plans of 5 steps", times["ours"], "`generate` once a frame", times["each"], 12)
+
+
 def memory_floor(model):
     """One sample can't be faster than reading the layers' weights from memory once a token."""
     weights = torch.cat([p.flatten() for p in model.dynamics.llm.model.layers.parameters()])
@@ -92,6 +110,7 @@ def main():
         header()
         generation(model, 1, (2.5, 1.7))
         generation(model, 16, (15, 3.5))
+        plans(model)
         decoding(model)
         memory_floor(model)
         peak = peak_gigabytes(rollout_with_pixels, folder)

@@ -4,6 +4,7 @@ import multiprocessing
 import platform
 import re
 import statistics
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -43,10 +44,24 @@ def measured(function, *arguments):
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
-def peak_gigabytes(function, *arguments):
+def measured_private(function, *arguments):
+    """The kernel keeps no peak of this, so a thread watches it. A mapped file's pages are the kernel's, not ours."""
+    seen = []
+
+    def watch():
+        while True:
+            seen.append(int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+            time.sleep(0.002)
+
+    threading.Thread(target=watch, daemon=True).start()
+    function(*arguments)
+    return max(seen) * 1024 / 1e9
+
+
+def peak_gigabytes(function, *arguments, private=False):
     """The peak resident memory of a new process that calls `function`. Linux only."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measured, function, *arguments).result()
+        return pool.submit(measured_private if private else measured, function, *arguments).result()
 
 
 def transformers_llama(llama, **options):

@@ -41,7 +41,7 @@ def transformers_steppers(trainer):
     """The same tokens, dropout and optimizer with transformers' model: given the tokens, and tokenizing first."""
     llama = transformers_llama(trainer.task.model.llm, attention_dropout=trainer.task.config.model.dropout).train()
     optimizer = torch.optim.AdamW(llama.parameters(), 1e-6, fused=True)
-    ids = trainer.task.examples.load(list(range(CLIPS)))[0].clips
+    ids = trainer.task.examples.load(list(range(CLIPS)), [None] * CLIPS)[0].clips
     labels = ids.masked_fill(torch.arange(ids.shape[1]) <= trainer.task.layout.length(0), -100)
 
     def step():
@@ -53,7 +53,7 @@ def transformers_steppers(trainer):
     def tokenize_and_step():
         task = trainer.task
         with torch.no_grad():
-            clips = task.examples.clips.pixels(range(CLIPS)).contiguous()
+            clips = task.mixture.datasets[0].train.pixels(range(CLIPS)).contiguous()
             task.tokenizer.encode_future(clips[:, 1:], task.tokenizer.encode_context(clips[:, :1])[1])
         step()
 

@@ -16,14 +16,14 @@ COUNTER = re.compile(r"|#|t|(frame|step|time_?step|row)?_?(index|idx|id|no|numbe
 OTHER = re.compile(r"(file|image)_?(name|path)?|episode.*|done|terminal|terminated|truncated|discount|is_.*|success")
 
 
-def read_action_table(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    """Actions and rewards. Under a header, the actions are the columns named so, or else all with no other use."""
+def read_action_table(path: Path) -> tuple[np.ndarray, np.ndarray | None, str]:
+    """Actions, rewards, and the actions' names. They are the columns named so, or else all with no other use."""
     if path.suffix.lower() == ".npy":
         with path.open("rb") as file:
-            return read_array(file, path.name, path.stat().st_size), None
+            return read_array(file, path.name, path.stat().st_size), None, ""
     rows = read_rows(path)
     names = [f"action_{i}" for i in range(len(rows[0].cells))]
-    if has_header(rows):
+    if named := has_header(rows):
         names = [re.sub(r"\s+", "_", cell.lower().removeprefix("# ")) for cell in rows.pop(0).cells]
 
     def columns(wanted: list[int]) -> np.ndarray:
@@ -42,7 +42,8 @@ def read_action_table(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     ]
     if not (actions := [i for i in unclaimed if ACTION.fullmatch(names[i])] or unclaimed):
         raise InputError(f"{path} has no column of actions, only {', '.join(names):.200}")
-    return columns(actions), None if reward is None else columns([names.index(reward)])
+    rewards = None if reward is None else columns([names.index(reward)])
+    return columns(actions), rewards, " ".join(names[i] for i in actions)[:1000] * named
 
 
 def has_header(rows: list[Row]) -> bool:

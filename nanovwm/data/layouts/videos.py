@@ -70,16 +70,18 @@ def open_media(cameras: dict[str, list[Path]], tables: Sequence[Path], camera: s
         raise InputError(f"has two action tables, {tables[0].name} and {tables[1].name}. Keep one.")
     camera = choose_camera(list(cameras), camera) if len(cameras) > 1 else None
     files = next(iter(cameras.values())) if camera is None else cameras[camera]
-    actions, rewards = action_table.read_action_table(tables[0]) if tables else (None, None)
+    actions, rewards, names = action_table.read_action_table(tables[0]) if tables else (None, None, "")
     if len(files) > 1:
         gaps = np.diff([float(numbered(file)[1]) for file in files])
         if np.median(gaps) <= 1 and len(odd := np.flatnonzero(gaps != 1)):  # time stamps may be uneven; counts not
             raise InputError(f"a frame is missing or doubled between {files[odd[0]].name} and {files[odd[0] + 1].name}")
-        return Stored((read_picture(file)[None] for file in files), actions, rewards, camera)
+        return Stored((read_picture(file)[None] for file in files), actions, rewards, camera, action_names=names)
     with files[0].open("rb") as file:
         is_gif = file.read(4) == b"GIF8"
     rows = len(actions) if actions is not None and actions.ndim else None
-    return Stored(decode_gif(files[0], rows) if is_gif else decode_video(files[0]), actions, rewards, camera)
+    return Stored(
+        decode_gif(files[0], rows) if is_gif else decode_video(files[0]), actions, rewards, camera, action_names=names
+    )
 
 
 def numbered(file: Path) -> tuple[str, int]:

@@ -1,0 +1,46 @@
+"""Run `sample.py --play`, and open pages in headless Chromium."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from selenium import webdriver
+
+from tiny_runs import ROOT
+
+
+@contextmanager
+def playing(*flags):
+    """Yields the port of a running `sample.py --play`."""
+    command = [sys.executable, ROOT / "sample.py", "--play", *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield int(re.search(r"http://127\.0\.0\.1:(\d+)/", process.stdout.readline())[1])
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def chromium():
+    binary, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
+    if not (binary and driver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = binary
+    flags = "--headless --disable-gpu --disable-quic --disable-background-networking --disable-component-update"
+    for flag in [*flags.split(), "--window-size=1000,800"] + ["--no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        yield browser
+
+
+def status(browser):
+    return browser.find_element("id", "status").text
+
+
+def steps(browser):
+    return int(found[1]) if (found := re.match(r"Step (\d+)", status(browser))) else -1
