@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .data.find import read_episode
+    from .pipelines.images import ImageModel
     from .world.env import WorldEnv as WorldEnv
     from .world.env import WorldVectorEnv as WorldVectorEnv
     from .world.model import WorldModel
     from .world.planner import plan
 
-__all__ = ["WorldModel", "plan", "read_episode"]
+__all__ = ["ImageModel", "WorldModel", "plan", "read_episode"]
 _HOMES = {"WorldModel": ".world.model", "plan": ".world.planner", "read_episode": ".data.find"}
+_HOMES |= {"ImageModel": ".pipelines.images"}
 _HOMES |= {"WorldEnv": ".world.env", "WorldVectorEnv": ".world.env"}  # not in __all__, as they need gymnasium
 
 

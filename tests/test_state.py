@@ -11,16 +11,17 @@ from nanovwm import WorldModel
 from nanovwm.messages import InputError
 
 
-@pytest.fixture(params=["rewards", "no rewards", "two context frames", "plain"])
+@pytest.fixture(params=["rewards", "no rewards", "two context frames", "plain", "masked", "masked, no rewards"])
 def model(request, tiny, case_folder):
     """With a horizon of 3. Without a reward head, a frame's last code is held back, which is another path."""
     if request.param == "two context frames":
         tiny = WorldModel.from_pretrained(case_folder("ivideogpt-tiny-action-free"))
         assert tiny.context_frames == 2
     dynamics = copy.deepcopy(tiny.dynamics)
-    if request.param == "no rewards":
+    if "no rewards" in request.param:
         dynamics.reward_linear = None
-    return WorldModel(tiny.tokenizer, dynamics, replace(tiny.metadata, horizon=3), tuned=request.param != "plain")
+    metadata = replace(tiny.metadata, horizon=3, decoding="maskgit" if "masked" in request.param else "autoregressive")
+    return WorldModel(tiny.tokenizer, dynamics, metadata, tuned=request.param != "plain")
 
 
 def contexts(model, count):
@@ -89,9 +90,10 @@ def test_observing_is_reading_the_real_clip(model):
     clip = torch.rand(2, C + 3, 3, model.resolution, model.resolution)
     given = plan if model.action_size else None
     ids, layout, state = model.tokenize(clip), model.dynamics.layout, model.start(clip[:, :C], 2, temperature=0)
-    read = model.dynamics(ids, None if given is None else given[:, :3])
+    masked = torch.ones(2, 3, layout.frame_tokens, dtype=bool) if model.metadata.decoding == "maskgit" else None
+    read = model.dynamics(ids, None if given is None else given[:, :3], masked)
     for t in range(3):
-        if t == 2:  # the first code drawn after two real frames is the likeliest of a whole pass over them
+        if t == 2 and masked is None:  # the first code after two real frames is the likeliest in a pass over them
             logits = read.logits[:, 2 * (layout.frame_tokens + 1), layout.dynamics_ids]
             assert torch.equal(step(state.fork(1), plan[:, 2]).codes[:, 1, 0], logits.argmax(1))
         seen = state.observe(clip[:, C + t], None if given is None else given[:, t])

@@ -179,9 +179,11 @@ def test_the_lpips_loss_is_weighted_in_and_needs_its_weights(base, lpips_folder,
     assert logged("run", "grad_norm")[0] > 1.1 * logged(base / "tokenizer", "grad_norm")[0]
 
 
-@pytest.mark.parametrize("recipe", [name for name in bundled() if not name.endswith("-tokenizer")])
+@pytest.mark.parametrize(
+    "recipe", [name for name in bundled() if not name.endswith(("-tokenizer", "shapes", "amused"))]
+)
 def test_every_recipe_trains_at_a_small_size(recipe, case_folder, episode_file, monkeypatch):
-    monkeypatch.setattr(tokenizer, "REVIVAL_CLIPS", 2)
+    monkeypatch.setattr(tokenizer, "REVIVAL_EXAMPLES", 2)
     path = episode_file(image=None, aux1_image=np.random.default_rng(0).integers(0, 256, (12, 32, 32, 3), np.uint8))
     common = [*ONE_STEP, f"data.path={path}", "data.clip_frames=4", "train.workers=0"]
     first = recipe.removesuffix("-medium").removesuffix("-lora") + "-tokenizer"

@@ -9,7 +9,6 @@ from ..data.config import PUSHING
 from ..data.datasets import usable
 from ..data.find import find_episodes
 from ..data.sources import Source, load_sources, pushing_sources
-from ..devices import checked_device
 from ..formats import ivideogpt
 from ..formats.pictures import with_error, write_pictures
 from ..formats.weights import replacing, write_json
@@ -19,7 +18,7 @@ from ..metrics.lpips import load_lpips
 from ..metrics.report import Networks, Protocol, evaluate
 from ..world.model import WorldModel
 from . import plan
-from .inputs import check_actions, frames_to_predict, reading_for, wants_goal
+from .inputs import check_actions, frames_to_predict, load_model, reading_for, wants_goal
 
 PAPER_SAMPLES = 100
 
@@ -29,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--data is missing. Give episodes, or 'pushing' for the built-in world.")
     with ranks.joined(args.device):
         folder = ivideogpt.find(args.model)
-        model = WorldModel.from_pretrained(folder, checked_device(args.device), dataset=args.dataset)
+        model = load_model(folder, args)
         args.out.mkdir(parents=True, exist_ok=True)  # fail before the work, not after it
         if args.plan:
             return ranks.on_first(lambda: plan.run(model, args))
@@ -43,6 +42,9 @@ def run(args: argparse.Namespace) -> None:
             return
     settings = {"model": args.model, "dataset": args.dataset, "data": args.data, "start_before": args.start_before}
     report["protocol"] |= settings | reading_for(model, args)._asdict() | {"dtype": str(model.dtype)}
+    if (metadata := model.metadata).decoding == "maskgit":
+        report["protocol"] |= {"passes": metadata.passes, "confidence_noise": metadata.confidence_noise}
+        notes.append("The loss is of masked codes, so it can't be set beside an autoregressive model's.")
     report |= {"sha256": {"model": ivideogpt.file_hashes(folder), **hashes}, "notes": notes}
     write_json(args.out / "metrics.json", report)
     print(page.as_text(report))

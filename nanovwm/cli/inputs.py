@@ -2,13 +2,21 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..data.clips import Clips
 from ..data.datasets import reading_of
 from ..data.episodes import Reading
 from ..data.sources import Source
+from ..devices import checked_device
 from ..messages import InputError
 from ..world.model import WorldModel
+
+
+def load_model(source: str | Path, args: argparse.Namespace) -> WorldModel:
+    args.top_k = 100 if args.top_k is None else args.top_k
+    options = {"dataset": args.dataset, "passes": args.steps, "confidence_noise": args.confidence_noise}
+    return WorldModel.from_pretrained(source, checked_device(args.device), **options)
 
 
 def reading_for(model: WorldModel, args: argparse.Namespace) -> Reading:

@@ -13,12 +13,11 @@ from ..data.config import PUSHING
 from ..data.episodes import Stored, standardise
 from ..data.find import blaming, find_episode
 from ..data.sources import Source, in_memory, pushing_sources
-from ..devices import checked_device
 from ..formats.pictures import SUFFIXES, read_picture, to_bytes, write_pictures
 from ..messages import InputError, import_extra, note
 from ..world.model import WorldModel
 from ..world.play import Game, make_server
-from .inputs import check_actions, frames_to_predict, reading_for, wants_goal
+from .inputs import check_actions, frames_to_predict, load_model, reading_for, wants_goal
 
 PUSHING_CLIPS = 4
 
@@ -59,12 +58,13 @@ def play(model: WorldModel, args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    out, suffix = args.out, args.out.suffix.lower()
+    args.out = out = args.out or Path("rollout.gif")
+    suffix = out.suffix.lower()
     if suffix not in (*SUFFIXES, ".npz") or out.is_dir():
         raise InputError(f"--out {out} must be a file that ends in {', '.join(SUFFIXES)} or .npz")
     if suffix == ".mp4":
         import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"writing {out}")
-    model = WorldModel.from_pretrained(args.model, checked_device(args.device), dataset=args.dataset)
+    model = load_model(args.model, args)
     if args.play:
         return play(model, args)
     path, stride, goal = args.input or PUSHING, model.dataset.stride, wants_goal(model, args.goal is not None)

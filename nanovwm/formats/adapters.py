@@ -58,6 +58,10 @@ def fits(weight: Tensor, A: Tensor, B: Tensor, embedding: bool) -> bool:
     )
 
 
+def is_adapter(folder: Path | None) -> bool:
+    return folder is not None and (folder / CONFIG).exists()
+
+
 def read_adapter(folder: Path) -> Adapter:
     table = read_json(path := folder / CONFIG)
     refused = [key for key in UNSUPPORTED if table.get(key)]

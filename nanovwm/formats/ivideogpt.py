@@ -7,13 +7,9 @@ A LoRA adapter's folder opens too: its weights are its base's, with the adapter 
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
-
-import torch
 
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
@@ -21,7 +17,17 @@ from ..models.dynamics import Dynamics, TokenLayout
 from ..models.llama import LlamaConfig
 from . import adapters
 from .schema import build, require
-from .weights import assign, find_folder, read_json, read_tensors, sha256, stored_tensors, write_json, write_tensors
+from .weights import (
+    assign,
+    building,
+    find_folder,
+    read_json,
+    read_tensors,
+    sha256,
+    stored_tensors,
+    write_json,
+    write_tensors,
+)
 
 FORMAT_VERSION = 1
 PUBLISHED_CLIP_FRAMES = 16
@@ -73,16 +79,22 @@ class Metadata:
     format_version: int = FORMAT_VERSION
     horizon: int | None = None  # the future frames of a training clip
     goal_conditioned: bool = False  # the first context frame is the goal
+    decoding: Literal["autoregressive", "maskgit"] = "autoregressive"
+    passes: int = 4  # a frame, with maskgit
+    confidence_noise: float = 1.0
     reward_transform: Literal["none", "symlog"] = "none"
     datasets: dict[str, DatasetInfo] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        require(self, 1, "horizon", maximum=MAX_HORIZON)
+        require(self, 1, "horizon", "passes", maximum=MAX_HORIZON)
+        require(self, 0, "confidence_noise")
 
 
 def find(source: str | Path) -> Path:
     folder = find_folder(source, ["nanovwm.json", "*/config.json", TOKENIZER, TRANSFORMER, "adapter_*"])
-    if not (folder / "tokenizer").is_dir() and not (folder / adapters.CONFIG).exists():
+    if (folder / "vqvae").is_dir() or (folder / "pytorch_lora_weights.safetensors").exists():
+        raise InputError(f"{source} is a text-to-image model, and no world model. Sample it with --prompt.")
+    if not (folder / "tokenizer").is_dir() and not adapters.is_adapter(folder):
         raise InputError(f"{folder} has no tokenizer/ folder. Give a world model's folder, or a finished run's.")
     return folder
 
@@ -94,7 +106,7 @@ def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
         base = find(re.sub(r"[/\\]transformer[/\\]?$", "", adapter.base))
     except InputError as error:
         raise InputError(f"{folder / adapters.CONFIG} needs its base_model_name_or_path: {error}") from error
-    if (base / adapters.CONFIG).exists():
+    if adapters.is_adapter(base):
         raise InputError(f"{folder}: its base {base} is an adapter too. Use the run's model/, where they are merged.")
     return adapter, base, any(name.startswith(("model.", "lm_head.", "llm.")) for name in adapter.tensors)
 
@@ -104,26 +116,12 @@ def file_hashes(folder: Path) -> dict[str, str]:
     own = {
         name: sha256(folder / name) for name in (TOKENIZER, TRANSFORMER, adapters.WEIGHTS) if (folder / name).exists()
     }
-    return (file_hashes(over_base(folder)[1]) if (folder / adapters.CONFIG).exists() else {}) | own
-
-
-@contextmanager
-def building(config: Path) -> Iterator[None]:
-    """Build modules with no memory behind them, and blame `config` for what goes wrong."""
-    try:
-        with torch.device("meta"):
-            yield
-    except InputError:
-        raise
-    except KeyError as error:
-        raise InputError(f"{config} lacks the key {error}") from error
-    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"{config}: {error}") from error
+    return (file_hashes(over_base(folder)[1]) if adapters.is_adapter(folder) else {}) | own
 
 
 def load_tokenizer(folder: Path, dropout: float = 0.0, context_frames: int | None = None) -> CompressiveVQ:
     """With fewer `context_frames` than it was trained for, the tokenizer keeps the positions of the last ones."""
-    if (folder / adapters.CONFIG).exists() and not (folder / TOKENIZER).exists():
+    if adapters.is_adapter(folder) and not (folder / TOKENIZER).exists():
         adapter, base, for_transformer = over_base(folder)
         tensors, file = read_tensors(base / TOKENIZER), base / TOKENIZER
         if not for_transformer:
@@ -145,7 +143,7 @@ def load_tokenizer(folder: Path, dropout: float = 0.0, context_frames: int | Non
 
 
 def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
-    adapter, base, for_transformer = over_base(folder) if (folder / adapters.CONFIG).exists() else (None, folder, True)
+    adapter, base, for_transformer = over_base(folder) if adapters.is_adapter(folder) else (None, folder, True)
     if not for_transformer or not (base / "transformer").is_dir():
         raise InputError(f"{folder} holds a tokenizer but no transformer/. Train one with model.tokenizer={folder}")
     tensors, file = read_tensors(base / TRANSFORMER), base / TRANSFORMER
@@ -168,7 +166,7 @@ def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
 
 def load_metadata(folder: Path) -> Metadata:
     if not (path := folder / "nanovwm.json").exists():
-        return load_metadata(over_base(folder)[1]) if (folder / adapters.CONFIG).exists() else Metadata()
+        return load_metadata(over_base(folder)[1]) if adapters.is_adapter(folder) else Metadata()
     content = read_json(path)
     if (version := content.get("format_version")) != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade nanovwm.")

@@ -3,6 +3,7 @@
 Shapes: B clips, T frames, A action size.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from ..messages import InputError, brief, import_extra
 
+PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 SUFFIXES = (".gif", ".mp4", ".png")
 FPS = 6
 PANEL, SHEET_PANEL = 128, 96  # frames are enlarged by a whole factor to at least this many pixels
@@ -41,6 +43,24 @@ def read_picture(file: Path | IO[bytes]) -> np.ndarray:
 def to_bytes(frames: Tensor) -> np.ndarray:
     """[..., 3, H, W] in 0..1 to uint8 [..., H, W, 3]."""
     return (frames.detach().clamp(0, 1) * 255).round().byte().movedim(-3, -1).cpu().numpy()
+
+
+def save_picture(path: Path, image: Image.Image) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, quality=95)
+
+
+def write_sheet(path: Path, pictures: Tensor, captions: Sequence[str] = (), across: int = 4) -> None:
+    """`pictures` [B, 3, H, W] in rows, each under as much of its caption as fits."""
+    (B, _, H, W), font = pictures.shape, ImageFont.load_default(12)
+    width, height = (side * -(-PANEL // H) for side in (W, H))
+    page = Image.new("RGB", (GAP + min(B, across) * (width + GAP), -(-B // across) * (height + CAPTION + GAP)), PAPER)
+    for number, pixels in enumerate(to_bytes(pictures)):
+        panel = Image.new("RGB", (width, CAPTION + height), PAPER)
+        ImageDraw.Draw(panel).text((0, 2), " ".join(captions[number][:200].split()) if captions else "", INK, font)
+        panel.paste(Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST), (0, CAPTION))
+        page.paste(panel, (GAP + number % across * (width + GAP), number // across * (height + CAPTION + GAP)))
+    save_picture(path, page)
 
 
 def with_error(clips: dict[str, Tensor]) -> dict[str, Tensor]:

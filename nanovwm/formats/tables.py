@@ -3,13 +3,16 @@
 import codecs
 import csv
 import io
+import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..messages import InputError
+from ..messages import InputError, brief, import_extra
 
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 MAX_BYTES = 256 << 20
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
 
@@ -74,3 +77,32 @@ def read_numbers(rows: list[Row], path: Path) -> list[list[float]]:
         line, cell = commas[0]
         raise InputError(f"{path}, line {line}: the comma in {cell} may part thousands or decimals. Use a point.")
     return [[float(plain(cell).replace(",", ".") or "nan") for cell in row] for _, row in rows]
+
+
+def read_columns(path: Path) -> dict[str, Sequence[Any]]:
+    """A table with a header, as CSV, JSON lines or parquet. The cells of parquet stay packed until `plain_value`."""
+    try:
+        if path.suffix.lower() == ".parquet":
+            table = import_extra("pyarrow.parquet", "pyarrow", f"reading {path}").read_table(path, memory_map=True)
+            return dict(zip(table.column_names, table.columns, strict=True))
+        if path.suffix.lower() == ".jsonl":
+            records = [json.loads(line) for line in decoded(path.read_bytes()).split("\n") if line.strip()]
+            return {key: [record.get(key) for record in records] for key in {k: 0 for r in records for k in r}}
+    except (ValueError, TypeError, AttributeError, OSError, RecursionError) as error:
+        raise (
+            error if isinstance(error, InputError) else InputError(f"{path} is not a readable table: {brief(error)}")
+        ) from None
+    header, *rows = read_rows(path)
+    return {name: [row.cells[i] for row in rows] for i, name in enumerate(header.cells)}
+
+
+def column(columns: dict[str, Sequence[Any]], name: str, path: Path) -> Sequence[Any]:
+    """In any letter case."""
+    found = [name] if name in columns else [key for key in columns if key.lower() == name.lower()]
+    if len(found) != 1:
+        raise InputError(f"{path} has no column {name!r}. Its columns are: {', '.join(columns):.300}")
+    return columns[found[0]]
+
+
+def plain_value(cell: Any) -> Any:
+    return cell.as_py() if hasattr(cell, "as_py") else cell

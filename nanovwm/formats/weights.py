@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import pickle
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -68,8 +69,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"{path} is missing. Copy or download the model again.")
     try:
-        return load_file(path)
-    except (SafetensorError, OSError) as error:
+        return dict(torch.load(path, "cpu", weights_only=True)) if path.suffix == ".bin" else load_file(path)
+    except (SafetensorError, OSError, pickle.UnpicklingError, RuntimeError, EOFError, TypeError) as error:
         with path.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
                 raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
@@ -108,6 +109,20 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def building(config: Path) -> Iterator[None]:
+    """Build modules with no memory behind them, and blame `config` for what goes wrong."""
+    try:
+        with torch.device("meta"):
+            yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"{config} lacks the key {error}") from error
+    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise InputError(f"{config}: {error}") from error
 
 
 def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:

@@ -23,7 +23,7 @@ from torch import Tensor
 from .. import ranks
 from ..data.clips import Clips
 from ..messages import progress
-from ..models.dynamics import cross_entropy
+from ..models.maskgit import cosine_mask
 from ..world.model import WorldModel
 from . import fvd
 from .frames import MAX_PSNR, rounded, score
@@ -128,8 +128,11 @@ class Scorer:
         model, plan, layout = self.model, self.plans["model"], self.model.dynamics.layout
         frames = min(model.horizon, self.clips.frames - model.context_frames)
         ids, actions = ids[:, : layout.length(frames)], None if plan is None else plan[row, :frames]
-        logits = model.dynamics(ids, model._action_inputs(actions, 1, frames)).logits
-        return cross_entropy(logits, ids[:, layout.length(0) + 1 :]).mean()
+        masked = None
+        if model.metadata.decoding == "maskgit":
+            masked = cosine_mask(layout.split(ids)[1][0], 0, torch.Generator().manual_seed(row))[None]
+        out = model.dynamics(ids, model._action_inputs(actions, 1, frames), masked)
+        return model.dynamics.losses(out, ids, None, None)["token_loss"]
 
     def batch(self, rows: list[int]) -> dict[tuple[str, str], np.ndarray]:
         """By guess and score, the values [B, T] or [B]."""

@@ -126,9 +126,10 @@ class Reconstruction(NamedTuple):
 
 
 class CompressiveVQ(VQModel):
+    config: CompressiveVQConfig
+
     def __init__(self, config: CompressiveVQConfig, dropout: float = 0.0) -> None:
         super().__init__(config)
-        self.config = config
         patch = config.latent_channels * config.patch_size**2
         self.cond_encoder = CondEncoder(config, dropout)
         self.quant_linear = nn.Linear(patch, config.code_size)

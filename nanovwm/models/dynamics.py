@@ -8,6 +8,8 @@ With V context codes and D dynamics codes, a clip is one sequence:
 
 The action that leads to a frame is added to the embedding of the separator that opens it.
 
+Trained with masks, the same model fills in a whole frame in a few passes: see `read_masked` and masked_sampler.py.
+
 Shapes: B rows, L tokens, C context frames, F future frames, M and N as above, A action size, W width.
 """
 
@@ -45,6 +47,11 @@ class TokenLayout:
         return self.vocab_size - 1
 
     @property
+    def mask(self) -> int:
+        """The context separator never stands in a frame, so it serves there, and no checkpoint needs a new row."""
+        return self.vocab_size - 2
+
+    @property
     def dynamics_ids(self) -> slice:
         return slice(self.context_codes, self.context_codes + self.dynamics_codes)
 
@@ -73,6 +80,11 @@ class Prediction(NamedTuple):
     logits: Tensor  # [B, F·(1 + N) - 1, vocabulary] for each token after the first frame separator
     rewards: Tensor | None  # [B, F]
     actions: Tensor | None  # [B, F, 1 + N, A]
+    scored: Tensor | None  # which of the logits count, if not all
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Of a value for each of the logits. Every clip weighs the same."""
+        return values.mean() if self.scored is None else ((values * self.scored).sum(1) / self.scored.sum(1)).mean()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -111,23 +123,42 @@ class Dynamics(nn.Module):
             config, layout, action_size, "reward_linear.weight" in weights, "action_recon_linear.weight" in weights
         )
 
-    def forward(self, ids: Tensor, actions: Tensor | None = None) -> Prediction:
-        """Read whole clips: `ids` [B, L] and `actions` [B, F, A]."""
+    def forward(self, ids: Tensor, actions: Tensor | None = None, masked: Tensor | None = None) -> Prediction:
+        """Read whole clips: `ids` [B, L] and `actions` [B, F, A]. `masked` [B, F, N] are codes to hide and predict."""
         x, start = self.llm.model.embed_tokens(ids), self.layout.length(0)
-        if self.action_linear is not None:
-            separators = torch.arange(start, ids.shape[1], 1 + self.layout.frame_tokens, device=ids.device)
-            x = x.index_add(1, separators, self.action_linear(actions).to(x.dtype))
-        hidden = self.llm.model(x)
-        frames = self.layout.by_frame(hidden)  # [B, F, 1 + N, W]
+        pushes = None if self.action_linear is None else self.action_linear(actions).to(x.dtype)
+        if pushes is not None:
+            x = x.index_add(
+                1, torch.arange(start, ids.shape[1], 1 + self.layout.frame_tokens, device=ids.device), pushes
+            )
+        hidden = self.llm.model(x) if masked is None else self.read_masked(x, pushes, masked)
+        frames = self.layout.by_frame(hidden[:, : ids.shape[1]])  # [B, F, 1 + N, W]
         return Prediction(
-            self.llm.lm_head(hidden[:, start:-1]),
+            self.llm.lm_head(hidden[:, start - ids.shape[1] : -1]),
             None if self.reward_linear is None else self.reward_linear(frames[:, :, -1])[..., 0],
             None if self.action_recon_linear is None else self.action_recon_linear(frames),
+            None if masked is None else F.pad(masked, (1, 0)).flatten(1)[:, 1:],
         )
+
+    def read_masked(self, x: Tensor, pushes: Tensor | None, masked: Tensor) -> Tensor:
+        """The hidden states of `x` [B, L, W], and then those of a masked copy of its future, at the same positions.
+
+        A frame sees all of itself and the clean frames before it, just as when it is drawn. A mask carries the action.
+        Each code is still predicted from the position before it, which is what an autoregressive checkpoint knows.
+        """
+        layout, L, start = self.layout, x.shape[1], self.layout.length(0)
+        blank = self.llm.model.embed_tokens(torch.tensor(layout.mask, device=x.device))
+        blank = blank if pushes is None else blank + pushes[:, :, None]
+        copy = torch.where(F.pad(masked, (1, 0))[..., None], blank, layout.by_frame(x)).flatten(1, 2)
+        positions = torch.cat([torch.arange(L, device=x.device), torch.arange(start, L, device=x.device)])
+        groups = positions.where(positions < start, start + (positions - start) // (1 + layout.frame_tokens))
+        clean = torch.arange(len(positions), device=x.device) < L
+        visible = (groups < groups[:, None]) & clean | (groups == groups[:, None]) & (clean == clean[:, None])
+        return self.llm.model(torch.cat([x, copy], 1), positions, visible=visible)
 
     def losses(self, out: Prediction, ids: Tensor, actions: Tensor | None, rewards: Tensor | None) -> dict[str, Tensor]:
         """The unweighted training losses of `out = self(ids, actions)`; `rewards` is [B, F], NaN if unknown."""
-        losses = {"token_loss": cross_entropy(out.logits, ids[:, self.layout.length(0) + 1 :]).mean()}
+        losses = {"token_loss": out.mean(cross_entropy(out.logits, ids[:, self.layout.length(0) + 1 :]))}
         if out.rewards is not None and rewards is not None:
             losses["reward_loss"] = (out.rewards.float() - rewards).where(~rewards.isnan(), 0).square().mean()
         if out.actions is not None and actions is not None:
@@ -141,7 +172,7 @@ class Sampler(nn.Module):
     class Past(NamedTuple):
         cache: KVCache
         length: int  # the tokens in the cache
-        unread: Tensor  # [B, 0 or 1, W] a last code that was drawn but has not been through the model
+        unread: Tensor  # [B, T, W] what was drawn last, if it has not been through the model yet
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__()
@@ -152,6 +183,7 @@ class Sampler(nn.Module):
         self.head: nn.Module = nn.Linear(rows.shape[1], len(rows), bias=False, device="meta")
         self.head.weight = nn.Parameter(rows, requires_grad=False)
         self.static_shapes = False  # attend to the whole cache, as a compiled `next_code` must
+        self.draws_a_frame = self.layout.frame_tokens
 
     def start(self, context: Tensor, samples: int, frames: int) -> Past:
         """Read the codes `context` [B, C, M] once, for B·`samples` rows with room for `frames` frames."""
@@ -165,16 +197,15 @@ class Sampler(nn.Module):
 
     def fork(self, past: Past, branches: int, frames: int) -> Past:
         """`branches` adjacent rows for each row, with room until `frames` frames after the context."""
-        cache = past.cache.fork(branches, past.length, self.layout.length(frames))
-        return self.Past(cache, past.length, past.unread.repeat_interleave(branches, 0))
+        cache, length, nothing = self.caught_up(past)
+        return self.Past(
+            cache.fork(branches, length, self.layout.length(frames)), length, nothing.repeat(branches, 1, 1)
+        )
 
     def restart(self, past: Past, rows: Tensor, context: Tensor, frames: int) -> Past:
         """Begin `rows` [R] again from the codes `context` [R, C, M]. The others go on, and `past` stays as it was."""
-        held_back, fresh = past.unread.shape[1], self.start(context, 1, 0)  # the new rows hold their last code back too
-        other = fresh.cache.upto(fresh.length - held_back)
-        cache, length = past.cache.splice(past.length, rows, other, self.layout.length(frames))
-        last = self.transformer.embed_tokens(context[:, -1, context.shape[2] - held_back :])
-        return self.Past(cache, length, past.unread.index_copy(0, rows, last))
+        (cache, length, nothing), fresh = self.caught_up(past), self.start(context, 1, 0)
+        return self.Past(*cache.splice(length, rows, fresh.cache, self.layout.length(frames)), nothing)
 
     def next_code(
         self, x: Tensor, positions: Tensor, cache: KVCache, uniform: Tensor, temperature: float, top_k: int | None
@@ -186,7 +217,7 @@ class Sampler(nn.Module):
     def next_frame(
         self, past: Past, action: Tensor | None, uniform: Tensor, temperature: float, top_k: int | None
     ) -> tuple[Tensor, Tensor | None, Past]:
-        """Codes [B, N] and rewards [B] of the frame that `action` [B, A] leads to. `uniform` [N, B] is the noise."""
+        """Codes [B, N] and rewards [B] of the frame that `action` [B, A] leads to. `uniform` [draws, B] is noise."""
         cache, length, x, codes = past.cache, past.length, self.opening(past, action), []
         for noise in uniform:
             positions = torch.arange(length, length := length + x.shape[1], device=x.device)
@@ -213,9 +244,16 @@ class Sampler(nn.Module):
         if self.reward_linear is None:
             return None, past
         hidden, past = self.read(past, past.unread)
-        return self.reward_linear(hidden)[:, 0, 0], past
+        return self.reward_linear(hidden[:, -1])[:, 0], past
+
+    def caught_up(self, past: Past) -> Past:
+        return self.read(past, past.unread)[1] if past.unread.shape[1] else past
 
     def read(self, past: Past, x: Tensor) -> tuple[Tensor, Past]:
-        end = past.length + x.shape[1]
-        hidden = self.transformer(x, torch.arange(past.length, end, device=x.device), past.cache.upto(end))
+        positions = torch.arange(past.length, end := past.length + x.shape[1], device=x.device)
+        hidden = self.transformer(x, positions, past.cache.upto(end), self.visible(x.shape[1], x.device))
         return hidden, self.Past(past.cache, end, x[:, :0])
+
+    def visible(self, tokens: int, device: torch.device) -> Tensor | None:
+        """Which of so many new tokens each one sees. None is causal."""
+        return None

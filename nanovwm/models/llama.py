@@ -167,7 +167,7 @@ class Attention(nn.Module):
         q, k = rotate(q, place), rotate(k, place)
         if cache is None:
             dropout, grouped = self.dropout if self.training else 0.0, q.shape[1] != k.shape[1]
-            mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
+            mixed = F.scaled_dot_product_attention(q, k, v, place.mask, dropout, place.mask is None, enable_gqa=grouped)
         else:
             mixed = attend_cached(q, k, v, place, cache)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
@@ -205,14 +205,21 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(Block(config, dropout) for _ in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def forward(self, x: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """Embeddings [B, T, W] at `positions` [T] (0..T-1 by default) to normed hidden states [B, T, W]."""
+    def forward(
+        self, x: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, visible: Tensor | None = None
+    ) -> Tensor:
+        """Embeddings [B, T, W] at `positions` [T] (0..T-1 by default) to normed hidden states [B, T, W].
+
+        `visible` [T, T] says which of these tokens each one sees, if not just those up to it. All see the cache.
+        """
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
-        slots, mask = positions, None
+        slots, mask = positions, visible
         if cache is not None:
             cached = torch.arange(cache.start + cache.layers[0].keys.shape[2], device=x.device)
             slots, hidden = positions - cache.start, cached > positions[:, None]
+            if visible is not None:
+                hidden = hidden.index_copy(1, positions, ~visible)
             if cache.padding is not None:
                 hidden = hidden | (cached < cache.padding[:, None, None, None])
                 positions = positions - cache.padding[:, None, None]

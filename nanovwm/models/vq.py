@@ -225,7 +225,7 @@ class VQModel(nn.Module):
 
     def __init__(self, config: VQConfig) -> None:
         super().__init__()
-        self.encoder = Encoder(config)
+        self.config, self.encoder = config, Encoder(config)
         self.quant_conv = nn.Conv2d(config.latent_channels, config.code_size, 1)
         self.quantize = VectorQuantizer(config.num_vq_embeddings, config.code_size)
         self.post_quant_conv = nn.Conv2d(config.code_size, config.latent_channels, 1)
@@ -238,3 +238,7 @@ class VQModel(nn.Module):
     def decode(self, vectors: Tensor, tap: Tap = lambda _, x: x) -> Tensor:
         """[B, h, w, d], such as `quantize.embedding(codes)`, to [B, 3, H, W]."""
         return self.decoder(self.post_quant_conv(vectors.permute(0, 3, 1, 2)), tap)
+
+    def forward(self, pixels: Tensor) -> tuple[Any, ...]:
+        """The reconstruction of `pixels`, and their `Quantized`."""
+        return self.decode((quantized := self.encode(pixels)).vectors), quantized

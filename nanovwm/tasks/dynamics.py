@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ..data.clips import Clips
 from ..data.config import DataConfig
 from ..data.datasets import Mixture
 from ..formats import ivideogpt
-from ..formats.adapters import write_adapter
+from ..formats.adapters import is_adapter, write_adapter
 from ..formats.ivideogpt import DatasetInfo, Metadata
 from ..formats.pictures import with_error, write_pictures
 from ..formats.schema import build, require
@@ -24,6 +24,7 @@ from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.llama import LlamaConfig
 from ..models.lora import LoRAConfig, merge_lora
+from ..models.maskgit import cosine_mask
 from ..training.config import TrainConfig
 from ..training.trainer import moved
 from ..world.codec import Codec
@@ -31,8 +32,9 @@ from ..world.model import WorldModel
 from ..world.tuning import tune_tokenizer
 from ..world.units import normalise, symlog
 from .heads import action_spaces, inherit
+from .pretrained import adapt, base_name, check_architecture
 from .token_cache import TokenCache
-from .video import adapt, base_name, check_architecture, load_mixture, validation_clips, write_preview
+from .video import load_mixture, validation_clips, write_preview
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
 
@@ -44,11 +46,13 @@ class ModelConfig:
     context_frames: int | None = None  # fewer than the tokenizer's shortens its context
     dropout: float = 0.1
     actions: bool = True  # if the data has them
+    decoding: Literal["autoregressive", "maskgit"] | None = None  # the pretrained model's, or else autoregressive
+    passes: int = 4  # a frame, with maskgit
     llama: dict[str, Any] = field(default_factory=dict)  # the keys of LlamaConfig
 
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)
-        require(self, 1, "context_frames")
+        require(self, 1, "context_frames", "passes", maximum=1024)
         if not (self.pretrained or self.tokenizer):
             raise ValueError("pretrained or model.tokenizer must be set, to a run folder, a model folder or a Hub id")
 
@@ -78,6 +82,7 @@ class Batch(NamedTuple):
     clips: Tensor  # token ids [B, L] from the cache, or else pixels [B, C + F, 3, H, W]
     actions: Tensor  # [B, F, A], normalised
     rewards: Tensor  # [B, F], after symlog; NaN for a data set that has none
+    masked: Tensor  # [B, F, N] the codes to hide, for masked decoding; else N is 0
 
 
 @dataclass
@@ -86,6 +91,7 @@ class Examples:
     datasets: dict[str, DatasetInfo]
     context: int
     action_inputs: int
+    masked_codes: int = 0  # N, for masked decoding
     caches: dict[str, TokenCache] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -97,15 +103,20 @@ class Examples:
             dataset, index = self.mixture.draw(index, rng)
             cache = self.caches.get(dataset.name)
             clip = cache.read([index]) if cache else self.mixture.pixels(dataset, index, rng)[None]
-            rows.append((clip, *self.steps(dataset.name, dataset.train, [index])))
+            rows.append((clip, *self.steps(dataset.name, dataset.train, [index], rng)))
         return Batch(*map(torch.cat, zip(*rows, strict=True))), len(indices)  # every clip has as many tokens
 
-    def steps(self, name: str, clips: Clips, indices: list[int]) -> tuple[Tensor, Tensor]:
-        """The actions and rewards of a Batch."""
+    def steps(self, name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> tuple[Tensor, ...]:
+        """All of a Batch but its clips."""
         (actions, rewards), dataset, shape = clips.steps(indices), self.datasets[name], (len(indices), clips.frames - 1)
         actions = actions if actions is not None and dataset.action_size else torch.zeros(*shape, 0)
         rewards = torch.full(shape, torch.nan) if rewards is None else symlog(rewards)
-        return normalise(actions, dataset, self.action_inputs)[:, self.context - 1 :], rewards[:, self.context - 1 :]
+        masked = torch.zeros(len(indices), clips.frames - self.context, self.masked_codes, dtype=torch.bool)
+        if self.masked_codes:
+            generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
+            masked = cosine_mask(masked.flatten(0, 1), 0, generator).view_as(masked)
+        future = slice(self.context - 1, None)
+        return normalise(actions, dataset, self.action_inputs)[:, future], rewards[:, future], masked
 
 
 @torch.no_grad()
@@ -136,21 +147,22 @@ def token_distances(tokenizer: CompressiveVQ, layout: TokenLayout) -> Tensor:
 class Task:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device, model, data = config, device, config.model, config.data
-        folder = ivideogpt.find(model.tokenizer or model.pretrained or "")
+        self.base = ivideogpt.find(model.pretrained) if model.pretrained else None
+        folder = self.base if self.base and not model.tokenizer else ivideogpt.find(model.tokenizer or "")
         self.tokenizer = ivideogpt.load_tokenizer(folder, context_frames=model.context_frames)
         self.layout = layout = TokenLayout.of(self.tokenizer.config)
         if "vocab_size" in model.llama:
             raise InputError("model.llama.vocab_size follows from the tokenizer. Remove the key.")
-        if model.pretrained:
-            base = ivideogpt.load_dynamics(folder := ivideogpt.find(model.pretrained), layout)
+        if self.base:
+            base = ivideogpt.load_dynamics(self.base, layout)
             check_architecture(model.llama, llama := base.llm.config, "model.llama")
         else:
             llama = build(LlamaConfig, model.llama | {"vocab_size": layout.vocab_size}, "model.llama")
         self.mixture = mixture = load_mixture(data, self.tokenizer.config)
 
-        known = ivideogpt.load_metadata(folder).datasets if model.pretrained else {}
+        known = ivideogpt.load_metadata(self.base) if self.base else Metadata()
         datasets, inputs, kept = action_spaces(
-            mixture, model.actions, known, base.action_size if model.pretrained else 0
+            mixture, model.actions, known.datasets, base.action_size if model.pretrained else 0
         )
         reward = config.loss.reward > 0 and any(dataset.rewards for dataset in datasets.values())
         self.model = Dynamics(llama, layout, inputs, reward, inputs > 0 and config.loss.action_recon > 0, model.dropout)
@@ -158,18 +170,26 @@ class Task:
             inherit(self.model, base, kept)
         else:
             embed_codebooks(self.model, self.tokenizer)
-        self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, model.pretrained)  # so the heads train in full
+        # Only the LLaMA is adapted, so the heads train in full.
+        self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, model.pretrained, is_adapter(self.base))
         self.blocks = list(self.model.llm.model.layers)
         self.state: dict[str, Tensor] = {}
 
-        horizon = data.clip_frames - layout.context_frames
+        horizon, decoding = data.clip_frames - layout.context_frames, model.decoding or known.decoding
         self.metadata = Metadata(
-            horizon=horizon, goal_conditioned=data.goal, reward_transform="symlog", datasets=datasets
+            horizon=horizon,
+            goal_conditioned=data.goal,
+            decoding=decoding,
+            passes=model.passes,
+            reward_transform="symlog",
+            datasets=datasets,
         )
         self.inputs = {"episodes": mixture.fingerprint(), "tokenizer weights": digest(self.tokenizer.state_dict())}
         self.codec = Codec(tune_tokenizer(self.tokenizer.to(device)))
         self.distances = token_distances(self.tokenizer, layout) if config.loss.code_distance else None
-        self.examples = Examples(mixture, datasets, layout.context_frames, inputs)
+        self.examples = Examples(
+            mixture, datasets, layout.context_frames, inputs, layout.frame_tokens * (decoding == "maskgit")
+        )
         repeats = config.train.total_steps(len(mixture)) * config.train.batch_size > len(mixture)
         if data.cache_tokens and repeats and data.augment == "none":
             root, key = Path(data.cache).expanduser(), f"{self.tokenizer.config} {self.inputs['tokenizer weights']}"
@@ -191,10 +211,11 @@ class Task:
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         ids = self.tokenize(batch.clips) if batch.clips.is_floating_point() else batch.clips
         weights = {"token": 1.0} | vars(self.config.loss)
-        parts = self.model.losses(out := model(ids, batch.actions), ids, *batch[1:])
+        out = model(ids, batch.actions, batch.masked if batch.masked.numel() else None)
+        parts = self.model.losses(out, ids, batch.actions, batch.rewards)
         if self.distances is not None:
             missed_by = self.distances[ids[:, self.layout.length(0) + 1 :]]
-            parts["code_distance_loss"] = (out.logits.float().softmax(-1) * missed_by).sum(-1).mean()
+            parts["code_distance_loss"] = out.mean((out.logits.float().softmax(-1) * missed_by).sum(-1))
         weighted = [weights[name.removesuffix("_loss")] * part for name, part in parts.items()]
         return {"loss": torch.stack(weighted).sum(), **parts}
 
@@ -205,11 +226,11 @@ class Task:
             validation_clips(self.mixture),
         )
         scores: dict[str, float] = defaultdict(float)
-        pictures = []
+        pictures, rng = [], np.random.default_rng(0)
         for dataset, indices, weight in held:
             assert dataset.held
             for some in (indices[first : first + size] for first in range(0, len(indices), size)):
-                batch = Batch(dataset.held.pixels(some), *self.examples.steps(dataset.name, dataset.held, some))
+                batch = Batch(dataset.held.pixels(some), *self.examples.steps(dataset.name, dataset.held, some, rng))
                 for name, loss in self.losses(model, moved(batch, self.device)).items():
                     scores[name] += weight * loss.item() * len(some) / len(indices)
             # Tuning copies the weights, or compiles on a GPU, and would have to each time.
@@ -230,8 +251,14 @@ class Task:
         return dict(scores)
 
     def export(self, model: Dynamics, folder: Path) -> None:
-        if self.lora.rank:
-            write_adapter(folder / "adapter", model, self.lora, base_name(self.config.model.pretrained), prefix="llm.")
+        if self.lora.rank and self.base:
+            write_adapter(
+                folder / "adapter",
+                model,
+                self.lora,
+                base_name(self.config.model.pretrained or "", self.base),
+                prefix="llm.",
+            )
             ivideogpt.save_tokenizer(folder / "adapter", self.tokenizer, weights=bool(self.config.model.tokenizer))
             ivideogpt.save_metadata(folder / "adapter", self.metadata)
             merge_lora(model)

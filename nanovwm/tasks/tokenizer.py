@@ -1,8 +1,4 @@
-"""Train the compressive tokenizer to reconstruct a clip's context and a few of its future frames.
-
-A code that is never nearest gets no gradient, and a codebook left alone shrinks to a handful. So the codes start on
-real latents, and those that go unused are moved onto latents again.
-"""
+"""Train the compressive tokenizer to reconstruct a clip's context and a few of its future frames."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ranks
 from ..data.clips import evenly
 from ..data.config import DataConfig
 from ..data.datasets import Mixture
-from ..formats import ivideogpt
+from ..formats import adapters, ivideogpt
 from ..formats.adapters import write_adapter
 from ..formats.pictures import with_error, write_pictures
 from ..formats.schema import build, require
@@ -28,11 +23,10 @@ from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.lora import LoRAConfig, merge_lora
 from ..models.vq import ResnetBlock
 from ..training.config import TrainConfig
-from ..training.parallel import editing
-from .video import adapt, base_name, check_architecture, describe, load_mixture, validation_clips, write_preview
+from .codebooks import REVIVAL_EXAMPLES, Codebooks, revival_is_due, usage
+from .pretrained import adapt, base_name, check_architecture
+from .video import describe, load_mixture, validation_clips, write_preview
 
-REVIVAL_SHARE = 0.8  # of the run: a code moved later would have no time to settle
-REVIVAL_CLIPS, CLIPS_A_PASS = 16, 4
 LORA_TARGETS = ("conv1", "conv2", "quant_linear", "post_quant_linear")
 
 
@@ -98,19 +92,17 @@ class Examples:
 class Task:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device, model = config, device, config.model
-        if model.pretrained:
-            self.model = ivideogpt.load_tokenizer(ivideogpt.find(model.pretrained), model.dropout, model.context_frames)
+        self.base = base = ivideogpt.find(model.pretrained) if model.pretrained else None
+        if base:
+            self.model = ivideogpt.load_tokenizer(base, model.dropout, model.context_frames)
             check_architecture(model.vq, self.model.config, "model.vq")
         else:
             self.model = CompressiveVQ(build(CompressiveVQConfig, model.vq, "model.vq"), model.dropout)
-        self.quantizers = {"context": self.model.quantize, "future": self.model.dynamics_quantize}
-        self.state = {  # above 0 for each code that any rank has chosen since the last revival
-            name: torch.zeros(q.embedding.num_embeddings, dtype=torch.int64, device=device)
-            for name, q in self.quantizers.items()
-        }
+        self.codebooks = Codebooks({"context": self.model.quantize, "future": self.model.dynamics_quantize}, device)
+        self.state = self.codebooks.uses
         if any(target.endswith("embedding") for target in config.lora.targets):
             raise InputError("lora.targets can't name a codebook: codes are found by searching its weights")
-        self.lora = adapt(self.model, config.lora, LORA_TARGETS, model.pretrained)
+        self.lora = adapt(self.model, config.lora, LORA_TARGETS, model.pretrained, adapters.is_adapter(base))
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.blocks = [module for module in self.model.modules() if isinstance(module, ResnetBlock)]
 
@@ -128,8 +120,8 @@ class Task:
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         out, clips, C = model(batch.clips), batch.clips, self.context
-        for name, uses in self.state.items():
-            uses += ranks.summed(torch.zeros_like(uses).index_fill_(0, getattr(out, name).codes.flatten(), 1))
+        self.codebooks.count("context", out.context.codes)
+        self.codebooks.count("future", out.future.codes)
         distance, frames = F.l1_loss if self.config.loss.pixels == "l1" else F.mse_loss, out.frames.float()
         context, future = distance(frames[:, :C], clips[:, :C]), distance(frames[:, C:], clips[:, C:])
         vq = out.context.loss + out.future.loss
@@ -143,29 +135,11 @@ class Task:
 
     def before_step(self, step: int, steps: int) -> None:
         every = 0 if self.lora.rank else self.config.loss.revive_every
-        if step == 1:
-            if not self.config.model.pretrained:
-                self.revive(step)  # no code has been used yet, so all of them move
-        elif every and (step - 1) % every == 0 and step <= REVIVAL_SHARE * steps:
-            self.revive(step)
-
-    @torch.no_grad()
-    def revive(self, step: int) -> None:
-        """The latents come from clips of their own, so they don't depend on how a batch is shared among ranks."""
-        rng = np.random.default_rng([self.config.train.seed, step, 2])
-        batch, _ = self.examples.load(
-            rng.integers(len(self.examples), size=REVIVAL_CLIPS).tolist(), [rng] * REVIVAL_CLIPS
-        )
-        self.model.eval()
-        outputs = [self.model(clips.to(self.device)) for clips in batch.clips.split(CLIPS_A_PASS)]
-        self.model.train()
-        generator = torch.Generator().manual_seed(int(rng.integers(1 << 32)))
-        for name, quantizer in self.quantizers.items():
-            with editing(quantizer.embedding):
-                quantizer.revive(
-                    self.state[name] == 0, torch.cat([getattr(o, name).latents for o in outputs]), generator
-                )
-            self.state[name].zero_()
+        if revival_is_due(step, steps, every, new=not self.base):
+            rng = np.random.default_rng([self.config.train.seed, step, 2])
+            indices = rng.integers(len(self.examples), size=REVIVAL_EXAMPLES).tolist()
+            clips = self.examples.load(indices, [rng] * len(indices))[0].clips.to(self.device)
+            self.codebooks.revive(self.model, clips, lambda some: [part.latents for part in self.model(some)[1:]], rng)
 
     def validate(self, model: CompressiveVQ, picture: Path) -> dict[str, float]:
         held = [(d.held, i, share / len(some)) for d, some, share in validation_clips(self.mixture) for i in some]
@@ -185,15 +159,14 @@ class Task:
         write_pictures(picture.with_suffix(".gif"), with_error({k: torch.cat(v) for k, v in shown.items()}), C)
 
         by_frame = torch.cat(psnr).sum(0)
-        scores = {"psnr": by_frame[C:].mean(), "context_psnr": by_frame[:C].mean()}
-        for name, count in counts.items():
-            scores[f"{name}_code_usage"] = (count > 0).float().mean()
-            scores[f"{name}_code_perplexity"] = torch.special.entr(count / count.sum()).sum().exp()
-        return {name: value.item() for name, value in scores.items()}
+        scores = {"psnr": by_frame[C:].mean().item(), "context_psnr": by_frame[:C].mean().item()}
+        return scores | usage(counts["context"], "context_") | usage(counts["future"], "future_")
 
     def export(self, model: CompressiveVQ, folder: Path) -> None:
-        if self.lora.rank:
-            write_adapter(folder / "adapter", model, self.lora, base_name(self.config.model.pretrained))
+        if self.lora.rank and self.base:
+            write_adapter(
+                folder / "adapter", model, self.lora, base_name(self.config.model.pretrained or "", self.base)
+            )
             ivideogpt.save_tokenizer(folder / "adapter", model, weights=False)
             merge_lora(model)
         ivideogpt.save_tokenizer(folder / "model", model)

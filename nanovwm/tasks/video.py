@@ -1,23 +1,17 @@
-"""What the two video tasks share: reading their clips, and starting from a pretrained model."""
+"""What the two video tasks share: reading, showing and recording their clips."""
 
-from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from ..data.clips import evenly
 from ..data.config import DataConfig
 from ..data.datasets import Dataset, Mixture
-from ..formats import adapters, ivideogpt
 from ..formats.ivideogpt import DatasetInfo
 from ..formats.pictures import write_pictures
-from ..formats.schema import build
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQConfig
-from ..models.lora import LoRAConfig, add_lora
 
 PREVIEW_CLIPS, PREVIEW_FRAMES = 4, 16
 
@@ -53,32 +47,3 @@ def validation_clips(mixture: Mixture) -> list[tuple[Dataset, list[int], float]]
     held = [(dataset, len(dataset.held)) for dataset in mixture.datasets if dataset.held]
     total = sum(dataset.share for dataset, _ in held)
     return [(d, evenly(count, max(1, d.config.val_clips // len(held))), d.share / total) for d, count in held]
-
-
-def check_architecture(table: dict[str, Any], pretrained: Any, name: str) -> None:
-    """A pretrained model brings its own sizes. Refuse a `table` that asks for others."""
-    asked = build(type(pretrained), asdict(pretrained) | table, name)
-    for key in table:
-        if (found := getattr(pretrained, key)) != getattr(asked, key):
-            raise InputError(f"{name}.{key} is {table[key]}, but model.pretrained has {found}. Remove the key.")
-
-
-def adapt(model: nn.Module, config: LoRAConfig, targets: tuple[str, ...], pretrained: str | None) -> LoRAConfig:
-    """Add LoRA to `model` if `config` has a rank. Returns `config`, with the default `targets` if it had none."""
-    if not config.rank:
-        return config
-    if not pretrained:
-        raise InputError("lora.rank is set, but there is no model.pretrained to adapt")
-    if (ivideogpt.find(pretrained) / adapters.CONFIG).exists():
-        raise InputError(f"{pretrained} is an adapter, so it can't be another's base. Use its run's merged model/.")
-    try:
-        add_lora(model, config := replace(config, targets=config.targets or targets))
-    except ValueError as error:
-        raise InputError(f"lora.{error}") from error
-    return config
-
-
-def base_name(pretrained: str | None) -> str:
-    """How an adapter names its base: a Hub id as it is, and a folder so that it is found from anywhere."""
-    assert pretrained
-    return str(ivideogpt.find(pretrained).resolve()) if Path(pretrained).expanduser().exists() else pretrained

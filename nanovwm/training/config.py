@@ -34,6 +34,7 @@ class TrainConfig:
     weight_decay: float = 0.01
     clip_norm: float = 1.0  # 0 turns clipping off
     ema_decay: float = 0.0  # 0 turns the average off
+    ema_start: int = 0  # the average follows the weights exactly for this many updates
 
     warmup_steps: int = 0
     schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"
@@ -54,6 +55,7 @@ class TrainConfig:
         require(self, 1, "log_every", "validate_every", "save_every")
         require(self, 1, "batch_size", "micro_batch_size", maximum=1 << 20)
         require(self, 0, "epochs", "seed", "lr", "eps", "weight_decay", "clip_norm", "warmup_steps", "power")
+        require(self, 0, "ema_start")
         require(self, 0, "decay_share", "final_lr_share", "ema_decay", maximum=1)
         require(self, 0, "workers", maximum=256)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):

@@ -122,8 +122,10 @@ def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
     @torch.no_grad()
     def write() -> None:
         if scores := {} if model is None else trainer.task.validate(model, picture):
-            note(f"step {state.step}, held out: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items()))
-        pictures = sorted(picture.parent.glob(f"{picture.name}.*")) if scores else []
+            note(
+                f"step {state.step}, validation: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
+            )
+        pictures = sorted(picture.parent.glob(f"{picture.name}.*")) if model else []
         logs[0].write(state.step, values | {f"val_{name}": value for name, value in scores.items()}, pictures)
 
     ranks.on_first(write)

@@ -23,7 +23,7 @@ def make_optimizers(model: nn.Module, config: TrainConfig) -> list[torch.optim.O
     decayed: list[Tensor] = []
     undecayed: list[Tensor] = []
     for name, p in trained(model).items():
-        is_matrix = p.ndim >= 2 and p not in tables and not name.endswith("pos_emb")
+        is_matrix = p.ndim >= 2 and p not in tables and not name.endswith(("pos_emb", "gamma", "beta"))
         (undecayed if not is_matrix else hidden if p in stacked else decayed).append(p)
 
     groups = [{"params": decayed, "weight_decay": config.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
@@ -57,6 +57,6 @@ def learning_rate(step: int, steps: int, config: TrainConfig) -> float:
 @torch.no_grad()
 def update_average(average: dict[str, Tensor], model: nn.Module, updates: int, decay: float) -> None:
     """Early on the decay is held down, so that the average soon forgets the initial weights."""
-    weight = 1 - min(decay, (1 + updates) / (10 + updates))
+    weight = 1 - min(decay, (1 + updates) / (10 + updates) if updates > 0 else 0)
     for name, parameter in trained(model).items():
         average[name].lerp_(parameter, weight)

@@ -121,7 +121,7 @@ class Trainer:
         model.zero_grad()
         progress.updates, progress.failures = progress.updates + 1, 0
         if self.average:
-            update_average(self.average, model, progress.updates, config.ema_decay)
+            update_average(self.average, model, progress.updates - config.ema_start, config.ema_decay)
         if self.dtype == torch.float16:
             values["loss_scale"], progress.scale_age = scale, (progress.scale_age + 1) % SCALE_GROWTH_STEPS
             progress.loss_scale *= 1 if progress.scale_age else 2

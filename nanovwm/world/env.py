@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..arguments import checked_count
 from ..data.clips import Clips, span
 from ..data.config import PUSHING
 from ..data.datasets import reading_of, usable
@@ -22,7 +23,6 @@ from ..messages import InputError, SetupError, import_extra
 from .model import WorldModel
 from .planner import checked_bounds
 from .state import MAX_ROWS, State
-from .units import checked_count
 
 if TYPE_CHECKING:
     import gymnasium as gym

@@ -5,24 +5,26 @@ Shapes: B contexts, S samples of each, C context frames, F future frames, N code
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ..arguments import as_tensor, checked_count, checked_pixels, random_streams
 from ..devices import checked_device, fastest_dtype
 from ..formats import adapters, ivideogpt
 from ..formats.ivideogpt import DatasetInfo, Metadata
+from ..formats.schema import build
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler, TokenLayout
+from ..models.masked_sampler import MaskedSampler
 from . import tuning
 from .codec import Codec
 from .state import MAX_ROWS, Draws, State, Step
-from .units import as_tensor, checked_actions, checked_count, checked_pixels, normalise
+from .units import checked_actions, normalise
 
 MAX_FRAMES = 100_000
 MAX_OUTPUT_BYTES = 16 << 30
@@ -73,18 +75,27 @@ class WorldModel:
         dtype: torch.dtype | None = None,
         horizon: int | None = None,
         dataset: str | None = None,
+        passes: int | None = None,
+        confidence_noise: float | None = None,
         tuned: bool = True,
     ) -> Self:
         """Load a model folder, a run folder or a Hub id.
 
         `dtype` is the transformer's: bfloat16 on a GPU that has it, else float32. The tokenizer stays in float32.
         `horizon` is how many frames are predicted from one context before the latest become the next.
+        `passes` a frame and `confidence_noise` replace those that a model with masked decoding records.
         `tuned=False` runs the plain modules, without world/tuning.py.
         """
         device, folder = checked_device(device), ivideogpt.find(source)
         metadata = ivideogpt.load_metadata(folder)
         if horizon is not None:
             metadata = replace(metadata, horizon=checked_count(horizon, "horizon", ivideogpt.MAX_HORIZON))
+        if masked := {
+            k: v for k, v in {"passes": passes, "confidence_noise": confidence_noise}.items() if v is not None
+        }:
+            if metadata.decoding != "maskgit":
+                raise InputError(f"{source} draws one code at a time, so it has no passes or confidence noise to set")
+            metadata = build(Metadata, asdict(metadata) | masked)
         with torch.inference_mode(False):  # weights made in inference mode don't record being written to
             tokenizer = ivideogpt.load_tokenizer(folder).to(device)
             dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config))
@@ -215,12 +226,7 @@ class WorldModel:
             raise InputError(f"temperature must be 0 (greedy) or more, not {temperature}")
         if top_k is not None:
             top_k = checked_count(top_k, "top_k", 1 << 30, least=0)
-        seeds = seed.tolist() if isinstance(seed, Tensor | np.ndarray) else seed
-        keys = [(s, 0) for s in seeds] if isinstance(seeds, Sequence) else [(seeds, b) for b in range(len(context))]
-        if len(keys) != len(context):
-            raise InputError(f"there are {len(keys)} seeds for {len(context)} contexts. Give one, or one a context.")
-        streams = [np.random.default_rng([row, checked_count(s, "seed", 2**64 - 1, least=0)]) for s, row in keys]
-        draws = Draws(samples, float(temperature), top_k, streams)
+        draws = Draws(samples, float(temperature), top_k, random_streams(seed, len(context)))
         return State(self, torch.cat([*goals, context], 1), draws, horizon, has_goal=bool(goals))
 
     def _pixels(self, value: Any, name: str, *leading: int | str) -> Tensor:
@@ -242,6 +248,8 @@ class WorldModel:
         if self._built is None or self._built[0] != signature:
             self._built = None  # free the old copies first
             tokenizer = tuning.tune_tokenizer(self.tokenizer) if self.tuned else self.tokenizer
-            sampler = tuning.tune_sampler(self.dynamics) if self.tuned else Sampler(self.dynamics)
-            self._built = signature, Codec(tokenizer), sampler
+            sampler, metadata = Sampler(self.dynamics), self.metadata
+            if metadata.decoding == "maskgit":
+                sampler = MaskedSampler(self.dynamics, metadata.passes, metadata.confidence_noise)
+            self._built = signature, Codec(tokenizer), tuning.tune_sampler(sampler) if self.tuned else sampler
         return self._built[1:]

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..arguments import as_tensor, checked_count
 from ..messages import InputError
 from .model import Rollout, stacked
 from .state import State
-from .units import as_tensor, checked_count
 
 LEAST_SPREAD = 0.05  # of the range, so that a later round can still move
 

@@ -18,11 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..arguments import as_tensor, checked_count
 from ..messages import InputError
 from ..models.compressive_vq import Memory
 from ..models.dynamics import Sampler
 from .codec import Codec
-from .units import as_tensor, checked_count, checked_rows, symexp
+from .units import checked_rows, symexp
 
 if TYPE_CHECKING:
     from .model import WorldModel
@@ -42,7 +43,7 @@ class Draws(NamedTuple):
     samples: int
     temperature: float
     top_k: int | None
-    streams: list[np.random.Generator]  # one a context, on the host: a seed means the same on any device
+    streams: list[np.random.Generator]  # one a context
 
 
 class Anchor:
@@ -96,7 +97,7 @@ class State:
         """Predict the frame that `action` leads to. It is [B, S, A], or [B, A] for all samples alike."""
         inputs, draws = self._inputs(action), self._draws
         self._renew(self._ages == self._horizon)
-        size = (draws.samples, self._sampler.layout.frame_tokens)
+        size = (draws.samples, self._sampler.draws_a_frame)
         noise = np.concatenate([stream.random(size, np.float32) for stream in draws.streams])
         uniform = torch.from_numpy(noise).T.contiguous().to(self._model.device)
         codes, rewards, self._past = self._sampler.next_frame(

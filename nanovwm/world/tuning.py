@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..models.compressive_vq import CompressiveVQ
-from ..models.dynamics import Dynamics, Sampler
+from ..models.dynamics import Sampler
 from ..models.llama import Block, LayerCache, Place, attend_cached, rotate
 from ..models.vq import Stage, Upsample
 from . import onednn
@@ -99,11 +99,11 @@ def compile_step(sampler: Sampler, **options: Any) -> None:
     sampler.next_code, sampler.static_shapes = next_code, True  # type: ignore[method-assign, assignment]
 
 
-def tune_sampler(dynamics: Dynamics) -> Sampler:
-    sampler, weight = Sampler(twin(dynamics)), dynamics.llm.lm_head.weight
+def tune_sampler(sampler: Sampler) -> Sampler:
+    tuned, weight = twin(sampler), next(sampler.head.parameters())
     if weight.is_cuda:
-        compile_step(sampler)
+        compile_step(tuned)
     elif weight.is_cpu and weight.dtype == torch.float32 and onednn.available():
-        sampler.transformer.layers = nn.ModuleList(PackedBlock(b) for b in dynamics.modules() if isinstance(b, Block))
-        sampler.head = onednn.PackedLinear(weight[dynamics.layout.dynamics_ids])
-    return sampler
+        tuned.transformer.layers = nn.ModuleList(PackedBlock(b) for b in sampler.modules() if isinstance(b, Block))
+        tuned.head = onednn.PackedLinear(weight)
+    return tuned

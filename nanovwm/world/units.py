@@ -1,14 +1,14 @@
-"""Between the data's units and the model's, and checks on what callers hand in."""
+"""Between the data's units and the model's, and checks on actions and rows."""
 
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..arguments import as_tensor
 from ..formats.ivideogpt import DatasetInfo
-from ..messages import InputError, brief
+from ..messages import InputError
 
 
 def symlog(x: Tensor) -> Tensor:
@@ -28,29 +28,6 @@ def normalise(actions: Tensor, dataset: DatasetInfo, total: int) -> Tensor:
     return F.pad(actions, (dataset.action_offset, total - dataset.action_offset - actions.shape[-1]))
 
 
-def as_tensor(value: Any, name: str) -> Tensor:
-    try:
-        return torch.as_tensor(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name} must be a tensor or an array of numbers: {brief(error)}") from error
-
-
-def checked_pixels(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
-    """`value` as float32 in 0..1. A letter in `shape` stands for any size."""
-    pixels = as_tensor(value, name)
-    fits = pixels.ndim == len(shape) and all(
-        size > 0 if isinstance(want, str) else size == want for size, want in zip(pixels.shape, shape, strict=True)
-    )
-    if not fits:
-        raise InputError(f"{name} has shape {list(pixels.shape)}, but this model takes [{', '.join(map(str, shape))}]")
-    if not pixels.is_floating_point():
-        raise InputError(f"{name} is {pixels.dtype}, but pixels are floats in 0..1. Divide by 255.")
-    low, high = pixels.detach().aminmax()
-    if not (low >= -1e-3 and high <= 1 + 1e-3):  # false for NaN too
-        raise InputError(f"{name} runs from {low:g} to {high:g}, but pixels are floats in 0..1")
-    return pixels.float()
-
-
 def checked_actions(value: Any, size: int, choices: int) -> Tensor | None:
     """`value` [..., size] as finite float32, or None for a model that takes no actions."""
     if not size:
@@ -67,12 +44,6 @@ def checked_actions(value: Any, size: int, choices: int) -> Tensor | None:
     if choices and len(bad := actions[actions != actions.round().clamp(0, choices - 1)]):
         raise InputError(f"this model's actions are integers from 0 to {choices - 1}, not {bad[0]:g}")
     return actions
-
-
-def checked_count(value: Any, name: str, most: int, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or not least <= value <= most:
-        raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
-    return int(value)
 
 
 def checked_rows(value: Any, count: int) -> np.ndarray:

@@ -11,13 +11,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageSequence
 
-from ...formats.pictures import picture_pixels, read_picture
+from ...formats.pictures import PICTURES, picture_pixels, read_picture
 from ...messages import InputError, import_extra
 from ..episodes import MAX_FRAMES, Entry, Stored, choose_camera
 from . import action_table
 
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif")
-PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
 
 
