@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= rollout training data simulator
+BENCH ?= rollout training data simulator images
 
 .PHONY: demo test test-all lint bench
 

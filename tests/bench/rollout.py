@@ -4,12 +4,14 @@ Our time is all of `rollout`, so it includes encoding the context frame. The pee
 """
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import WorldModel
+from nanovwm.formats.ivideogpt import Metadata
 from nanovwm.world.tuning import twin
 from recorded import write_case
 
@@ -53,6 +55,16 @@ def generation(model, samples, targets):
     what = f"{FRAMES} frames of codes, {samples} sample{'s' * (samples > 1)}"
     row(what, times["ours"], "`generate` once a frame", times["each"], targets[0])
     row(what, times["ours"], "one `generate` call", times["once"], targets[1])
+
+
+def masked(model, samples, target):
+    context, actions = inputs(model)
+    models = {"ours": WorldModel(model.tokenizer, model.dynamics, Metadata(decoding="maskgit", passes=4)), "peer": model}
+    for one in models.values():
+        one.rollout(context, actions[:, :1], samples=samples, decode=False)
+    times = race(**{name: partial(one.rollout, context, actions, samples=samples, decode=False) for name, one in models.items()})
+    what = f"{FRAMES} masked frames of 4 passes, {samples} sample{'s' * (samples > 1)}"
+    row(what, times["ours"], "ours, a code at a time", times["peer"], target)
 
 
 def plans(model):
@@ -110,6 +122,8 @@ def main():
         header()
         generation(model, 1, (2.5, 1.7))
         generation(model, 16, (15, 3.5))
+        masked(model, 1, 1.3)
+        masked(model, 16, 0)
         plans(model)
         decoding(model)
         memory_floor(model)

@@ -27,8 +27,8 @@ def race(**runs):
 
 
 def row(what, ours, peer, theirs, target):
-    verdict = "" if theirs / ours >= target else ", MISSED"
-    print(f"| {what} | {ours:.2f} s | {peer} | {theirs:.2f} s | {theirs / ours:.2f}x (target {target}x{verdict}) |")
+    verdict = f" (target {target}x{', MISSED' * (theirs / ours < target)})" if target else ""
+    print(f"| {what} | {ours:.3g} s | {peer} | {theirs:.3g} s | {theirs / ours:.2f}x{verdict} |")
 
 
 def header():
