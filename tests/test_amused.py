@@ -127,16 +127,23 @@ def test_a_picture_depends_only_on_its_own_seed(folder):
     assert not torch.allclose(*model.generate(PROMPTS[:1] * 2))
 
 
-def test_half_precision_and_pickled_files_load_and_misfits_are_named(folder):
+def test_half_precision_pickled_and_sharded_files_load_and_misfits_are_named(folder):
     copy = Path(shutil.copytree(folder, "copy"))
     tensors = load_file(file := copy / "transformer/diffusion_pytorch_model.safetensors")
     save_file({name: t.half() for name, t in tensors.items()}, file.with_suffix(".fp16.safetensors"))
     file.unlink()
     torch.save(load_file(file := copy / "text_encoder/model.safetensors"), file.with_name("pytorch_model.bin"))
     file.unlink()
+    vqvae = diffusers.VQModel.from_pretrained(folder / "vqvae")
+    shutil.rmtree(copy / "vqvae")
+    vqvae.save_pretrained(copy / "vqvae", max_shard_size="30KB")
+    assert_close(amused.load_vq(copy).state_dict(), vqvae.state_dict())
     assert_close(amused.load(copy).transformer.state_dict(), tensors, atol=3e-3, rtol=0)
     (copy / "scheduler/scheduler_config.json").write_text('{"mask_token_id": 7}')
     with pytest.raises(InputError, match="mask_token_id is 7"):
+        amused.load(copy)
+    next(copy.glob("vqvae/*.index.json")).write_text('{"weight_map": {"x": "../text_encoder/pytorch_model.bin"}}')
+    with pytest.raises(InputError, match="only files beside it"):
         amused.load(copy)
 
 

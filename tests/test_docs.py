@@ -30,7 +30,9 @@ def test_examples_and_links(page):
 def test_every_config_key_is_listed(task):
     sections = dict(re.findall(r"## (\w+)\n(.*?)(?=\n## |\Z)", (ROOT / "docs/configs.md").read_text(), re.DOTALL))
     if task in (vq, amused):
-        own = (ROOT / "docs/images.md").read_text().replace("`data.", "`").replace("`model.", "`").replace("`loss.", "`")
+        own = (
+            (ROOT / "docs/images.md").read_text().replace("`data.", "`").replace("`model.", "`").replace("`loss.", "`")
+        )
         sections |= dict.fromkeys(("data", "model", "loss"), own) | {"text_lora": sections["lora"]}
     for section in fields(task.Config):
         assert [key.name for key in fields(section.type) if f"`{key.name}`" not in sections[section.name]] == []

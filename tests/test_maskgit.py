@@ -82,12 +82,13 @@ def test_each_cached_pass_sees_what_training_shows_it(tiny, rewards, tuned, monk
     codes, actions = out.codes.flatten(0, 1), actions.repeat_interleave(2, 0)
     ids = layout.join(layout.split(model.tokenize(context))[0].repeat_interleave(2, 0), codes)
     assert len(seen) == 3 * 3 and codes.max() < layout.dynamics_codes
-    for number in range(3):
-        tokens, logits = (torch.stack(part, 1) for part in zip(*seen[number::3], strict=True))
-        whole = model.dynamics(ids, actions, tokens == layout.dynamics_codes)
-        want = torch.nn.functional.pad(whole.logits, (0, 0, 0, 1)).unflatten(1, (3, -1))[:, :, :-1, layout.dynamics_ids]
-        torch.testing.assert_close(logits, want, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(out.rewards.flatten(0, 1) if rewards else None, whole.rewards, atol=1e-4, rtol=1e-4)
+    for number, (tokens, logits) in enumerate(seen):
+        masked = torch.zeros_like(codes, dtype=torch.bool)
+        masked[:, number // 3] = tokens == layout.dynamics_codes
+        want = torch.nn.functional.pad(model.dynamics(ids, actions, masked).logits, (0, 0, 1, 0)).unflatten(1, (3, -1))
+        torch.testing.assert_close(logits, want[:, number // 3, 1:, layout.dynamics_ids], atol=1e-4, rtol=1e-4)
+    clean = model.dynamics(ids, actions, masked & False)
+    torch.testing.assert_close(out.rewards.flatten(0, 1) if rewards else None, clean.rewards, atol=1e-4, rtol=1e-4)
 
 
 def test_a_masked_model_trains_from_scratch_and_everything_runs_on_it(dynamics, run, refusal):

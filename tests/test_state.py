@@ -90,7 +90,7 @@ def test_observing_is_reading_the_real_clip(model):
     clip = torch.rand(2, C + 3, 3, model.resolution, model.resolution)
     given = plan if model.action_size else None
     ids, layout, state = model.tokenize(clip), model.dynamics.layout, model.start(clip[:, :C], 2, temperature=0)
-    masked = torch.ones(2, 3, layout.frame_tokens, dtype=bool) if model.metadata.decoding == "maskgit" else None
+    masked = torch.zeros(2, 3, layout.frame_tokens, dtype=bool) if model.metadata.decoding == "maskgit" else None
     read = model.dynamics(ids, None if given is None else given[:, :3], masked)
     for t in range(3):
         if t == 2 and masked is None:  # the first code after two real frames is the likeliest in a pass over them

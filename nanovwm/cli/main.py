@@ -87,7 +87,7 @@ def make_parser(command: str, prog: str | None) -> Parser:
         add = parser.add_argument_group("text-to-image models").add_argument
         add("--prompt", metavar="TEXT")
         add("--negative-prompt", metavar="TEXT", help="what to steer away from (default: the empty prompt)")
-        add("--guidance", type=float, metavar="X", help="1 or less turns it off (default: 10)")
+        add("--guidance", type=float, metavar="X", help="1 or less turns it off (default: the model's, or 10)")
         add("--size", type=count, nargs=2, metavar=("WIDTH", "HEIGHT"), help="default: the trained size")
         add("--image", type=Path, metavar="FILE", help="a picture to start from")
         add("--mask", type=Path, metavar="FILE", help="repaint only where this is white")

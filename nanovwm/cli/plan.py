@@ -38,7 +38,6 @@ def run(model: WorldModel, args: argparse.Namespace) -> None:
             print(f"{task:<14}{name:<10}{found['success']:>8.0%}{found['distance']:>10.3f}{found['steps']:>7.1f}")
     limits = {"max_steps": control.MAX_STEPS, "least_distance": control.LEAST_DISTANCE, "tolerance": control.TOLERANCE}
     report["protocol"] = {"model": args.model, "starts": args.starts, "seed": args.seed, **limits, **control.SEARCH}
-    write_json(
-        args.out / "plan.json", report | {"sha256": {"model": ivideogpt.file_hashes(ivideogpt.find(args.model))}}
-    )
+    report["sha256"] = {"model": ivideogpt.file_hashes(ivideogpt.find(args.model))}
+    write_json(args.out / "plan.json", report)
     note(f"wrote plan.json, plan-pusher.gif and plan-block.gif to {args.out}")

@@ -38,10 +38,8 @@ def read_input(model: WorldModel, args: argparse.Namespace) -> list[Source]:
 
 def read_goal(model: WorldModel, args: argparse.Namespace) -> Tensor:
     """[3, H, W]. A picture file is the right way up, whatever the episodes are."""
-    stored, reading = (
-        Stored([read_picture(Path(args.goal))[None]]),
-        reading_for(model, args)._replace(upside_down=False),
-    )
+    stored = Stored([read_picture(Path(args.goal))[None]])
+    reading = reading_for(model, args)._replace(upside_down=False)
     return torch.from_numpy(standardise(stored, reading, (model.resolution,) * 2)[0].frames[0]).permute(2, 0, 1) / 255
 
 

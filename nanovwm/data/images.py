@@ -48,10 +48,9 @@ def from_table(table: Path, config: ImageDataConfig) -> tuple[Sequence[Any], lis
     image = "file_name" if config.image_column == "image" and "file_name" in columns else config.image_column
     images, prompts = (tables.column(columns, name, table) for name in (image, config.prompt_column))
     texts = [tables.plain_value(prompt) for prompt in prompts]
-    if (
-        bad := next((n for n, text in enumerate(texts) if not isinstance(text, str) or "\ufffd" in text), None)
-    ) is not None:
-        raise InputError(f"{table}: row {bad + 1} has the prompt {texts[bad]!r:.60}. Give text, saved as UTF-8.")
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str) or "\N{REPLACEMENT CHARACTER}" in text:
+            raise InputError(f"{table}: row {number} has the prompt {text!r:.60}. Give text, saved as UTF-8.")
     return images, texts
 
 
@@ -71,11 +70,8 @@ class Images:
             )
         files = visible_files(root) if root.is_dir() else [root]
         # In a folder, only the tables of a Hub data set count, and of its splits only the one to train on.
-        found = [
-            f
-            for f in files
-            if f.suffix.lower() in tables.SUFFIXES and (f == root or f.suffix == ".parquet" or f.stem == "metadata")
-        ]
+        found = [file for file in files if file.suffix.lower() in tables.SUFFIXES]
+        found = [file for file in found if file == root or file.suffix == ".parquet" or file.stem == "metadata"]
         for table in [f for f in found if "train" in f.relative_to(root).as_posix()] or found:
             images, prompts = from_table(table, config)
             self.groups.append((table.parent, images))

@@ -2,12 +2,13 @@
 
 transformer/  vqvae/  text_encoder/    each with a config.json and its weights
 tokenizer/  scheduler/  model_index.json
+nanovwm.json                           optional: how to sample it, and an adapter's base
 """
 
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +22,18 @@ from ..models.lora import LoRA, LoRAConfig
 from ..models.uvit import MICRO_CONDITIONS, UViT, UViTConfig
 from ..models.vq import VQConfig, VQModel
 from . import adapters, bpe
-from .weights import assign, building, find_folder, read_json, read_tensors, replacing, write_json, write_tensors
+from .weights import (
+    assign,
+    building,
+    find_folder,
+    read_json,
+    read_record,
+    read_tensors,
+    read_weights,
+    replacing,
+    write_json,
+    write_tensors,
+)
 
 M = TypeVar("M", bound=nn.Module)
 FORMAT_VERSION = 1
@@ -46,10 +58,8 @@ class PromptEncoder:
     def __init__(self, prompts: Prompts, positions: int) -> None:
         length = min(prompts.settings.get("model_max_length", positions), positions)
         names = [prompts.special(role) for role in ("bos", "eos", "pad")]
-        listed = {
-            token["content"]: token | {"id": int(n)}
-            for n, token in prompts.settings.get("added_tokens_decoder", {}).items()
-        }
+        by_id = prompts.settings.get("added_tokens_decoder", {})
+        listed = {token["content"]: token | {"id": int(number)} for number, token in by_id.items()}
         added = {name: {"content": name, "id": prompts.vocab[name]} for name in names if name not in listed} | listed
         self.bpe = bpe.BPE(bpe.clip_spec(prompts.vocab, prompts.merges, list(added.values())))
         (self.start, self.end, self.pad), self.length = (added[name]["id"] for name in names), length
@@ -59,12 +69,21 @@ class PromptEncoder:
         return torch.tensor([row + [self.pad] * (self.length - len(row)) for row in rows])
 
 
+@dataclass(frozen=True)
+class Metadata:
+    format_version: int = FORMAT_VERSION
+    guidance: float = 10.0  # the defaults are the published models'
+    confidence_noise: float = 2.0
+    base: str | None = None  # of an adapter
+
+
 class Parts(NamedTuple):
     transformer: UViT
     text_encoder: CLIPText
     vqvae: VQModel
     prompts: Prompts
     schedule: str = "cosine"
+    metadata: Metadata = Metadata()
 
 
 def byte_prompts(length: int) -> Prompts:
@@ -74,10 +93,10 @@ def byte_prompts(length: int) -> Prompts:
 
 
 def find(source: str | Path) -> Path:
-    """On the Hub, half-precision files are fetched only where a repository has no others."""
-    small = ["*.json", "tokenizer/*", ADAPTER]
-    for variant in ("", ".fp16"):
-        folder = find_folder(source, [*small, *(f"{part}/{stem}{variant}.safetensors" for part, stem in STEMS.items())])
+    """From the Hub, half-precision files are fetched only where a repository has no others."""
+    for ending in (".safetensors", ".fp16.safetensors"):
+        weights = [f"{part}/{stem}{tail}" for part, stem in STEMS.items() for tail in (ending, "-*.safetensors")]
+        folder = find_folder(source, ["*.json", "tokenizer/*", ADAPTER, *weights])
         if (folder / ADAPTER).exists() or any(folder.glob("vqvae/*.safetensors")):
             break
     if not (folder / "vqvae").is_dir() and not (folder / ADAPTER).exists():
@@ -90,12 +109,8 @@ def find(source: str | Path) -> Path:
 def load_part(folder: Path, part: str, make: Callable[[dict[str, Any]], M], adapter: Path | None = None) -> M:
     with building(path := folder / part / "config.json"):
         module = make(read_json(path))
-    names = [f"{STEMS[part]}{variant}.safetensors" for variant in ("", ".fp16")] + [
-        f"{STEMS[part]}.bin",
-        "pytorch_model.bin",
-    ]
-    file = next((folder / part / name for name in names if (folder / part / name).exists()), folder / part / names[0])
-    tensors = {name: t for name, t in read_tensors(file).items() if not name.endswith(".position_ids")}
+    tensors, file = read_weights(folder / part, STEMS[part], "pytorch_model")
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(".position_ids")}
     assign(module, with_adapter(tensors, adapter, part, folder) if adapter else tensors, file)
     return module.eval()
 
@@ -115,10 +130,8 @@ def load_prompts(folder: Path) -> Prompts:
             vocab, merges = read_json(folder / "vocab.json"), [m for m in lines if m and not m.startswith("#version")]
         else:
             spec = read_json(folder / "tokenizer.json")
-            vocab, merges = (
-                spec["model"]["vocab"],
-                [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]],
-            )
+            vocab = spec["model"]["vocab"]
+            merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"]]
             settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in spec["added_tokens"]}
         PromptEncoder(prompts := Prompts(vocab, merges, settings), 77)(["check"])
     except (KeyError, TypeError, UnicodeError, AttributeError) as error:
@@ -128,17 +141,12 @@ def load_prompts(folder: Path) -> Prompts:
 
 def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0) -> Parts:
     """`folder` is a model's, or that of an adapter which names its base."""
+    metadata = read_record(folder / "nanovwm.json", Metadata) or Metadata()
     if not (folder / "vqvae").is_dir():
-        record = read_json(folder / "nanovwm.json") if (folder / "nanovwm.json").exists() else {}
-        if record.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise InputError(f"{folder} has format_version {record['format_version']}. Upgrade nanovwm.")
-        if (
-            adapter
-            or not isinstance(record.get("base"), str)
-            or not ((base := find(record["base"])) / "vqvae").is_dir()
-        ):
+        base = find(metadata.base) if metadata.base and not adapter else folder
+        if not (base / "vqvae").is_dir():
             raise InputError(f"{folder} is an adapter. Give its base as the model, and it as --adapter or adapter=.")
-        return load(base, folder / ADAPTER, dropout)
+        return load(base, folder / ADAPTER, dropout)._replace(metadata=replace(metadata, base=None))
     if not (folder / "transformer").is_dir():
         raise InputError(f"{folder} holds a vqvae/ but no transformer/. Train one with model.tokenizer={folder}")
     parts = Parts(
@@ -147,6 +155,7 @@ def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0) -> Par
         load_vq(folder),
         load_prompts(folder / "tokenizer"),
         (scheduler := read_json(folder / "scheduler/scheduler_config.json")).get("masking_schedule", "cosine"),
+        metadata,
     )
     uvit, clip = parts.transformer.config, parts.text_encoder.config
     for what, found, wanted in (
@@ -190,7 +199,7 @@ def save_adapter(folder: Path, parts: Parts, base: str) -> None:
                 for letter, factor in (("A", layer.A), ("B", layer.B * layer.scale)):
                     tensors[f"{part}.{name}.{key.format(letter)}"] = factor.detach()
     write_tensors(tensors, folder / ADAPTER)
-    write_json(folder / "nanovwm.json", {"format_version": FORMAT_VERSION, "base": base})
+    write_json(folder / "nanovwm.json", asdict(replace(parts.metadata, base=base)))
 
 
 def save_part(folder: Path, part: str, module: nn.Module, config: dict[str, Any]) -> None:
@@ -230,4 +239,5 @@ def save(folder: Path, parts: Parts) -> None:
         "text_encoder": ["transformers", "CLIPTextModelWithProjection"],
         "tokenizer": ["transformers", "CLIPTokenizer"],
     }
+    write_json(folder / "nanovwm.json", asdict(parts.metadata))
     write_json(folder / INDEX, {"_class_name": "AmusedPipeline"} | classes)

@@ -43,9 +43,9 @@ def compiled(pattern: str | dict[str, str]) -> re.Pattern[str]:
     for part in re.findall(r"\\p\{\w+\}|\\.|.", pattern if isinstance(pattern, str) else pattern["Regex"], re.DOTALL):
         inside = part == "[" or (inside and part != "]")
         ranges = SPACES if part == r"\s" else unicode_class(part[3:-1]) if part.startswith(r"\p") else None
-        parts.append(
-            f"[^{SPACES}]" if part == r"\S" else part if ranges is None else ranges if inside else f"[{ranges}]"
-        )
+        if ranges is not None:
+            part = ranges if inside else f"[{ranges}]"
+        parts.append(f"[^{SPACES}]" if part == r"\S" else part)
     return re.compile("".join(parts))
 
 
@@ -89,15 +89,21 @@ def stages(spec: dict[str, Any] | None) -> Iterator[Callable[[str], Iterable[str
         raise ValueError(f"the step {kind} is not supported")
 
 
+def any_of(added: list[dict[str, Any]], normalized: bool) -> re.Pattern[str]:
+    """Finds the added tokens of one kind, the longest first. A token may take the spaces beside it with it."""
+    options = []
+    for token in sorted(added, key=lambda token: -len(token["content"])):
+        if token.get("normalized", False) == normalized:
+            before, after = (f"[{SPACES}]*" if token.get(side) else "" for side in ("lstrip", "rstrip"))
+            options.append(before + re.escape(token["content"]) + after)
+    return re.compile("|".join(options) or "(?!)")
+
+
 class BPE:
     def __init__(self, spec: dict[str, Any]) -> None:
         """`spec` is the content of a tokenizer.json. What it would put around a text is left to the caller."""
         model = spec["model"]
-        if (
-            model.get("type", "BPE") != "BPE"
-            or model.get("byte_fallback")
-            or "ByteLevel" not in str(spec["pre_tokenizer"])
-        ):
+        if "merges" not in model or model.get("byte_fallback") or "ByteLevel" not in str(spec["pre_tokenizer"]):
             raise ValueError("it is not a byte-level BPE")
         self.vocab: dict[str, int] = model["vocab"]
         self.ranks = {tuple(m.split(" ") if isinstance(m, str) else m): rank for rank, m in enumerate(model["merges"])}
@@ -106,28 +112,17 @@ class BPE:
         self.normalizers, self.splitters = list(stages(spec["normalizer"])), list(stages(spec["pre_tokenizer"]))
         self.added = {token["content"]: token["id"] for token in spec["added_tokens"]}
         self.tokens = {number: token for token, number in (self.vocab | self.added).items()}
-
-        def matching(normalized: bool) -> re.Pattern[str]:
-            """The longest first. A token may take the spaces beside it with it."""
-            tokens = sorted(spec["added_tokens"], key=lambda token: -len(token["content"]))
-            pieces = [
-                (t.get("lstrip", 0), re.escape(t["content"]), t.get("rstrip", 0), t.get("normalized", False))
-                for t in tokens
-            ]
-            gap = f"[{SPACES}]*"
-            return re.compile(
-                "|".join(gap * a + text + gap * b for a, text, b, n in pieces if n == normalized) or "(?!)"
-            )
-
-        self.raw_tokens, self.normalized_tokens = matching(False), matching(True)
+        self.raw_tokens, self.normalized_tokens = (any_of(spec["added_tokens"], kind) for kind in (False, True))
 
     def encode(self, text: str) -> list[int]:
         ids = []
         for piece, is_added in self.between_added(text):
-            words = [] if is_added else [piece]
+            if is_added:
+                ids.append(self.added[piece if piece in self.added else piece.strip()])
+                continue
+            words = [piece]
             for split in self.splitters:
                 words = [part for word in words for part in split(word)]
-            ids += [self.added.get(piece, self.added.get(piece.strip(), -1))] * is_added
             ids += [number for word in words for number in self.merge(word)]
         return ids
 
@@ -141,9 +136,9 @@ class BPE:
         """With a heap and a linked list, so that a word of any length is quick."""
         if self.whole_words and word in self.vocab:
             return [self.vocab[word]]
-        parts = [
-            part for part in (*word[:-1], word[-1] + self.suffix) if part in self.vocab or self.unknown is not None
-        ]
+        parts = [*word[:-1], word[-1] + self.suffix]
+        if self.unknown is None:  # then a byte that the vocabulary lacks is dropped
+            parts = [part for part in parts if part in self.vocab]
         before, after = list(range(-1, len(parts))), list(range(1, len(parts) + 1))
         heap: list[tuple[int, int, tuple[str, str]]] = []
 

@@ -16,12 +16,13 @@ from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.llama import LlamaConfig
 from . import adapters
-from .schema import build, require
+from .schema import require
 from .weights import (
     assign,
     building,
     find_folder,
     read_json,
+    read_record,
     read_tensors,
     sha256,
     stored_tensors,
@@ -113,10 +114,9 @@ def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
 
 def file_hashes(folder: Path) -> dict[str, str]:
     """The SHA-256 of each weight file that the model is made from."""
-    own = {
-        name: sha256(folder / name) for name in (TOKENIZER, TRANSFORMER, adapters.WEIGHTS) if (folder / name).exists()
-    }
-    return (file_hashes(over_base(folder)[1]) if adapters.is_adapter(folder) else {}) | own
+    hashes = file_hashes(over_base(folder)[1]) if adapters.is_adapter(folder) else {}
+    names = TOKENIZER, TRANSFORMER, adapters.WEIGHTS
+    return hashes | {name: sha256(folder / name) for name in names if (folder / name).exists()}
 
 
 def load_tokenizer(folder: Path, dropout: float = 0.0, context_frames: int | None = None) -> CompressiveVQ:
@@ -165,15 +165,8 @@ def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
 
 
 def load_metadata(folder: Path) -> Metadata:
-    if not (path := folder / "nanovwm.json").exists():
-        return load_metadata(over_base(folder)[1]) if adapters.is_adapter(folder) else Metadata()
-    content = read_json(path)
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade nanovwm.")
-    try:
-        return build(Metadata, content)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+    own = read_record(folder / "nanovwm.json", Metadata)
+    return own or (load_metadata(over_base(folder)[1]) if adapters.is_adapter(folder) else Metadata())
 
 
 def save_tokenizer(folder: Path, tokenizer: CompressiveVQ, weights: bool = True) -> None:

@@ -89,9 +89,7 @@ def read_columns(path: Path) -> dict[str, Sequence[Any]]:
             records = [json.loads(line) for line in decoded(path.read_bytes()).split("\n") if line.strip()]
             return {key: [record.get(key) for record in records] for key in {k: 0 for r in records for k in r}}
     except (ValueError, TypeError, AttributeError, OSError, RecursionError) as error:
-        raise (
-            error if isinstance(error, InputError) else InputError(f"{path} is not a readable table: {brief(error)}")
-        ) from None
+        raise InputError(f"{path} can't be read as a table: {brief(error)}") from error
     header, *rows = read_rows(path)
     return {name: [row.cells[i] for row in rows] for i, name in enumerate(header.cells)}
 

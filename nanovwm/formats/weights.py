@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -17,6 +18,9 @@ from torch import Tensor, nn
 
 from ..messages import InputError, brief
 from .hub import download, is_hub_id
+from .schema import build
+
+T = TypeVar("T")
 
 
 def find_folder(source: str | Path, patterns: list[str]) -> Path:
@@ -41,6 +45,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
     return content
+
+
+def read_record(path: Path, kind: type[T]) -> T | None:
+    """A nanovwm.json, if any, as the dataclass `kind`, whose default `format_version` is the one that we read."""
+    if not path.exists():
+        return None
+    content, known = read_json(path), vars(kind)["format_version"]
+    if (version := content.get("format_version")) != known:
+        raise InputError(f"{path} has format_version {version}; this release reads {known}. Upgrade nanovwm.")
+    try:
+        return build(kind, content)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
 
 
 @contextmanager
@@ -75,6 +92,19 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             if file.read(23) == b"version https://git-lfs":
                 raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
         raise InputError(f"{path} is damaged ({brief(error)}). Copy or download it again.") from error
+
+
+def read_weights(folder: Path, *stems: str) -> tuple[dict[str, Tensor], Path]:
+    """The tensors that `save_pretrained` left under one of `stems`, in any of its forms, and the file to blame."""
+    endings = [f"{variant}.{kind}" for kind in ("safetensors", "bin") for variant in ("", ".fp16")]
+    files = [folder / f"{stem}{ending}{index}" for ending in endings for stem in stems for index in ("", ".index.json")]
+    if (file := next((file for file in files if file.exists()), files[0])).suffix != ".json":
+        return read_tensors(file), file
+    shards = read_json(file).get("weight_map")
+    if not isinstance(shards, dict) or any(not re.fullmatch(r"\w[\w.-]*", str(name)) for name in shards.values()):
+        raise InputError(f"{file} must have a weight_map that names only files beside it")
+    parts = (read_tensors(folder / str(shard)) for shard in sorted(set(shards.values())))
+    return {name: tensor for part in parts for name, tensor in part.items()}, file
 
 
 def tied_names(module: nn.Module) -> dict[str, str]:

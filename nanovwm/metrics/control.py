@@ -21,7 +21,7 @@ from ..world.planner import plan
 TASKS = ("pusher", "block")  # which of the two must reach the goal
 MAX_STEPS, LEAST_DISTANCE, TOLERANCE = 50, 0.25, 0.08
 ARRIVED = 0.04  # as near as a policy wants to see it before it stops
-SEARCH = {"frames": 4, "plans": 24, "rounds": 2, "elites": 4}
+SEARCH: dict[str, Any] = {"frames": 4, "plans": 24, "rounds": 2, "elites": 4}
 EPISODES_A_BATCH = 25
 Policy = Callable[[np.ndarray, Tensor], np.ndarray]  # the episodes still going, and their contexts, to actions
 
@@ -73,12 +73,10 @@ def planning(model: WorldModel, task: str, starts: Starts, seed: int) -> Policy:
     goals, rng = torch.from_numpy(starts.goals).float().to(model.device), np.random.default_rng(seed)
 
     def policy(going: np.ndarray, contexts: Tensor) -> np.ndarray:
-        for rows, context in zip(
-            torch.from_numpy(going).split(EPISODES_A_BATCH), contexts.split(EPISODES_A_BATCH), strict=True
-        ):
+        for first in range(0, len(going), EPISODES_A_BATCH):
+            rows, context = going[first : first + EPISODES_A_BATCH], contexts[first : first + EPISODES_A_BATCH]
             state = model.start(context, temperature=0, seed=int(rng.integers(1 << 32)))
-            search: dict[str, Any] = SEARCH
-            plans[rows] = plan(state, scorer(task, goals[rows]), previous=plans[rows], **search)
+            plans[rows] = plan(state, scorer(task, goals[rows]), previous=plans[rows], **SEARCH)
         return plans[going, 0].numpy()
 
     return policy
@@ -95,9 +93,8 @@ def control(policy: Policy, task: str, starts: Starts, model: WorldModel) -> tup
 
     def look() -> Tensor:
         views = zip(pushers[:, None], blocks[:, None], starts.colours, strict=True)
-        return (
-            torch.from_numpy(np.concatenate([pushing.render(*v, model.resolution) for v in views])).movedim(3, 1) / 255
-        )
+        pixels = np.concatenate([pushing.render(*view, model.resolution) for view in views])
+        return torch.from_numpy(pixels).movedim(3, 1) / 255
 
     frames, going, steps = [look()] * model.context_frames, np.arange(len(goals)), np.zeros(len(goals))
     for _ in progress(range(MAX_STEPS), task, "step"):

@@ -82,10 +82,8 @@ class Scorer:
         actions, rewards = clips.steps(indices)
         self.plans: dict[str, Tensor | None] = {"model": None}
         if model.action_size and actions is not None:
-            self.plans = {
-                "model": actions[:, C - 1 :],
-                "shuffled_actions": shuffled(actions[:, C - 1 :], protocol.seed),
-            }
+            plan = actions[:, C - 1 :]
+            self.plans = {"model": plan, "shuffled_actions": shuffled(plan, protocol.seed)}
         # Without its nanovwm.json, a reward head's units aren't known.
         self.rewards = rewards[:, C - 1 :] if rewards is not None and model.metadata.datasets else None
         self.moments: dict[str, Any] = {}  # for FVD, of the truth and of each guess
@@ -189,9 +187,8 @@ def evaluate(
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The contents of metrics.json, and the frames [3, C + F, 3, H, W] of the best, median and worst clips."""
     scorer, C = Scorer(model, clips, indices, protocol, networks), model.context_frames
-    most = min(ROWS_A_BATCH, PIXELS_A_BATCH // (clips.frames * model.resolution**2)) * (
-        8 if model.device.type == "cuda" else 1
-    )
+    most = min(ROWS_A_BATCH, PIXELS_A_BATCH // (clips.frames * model.resolution**2))
+    most *= 8 if model.device.type == "cuda" else 1
     size = max(1, most // min(protocol.samples, SAMPLES_A_PASS))
     batches = [list(range(first, min(first + size, len(indices)))) for first in range(0, len(indices), size)]
     mine = batches[ranks.rank() :: ranks.count()] if on_all_ranks else batches

@@ -8,11 +8,12 @@ With V context codes and D dynamics codes, a clip is one sequence:
 
 The action that leads to a frame is added to the embedding of the separator that opens it.
 
-Trained with masks, the same model fills in a whole frame in a few passes: see `read_masked` and masked_sampler.py.
+Trained with masks, the same model fills in a whole frame in a few passes: see masked_sampler.py.
 
 Shapes: B rows, L tokens, C context frames, F future frames, M and N as above, A action size, W width.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -70,6 +71,17 @@ class TokenLayout:
         context = F.pad(ids[:, : self.length(0)], (1, 0)).unflatten(1, (self.context_frames, -1))
         return context[..., 1:], self.by_frame(ids)[..., 1:] - self.context_codes
 
+    def pooled(self, context: Tensor) -> Tensor:
+        """The last frame of the context's embeddings [B, L, W], averaged down to a future frame's grid: [B, N, W]."""
+        side, patch = math.isqrt(self.frame_tokens), math.isqrt(self.context_tokens // self.frame_tokens)
+        return context[:, -self.context_tokens :].unflatten(1, (side, patch, side, patch)).mean((2, 4)).flatten(1, 2)
+
+    def visible(self, positions: Tensor) -> Tensor:
+        """[T, T] for masked decoding: the context is causal, and a frame sees all of itself and of what came before."""
+        start = self.length(0)
+        groups = positions.where(positions < start, start + (positions - start) // (1 + self.frame_tokens))
+        return groups <= groups[:, None]
+
     def by_frame(self, x: Tensor) -> Tensor:
         """The future's part of `x` [B, L, ...], as [B, F, 1 + N, ...]."""
         future = x[:, self.length(0) :]
@@ -90,6 +102,14 @@ class Prediction(NamedTuple):
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """Of each of `targets` [B, T]."""
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view(targets.shape)
+
+
+def stand_ins(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tensor:
+    """What a hidden code is read as [..., N, W]: the `mask`, the code a frame `before`, and the action's `pushes`.
+
+    In training the frame before is masked too, and this keeps it in sight. So one pass trains on every frame.
+    """
+    return mask + before if pushes is None else mask + before + pushes[..., None, :]
 
 
 class Dynamics(nn.Module):
@@ -125,36 +145,26 @@ class Dynamics(nn.Module):
 
     def forward(self, ids: Tensor, actions: Tensor | None = None, masked: Tensor | None = None) -> Prediction:
         """Read whole clips: `ids` [B, L] and `actions` [B, F, A]. `masked` [B, F, N] are codes to hide and predict."""
-        x, start = self.llm.model.embed_tokens(ids), self.layout.length(0)
+        layout, start, x, visible = self.layout, self.layout.length(0), self.llm.model.embed_tokens(ids), None
         pushes = None if self.action_linear is None else self.action_linear(actions).to(x.dtype)
+        if masked is not None:
+            future, mask = layout.by_frame(x), self.llm.model.embed_tokens(ids.new_tensor(layout.mask))
+            before = torch.cat([layout.pooled(x[:, :start])[:, None], future[:, :-1, 1:]], 1)
+            blank = F.pad(stand_ins(mask, before, pushes), (0, 0, 1, 0))  # a separator is never masked
+            x = torch.cat([x[:, :start], blank.where(F.pad(masked, (1, 0))[..., None], future).flatten(1, 2)], 1)
+            visible = layout.visible(torch.arange(ids.shape[1], device=ids.device))
         if pushes is not None:
-            x = x.index_add(
-                1, torch.arange(start, ids.shape[1], 1 + self.layout.frame_tokens, device=ids.device), pushes
-            )
-        hidden = self.llm.model(x) if masked is None else self.read_masked(x, pushes, masked)
-        frames = self.layout.by_frame(hidden[:, : ids.shape[1]])  # [B, F, 1 + N, W]
+            x = x.index_add(1, torch.arange(start, ids.shape[1], 1 + layout.frame_tokens, device=ids.device), pushes)
+        hidden = self.llm.model(x, visible=visible)
+        frames = layout.by_frame(hidden)  # [B, F, 1 + N, W]
+        # A token predicts the next one, but a mask predicts what it hides.
+        predicting = hidden[:, start:-1] if masked is None else hidden[:, start + 1 :]
         return Prediction(
-            self.llm.lm_head(hidden[:, start - ids.shape[1] : -1]),
+            self.llm.lm_head(predicting),
             None if self.reward_linear is None else self.reward_linear(frames[:, :, -1])[..., 0],
             None if self.action_recon_linear is None else self.action_recon_linear(frames),
             None if masked is None else F.pad(masked, (1, 0)).flatten(1)[:, 1:],
         )
-
-    def read_masked(self, x: Tensor, pushes: Tensor | None, masked: Tensor) -> Tensor:
-        """The hidden states of `x` [B, L, W], and then those of a masked copy of its future, at the same positions.
-
-        A frame sees all of itself and the clean frames before it, just as when it is drawn. A mask carries the action.
-        Each code is still predicted from the position before it, which is what an autoregressive checkpoint knows.
-        """
-        layout, L, start = self.layout, x.shape[1], self.layout.length(0)
-        blank = self.llm.model.embed_tokens(torch.tensor(layout.mask, device=x.device))
-        blank = blank if pushes is None else blank + pushes[:, :, None]
-        copy = torch.where(F.pad(masked, (1, 0))[..., None], blank, layout.by_frame(x)).flatten(1, 2)
-        positions = torch.cat([torch.arange(L, device=x.device), torch.arange(start, L, device=x.device)])
-        groups = positions.where(positions < start, start + (positions - start) // (1 + layout.frame_tokens))
-        clean = torch.arange(len(positions), device=x.device) < L
-        visible = (groups < groups[:, None]) & clean | (groups == groups[:, None]) & (clean == clean[:, None])
-        return self.llm.model(torch.cat([x, copy], 1), positions, visible=visible)
 
     def losses(self, out: Prediction, ids: Tensor, actions: Tensor | None, rewards: Tensor | None) -> dict[str, Tensor]:
         """The unweighted training losses of `out = self(ids, actions)`; `rewards` is [B, F], NaN if unknown."""
@@ -173,6 +183,7 @@ class Sampler(nn.Module):
         cache: KVCache
         length: int  # the tokens in the cache
         unread: Tensor  # [B, T, W] what was drawn last, if it has not been through the model yet
+        last: Tensor  # [B, N, W] the last frame's embeddings, for `stand_ins`. Only masked decoding keeps them up
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__()
@@ -193,19 +204,20 @@ class Sampler(nn.Module):
         self.transformer(x, None, cache.upto(used))
         if samples > 1:
             cache = cache.fork(samples, used, room)
-        return self.Past(cache, used, x.new_zeros(len(x) * samples, 0, x.shape[2]))
+        last = self.layout.pooled(x).repeat_interleave(samples, 0)
+        return self.Past(cache, used, last[:, :0], last)
 
     def fork(self, past: Past, branches: int, frames: int) -> Past:
         """`branches` adjacent rows for each row, with room until `frames` frames after the context."""
-        cache, length, nothing = self.caught_up(past)
-        return self.Past(
-            cache.fork(branches, length, self.layout.length(frames)), length, nothing.repeat(branches, 1, 1)
-        )
+        cache, length, nothing, last = self.caught_up(past)
+        cache = cache.fork(branches, length, self.layout.length(frames))
+        return self.Past(cache, length, nothing.repeat(branches, 1, 1), last.repeat_interleave(branches, 0))
 
     def restart(self, past: Past, rows: Tensor, context: Tensor, frames: int) -> Past:
         """Begin `rows` [R] again from the codes `context` [R, C, M]. The others go on, and `past` stays as it was."""
-        (cache, length, nothing), fresh = self.caught_up(past), self.start(context, 1, 0)
-        return self.Past(*cache.splice(length, rows, fresh.cache, self.layout.length(frames)), nothing)
+        (cache, length, nothing, last), fresh = self.caught_up(past), self.start(context, 1, 0)
+        cache, length = cache.splice(length, rows, fresh.cache, self.layout.length(frames))
+        return self.Past(cache, length, nothing, last.index_copy(0, rows, fresh.last))
 
     def next_code(
         self, x: Tensor, positions: Tensor, cache: KVCache, uniform: Tensor, temperature: float, top_k: int | None
@@ -224,7 +236,7 @@ class Sampler(nn.Module):
             window = cache if self.static_shapes else cache.upto(length)
             code, x = self.next_code(x, positions, window, noise, temperature, top_k)
             codes.append(code)
-        return torch.stack(codes, 1), *self.close(self.Past(cache, length, x))
+        return torch.stack(codes, 1), *self.close(past._replace(length=length, unread=x))
 
     def read_frame(self, past: Past, action: Tensor | None, codes: Tensor) -> tuple[Tensor | None, Past]:
         """As `next_frame`, but its `codes` are given, so one pass reads them."""
@@ -251,9 +263,9 @@ class Sampler(nn.Module):
 
     def read(self, past: Past, x: Tensor) -> tuple[Tensor, Past]:
         positions = torch.arange(past.length, end := past.length + x.shape[1], device=x.device)
-        hidden = self.transformer(x, positions, past.cache.upto(end), self.visible(x.shape[1], x.device))
-        return hidden, self.Past(past.cache, end, x[:, :0])
+        hidden = self.transformer(x, positions, past.cache.upto(end), self.visible(positions))
+        return hidden, past._replace(length=end, unread=x[:, :0])
 
-    def visible(self, tokens: int, device: torch.device) -> Tensor | None:
-        """Which of so many new tokens each one sees. None is causal."""
+    def visible(self, positions: Tensor) -> Tensor | None:
+        """Which of the new tokens each one sees. None is causal."""
         return None

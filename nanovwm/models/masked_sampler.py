@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import maskgit
-from .dynamics import Dynamics, Sampler
+from .dynamics import Dynamics, Sampler, stand_ins
 
 
 class MaskedSampler(Sampler):
@@ -23,15 +23,16 @@ class MaskedSampler(Sampler):
         self, past: Sampler.Past, action: Tensor | None, uniform: Tensor, temperature: float, top_k: int | None
     ) -> tuple[Tensor, Tensor | None, Sampler.Past]:
         N, mask_id = self.layout.frame_tokens, self.layout.mask - self.layout.context_codes
-        push = None if self.action_linear is None else self.action_linear(action)[:, None]
+        pushes = None if self.action_linear is None else self.action_linear(action)
+        hidden_as = stand_ins(self.transformer.embed_tokens.weight[self.layout.mask], past.last, pushes)
 
         def logits(codes: Tensor) -> Tensor:
             nonlocal past
-            x = self.transformer.embed_tokens(codes + self.layout.context_codes)
-            x = x if push is None else x + push * (codes == mask_id)[..., None]
+            known = self.transformer.embed_tokens(codes + self.layout.context_codes)
+            x = torch.where(codes[..., None] == mask_id, hidden_as, known)
             hidden, after = self.read(past, torch.cat([self.opening(past, action), x], 1))
             past = after._replace(length=after.length - 1 - N)
-            return self.head(hidden[:, -1 - N : -1])
+            return self.head(hidden[:, -N:])
 
         blank = torch.full((len(past.unread), N), mask_id, device=uniform.device)
         uniform, noise = uniform.unflatten(0, (self.passes, 2, N)).mT, self.noise if temperature else 0.0
@@ -42,8 +43,7 @@ class MaskedSampler(Sampler):
         self, past: Sampler.Past, action: Tensor | None, codes: Tensor
     ) -> tuple[Tensor | None, Sampler.Past]:
         past, x = self.caught_up(past), self.transformer.embed_tokens(codes + self.layout.context_codes)
-        return self.close(past._replace(unread=torch.cat([self.opening(past, action), x], 1)))
+        return self.close(past._replace(unread=torch.cat([self.opening(past, action), x], 1), last=x))
 
-    def visible(self, tokens: int, device: torch.device) -> Tensor | None:
-        frames = torch.arange(tokens, device=device) // (1 + self.layout.frame_tokens)
-        return frames <= frames[:, None]
+    def visible(self, positions: Tensor) -> Tensor | None:
+        return self.layout.visible(positions)

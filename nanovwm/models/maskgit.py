@@ -20,8 +20,8 @@ def cosine(progress: Tensor) -> Tensor:
     return (progress * math.pi / 2).cos()
 
 
-def linear(progress: Tensor) -> Tensor:
-    return 1 - progress
+def linear(progress: Tensor, start: float = 1.0) -> Tensor:
+    return start * (1 - progress)
 
 
 def cosine_mask(codes: Tensor, min_rate: float, generator: torch.Generator) -> Tensor:

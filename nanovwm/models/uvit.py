@@ -95,9 +95,8 @@ class Attention(nn.Module):
         pair = memo[self] if memo and self in memo else (split(self.to_k(source)), split(self.to_v(source)))
         if memo is not None:
             memo[self] = pair
-        mixed = F.scaled_dot_product_attention(
-            split(self.to_q(x)), pair[0], pair[1], None, self.dropout * self.training
-        )
+        keys, values = pair
+        mixed = F.scaled_dot_product_attention(split(self.to_q(x)), keys, values, None, self.dropout * self.training)
         return self.to_out(mixed.transpose(1, 2).reshape(x.shape))
 
 
@@ -125,9 +124,8 @@ class Layer(nn.Module):
         super().__init__()
         width, heads = config.hidden_size, config.num_attention_heads
         last = nn.LayerNorm(width, config.layer_norm_eps, config.ln_elementwise_affine, config.use_bias)
-        self.norm1, self.norm2, self.norm3 = (
-            AdaptiveNorm(config, n) for n in (config.norm(width), config.norm(width), last)
-        )
+        self.norm1, self.norm2 = (AdaptiveNorm(config, config.norm(width)) for _ in range(2))
+        self.norm3 = AdaptiveNorm(config, last)
         self.attn1, self.attn2 = (Attention(config, width, heads, dropout) for _ in range(2))
         net = nn.Sequential(GEGLU(config), nn.Identity(), config.linear(config.intermediate_size, width))
         self.ff = nn.ModuleDict({"net": net})
@@ -212,12 +210,8 @@ class Stage(nn.Module):
 class UViT(nn.Module):
     def __init__(self, config: UViTConfig, dropout: float = 0.0) -> None:
         super().__init__()
-        self.config, hidden, outer, embedding = (
-            config,
-            config.hidden_size,
-            config.block_out_channels,
-            config.in_channels,
-        )
+        self.config = config
+        hidden, outer, embedding = config.hidden_size, config.block_out_channels, config.in_channels
 
         def pointwise(inputs: int, outputs: int) -> nn.Module:
             return nn.Conv2d(inputs, outputs, 1, bias=config.use_bias)

@@ -5,6 +5,7 @@ Shapes: B pictures, H×W pixels, h×w codes.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -59,7 +60,7 @@ class ImageModel:
         prompt: str | Sequence[str],
         *,
         negative_prompt: str = "",
-        guidance: float = 10.0,
+        guidance: float | None = None,
         steps: int = 12,
         image: Any = None,
         mask: Any = None,
@@ -67,10 +68,10 @@ class ImageModel:
         size: tuple[int, int] | None = None,
         temperature: float = 1.0,
         top_k: int | None = None,
-        confidence_noise: float = 2.0,
+        confidence_noise: float | None = None,
         seed: int | Sequence[int] = 0,
     ) -> Tensor:
-        """A picture [B, 3, H, W] in 0..1 for each prompt. `size` is (H, W).
+        """A picture [B, 3, H, W] in 0..1 for each prompt. `size` is (H, W). What is None is as the model records.
 
         With `image` [3, H, W], only the last `strength` of the steps run, from its codes with some hidden.
         With `mask` [H, W] as well, the codes hidden are those that touch its ones.
@@ -78,15 +79,13 @@ class ImageModel:
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not all(isinstance(text, str) for text in (*prompts, negative_prompt)):
             raise InputError("prompt must be a text or a list of them, and negative_prompt a text")
-        B, steps = (
-            checked_count(len(prompts), "the number of pictures", MAX_PICTURES),
-            checked_count(steps, "steps", MAX_STEPS),
-        )
-        for name, value in {
-            "guidance": guidance,
-            "temperature": temperature,
-            "confidence_noise": confidence_noise,
-        }.items():
+        B = checked_count(len(prompts), "the number of pictures", MAX_PICTURES)
+        steps, top_k = checked_count(steps, "steps", MAX_STEPS), checked_count(top_k or 0, "top_k", 1 << 30, least=0)
+        recorded = self._parts.metadata
+        guidance = recorded.guidance if guidance is None else guidance
+        confidence_noise = recorded.confidence_noise if confidence_noise is None else confidence_noise
+        amounts = {"guidance": guidance, "temperature": temperature, "confidence_noise": confidence_noise}
+        for name, value in amounts.items():
             if not 0 <= value < math.inf:
                 raise InputError(f"{name} must be 0 or more, not {value}")
         if image is None and (mask is not None or strength is not None):
@@ -104,20 +103,15 @@ class ImageModel:
         parts, device = self._parts, self._parts.vqvae.quantize.embedding.weight.device
         mask_id, schedule = parts.transformer.config.vocab_size - 1, getattr(maskgit, parts.schedule)
         draws = [stream.random((steps + 1, 2, h * w), np.float32) for stream in random_streams(seed, B)]
-        uniform, tokens = (
-            torch.from_numpy(np.stack(draws, 2)).to(device),
-            torch.full((B, h * w), mask_id, device=device),
-        )
+        uniform = torch.from_numpy(np.stack(draws, 2)).to(device)  # one more than the steps, to hide an image's codes
+        tokens = torch.full((B, h * w), mask_id, device=device)
         if image is not None:
-            hidden = (
-                uniform[-1, 0] < schedule(torch.tensor(first / steps))
-                if mask is None
-                else self._touched(mask, image).to(device)
-            )
+            if mask is None:
+                hidden = uniform[-1, 0] < schedule(torch.tensor(first / steps))
+            else:  # as diffusers inpaints: linearly, from the share that is hidden
+                hidden = self._touched(mask, image).to(device)
+                schedule = partial(maskgit.linear, start=hidden.float().mean().item())
             tokens = tokens.where(hidden, parts.vqvae.encode(image[None].to(device)).codes.flatten(1))
-            if mask is not None:  # as diffusers inpaints: linearly, from the share that is hidden
-                share = hidden.float().mean().item()
-                schedule = lambda done: share * maskgit.linear(done)  # noqa: E731
 
         pictures, batch = [], max(1, CODES_A_BATCH // (h * w))
         for rows in (slice(row, row + batch) for row in range(0, B, batch)):

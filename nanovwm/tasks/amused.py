@@ -34,12 +34,15 @@ class ModelConfig:
     dropout: float = 0.0
     train_text_encoder: bool = False  # in full. A new model's always is
     vq_batch_size: int | None = None  # the most pictures to encode at once
+    guidance: float | None = None  # these two are recorded, as the way to sample it
+    confidence_noise: float | None = None
     uvit: dict[str, Any] = field(default_factory=dict)  # the keys of UViTConfig
     clip: dict[str, Any] = field(default_factory=dict)  # the keys of CLIPTextConfig
 
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)
         require(self, 1, "vq_batch_size")
+        require(self, 0, "guidance", "confidence_noise")
         if bool(self.pretrained) == bool(self.tokenizer):
             raise ValueError("pretrained, or model.tokenizer for a new model, must be set, and not both")
 
@@ -111,9 +114,8 @@ def new_parts(model: ModelConfig) -> amused.Parts:
     text = {"vocab_size": len(prompts.vocab), "eos_token_id": len(prompts.vocab) - 1}
     image = {"codebook_size": codes, "vocab_size": codes + 1}
     image |= {"encoder_hidden_size": sizes.hidden_size, "cond_embed_dim": sizes.projection_dim}
-    if taken := [f"clip.{key}" for key in text if key in model.clip] + [
-        f"uvit.{key}" for key in image if key in model.uvit
-    ]:
+    derived = [f"clip.{key}" for key in text if key in model.clip]
+    if taken := derived + [f"uvit.{key}" for key in image if key in model.uvit]:
         raise InputError(f"model.{taken[0]} follows from the other parts. Remove the key.")
     transformer = uvit.UViT(build(uvit.UViTConfig, model.uvit | image, "model.uvit"), model.dropout)
     return amused.Parts(transformer, clip.CLIPText(replace(sizes, **text)), vqvae, prompts)  # type: ignore[arg-type]
@@ -131,6 +133,10 @@ class Task:
             parts.text_encoder.requires_grad_(model.train_text_encoder)
         else:
             parts = new_parts(model)
+        sampling = {
+            key: value for key in ("guidance", "confidence_noise") if (value := getattr(model, key)) is not None
+        }
+        parts = parts._replace(metadata=replace(parts.metadata, **sampling))
         is_adapter = bool(model.pretrained) and not (folder / "vqvae").is_dir()
         adapt(parts.transformer, config.lora, LORA_TARGETS, model.pretrained, is_adapter)
         adapt(parts.text_encoder, config.text_lora, TEXT_LORA_TARGETS, model.pretrained, is_adapter, "text_lora")
@@ -139,9 +145,7 @@ class Task:
         resolution = config.data.resolution or sizes.sample_size * downscale
         if resolution % (multiple := downscale * (1 + sizes.downsample)):
             raise InputError(f"data.resolution is {resolution}, but this model needs a multiple of {multiple}")
-        parts.transformer.config = replace(
-            sizes, sample_size=resolution // downscale
-        )  # so that it samples at this size
+        parts.transformer.config = replace(sizes, sample_size=resolution // downscale)  # the size that it will sample
         parts.vqvae.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.parts, self.model = parts, Trained(parts.transformer, parts.text_encoder)
         kinds = uvit.Layer, uvit.ConvNext, uvit.ReadText, clip.Layer

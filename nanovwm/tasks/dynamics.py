@@ -161,12 +161,11 @@ class Task:
         self.mixture = mixture = load_mixture(data, self.tokenizer.config)
 
         known = ivideogpt.load_metadata(self.base) if self.base else Metadata()
-        datasets, inputs, kept = action_spaces(
-            mixture, model.actions, known.datasets, base.action_size if model.pretrained else 0
-        )
+        known_inputs = base.action_size if self.base else 0
+        datasets, inputs, kept = action_spaces(mixture, model.actions, known.datasets, known_inputs)
         reward = config.loss.reward > 0 and any(dataset.rewards for dataset in datasets.values())
         self.model = Dynamics(llama, layout, inputs, reward, inputs > 0 and config.loss.action_recon > 0, model.dropout)
-        if model.pretrained:
+        if self.base:
             inherit(self.model, base, kept)
         else:
             embed_codebooks(self.model, self.tokenizer)
@@ -187,9 +186,8 @@ class Task:
         self.inputs = {"episodes": mixture.fingerprint(), "tokenizer weights": digest(self.tokenizer.state_dict())}
         self.codec = Codec(tune_tokenizer(self.tokenizer.to(device)))
         self.distances = token_distances(self.tokenizer, layout) if config.loss.code_distance else None
-        self.examples = Examples(
-            mixture, datasets, layout.context_frames, inputs, layout.frame_tokens * (decoding == "maskgit")
-        )
+        masked_codes = layout.frame_tokens if decoding == "maskgit" else 0
+        self.examples = Examples(mixture, datasets, layout.context_frames, inputs, masked_codes)
         repeats = config.train.total_steps(len(mixture)) * config.train.batch_size > len(mixture)
         if data.cache_tokens and repeats and data.augment == "none":
             root, key = Path(data.cache).expanduser(), f"{self.tokenizer.config} {self.inputs['tokenizer weights']}"
@@ -221,10 +219,8 @@ class Task:
 
     def validate(self, model: Dynamics, picture: Path) -> dict[str, float]:
         merge_lora(model)
-        size, held = (
-            self.config.train.micro_batch_size or min(self.config.train.batch_size, 16),
-            validation_clips(self.mixture),
-        )
+        train, held = self.config.train, validation_clips(self.mixture)
+        size = train.micro_batch_size or min(train.batch_size, 16)
         scores: dict[str, float] = defaultdict(float)
         pictures, rng = [], np.random.default_rng(0)
         for dataset, indices, weight in held:
@@ -252,16 +248,10 @@ class Task:
 
     def export(self, model: Dynamics, folder: Path) -> None:
         if self.lora.rank and self.base:
-            write_adapter(
-                folder / "adapter",
-                model,
-                self.lora,
-                base_name(self.config.model.pretrained or "", self.base),
-                prefix="llm.",
-            )
+            base = base_name(self.config.model.pretrained or "", self.base)
+            write_adapter(folder / "adapter", model, self.lora, base, prefix="llm.")
             ivideogpt.save_tokenizer(folder / "adapter", self.tokenizer, weights=bool(self.config.model.tokenizer))
             ivideogpt.save_metadata(folder / "adapter", self.metadata)
             merge_lora(model)
-        WorldModel(self.tokenizer, model, self.metadata, self.mixture.datasets[0].name).save_pretrained(
-            folder / "model"
-        )
+        world = WorldModel(self.tokenizer, model, self.metadata, self.mixture.datasets[0].name)
+        world.save_pretrained(folder / "model")

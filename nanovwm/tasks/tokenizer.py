@@ -164,9 +164,8 @@ class Task:
 
     def export(self, model: CompressiveVQ, folder: Path) -> None:
         if self.lora.rank and self.base:
-            write_adapter(
-                folder / "adapter", model, self.lora, base_name(self.config.model.pretrained or "", self.base)
-            )
+            base = base_name(self.config.model.pretrained or "", self.base)
+            write_adapter(folder / "adapter", model, self.lora, base)
             ivideogpt.save_tokenizer(folder / "adapter", model, weights=False)
             merge_lora(model)
         ivideogpt.save_tokenizer(folder / "model", model)

@@ -56,9 +56,8 @@ class Examples:
         return len(self.images)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        return Batch(torch.stack([self.images.load(*pair)[0] for pair in zip(indices, rngs, strict=True)])), len(
-            indices
-        )
+        squares = [self.images.load(index, rng)[0] for index, rng in zip(indices, rngs, strict=True)]
+        return Batch(torch.stack(squares)), len(indices)
 
     def some(self, count: int, rng: np.random.Generator) -> Tensor:
         return self.load(rng.integers(len(self), size=count).tolist(), [rng] * count)[0].pixels
@@ -71,10 +70,8 @@ class Task:
             raise InputError(f"data.resolution must be set to a multiple of {self.model.config.downscale}")
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.blocks = [module for module in self.model.modules() if isinstance(module, ResnetBlock)]
-        self.examples, self.codebooks = (
-            Examples(Images(config.data, resolution)),
-            Codebooks({"codes": self.model.quantize}, device),
-        )
+        self.examples = Examples(Images(config.data, resolution))
+        self.codebooks = Codebooks({"codes": self.model.quantize}, device)
         self.state, self.inputs = self.codebooks.uses, {"pictures": self.examples.images.fingerprint()}
 
     def preview(self, picture: Path) -> None:
@@ -96,10 +93,8 @@ class Task:
         """On training pictures: none are held out."""
         truth = self.examples.some(SCORED, np.random.default_rng(0)).to(self.device)
         outputs = [model(some) for some in truth.split(4)]
-        decoded, codes = (
-            torch.cat([pixels for pixels, _ in outputs]),
-            torch.cat([q.codes.flatten() for _, q in outputs]),
-        )
+        decoded = torch.cat([pixels for pixels, _ in outputs])
+        codes = torch.cat([quantized.codes.flatten() for _, quantized in outputs])
         write_sheet(picture.with_suffix(".png"), torch.cat([truth[:SHOWN], decoded[:SHOWN]]), across=SHOWN)
         counts = codes.bincount(minlength=model.config.num_vq_embeddings)
         return {"psnr": score(decoded, truth)["psnr"].mean().item()} | usage(counts)

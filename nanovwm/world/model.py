@@ -90,9 +90,8 @@ class WorldModel:
         metadata = ivideogpt.load_metadata(folder)
         if horizon is not None:
             metadata = replace(metadata, horizon=checked_count(horizon, "horizon", ivideogpt.MAX_HORIZON))
-        if masked := {
-            k: v for k, v in {"passes": passes, "confidence_noise": confidence_noise}.items() if v is not None
-        }:
+        masked = {"passes": passes, "confidence_noise": confidence_noise}
+        if masked := {key: value for key, value in masked.items() if value is not None}:
             if metadata.decoding != "maskgit":
                 raise InputError(f"{source} draws one code at a time, so it has no passes or confidence noise to set")
             metadata = build(Metadata, asdict(metadata) | masked)

@@ -45,11 +45,12 @@ def plan(
     elites: int = 8,
     previous: Any = None,
     bounds: tuple[Any, Any] | None = None,
-    decode: bool | None = None,
+    decode: bool = True,
 ) -> Tensor:
     """The best actions [B, F, A] found from `state`, which has one sample and is left as it was.
 
     Plans are ranked by `score(rollout, actions)` [B, P], by likeness to the picture `goal`, or else by their rewards.
+    `decode=False` says that `score` needs no pixels.
     `previous` is the last step's plan, whose rest is tried again. `bounds` are the least and the greatest action.
     """
     model, (B, S) = state._model, state.shape
@@ -60,7 +61,7 @@ def plan(
     if score is None and goal is None and not model.predicts_rewards:
         raise InputError("this model predicts no rewards. Give a goal= picture or a score= function.")
     goal = None if goal is None else model._pixels(goal, "goal", B)
-    decode = goal is not None or (score is not None and decode is not False)
+    decode = goal is not None or (score is not None and decode)
     shape = (B, checked_count(plans, "plans", 1 << 16), checked_count(frames, "frames", 1024), model.action_size)
     elites, choices = min(checked_count(elites, "elites", 1 << 16), plans), model.dataset.action_choices
     low, high = model.action_range if bounds is None else checked_bounds(bounds, model.action_size)

@@ -100,9 +100,8 @@ class State:
         size = (draws.samples, self._sampler.draws_a_frame)
         noise = np.concatenate([stream.random(size, np.float32) for stream in draws.streams])
         uniform = torch.from_numpy(noise).T.contiguous().to(self._model.device)
-        codes, rewards, self._past = self._sampler.next_frame(
-            self._past, inputs, uniform, draws.temperature, draws.top_k
-        )
+        how = uniform, draws.temperature, draws.top_k
+        codes, rewards, self._past = self._sampler.next_frame(self._past, inputs, *how)
         return self._record(self._anchor.decode(codes) if decode else None, codes, rewards)
 
     @torch.no_grad()

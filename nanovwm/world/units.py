@@ -51,9 +51,8 @@ def checked_rows(value: Any, count: int) -> np.ndarray:
     rows = as_tensor(value, "rows").cpu().numpy()
     if rows.dtype == bool and rows.shape == (count,):
         return np.flatnonzero(rows)
-    if rows.size and (
-        rows.ndim > 1 or rows.dtype.kind not in "iu" or len(np.intersect1d(rows, range(count))) < rows.size
-    ):
+    listed = rows.ndim <= 1 and rows.dtype.kind in "iu"
+    if rows.size and not (listed and len(np.intersect1d(rows, range(count))) == rows.size):
         raise InputError(
             f"rows must be different indices from 0 to {count - 1}, or a mask of {count}, not {value!r:.60}"
         )

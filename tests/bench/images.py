@@ -1,4 +1,4 @@
-"""A 12-step 256 px picture with guidance, at aMUSEd's published size with random weights, beside diffusers' pipeline."""
+"""A guided 12-step 256 px picture, at aMUSEd's published size with random weights, beside diffusers' pipeline."""
 
 import tempfile
 import warnings

@@ -59,10 +59,15 @@ def generation(model, samples, targets):
 
 def masked(model, samples, target):
     context, actions = inputs(model)
-    models = {"ours": WorldModel(model.tokenizer, model.dynamics, Metadata(decoding="maskgit", passes=4)), "peer": model}
+    models = {
+        "ours": WorldModel(model.tokenizer, model.dynamics, Metadata(decoding="maskgit", passes=4)),
+        "peer": model,
+    }
     for one in models.values():
         one.rollout(context, actions[:, :1], samples=samples, decode=False)
-    times = race(**{name: partial(one.rollout, context, actions, samples=samples, decode=False) for name, one in models.items()})
+    times = race(
+        **{name: partial(one.rollout, context, actions, samples=samples, decode=False) for name, one in models.items()}
+    )
     what = f"{FRAMES} masked frames of 4 passes, {samples} sample{'s' * (samples > 1)}"
     row(what, times["ours"], "ours, a code at a time", times["peer"], target)
 

@@ -37,9 +37,7 @@ def read_action_table(path: Path) -> tuple[np.ndarray, np.ndarray | None, str]:
         if rows and is_number(rows[0].cells[i]) and len(bad := np.flatnonzero(~(np.diff(columns([i])[:, 0]) >= 0))):
             raise InputError(f"{path}, line {rows[bad[0] + 1].line}: the column {names[i]!r} is out of order")
     reward = find_key(names, REWARD_KEYS)
-    unclaimed = [
-        i for i, name in enumerate(names) if i not in counters and name != reward and not OTHER.fullmatch(name)
-    ]
+    unclaimed = [i for i, name in enumerate(names) if not (i in counters or name == reward or OTHER.fullmatch(name))]
     if not (actions := [i for i in unclaimed if ACTION.fullmatch(names[i])] or unclaimed):
         raise InputError(f"{path} has no column of actions, only {', '.join(names):.200}")
     rewards = None if reward is None else columns([names.index(reward)])

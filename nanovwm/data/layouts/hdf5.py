@@ -40,9 +40,7 @@ def open_demo(path: Path, name: str, camera: str | None) -> Stored:
     with opened(path) as file:
         demo = member(file, "data")[name]
         seen = member(demo, "obs", "observation", "observations") or {}
-        cameras = [
-            key for key, array in seen.items() if hasattr(array, "shape") and is_pictures(array.shape, array.dtype)
-        ]
+        cameras = [key for key, x in seen.items() if hasattr(x, "shape") and is_pictures(x.shape, x.dtype)]
         if not cameras:
             raise InputError("has no pictures under obs/. If it holds only states, render them first.")
         camera = choose_camera(cameras, camera)

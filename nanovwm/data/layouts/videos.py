@@ -24,20 +24,11 @@ def decode_video(path: Path) -> Generator[np.ndarray, None, None]:
     """Each stored frame [1, H, W, 3] once. Left to itself, ffmpeg repeats and drops frames to keep a steady rate."""
     ffmpeg = import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"reading {path}").get_ffmpeg_exe()
     # Only these containers, or a playlist named .mp4 would have ffmpeg open other files and addresses.
-    source = [
-        "-format_whitelist",
-        "mov,matroska,avi",
-        "-i",
-        f"file:{path}",
-        "-map",
-        "0:v:0",
-        "-fps_mode",
-        "passthrough",
-    ]
-    command = [ffmpeg, "-nostdin", "-v", "error", "-xerror", *source, "-f", "image2pipe", "-c:v", "ppm"]
+    reading = ["-v", "error", "-nostdin", "-xerror", "-format_whitelist", "mov,matroska,avi", "-i", f"file:{path}"]
+    writing = ["-map", "0:v:0", "-fps_mode", "passthrough", "-f", "image2pipe", "-c:v", "ppm", "-pix_fmt", "rgb24", "-"]
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen([*command, "-pix_fmt", "rgb24", "-"], stdout=subprocess.PIPE, stderr=log) as process,
+        subprocess.Popen([ffmpeg, *reading, *writing], stdout=subprocess.PIPE, stderr=log) as process,
     ):
         assert process.stdout
         try:
@@ -78,9 +69,8 @@ def open_media(cameras: dict[str, list[Path]], tables: Sequence[Path], camera: s
     with files[0].open("rb") as file:
         is_gif = file.read(4) == b"GIF8"
     rows = len(actions) if actions is not None and actions.ndim else None
-    return Stored(
-        decode_gif(files[0], rows) if is_gif else decode_video(files[0]), actions, rewards, camera, action_names=names
-    )
+    frames = decode_gif(files[0], rows) if is_gif else decode_video(files[0])
+    return Stored(frames, actions, rewards, camera, action_names=names)
 
 
 def numbered(file: Path) -> tuple[str, int]:
