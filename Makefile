@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests' models are too small to keep two threads busy, so two processes are quicker.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 BENCH ?= rollout training data simulator images
 
 .PHONY: demo test test-all lint bench
@@ -15,10 +17,10 @@ demo: .venv/.required
 	$(BIN)/python sample.py --model $(DEMO) --out $(DEMO)/rollout.gif
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/.tests
 	$(BIN)/ruff check .

@@ -124,7 +124,7 @@ def test_the_bundled_mixture_is_read_from_its_table():
     parts = config.parts()
     share, taco = parts["taco_play"]
     assert (len(parts), taco.path, taco.stride, taco.camera) == (39, "oxe/taco_play", 5, "rgb_static")
-    assert parts["ssv2"][0] == pytest.approx(0.15, abs=1e-3) and share == pytest.approx(0.005, abs=1e-4)
+    assert parts["ssv2"][0] == pytest.approx(0.15, abs=1e-3) and share == pytest.approx(0.85 * 0.00645, abs=1e-5)
 
 
 @pytest.fixture

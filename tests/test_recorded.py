@@ -34,13 +34,12 @@ def test_the_tokenizers_training_pass(case):
 def test_log_probabilities_and_losses(case):
     model, want, _, actions = case
     ids, scored = want["input_ids"], want["labels"][0] != -100
-    out = model.dynamics(ids, actions, context_logits=True)
+    out = model.dynamics(ids, actions)
     close(out.logits.log_softmax(-1).gather(2, ids[:, scored, None])[..., 0], want["log_probs"][:, scored[1:]])
+    context = model.dynamics.llm(ids[:, : model.dynamics.layout.length(0)]).log_softmax(-1)
+    close(context.gather(2, ids[:, 1 : context.shape[1] + 1, None])[..., 0], want["log_probs"][:, : context.shape[1]])
 
     losses = model.dynamics.losses(out, ids, actions, torch.ones(len(ids), want["greedy_codes"].shape[1]))
-    start, first = model.dynamics.layout.length(0), model.dynamics.layout.frame_tokens
-    close(losses["context_loss"], -want["log_probs"][:, : start - 1].mean())
-    close(losses["first_frame_loss"], -want["log_probs"][:, start : start + first].mean())
     for name in want.keys() & {"token_loss", "action_recon_loss"}:
         close(losses[name], want[name].squeeze())
     if "rewards" in want:
