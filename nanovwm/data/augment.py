@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -43,12 +42,12 @@ def saturation(clip: Tensor, factor: float) -> Tensor:
 
 def hue(clip: Tensor, turns: float) -> Tensor:
     """Turn each pixel around HSV's hexagon, which keeps its largest and smallest channel values."""
-    (r, g, b), high = clip.split(1, 1), clip.amax(1, keepdim=True)
-    chroma = high - clip.amin(1, keepdim=True)
-    angle = torch.where(high == r, g - b, torch.where(high == g, b - r + 2 * chroma, r - g + 4 * chroma))
-    sixths = angle / chroma.clamp(min=1e-9) + clip.new_tensor([0, -2, -4])[:, None, None] + 6 * turns  # from R, G, B
-    distance = (sixths - 6 * (sixths / 6).round()).abs()
-    return high - chroma * (distance - 1).clamp(0, 1)
+    r, g, b = clip.split(1, 1)
+    high, low = r.maximum(g).maximum(b), r.minimum(g).minimum(b)
+    chroma = high - low
+    angle = (1 + (g + b - r - low) / chroma.clamp(min=1e-9)).copysign(g - b)  # from red, in sixths of a turn
+    away = angle / 6 + clip.new_tensor([turns, turns - 1 / 3, turns - 2 / 3])[:, None, None]  # from R, G and B
+    return high.addcmul(away.sub_(away.round()).abs_().mul_(6).sub_(1).clamp_(0, 1), chroma, value=-1)
 
 
 def augment(clip: Tensor, level: Level, size: int, rng: np.random.Generator) -> Tensor:

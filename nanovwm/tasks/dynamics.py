@@ -98,13 +98,15 @@ class Examples:
         return len(self.mixture)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        rows = []
-        for index, rng in zip(indices, rngs, strict=True):
-            dataset, index = self.mixture.draw(index, rng)
-            cache = self.caches.get(dataset.name)
-            clip = cache.read([index]) if cache else self.mixture.pixels(dataset, index, rng)[None]
-            rows.append((clip, *self.steps(dataset.name, dataset.train, [index], rng)))
-        return Batch(*map(torch.cat, zip(*rows, strict=True))), len(indices)  # every clip has as many tokens
+        draws = [(*self.mixture.draw(index, rng), rng) for index, rng in zip(indices, rngs, strict=True)]
+        if self.caches:
+            clips = torch.cat([self.caches[dataset.name].read([index]) for dataset, index, _ in draws])
+        else:  # channels last in memory, as frames are stored; and each clip is copied while the CPU's cache has it
+            clips = torch.empty(len(draws), draws[0][0].train.frames, *[self.mixture.size] * 2, 3).movedim(4, 2)
+            for clip, draw in zip(clips, draws, strict=True):
+                clip.copy_(self.mixture.pixels(*draw))
+        steps = [self.steps(dataset.name, dataset.train, [index], rng) for dataset, index, rng in draws]
+        return Batch(clips, *map(torch.cat, zip(*steps, strict=True))), len(indices)  # every clip has as many tokens
 
     def steps(self, name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> tuple[Tensor, ...]:
         """All of a Batch but its clips."""

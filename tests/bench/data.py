@@ -33,7 +33,8 @@ def write_episodes(folder, count):
 
 def loader(folder, augment):
     """What one worker does for a run of the dynamics task."""
-    mixture = Mixture(DataConfig(str(folder), augment=augment, cache=str(folder.parent / "cache")), 64)
+    with contextlib.redirect_stderr(io.StringIO()):
+        mixture = Mixture(DataConfig(str(folder), augment=augment, cache=str(folder.parent / "cache")), 64)
     shares = Shares(Examples(mixture, {folder.name: DatasetInfo()}, 1, 2), TrainConfig(batch_size=BATCH))
     return lambda: [len(shares[step]) for step in range(1, CLIPS // BATCH + 1)]
 
