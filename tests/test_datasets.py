@@ -116,7 +116,7 @@ def test_a_mixture_draws_by_weight_whatever_the_sizes(episode_file):
     draws = [mixture.draw(0, rng) for _ in range(4000)]
     of_b = [index for dataset, index in draws if dataset.name == "b"]
     assert len(of_b) == pytest.approx(3000, abs=100) and set(of_b) == {0, 1, 2, 3}
-    assert not mixture.pixels(mixture.datasets[1], 0, rng).any()
+    assert not mixture.clip(mixture.datasets[1], 0, rng).any()
 
 
 def test_the_bundled_mixture_is_read_from_its_table():

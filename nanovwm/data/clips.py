@@ -23,6 +23,11 @@ def evenly(count: int, most: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
+def as_floats(frames: Tensor) -> Tensor:
+    """uint8 [..., H, W, 3] to [..., 3, H, W] in 0..1. Training does this on the device, as bytes travel faster."""
+    return frames.float().div_(255).movedim(-1, -3)
+
+
 def columns(source: Source) -> str:
     actions = f"actions of size {source.action_size}" if source.action_size else "no actions"
     return f"{actions} and {'no ' * (not source.has_rewards)}rewards"
@@ -71,11 +76,13 @@ class Clips:
         numbers = self.offsets.searchsorted(indices, side="right") - 1
         return [(self.sources[n], int(i - self.offsets[n])) for n, i in zip(numbers, indices, strict=True)]
 
-    def pixels(self, indices: Sequence[int]) -> Tensor:
-        """[B, T, 3, H, W] in 0..1."""
+    def stored(self, indices: Sequence[int]) -> Tensor:
+        """uint8 [B, T, H, W, 3]."""
         clips = np.stack([source.frames(slice(t, t + self.span, self.stride)) for source, t in self.locate(indices)])
-        clips = np.concatenate([clips[:, -1:], clips], 1) if self.goal else clips
-        return torch.from_numpy(clips).float().div_(255).permute(0, 1, 4, 2, 3)
+        return torch.from_numpy(np.concatenate([clips[:, -1:], clips], 1) if self.goal else clips)
+
+    def pixels(self, indices: Sequence[int]) -> Tensor:
+        return as_floats(self.stored(indices))
 
     def steps(self, indices: Sequence[int]) -> tuple[Tensor | None, Tensor | None]:
         """Actions [B, T - 1, k·A] and rewards [B, T - 1]. Those of the step from a goal are zero."""

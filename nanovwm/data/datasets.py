@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..messages import InputError, note
 from .augment import LEVELS, augment
-from .clips import Clips, evenly, span
+from .clips import Clips, as_floats, evenly, span
 from .config import PUSHING, DataConfig
 from .episodes import Entry, Reading
 from .find import find_episodes
@@ -143,10 +143,12 @@ class Mixture:
         dataset = self.datasets[self.edges.searchsorted(rng.random(), side="right")]
         return dataset, int(rng.integers(len(dataset.train)))
 
-    def pixels(self, dataset: Dataset, index: int, rng: np.random.Generator, frames: Any = slice(None)) -> Tensor:
-        """The `frames` [T, 3, H, W] of a training clip."""
-        clip = dataset.train.pixels([index])[0, frames]
-        return augment(clip, self.level, self.size, rng) if self.level else clip
+    def clip(self, dataset: Dataset, index: int, rng: np.random.Generator, frames: Any = slice(None)) -> Tensor:
+        """The `frames` of a training clip, uint8 [T, H, W, 3]."""
+        clip = dataset.train.stored([index])[0, frames]
+        if self.level:
+            clip = augment(as_floats(clip), self.level, self.size, rng).mul_(255).round_().byte().movedim(1, 3)
+        return clip
 
     def fingerprint(self) -> str:
         """The same after the files have moved, and other if an episode was added, removed or replaced."""

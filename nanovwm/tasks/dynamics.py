@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.clips import Clips
+from ..data.clips import Clips, as_floats
 from ..data.config import DataConfig
 from ..data.datasets import Mixture
 from ..formats import ivideogpt
@@ -79,7 +79,7 @@ class Config:
 
 
 class Batch(NamedTuple):
-    clips: Tensor  # token ids [B, L] from the cache, or else pixels [B, C + F, 3, H, W]
+    clips: Tensor  # token ids [B, L] from the cache, or else frames, uint8 [B, C + F, H, W, 3]
     actions: Tensor  # [B, F, A], normalised
     rewards: Tensor  # [B, F], after symlog; NaN for a data set that has none
     masked: Tensor  # [B, F, N] the codes to hide, for masked decoding; else N is 0
@@ -101,10 +101,8 @@ class Examples:
         draws = [(*self.mixture.draw(index, rng), rng) for index, rng in zip(indices, rngs, strict=True)]
         if self.caches:
             clips = torch.cat([self.caches[dataset.name].read([index]) for dataset, index, _ in draws])
-        else:  # channels last in memory, as frames are stored; and each clip is copied while the CPU's cache has it
-            clips = torch.empty(len(draws), draws[0][0].train.frames, *[self.mixture.size] * 2, 3).movedim(4, 2)
-            for clip, draw in zip(clips, draws, strict=True):
-                clip.copy_(self.mixture.pixels(*draw))
+        else:
+            clips = torch.stack([self.mixture.clip(*draw) for draw in draws])
         steps = [self.steps(dataset.name, dataset.train, [index], rng) for dataset, index, rng in draws]
         return Batch(clips, *map(torch.cat, zip(*steps, strict=True))), len(indices)  # every clip has as many tokens
 
@@ -209,7 +207,7 @@ class Task:
         pass
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        ids = self.tokenize(batch.clips) if batch.clips.is_floating_point() else batch.clips
+        ids = self.tokenize(as_floats(batch.clips)) if batch.clips.dtype == torch.uint8 else batch.clips
         weights = {"token": 1.0} | vars(self.config.loss)
         out = model(ids, batch.actions, batch.masked if batch.masked.numel() else None)
         parts = self.model.losses(out, ids, batch.actions, batch.rewards)
@@ -228,7 +226,7 @@ class Task:
         for dataset, indices, weight in held:
             assert dataset.held
             for some in (indices[first : first + size] for first in range(0, len(indices), size)):
-                batch = Batch(dataset.held.pixels(some), *self.examples.steps(dataset.name, dataset.held, some, rng))
+                batch = Batch(dataset.held.stored(some), *self.examples.steps(dataset.name, dataset.held, some, rng))
                 for name, loss in self.losses(model, moved(batch, self.device)).items():
                     scores[name] += weight * loss.item() * len(some) / len(indices)
             # Tuning copies the weights, or compiles on a GPU, and would have to each time.

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.clips import evenly
+from ..data.clips import as_floats, evenly
 from ..data.config import DataConfig
 from ..data.datasets import Mixture
 from ..formats import adapters, ivideogpt
@@ -68,7 +68,7 @@ class Config:
 
 
 class Batch(NamedTuple):
-    clips: Tensor  # [B, C + future_frames, 3, H, W]
+    clips: Tensor  # uint8 [B, C + future_frames, H, W, 3]
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Examples:
         for index, rng in zip(indices, rngs, strict=True):
             dataset, index = self.mixture.draw(index, rng)
             future = self.context + rng.permutation(dataset.train.frames - self.context)[: self.future_frames]
-            clips.append(self.mixture.pixels(dataset, index, rng, [*range(self.context), *future.tolist()]))
+            clips.append(self.mixture.clip(dataset, index, rng, [*range(self.context), *future.tolist()]))
         return Batch(torch.stack(clips)), len(indices)
 
 
@@ -119,7 +119,7 @@ class Task:
         write_preview(self.mixture, self.context, picture)
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        out, clips, C = model(batch.clips), batch.clips, self.context
+        out, C = model(clips := as_floats(batch.clips)), self.context
         self.codebooks.count("context", out.context.codes)
         self.codebooks.count("future", out.future.codes)
         distance, frames = F.l1_loss if self.config.loss.pixels == "l1" else F.mse_loss, out.frames.float()
@@ -138,7 +138,7 @@ class Task:
         if revival_is_due(step, steps, every, new=not self.base):
             rng = np.random.default_rng([self.config.train.seed, step, 2])
             indices = rng.integers(len(self.examples), size=REVIVAL_EXAMPLES).tolist()
-            clips = self.examples.load(indices, [rng] * len(indices))[0].clips.to(self.device)
+            clips = as_floats(self.examples.load(indices, [rng] * len(indices))[0].clips.to(self.device))
             self.codebooks.revive(self.model, clips, lambda some: [part.latents for part in self.model(some)[1:]], rng)
 
     def validate(self, model: CompressiveVQ, picture: Path) -> dict[str, float]:

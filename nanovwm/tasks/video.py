@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..data.clips import evenly
+from ..data.clips import as_floats, evenly
 from ..data.config import DataConfig
 from ..data.datasets import Dataset, Mixture
 from ..formats.ivideogpt import DatasetInfo
@@ -37,8 +37,8 @@ def write_preview(mixture: Mixture, context: int, picture: Path) -> None:
     rng, count, clips = np.random.default_rng(0), max(1, PREVIEW_CLIPS // len(mixture.datasets)), {}
     for dataset in mixture.datasets:
         indices = (evenly(len(dataset.train), count) * count)[:count]
-        frames = [mixture.pixels(dataset, index, rng, slice(PREVIEW_FRAMES)) for index in indices]
-        clips[dataset.name] = torch.stack(frames)
+        frames = [mixture.clip(dataset, index, rng, slice(PREVIEW_FRAMES)) for index in indices]
+        clips[dataset.name] = as_floats(torch.stack(frames))
     write_pictures(picture, clips, context)
 
 

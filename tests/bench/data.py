@@ -40,13 +40,14 @@ def loader(folder, augment):
 
 
 def open_each(folder):
+    """Like ours, it hands over bytes."""
     files, rng = sorted(folder.iterdir()), np.random.default_rng(0)
 
     def clip():
         with np.load(files[rng.integers(len(files))]) as episode:
             start = rng.integers(FRAMES - 16)
             frames, actions = episode["image"][start : start + 16], episode["action"][start : start + 15]
-        return torch.from_numpy(frames).permute(0, 3, 1, 2) / 255, torch.from_numpy(actions)
+        return torch.from_numpy(frames), torch.from_numpy(actions)
 
     return [len(torch.utils.data.default_collate([clip() for _ in range(BATCH)])) for _ in range(CLIPS // BATCH)]
 
