@@ -8,6 +8,7 @@ import base64
 import json
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -120,6 +121,10 @@ def make_server(game: Game, port: int) -> ThreadingHTTPServer:
             except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
                 return self.send_error(HTTPStatus.BAD_REQUEST, explain=str(error))
             self.reply(json.dumps(answer).encode(), "application/json")
+
+        def handle(self) -> None:
+            with suppress(ConnectionError):  # the tab was closed
+                super().handle()
 
         def log_message(self, *_: Any) -> None:
             pass

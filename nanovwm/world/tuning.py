@@ -18,6 +18,7 @@ from ..models.llama import Block, LayerCache, Place, attend_cached, rotate
 from ..models.vq import Stage, Upsample
 from . import onednn
 
+PACKED_FROM_WIDTH = 128  # in a narrower transformer, calling oneDNN costs more than its products save
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -45,6 +46,10 @@ def fold_upsampling(conv: nn.Conv2d) -> nn.ConvTranspose2d:
     return folded
 
 
+def can_pack(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and onednn.available()
+
+
 def tune_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
     tuned = twin(tokenizer)
     for module in list(tuned.modules()):
@@ -53,7 +58,7 @@ def tune_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
     for name, module in list(tuned.named_modules()):
         if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             continue
-        if module.weight.is_cpu and module.weight.dtype == torch.float32 and onednn.available():
+        if can_pack(module.weight):
             tuned.set_submodule(name, onednn.PackedConv(module))
         else:
             module.weight = nn.Parameter(module.weight.contiguous(memory_format=torch.channels_last))
@@ -103,7 +108,7 @@ def tune_sampler(sampler: Sampler) -> Sampler:
     tuned, weight = twin(sampler), next(sampler.head.parameters())
     if weight.is_cuda:
         compile_step(tuned)
-    elif weight.is_cpu and weight.dtype == torch.float32 and onednn.available():
+    elif can_pack(weight) and weight.shape[1] >= PACKED_FROM_WIDTH:
         tuned.transformer.layers = nn.ModuleList(PackedBlock(b) for b in sampler.modules() if isinstance(b, Block))
         tuned.head = onednn.PackedLinear(weight)
     return tuned
