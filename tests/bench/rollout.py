@@ -30,7 +30,7 @@ def generate_each_frame(llama, dynamics, ids, actions):
     history = embed(ids)
     for action in actions.unbind(1):
         separator = embed.weight[layout.frame_separator] + dynamics.action_linear(action)
-        history = torch.cat([history, separator.expand(len(ids), 1, -1)], 1)
+        history = torch.cat([history, separator[:, None].expand(len(ids), 1, -1)], 1)
         codes = llama.generate(inputs_embeds=history, max_new_tokens=layout.frame_tokens, **DRAW)
         history = torch.cat([history, embed(codes)], 1)
     assert history.shape[1] == layout.length(actions.shape[1])
