@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         model = load_model(folder, args)
         args.out.mkdir(parents=True, exist_ok=True)  # fail before the work, not after it
         if args.plan:
-            return ranks.on_first(lambda: plan.run(model, args))
+            return ranks.on_first(lambda: plan.run(model, folder, args))
         notes: list[str] = []
         clips = find_clips(model, args, notes)
         networks, hashes = load_networks(model, args, clips.frames, notes)

@@ -1,6 +1,7 @@
 """`eval.py --plan`: plan with the model in the real pushing world, beside a random policy."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ..world.model import WorldModel
 SHOWN = 6
 
 
-def run(model: WorldModel, args: argparse.Namespace) -> None:
+def run(model: WorldModel, folder: Path, args: argparse.Namespace) -> None:
     fits = PUSHING in model.metadata.datasets and (model.action_size, model.dataset.stride) == (2, 1)
     if args.data not in (None, PUSHING) or not fits:
         raise InputError("--plan needs the real world, so it takes a model of 'pushing' at stride 1. See nanovwm.plan.")
@@ -38,6 +39,6 @@ def run(model: WorldModel, args: argparse.Namespace) -> None:
             print(f"{task:<14}{name:<10}{found['success']:>8.0%}{found['distance']:>10.3f}{found['steps']:>7.1f}")
     limits = {"max_steps": control.MAX_STEPS, "least_distance": control.LEAST_DISTANCE, "tolerance": control.TOLERANCE}
     report["protocol"] = {"model": args.model, "starts": args.starts, "seed": args.seed, **limits, **control.SEARCH}
-    report["sha256"] = {"model": ivideogpt.file_hashes(ivideogpt.find(args.model))}
+    report["sha256"] = {"model": ivideogpt.file_hashes(folder)}
     write_json(args.out / "plan.json", report)
     note(f"wrote plan.json, plan-pusher.gif and plan-block.gif to {args.out}")

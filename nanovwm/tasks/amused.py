@@ -126,8 +126,9 @@ class Task:
         self.config, self.device, model = config, device, config.model
         if model.train_text_encoder and config.text_lora.rank:
             raise InputError("model.train_text_encoder trains it in full, and text_lora.rank an adapter. Keep one.")
-        if model.pretrained:
-            parts = amused.load(folder := amused.find(model.pretrained), dropout=model.dropout)
+        self.base = amused.find(model.pretrained) if model.pretrained else None
+        if self.base:
+            parts = amused.load(self.base, dropout=model.dropout)
             check_architecture(model.uvit, parts.transformer.config, "model.uvit")
             check_architecture(model.clip, parts.text_encoder.config, "model.clip")
             parts.text_encoder.requires_grad_(model.train_text_encoder)
@@ -137,7 +138,7 @@ class Task:
             key: value for key in ("guidance", "confidence_noise") if (value := getattr(model, key)) is not None
         }
         parts = parts._replace(metadata=replace(parts.metadata, **sampling))
-        is_adapter = bool(model.pretrained) and not (folder / "vqvae").is_dir()
+        is_adapter = self.base is not None and not (self.base / "vqvae").is_dir()
         adapt(parts.transformer, config.lora, LORA_TARGETS, model.pretrained, is_adapter)
         adapt(parts.text_encoder, config.text_lora, TEXT_LORA_TARGETS, model.pretrained, is_adapter, "text_lora")
 
@@ -190,8 +191,9 @@ class Task:
         return {"accuracy": sum(found == prompt for found, prompt in zip(seen, asked, strict=True)) / len(asked)}
 
     def export(self, model: Trained, folder: Path) -> None:
-        if self.config.lora.rank and not self.config.model.train_text_encoder:  # then the adapters are all that trained
-            base = self.config.model.pretrained or ""
-            amused.save_adapter(folder / "adapter", self.with_weights(model), base_name(base, amused.find(base)))
+        # An adapter is written only if the adapters are all that trained.
+        if self.base and self.config.lora.rank and not self.config.model.train_text_encoder:
+            base = base_name(self.config.model.pretrained or "", self.base)
+            amused.save_adapter(folder / "adapter", self.with_weights(model), base)
         merge_lora(model)
         amused.save(folder / "model", self.with_weights(model))

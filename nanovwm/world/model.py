@@ -103,7 +103,7 @@ class WorldModel:
 
     def save_pretrained(self, folder: str | Path) -> None:
         folder = Path(folder).expanduser()
-        if (folder / adapters.CONFIG).exists():
+        if adapters.is_adapter(folder):
             raise InputError(f"{folder} holds an adapter, which would hide the model. Save it to another folder.")
         ivideogpt.save_tokenizer(folder, self.tokenizer)
         ivideogpt.save_dynamics(folder, self.dynamics, self.horizon)
