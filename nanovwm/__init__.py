@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .data.find import read_episode
     from .pipelines.images import ImageModel
+    from .pipelines.text import TextModel
     from .world.env import WorldEnv as WorldEnv
     from .world.env import WorldVectorEnv as WorldVectorEnv
     from .world.model import WorldModel
     from .world.planner import plan
 
-__all__ = ["ImageModel", "WorldModel", "plan", "read_episode"]
+__all__ = ["ImageModel", "TextModel", "WorldModel", "plan", "read_episode"]
 _HOMES = {"WorldModel": ".world.model", "plan": ".world.planner", "read_episode": ".data.find"}
-_HOMES |= {"ImageModel": ".pipelines.images"}
+_HOMES |= {"ImageModel": ".pipelines.images", "TextModel": ".pipelines.text"}
 _HOMES |= {"WorldEnv": ".world.env", "WorldVectorEnv": ".world.env"}  # not in __all__, as they need gymnasium
 
 

@@ -78,7 +78,7 @@ def test_eval_scores_only_what_training_held_out(run, dynamics, episode_file):
         episode_file(f"data/{number}.npz", seed=number)
     run("train", *dynamics, "data.path=data", "train.steps=1", "data.split=last")
     Path("data/2.npz").rename("data/00-renamed.npz")
-    for flags, episodes in (([], 1), (["--all-episodes"], 3)):
+    for flags, episodes in (([], 1), (["--all"], 3)):
         run("eval", "--model", "runs/demo", "--data", "data", "--start-before", 2, *flags)
         protocol = json.loads(Path("runs/eval/metrics.json").read_text())["protocol"]
         assert (protocol["episodes"], protocol["clips"]) == (episodes, 2 * episodes)

@@ -8,7 +8,7 @@ from nanovwm import WorldModel
 from nanovwm.formats.ivideogpt import DatasetInfo, Metadata
 from nanovwm.messages import InputError
 from nanovwm.models.dynamics import Sampler
-from nanovwm.world import codec, onednn, tuning
+from nanovwm.world import codec, tuning
 
 
 def inputs(model, rows=2, frames=3):
@@ -92,7 +92,7 @@ def test_the_tuned_path_equals_the_plain_one(tiny, monkeypatch, samples, packed)
     context, actions = inputs(tiny)
     plain = variant(tiny, tuned=False).rollout(context, actions, samples=samples)
     if not packed:
-        monkeypatch.setattr(onednn, "available", lambda: False)
+        monkeypatch.setattr(packed, "available", lambda: False)
     monkeypatch.setitem(codec.BUDGET, "cpu", 1)  # a frame a pass
     same(tiny.rollout(context, actions, samples=samples), plain)
 

@@ -7,7 +7,8 @@ import tokenizers
 import torch
 import transformers
 
-from nanovwm.formats import bpe
+from nanovwm.formats.splitting import BYTES
+from nanovwm.formats.tokenizer import CLIP_END, CLIP_START
 
 TEXT = "A photo of the red circle, and it's a blue square: 12 naïve cafés! Σίσυφος 東京 the theme of these things"
 
@@ -15,10 +16,10 @@ TEXT = "A photo of the red circle, and it's a blue square: 12 naïve cafés! Σ�
 def clip_tokenizer(**options):
     """With merges learned from a little text."""
     learner = transformers.CLIPTokenizer().backend_tokenizer
-    alphabet = [*bpe.BYTES, *(f"{character}</w>" for character in bpe.BYTES)]
+    alphabet = [*BYTES, *(f"{character}</w>" for character in BYTES)]
     learner.train_from_iterator([TEXT], tokenizers.trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False))
     merges = [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
-    tokens = dict.fromkeys([*alphabet, *map("".join, merges), bpe.CLIP_START, bpe.CLIP_END])
+    tokens = dict.fromkeys([*alphabet, *map("".join, merges), CLIP_START, CLIP_END])
     return transformers.CLIPTokenizer({token: n for n, token in enumerate(tokens)}, merges, **options)
 
 

@@ -96,6 +96,8 @@ class Answers:
 class TextTask:
     """A third task, with tied embeddings, to show that the loop is not made for the other two."""
 
+    held_out = None
+
     def __init__(self, config, device):
         self.model = Llama(LlamaConfig(20, 16, 24, 2, 2, tie_word_embeddings=True, initializer_range=0.3))
         self.blocks, self.examples, self.state, self.inputs = self.model.model.layers, Answers(config.train.out), {}, {}

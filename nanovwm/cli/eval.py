@@ -72,7 +72,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
             notes.append(f"{skipped} of the {len(loaded)} episodes were skipped, as unreadable or too short.")
         recorded = {fingerprint for info in model.metadata.datasets.values() for fingerprint in info.held_out}
         held = [source for source in sources if source.fingerprint in recorded]
-        if 0 < len(held) < len(sources) and not args.all_episodes:
+        if 0 < len(held) < len(sources) and not args.all:
             notes.append(f"Of {len(sources)} episodes, only the {len(held)} that training held out are scored.")
             sources = held
         elif recorded and len(held) < len(sources):

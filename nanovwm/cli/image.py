@@ -23,7 +23,10 @@ def fitted(path: Path, size: tuple[int, int]) -> Tensor:
 
 
 def run(args: argparse.Namespace) -> None:
-    out, count = args.out or Path("image.png"), args.samples or 1
+    if not args.prompt or len(args.image or ()) > 1:
+        raise InputError(f"{args.model} makes pictures. Give it a --prompt, and at most one --image to start from.")
+    prompts = [prompt for prompt in args.prompt for _ in range(args.samples or 1)]
+    out, count, args.image = args.out or Path("image.png"), len(prompts), args.image and args.image[0]
     files = [out] if count == 1 else [out.with_stem(f"{out.stem}-{number + 1}") for number in range(count)]
     if out.suffix.lower() not in PICTURES or out.is_dir():
         raise InputError(f"--out {out} must be a file that ends in {', '.join(PICTURES)}")
@@ -37,6 +40,6 @@ def run(args: argparse.Namespace) -> None:
     if args.mask:
         options["mask"] = fitted(args.mask, size).mean(0)
     out.parent.mkdir(parents=True, exist_ok=True)
-    for file, pixels in zip(files, to_bytes(model.generate([args.prompt] * count, size=size, **options)), strict=True):
+    for file, pixels in zip(files, to_bytes(model.generate(prompts, size=size, **options)), strict=True):
         save_picture(file, Image.fromarray(pixels))
     note(f"wrote {files[0]}" + f" to {files[-1]}" * (count > 1))

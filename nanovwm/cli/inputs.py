@@ -14,6 +14,7 @@ from ..world.model import WorldModel
 
 
 def load_model(source: str | Path, args: argparse.Namespace) -> WorldModel:
+    args.temperature = 1.0 if args.temperature is None else args.temperature
     args.top_k = 100 if args.top_k is None else args.top_k
     options = {"dataset": args.dataset, "passes": args.steps, "confidence_noise": args.confidence_noise}
     return WorldModel.from_pretrained(source, checked_device(args.device), **options)

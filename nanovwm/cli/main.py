@@ -5,23 +5,34 @@ import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..messages import InputError
 from .recipe import bundled
 
 DEMO_MODEL = Path(__file__).parents[1] / "demo_model"
 COMMANDS = {
-    "train": "Train a world model, a text-to-image model, or the tokenizer of either.",
-    "eval": "Score a world model's rollouts beside three baselines, or its planning.",
-    "sample": "Roll a world model out, or play it; or make pictures from a prompt.",
+    "train": "Train a world model, a text-to-image model, the tokenizer of either, or a model that answers in text.",
+    "eval": "Score a world model's rollouts beside three baselines, or its planning; or a model's answers.",
+    "sample": "Roll a world model out, or play it; make pictures from a prompt; or answer one.",
 }
-
-IMAGE_FLAGS = ("negative_prompt", "guidance", "size", "image", "mask", "strength", "adapter")
-WORLD_FLAGS = ("input", "episode", "start", "goal", "play", "frames", "dataset", "camera")
+# A model's files say which kind it is, and the kind says which file here runs a command.
+RUNNERS = {
+    "eval": {"world": "eval", "text": "eval_text"},
+    "sample": {"world": "sample", "image": "image", "text": "text"},
+}
+KINDS = {"world": "a world model", "image": "a text-to-image model", "text": "a model that answers in text"}
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.kinds: dict[str, tuple[str, ...]] = {}  # of model, by the flag that only those take
+
+    def flags_for(self, title: str, *kinds: str) -> Callable[..., None]:
+        group = self.add_argument_group(title)
+        return lambda *names, **options: self.kinds.update({group.add_argument(*names, **options).dest: kinds})
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See {self.prog} --help\n")
 
@@ -37,32 +48,35 @@ def integer(least: int, most: int) -> Callable[[str], int]:
 
 def make_parser(command: str, prog: str | None) -> Parser:
     parser, count = Parser(prog, description=COMMANDS[command], allow_abbrev=False), integer(1, 100_000)
-    add = parser.add_argument
+    add: Callable[..., Any] = parser.add_argument
     if command == "train":
         add("--config", required=True, metavar="NAME_OR_FILE", help=f"a TOML or JSON file, or: {', '.join(bundled())}")
         add("--resume", nargs="?", const="latest", metavar="CHECKPOINT", help="go on from it (default: the latest)")
         add("overrides", nargs="*", default=[], metavar="section.key=value", help="such as train.steps=500")
         return parser
     add("--model", default=str(DEMO_MODEL), help="a model folder, a run folder or a Hub id (default: the demo model)")
-    add("--samples", type=count, metavar="S", help="rollouts from each context, or pictures (default: 1)")
-    add("--temperature", type=float, default=1.0, help="of the logits; 0 is greedy (default: 1)")
-    add("--top-k", type=integer(0, 1 << 30), metavar="K", help="0 keeps every code (default: 100; for pictures, 0)")
-    add("--steps", type=integer(1, 1024), metavar="N", help="MaskGIT's passes a picture (default: 12) or a frame")
-    add("--confidence-noise", type=float, metavar="X", help="in the order in which MaskGIT keeps its codes")
+    add("--temperature", type=float, help="of the logits; 0 is greedy (default: 1; for text, 0)")
+    add("--top-k", type=integer(0, 1 << 30), metavar="K", help="0 keeps all (default: 0; for a world model, 100)")
     add("--seed", type=integer(0, 2**32 - 1), default=0)
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     if command == "eval":
+        add("--all", action="store_true", help="score the part of the data that the model trained on, too")
+        add("--data", metavar="PATH", help="episodes or conversations in any layout, or 'pushing'")
         add("--out", type=Path, default=Path("runs/eval"), metavar="DIR", help="for the report (default: runs/eval)")
     else:
-        add("--out", type=Path, help=".gif, .mp4, .png or .npz (default: rollout.gif, or image.png)")
+        add("--samples", type=count, metavar="S", help="rollouts, pictures or answers for each input (default: 1)")
+        add("--out", type=Path, help=".gif, .mp4, .png, .npz or .jsonl (default: rollout.gif, image.png or stdout)")
 
-    add = parser.add_argument_group("world models").add_argument
+    add = parser.flags_for("MaskGIT", "world", "image")
+    add("--steps", type=integer(1, 1024), metavar="N", help="passes a picture (default: 12) or a frame")
+    add("--confidence-noise", type=float, metavar="X", help="in the order in which it keeps its codes")
+
+    add = parser.flags_for("world models", "world")
     if command == "eval":
-        add("--data", metavar="PATH", help="episodes in any layout, or 'pushing'")
+        add("--samples", type=count, metavar="S", help="rollouts from each context (default: 1)")
         add("--protocol", choices=("default", "ivideogpt"), default="default", help="ivideogpt: that paper's rules")
         add("--clips", type=count, default=256, help="the most to score, spread over the data (default: 256)")
         add("--start-before", type=count, metavar="STEP", help="score only clips that start before this step")
-        add("--all-episodes", action="store_true", help="score the episodes that the model trained on, too")
         add("--goal", action="store_true", help="give each clip's last frame as its goal, if the model doesn't ask")
         add("--lpips", metavar="WEIGHTS", help="a folder, a Hub id, or 'off' (default: the published weights)")
         add("--fvd", metavar="WEIGHTS", help="a TorchScript file, a Hub id, or 'off' (default: the published weights)")
@@ -84,26 +98,43 @@ def make_parser(command: str, prog: str | None) -> Parser:
     add("--center-crop", action=argparse.BooleanOptionalAction, help="crop the frames to a square, don't squash them")
 
     if command == "sample":
-        add = parser.add_argument_group("text-to-image models").add_argument
-        add("--prompt", metavar="TEXT")
+        add = parser.flags_for("models that take a prompt", "image", "text")
+        add("--prompt", action="append", metavar="TEXT", help="repeat it for a batch")
+        add("--image", action="append", type=Path, metavar="FILE", help="to start from or to ask about, or a folder")
+        add = parser.flags_for("text-to-image models", "image")
         add("--negative-prompt", metavar="TEXT", help="what to steer away from (default: the empty prompt)")
         add("--guidance", type=float, metavar="X", help="1 or less turns it off (default: the model's, or 10)")
         add("--size", type=count, nargs=2, metavar=("WIDTH", "HEIGHT"), help="default: the trained size")
-        add("--image", type=Path, metavar="FILE", help="a picture to start from")
         add("--mask", type=Path, metavar="FILE", help="repaint only where this is white")
         add("--strength", type=float, metavar="X", help="the share of the steps to run (default: 0.5; with a mask, 1)")
         add("--adapter", metavar="LORA", help="a LoRA file that diffusers saved, or its folder or Hub id")
+
+    add = parser.flags_for("models that answer in text", "text")
+    if command == "eval":
+        add("--config", metavar="NAME_OR_FILE", help="in place of --data: a recipe, whose held-out data is scored")
+        add("--examples", type=count, default=256, help="the most records to score (default: 256)")
+    else:
+        add("--video", type=Path, metavar="FILE", help="to ask about: a video file or any other episode")
+        add("--system", metavar="TEXT", help="the system prompt (default: the model's, if any)")
+    add("--max-tokens", type=count, metavar="N", help="in an answer (default: 256; in eval.py, twice the truth's)")
+    add("--beams", type=integer(1, 64), metavar="N", help="1 is no beam search (default: the model's)")
+    add("--format", metavar="NAME", help="of the prompt, if the model's files don't say")
+    add("--resolution", type=integer(1, 4096), metavar="PIXELS", help="show each picture as one square of this side")
     return parser
 
 
-def sampler_for(args: argparse.Namespace) -> str:
-    """The file that runs sample.py. A flag for the other kind of model is a mistake, and is not ignored."""
-    others = IMAGE_FLAGS if args.prompt is None else WORLD_FLAGS
-    if given := [name for name in others if getattr(args, name) not in (None, False)]:
-        raise InputError(
-            f"--{given[0].replace('_', '-')} {'needs' if args.prompt is None else 'has no use with'} --prompt"
-        )
-    return "sample" if args.prompt is None else "image"
+def runner_for(command: str, parser: Parser, args: argparse.Namespace) -> str:
+    """The file that runs `command`. A flag for another kind of model is a mistake, and is not ignored."""
+    from ..formats.kinds import kind_of
+
+    if command == "train":
+        return command
+    if (kind := kind_of(args.model)) not in RUNNERS[command]:
+        raise InputError(f"{args.model} is {KINDS[kind]}, which eval.py doesn't score. Look at its samples.")
+    for name, kinds in parser.kinds.items():
+        if kind not in kinds and getattr(args, name) != parser.get_default(name):
+            raise InputError(f"--{name.replace('_', '-')} has no use with {KINDS[kind]}, which {args.model} is")
+    return RUNNERS[command][kind]
 
 
 def main(command: str | None = None, argv: list[str] | None = None) -> int:
@@ -114,11 +145,9 @@ def main(command: str | None = None, argv: list[str] | None = None) -> int:
         top.add_argument("command", choices=COMMANDS)
         command, argv = top.parse_args(argv[:1]).command, argv[1:]
         prog = f"nanovwm {command}"
-    args = make_parser(command, prog).parse_intermixed_args(argv)
+    args = (parser := make_parser(command, prog)).parse_intermixed_args(argv)
     try:
-        if command == "sample":
-            command = sampler_for(args)
-        importlib.import_module(f".{command}", __package__).run(args)
+        importlib.import_module(f".{runner_for(command, parser, args)}", __package__).run(args)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..formats.schema import Typed
-from ..formats.tables import decoded, read_rows
+from ..formats.tables import read_rows, read_text
 from ..messages import InputError, brief
 
 BUNDLED = Path(__file__).parents[1] / "configs"
@@ -28,11 +28,8 @@ def find_recipe(name: str) -> Path:
 
 
 def read_recipe(path: Path, overrides: list[str]) -> dict[str, Any]:
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is no config")
-    raw, is_json = path.read_bytes(), path.suffix.lower() == ".json"
+    text, is_json = read_text(path, MAX_BYTES), path.suffix.lower() == ".json"
     try:
-        text = decoded(raw)
         table = json.loads(text) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {brief(error)}") from error

@@ -17,7 +17,7 @@ from ..training.logs import check_extras
 from ..training.loop import train
 from .recipe import find_recipe, read_recipe
 
-TASKS = ("tokenizer", "dynamics", "vq", "amused")  # files in tasks/, each with a Config and a Task
+TASKS = ("tokenizer", "dynamics", "vq", "amused", "instruct")  # files in tasks/, each with a Config and a Task
 
 
 def run(args: argparse.Namespace) -> None:

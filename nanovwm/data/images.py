@@ -1,8 +1,6 @@
 """Pictures with prompts: a folder in which each is named by its prompt, one such picture, or a table."""
 
 import hashlib
-import io
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +12,11 @@ from PIL import Image
 from torch import Tensor
 
 from ..formats import tables
-from ..formats.hub import download, is_hub_id
 from ..formats.pictures import PICTURES, read_picture
 from ..formats.schema import require
 from ..messages import InputError, note
 from . import shapes
+from .picture_files import find_pictures, find_root, find_tables, picture_column, picture_file
 
 SHAPES, SHAPES_COUNT = "shapes", 1_000_000  # the path that means the generated set
 MOST_DAMAGED = 20  # in a row
@@ -37,21 +35,13 @@ class ImageDataConfig:
         require(self, 1, "resolution", maximum=4096)
 
 
-def visible_files(root: Path) -> list[Path]:
-    files = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
-    return sorted(f for f in files if not any(part.startswith((".", "__MACOSX")) for part in f.relative_to(root).parts))
-
-
 def from_table(table: Path, config: ImageDataConfig) -> tuple[Sequence[Any], list[str]]:
-    """A picture is a path from the table's folder, or, in parquet, its bytes."""
     columns = tables.read_columns(table)
-    image = "file_name" if config.image_column == "image" and "file_name" in columns else config.image_column
-    images, prompts = (tables.column(columns, name, table) for name in (image, config.prompt_column))
-    texts = [tables.plain_value(prompt) for prompt in prompts]
+    texts = [tables.plain_value(prompt) for prompt in tables.column(columns, config.prompt_column, table)]
     for number, text in enumerate(texts, 1):
         if not isinstance(text, str) or "\N{REPLACEMENT CHARACTER}" in text:
             raise InputError(f"{table}: row {number} has the prompt {text!r:.60}. Give text, saved as UTF-8.")
-    return images, texts
+    return picture_column(columns, config.image_column, table), texts
 
 
 class Images:
@@ -61,23 +51,13 @@ class Images:
         self.prompts: list[str] = []
         if self.generated:
             return
-        root = Path(config.path).expanduser()
-        if not root.exists() and is_hub_id(config.path) and root.suffix.lower() not in (*PICTURES, *tables.SUFFIXES):
-            root = download(config.path, repo_type="dataset")
-        if not root.exists():
-            raise InputError(
-                f"{root}: no such file or folder. Give pictures, a table, or {SHAPES!r} for generated ones."
-            )
-        files = visible_files(root) if root.is_dir() else [root]
-        # In a folder, only the tables of a Hub data set count, and of its splits only the one to train on.
-        found = [file for file in files if file.suffix.lower() in tables.SUFFIXES]
-        found = [file for file in found if file == root or file.suffix == ".parquet" or file.stem == "metadata"]
-        for table in [f for f in found if "train" in f.relative_to(root).as_posix()] or found:
+        root = find_root(config.path, f"Give pictures, a table, or {SHAPES!r} for generated ones.")
+        for table in (found := find_tables(root)):
             images, prompts = from_table(table, config)
             self.groups.append((table.parent, images))
             self.prompts += prompts
         if not found:
-            pictures = [file for file in files if file.suffix.lower() in PICTURES]
+            pictures = find_pictures(root)
             self.groups, self.prompts = [(Path(), [str(file) for file in pictures])], [file.stem for file in pictures]
         if not self.prompts:
             raise InputError(f"{root} holds no pictures ({', '.join(PICTURES)}), nor a table of them")
@@ -95,10 +75,7 @@ class Images:
         row = index
         for folder, images in self.groups:
             if row < len(images):
-                cell = tables.plain_value(images[row])
-                cell = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
-                file = io.BytesIO(cell) if isinstance(cell, bytes) else folder / str(cell).replace("\\", "/")
-                return read_picture(file), self.prompts[index]
+                return read_picture(picture_file(images[row], folder)), self.prompts[index]
             row -= len(images)
         raise IndexError(index)
 

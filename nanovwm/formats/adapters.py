@@ -1,18 +1,20 @@
 """LoRA adapters in peft's layout: adapter_config.json and adapter_model.safetensors.
 
-Beside the low-rank pairs, the file may hold whole tensors, such as new heads. Those replace the base's.
+Beside the low-rank pairs, the file may hold whole tensors, such as new heads. Those replace the base's. It may also
+hold `LAYER.rows` for the tokens `LAYER.row_ids`, or no pairs at all, with `r` = 0; peft reads neither of those.
 """
 
 import re
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..messages import InputError
-from ..models.lora import LoRA, LoRAConfig, merged_weight
+from ..models.lora import LoRA, LoRAConfig, Rows, merged_weight
 from .schema import build
-from .weights import read_json, read_tensors, write_json, write_tensors
+from .weights import read_json, read_weights, write_json, write_tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -37,7 +39,7 @@ class Adapter(NamedTuple):
         for name, tensor in self.tensors.items():
             if found := FACTOR.fullmatch(name):
                 pairs.setdefault((f"{prefix}{found[1]}.weight", bool(found[2])), {})[found[3] or found[4]] = tensor
-            else:
+            elif not name.endswith((".rows", ".row_ids")):
                 name = name.replace(".base_layer.", ".")
                 tensors[prefix + name if prefix + name in base else name] = tensor
         for (name, embedding), pair in pairs.items():
@@ -48,6 +50,14 @@ class Adapter(NamedTuple):
                     f"{self.path}: {name} has rank {len(pair['A'])}, but {CONFIG} gives {self.config.rank}"
                 )
             tensors[name] = merged_weight(tensors[name].float(), pair["A"], pair["B"], self.config.scale, embedding)
+        for layer in (name.removesuffix(".rows") for name in self.tensors if name.endswith(".rows")):
+            try:
+                ids, rows = self.tensors[f"{layer}.row_ids"], self.tensors[f"{layer}.rows"]
+                tensors[name] = tensors[name := f"{prefix}{layer}.weight"].float().index_copy(0, ids, rows)
+            except (LookupError, RuntimeError) as error:
+                raise InputError(
+                    f"{self.path}: its rows of {layer} don't fit {self.base}. Is that its base?"
+                ) from error
         return tensors
 
 
@@ -56,6 +66,13 @@ def fits(weight: Tensor, A: Tensor, B: Tensor, embedding: bool) -> bool:
     return (
         min(A.ndim, B.ndim) >= 2 and B.numel() == len(B) * len(A) and weight.shape == shape[:: -1 if embedding else 1]
     )
+
+
+def tokens_in(tensors: dict[str, Tensor], layer: str) -> int:
+    """How many rows an adapter's `tensors` expect an embedding or a head to have, at least."""
+    A, B, ids = (tensors.get(f"{layer}.{name}") for name in ("lora_embedding_A", "lora_B.weight", "row_ids"))
+    sizes = [*(() if A is None else A.shape[1:]), *(() if B is None else B.shape[:1])]
+    return max([0, *sizes, *(() if ids is None else (ids.flatten() + 1).tolist())])
 
 
 def is_adapter(folder: Path | None) -> bool:
@@ -73,22 +90,28 @@ def read_adapter(folder: Path) -> Adapter:
     if not isinstance(base := table.get("base_model_name_or_path"), str) or not base:
         raise InputError(f"{path} names no base model. Set base_model_name_or_path to its folder or Hub id.")
     keys = {"rank": table.get("r"), "alpha": table.get("lora_alpha"), "rslora": table.get("use_rslora", False)}
-    if not (config := build(LoRAConfig, keys, str(path))).rank:
-        raise InputError(f"{path}: r must be at least 1")
-    tensors = {name.removeprefix(PREFIX): tensor for name, tensor in read_tensors(folder / WEIGHTS).items()}
-    return Adapter(folder / WEIGHTS, base, config, tensors)
+    config = build(LoRAConfig, keys | {"alpha": keys["alpha"] if keys["rank"] else None}, str(path))
+    stored, file = read_weights(folder, "adapter_model")
+    tensors = {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
+    return Adapter(file, base, config, tensors)
 
 
 def write_adapter(folder: Path, model: nn.Module, config: LoRAConfig, base: str, prefix: str = "") -> None:
     """Save what `model` trains. `prefix` is dropped from names, so that they are those of the part peft knows."""
     tensors: dict[str, Tensor] = {}
-    for name, parameter in model.named_parameters():
+    saved = set()
+    for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter.requires_grad:
             owner, _, last = name.rpartition(".")
-            if isinstance(layer := model.get_submodule(owner), LoRA):
-                is_table = isinstance(layer.base, nn.Embedding)
-                name = f"{owner}.lora_embedding_{last}" if is_table else f"{owner}.lora_{last}.weight"
-            tensors[PREFIX + name.removeprefix(prefix)] = parameter.detach()
+            layer, owner = model.get_submodule(owner), PREFIX + re.sub(r"(\.base)+$", "", owner).removeprefix(prefix)
+            if isinstance(layer, LoRA):
+                last = f"lora_embedding_{last}" if isinstance(layer.base, nn.Embedding) else f"lora_{last}.weight"
+            elif isinstance(layer, Rows):
+                tensors[f"{owner}.row_ids"] = torch.tensor(layer.ids)
+            # A tied layer's is saved under both names, and safetensors takes no two views of one tensor.
+            name = f"{owner.rstrip('.')}.{last}"
+            tensors[name] = parameter.detach().clone() if parameter in saved else parameter.detach()
+            saved.add(parameter)
     table = {
         "peft_type": "LORA",
         "base_model_name_or_path": base,

@@ -21,7 +21,9 @@ from ..models.clip import CLIPText, CLIPTextConfig
 from ..models.lora import LoRA, LoRAConfig
 from ..models.uvit import MICRO_CONDITIONS, UViT, UViTConfig
 from ..models.vq import VQConfig, VQModel
-from . import adapters, bpe
+from . import adapters
+from .splitting import BYTES
+from .tokenizer import CLIP_END, CLIP_START, Tokenizer, clip_spec
 from .weights import (
     assign,
     building,
@@ -50,7 +52,7 @@ class Prompts:
     settings: dict[str, Any]  # tokenizer_config.json
 
     def special(self, role: str) -> str:
-        token = self.settings.get(f"{role}_token") or (bpe.CLIP_START if role == "bos" else bpe.CLIP_END)
+        token = self.settings.get(f"{role}_token") or (CLIP_START if role == "bos" else CLIP_END)
         return token["content"] if isinstance(token, dict) else token
 
 
@@ -61,11 +63,11 @@ class PromptEncoder:
         by_id = prompts.settings.get("added_tokens_decoder", {})
         listed = {token["content"]: token | {"id": int(number)} for number, token in by_id.items()}
         added = {name: {"content": name, "id": prompts.vocab[name]} for name in names if name not in listed} | listed
-        self.bpe = bpe.BPE(bpe.clip_spec(prompts.vocab, prompts.merges, list(added.values())))
+        self.tokenizer = Tokenizer(clip_spec(prompts.vocab, prompts.merges, list(added.values())))
         (self.start, self.end, self.pad), self.length = (added[name]["id"] for name in names), length
 
     def __call__(self, texts: list[str]) -> Tensor:
-        rows = [[self.start, *self.bpe.encode(text)[: self.length - 2], self.end] for text in texts]
+        rows = [[self.start, *self.tokenizer.encode(text)[: self.length - 2], self.end] for text in texts]
         return torch.tensor([row + [self.pad] * (self.length - len(row)) for row in rows])
 
 
@@ -88,7 +90,7 @@ class Parts(NamedTuple):
 
 def byte_prompts(length: int) -> Prompts:
     """For a new model: a token a byte, so it needs no training and takes any text."""
-    tokens = [*bpe.BYTES, *(f"{character}</w>" for character in bpe.BYTES), bpe.CLIP_START, bpe.CLIP_END]
+    tokens = [*BYTES, *(f"{character}</w>" for character in BYTES), CLIP_START, CLIP_END]
     return Prompts({token: number for number, token in enumerate(tokens)}, [], {"model_max_length": length})
 
 

@@ -6,14 +6,14 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..messages import InputError, brief, import_extra
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-MAX_BYTES = 256 << 20
+MAX_BYTES, MAX_JSON_BYTES = 256 << 20, 4 << 30
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
 
 
@@ -27,11 +27,33 @@ def decoded(raw: bytes, errors: str = "strict") -> str:
     return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors)
 
 
+def read_text(path: Path, most: int = MAX_BYTES, errors: str = "strict") -> str:
+    try:
+        if path.stat().st_size > most:
+            raise InputError(f"{path} is over the limit of {most >> 20:,} MiB for such a file")
+        return decoded(path.read_bytes(), errors).rstrip("\x1a")
+    except FileNotFoundError as error:
+        raise InputError(f"{path}: no such file") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16 ({brief(error)}). Save it as UTF-8.") from error
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record, with its line's number."""
+    for number, line in enumerate(re.split("\r\n?|\n", read_text(path, MAX_JSON_BYTES)), 1):
+        if line := line.strip().removeprefix("\ufeff"):  # files that were joined have a mark at each one's start
+            try:
+                if not isinstance(record := json.loads(line), dict):
+                    raise ValueError("it is no object")
+            except (ValueError, RecursionError) as error:
+                cause = getattr(error, "msg", brief(error))
+                raise InputError(f"{path}, line {number}: {cause}. Each line must be one whole JSON object.") from error
+            yield number, record
+
+
 def read_rows(path: Path) -> list[Row]:
     """The rows of a delimited file, all of one width. Empty rows and columns, and titles above the table, are gone."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a table")
-    text = decoded(path.read_bytes(), "replace").rstrip("\x1a")
+    text = read_text(path, errors="replace")
     body = re.sub(r'"[^"]*"', '""', text[-20_000:]).splitlines()
     lines = [line.strip(" ") for line in body if line.strip()]
     # A comma may be a decimal mark, so it comes after the two that can't. Spaces are how numpy.savetxt parts cells.
@@ -81,16 +103,19 @@ def read_numbers(rows: list[Row], path: Path) -> list[list[float]]:
 
 def read_columns(path: Path) -> dict[str, Sequence[Any]]:
     """A table with a header, as CSV, JSON lines or parquet. The cells of parquet stay packed until `plain_value`."""
-    try:
-        if path.suffix.lower() == ".parquet":
-            table = import_extra("pyarrow.parquet", "pyarrow", f"reading {path}").read_table(path, memory_map=True)
-            return dict(zip(table.column_names, table.columns, strict=True))
-        if path.suffix.lower() == ".jsonl":
-            records = [json.loads(line) for line in decoded(path.read_bytes()).split("\n") if line.strip()]
-            return {key: [record.get(key) for record in records] for key in {k: 0 for r in records for k in r}}
-    except (ValueError, TypeError, AttributeError, OSError, RecursionError) as error:
-        raise InputError(f"{path} can't be read as a table: {brief(error)}") from error
+    if path.suffix.lower() == ".jsonl":
+        records = [record for _, record in read_json_lines(path)]
+        return {key: [record.get(key) for record in records] for key in {k: 0 for r in records for k in r}}
+    if path.suffix.lower() == ".parquet":
+        parquet = import_extra("pyarrow.parquet", "pyarrow", f"reading {path}")
+        try:
+            table = parquet.read_table(path, memory_map=True)
+        except (ValueError, TypeError, OSError) as error:
+            raise InputError(f"{path} can't be read as a table: {brief(error)}") from error
+        return dict(zip(table.column_names, table.columns, strict=True))
     header, *rows = read_rows(path)
+    if twice := [name for name, count in Counter(header.cells).items() if name and count > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]!r:.60}. Rename one.")
     return {name: [row.cells[i] for row in rows] for i, name in enumerate(header.cells)}
 
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import uuid
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,13 +22,15 @@ from .hub import download, is_hub_id
 from .schema import build
 
 T = TypeVar("T")
+SHARD_VALUES = 500_000_000
 
 
 def find_folder(source: str | Path, patterns: list[str]) -> Path:
-    """The model folder that `source` means: itself, a run's `model/`, or a Hub repository's files in `patterns`."""
+    """The model folder that `source` means: itself, a run's result, or a Hub repository's files in `patterns`."""
     path = Path(source).expanduser()
     if path.is_dir():
-        return path / "model" if (path / "model").is_dir() else path
+        is_run = (path / "checkpoints").is_dir()  # one on a large base may have only an adapter
+        return next((path / name for name in ("model", "adapter")[: 1 + is_run] if (path / name).is_dir()), path)
     if path.exists():
         raise InputError(f"{path} is a file. Give the model's folder.")
     if not is_hub_id(source):
@@ -83,10 +86,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """They are mapped from the file: read as they are used, and shared with every other process that maps it."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Copy or download the model again.")
     try:
-        return dict(torch.load(path, "cpu", weights_only=True)) if path.suffix == ".bin" else load_file(path)
+        if path.suffix != ".bin":
+            return load_file(path)
+        stored = dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+        return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
     except (SafetensorError, OSError, pickle.UnpicklingError, RuntimeError, EOFError, TypeError) as error:
         with path.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
@@ -127,6 +134,23 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         raise OSError(f"{path} could not be written: {brief(error)}") from error
 
 
+def write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
+    """As float32, in the shards of `save_pretrained`, so that only one of those is in memory at a time."""
+    shards: list[list[str]] = [[]]
+    for name, tensor in tensors.items():
+        if shards[-1] and sum(tensors[other].numel() for other in shards[-1]) + tensor.numel() > SHARD_VALUES:
+            shards.append([])
+        shards[-1].append(name)
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        write_tensors({name: tensors[name].to("cpu", torch.float32, copy=True) for name in names}, folder / file)
+        files |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        size = sum(4 * tensor.numel() for tensor in tensors.values())
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
+
+
 def digest(tensors: Mapping[str, Tensor]) -> str:
     """Changes with any name, shape or value."""
     total = hashlib.sha256()
@@ -155,14 +179,17 @@ def building(config: Path) -> Iterator[None]:
         raise InputError(f"{config}: {error}") from error
 
 
-def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
-    """Give `module`, built on the meta device, the `tensors` read from `path` as float32. Every one must fit."""
+def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path, mapped: bool = False) -> None:
+    """Give `module`, built on the meta device, the `tensors` read from `path`. Every one must fit.
+
+    They become float32, unless they are to stay `mapped`, which costs no memory.
+    """
     tied, wanted = tied_names(module), module.state_dict()
     for alias, name in tied.items():
         if alias in tensors and name in tensors and not torch.equal(tensors[alias], tensors[name]):
             raise InputError(f"{path}: config.json ties {alias} to {name}, but they differ. Set the tie to false.")
-    # Old transformers releases saved RoPE's frequencies, which follow from the config.
-    tensors = {name: t for name, t in tensors.items() if name not in tied and not name.endswith(".inv_freq")}
+    derived = ".inv_freq", ".position_ids"  # old transformers releases saved these, which follow from the config
+    tensors = {name: t for name, t in tensors.items() if name not in tied and not name.endswith(derived)}
     for names, fault in (
         (wanted.keys() - tensors.keys() - tied.keys(), "lacks the tensor"),
         (tensors.keys() - wanted.keys(), "has the unexpected tensor"),
@@ -175,7 +202,9 @@ def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path) -> None:
         if tensor.shape != wanted[name].shape:
             shapes = f"{list(tensor.shape)}, but config.json gives {list(wanted[name].shape)}"
             raise InputError(f"{path}: {name} has shape {shapes}. Do the two belong together?")
-        parameters[name] = nn.Parameter(tensor.float())
-        if not parameters[name].detach().sum().isfinite():
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise InputError(f"{path}: {name} is {tensor.dtype}. Quantised models can't be read; use the original.")
+        parameters[name] = nn.Parameter(tensor if mapped else tensor.float())
+        if not tensor.sum(dtype=torch.float32).isfinite():
             raise InputError(f"{path}: {name} holds NaN or infinity. The file is damaged, or its training diverged.")
     module.load_state_dict(parameters | {alias: parameters[name] for alias, name in tied.items()}, assign=True)

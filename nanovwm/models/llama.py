@@ -7,12 +7,19 @@ of the past and store only their own future.
 Shapes: B rows, T new tokens, L cached tokens, W width, H query heads, K key/value heads, D head size.
 """
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+# The kinds of RoPE scaling, each with the numbers that it needs.
+SCALINGS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,12 +35,13 @@ class LlamaConfig:
     rope_theta: float = 10000.0
     tie_word_embeddings: bool = False
     initializer_range: float = 0.02
+    rope_scaling: dict[str, Any] | None = None  # a rope_type, and its numbers
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
             kinds, noun = ((int, float), "number") if field.type is float else ((int,), "integer")
-            optional = field.type is bool or (value is None and field.default is None)
+            optional = field.type is bool or field.name == "rope_scaling" or (value is None and field.default is None)
             if not optional and not (type(value) in kinds and value > 0):
                 raise ValueError(f"{field.name} must be a positive {noun}, not {value!r}")
         if self.num_hidden_layers > 1024:
@@ -42,13 +50,19 @@ class LlamaConfig:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_size % 2 or not self.head_size:
             raise ValueError(f"hidden_size / num_attention_heads is {self.head_size}, but RoPE needs an even size")
+        if scaling := self.rope_scaling:
+            if (kind := scaling.get("rope_type")) not in SCALINGS:
+                raise ValueError(f"rope_type is {kind!r}, but only {' and '.join(SCALINGS)} scaling are supported")
+            if not all(type(scaling.get(key)) in (int, float) and scaling[key] > 0 for key in SCALINGS[kind]):
+                raise ValueError(f"rope_scaling of the type {kind} needs a positive {', '.join(SCALINGS[kind])}")
 
     @classmethod
     def from_dict(cls, config: dict[str, Any]) -> Self:
         """Read a Hugging Face config.json, refusing the options that would change the maths."""
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        config = {"rope_type": rope.get("type", "default")} | config | rope
-        supported = {"hidden_act": "silu", "rope_type": "default", "attention_bias": False, "mlp_bias": False}
+        rope = {"rope_type": rope.get("type", "default")} | rope
+        config = config | rope | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
+        supported = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
         for key, only in supported.items():
             if config.get(key, only) != only:
                 raise ValueError(f"{key} is {config[key]!r}, but only {only!r} is supported")
@@ -62,6 +76,17 @@ class LlamaConfig:
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def frequencies(self, device: torch.device) -> Tensor:
+        """RoPE's turn a position [D / 2]. It is no buffer, so casting a model or building on `meta` can't spoil it."""
+        turns = self.rope_theta ** (torch.arange(0, self.head_size, 2, device=device) / -self.head_size)
+        if not (scaling := self.rope_scaling):
+            return turns
+        if scaling["rope_type"] == "linear":
+            return turns / scaling["factor"]
+        # LLaMA 3 slows only the channels that make few circles in the original context, and blends those between.
+        factor, few, many, context = (scaling[key] for key in SCALINGS["llama3"])
+        return (turns / factor).lerp(turns, ((turns * context / (2 * math.pi) - few) / (many - few)).clamp(0, 1))
 
 
 class LayerCache(NamedTuple):
@@ -121,16 +146,37 @@ class Place(NamedTuple):
     mask: Tensor | None  # [T, L] or [B, 1, T, L], added to the scores of all cached tokens, shared ones first
 
 
+def locate(
+    x: Tensor, frequencies: Tensor, positions: Tensor, cache: KVCache | None, visible: Tensor | None = None
+) -> Place:
+    """The place of `x` [B, T, W] at `positions` [T]. `visible` [T, T] says which of them each sees, if not its past."""
+    slots, mask = positions, visible
+    if cache is not None:
+        cached = torch.arange(cache.start + cache.layers[0].keys.shape[2], device=x.device)
+        slots, hidden = positions - cache.start, cached > positions[:, None]
+        if visible is not None:
+            hidden = hidden.index_copy(1, positions, ~visible)
+        if cache.padding is not None:  # a padding token still sees itself, or its softmax would be over nothing
+            hidden = hidden | ((cached < cache.padding[:, None, None, None]) & (cached != positions[:, None]))
+            positions = positions - cache.padding[:, None, None]
+        mask = x.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+    angles = positions[..., None] * frequencies
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return Place(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots, mask)
+
+
 def rotate(x: Tensor, place: Place) -> Tensor:
     """RoPE on [B, heads, T, D]. Channel i pairs with i + D/2, as in Hugging Face's weights."""
     return torch.addcmul(x * place.cos, x.roll(x.shape[-1] // 2, -1), place.sin)
 
 
-def attend_cached(q: Tensor, k: Tensor, v: Tensor, place: Place, cache: LayerCache) -> Tensor:
-    """Store `k` and `v` [B, K, T, D], then attend from `q` [B, H, T, D] to everything up to each token."""
+def attend(q: Tensor, k: Tensor, v: Tensor, place: Place, cache: LayerCache | None, dropout: float = 0.0) -> Tensor:
+    """From `q` [B, H, T, D] to everything up to each token: `k` and `v` [B, K, T, D], which join the cache if any."""
+    (B, H, T, D), K = q.shape, k.shape[1]
+    if cache is None:
+        return F.scaled_dot_product_attention(q, k, v, place.mask, dropout, place.mask is None, enable_gqa=H != K)
     cache.keys.index_copy_(2, place.slots, k)
     cache.values.index_copy_(2, place.slots, v)
-    (B, H, T, D), K = q.shape, k.shape[1]
     if not cache.shared:
         return F.scaled_dot_product_attention(q, cache.keys, cache.values, place.mask, enable_gqa=H != K)
 
@@ -164,12 +210,7 @@ class Attention(nn.Module):
             linear(x).unflatten(2, (-1, self.head_size)).transpose(1, 2)
             for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q, k = rotate(q, place), rotate(k, place)
-        if cache is None:
-            dropout, grouped = self.dropout if self.training else 0.0, q.shape[1] != k.shape[1]
-            mixed = F.scaled_dot_product_attention(q, k, v, place.mask, dropout, place.mask is None, enable_gqa=grouped)
-        else:
-            mixed = attend_cached(q, k, v, place, cache)
+        mixed = attend(rotate(q, place), rotate(k, place), v, place, cache, self.dropout * self.training)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -208,27 +249,10 @@ class Transformer(nn.Module):
     def forward(
         self, x: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, visible: Tensor | None = None
     ) -> Tensor:
-        """Embeddings [B, T, W] at `positions` [T] (0..T-1 by default) to normed hidden states [B, T, W].
-
-        `visible` [T, T] says which of these tokens each one sees, if not just those up to it. All see the cache.
-        """
+        """Embeddings [B, T, W] at `positions` [T] (0..T-1 by default) to normed hidden states [B, T, W]."""
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
-        slots, mask = positions, visible
-        if cache is not None:
-            cached = torch.arange(cache.start + cache.layers[0].keys.shape[2], device=x.device)
-            slots, hidden = positions - cache.start, cached > positions[:, None]
-            if visible is not None:
-                hidden = hidden.index_copy(1, positions, ~visible)
-            if cache.padding is not None:
-                hidden = hidden | (cached < cache.padding[:, None, None, None])
-                positions = positions - cache.padding[:, None, None]
-            mask = x.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-        # Angles are float32, and not a buffer, so casting the model or building it on `meta` can't spoil them.
-        size = self.config.head_size
-        angles = positions[..., None] * self.config.rope_theta ** (torch.arange(0, size, 2, device=x.device) / -size)
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        place = Place(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots, mask)
+        place = locate(x, self.config.frequencies(x.device), positions, cache, visible)
         for number, layer in enumerate(self.layers):
             x = layer(x, place, None if cache is None else cache.layers[number])
         return self.norm(x)

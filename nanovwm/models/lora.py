@@ -5,6 +5,7 @@ base model. Shapes and initial values are those of peft, so the two exchange ada
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,8 +49,8 @@ class LoRA(nn.Module):
         super().__init__()
         self.base, self.scale, self.dropout = base, config.scale, config.dropout
         outputs, *inputs = base.weight.shape[::-1] if isinstance(base, nn.Embedding) else base.weight.shape
-        self.A = nn.Parameter(base.weight.new_zeros(config.rank, *inputs))
-        self.B = nn.Parameter(base.weight.new_zeros(outputs, config.rank, *[1] * (len(inputs) - 1)))
+        self.A = nn.Parameter(base.weight.new_zeros(config.rank, *inputs, dtype=torch.float32))
+        self.B = nn.Parameter(self.A.new_zeros(outputs, config.rank, *[1] * (len(inputs) - 1)))
         if isinstance(base, nn.Embedding):
             nn.init.normal_(self.B)
         elif config.init == "gaussian":
@@ -68,31 +69,50 @@ class LoRA(nn.Module):
         return base(x) + F.linear(F.linear(dropped, self.A) * self.scale, self.B)
 
 
-def add_lora(model: nn.Module, config: LoRAConfig) -> None:
-    """Freeze `model`, and wrap the layers that `config.targets` name."""
+class Rows(nn.Module):
+    """Trains some tokens' rows of an embedding or a head, such as a new token's, and leaves the others exactly be."""
+
+    def __init__(self, base: nn.Module, ids: Sequence[int], rows: nn.Parameter) -> None:
+        super().__init__()
+        self.base, self.ids, self.rows = base, list(ids), rows
+
+    def forward(self, x: Tensor) -> Tensor:
+        ids, out = torch.tensor(self.ids, device=x.device), self.base(x)
+        if x.is_floating_point():
+            return out.index_copy(-1, ids, F.linear(x, self.rows))
+        found, which = (x[..., None] == ids).max(-1)
+        return torch.where(found[..., None], F.embedding(which, self.rows), out)
+
+
+def add_lora(model: nn.Module, config: LoRAConfig, allowed: Callable[[str], bool] = bool) -> list[str]:
+    """Freeze `model`, and wrap those of the `allowed` layers that `config.targets` name. Returns their names."""
     layers = {
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | nn.Embedding)
         or (isinstance(layer, nn.Conv2d) and layer.groups == 1 and layer.padding_mode == "zeros")
+        if allowed(name)
     }
     matches = {target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in config.targets}
     if missing := [target for target, names in matches.items() if not names] or not matches:
         choices = sorted({name.rpartition(".")[2] for name in layers})
         raise ValueError(f"targets {missing if matches else []} match no layer. Choose from: {', '.join(choices)}.")
     model.requires_grad_(False)
-    for name, layer in layers.items():
-        if any(name in names for names in matches.values()):
-            model.set_submodule(name, LoRA(layer, config).train(layer.training))
+    chosen = [name for name in layers if any(name in names for names in matches.values())]
+    for name in chosen:
+        model.set_submodule(name, LoRA(layers[name], config).train(layers[name].training))
+    return chosen
 
 
 @torch.no_grad()
 def merge_lora(model: nn.Module) -> None:
-    """Replace each wrapped layer with a plain one. Tied layers come apart, since their updates differ."""
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, LoRA):
-            weight = merged_weight(
-                layer.base.weight, layer.A, layer.B, layer.scale, isinstance(layer.base, nn.Embedding)
-            )
+    """Replace each wrapped layer with a plain one. Tied layers come apart, since their updates may differ."""
+    for name, layer in reversed(list(model.named_modules())):  # inner ones first: Rows may hold a LoRA
+        if isinstance(layer, LoRA | Rows):
+            weight = layer.base.get_parameter("weight").float()
+            if isinstance(layer, Rows):
+                weight = weight.index_copy(0, torch.tensor(layer.ids, device=weight.device), layer.rows)
+            else:
+                weight = merged_weight(weight, layer.A, layer.B, layer.scale, isinstance(layer.base, nn.Embedding))
             layer.base.weight = nn.Parameter(weight, requires_grad=False)
             model.set_submodule(name, layer.base)

@@ -122,6 +122,8 @@ def new_parts(model: ModelConfig) -> amused.Parts:
 
 
 class Task:
+    held_out = None  # `validate` does the scoring
+
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device, model = config, device, config.model
         if model.train_text_encoder and config.text_lora.rank:

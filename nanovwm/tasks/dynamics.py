@@ -145,6 +145,8 @@ def token_distances(tokenizer: CompressiveVQ, layout: TokenLayout) -> Tensor:
 
 
 class Task:
+    held_out = None  # `validate` does the scoring
+
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device, model, data = config, device, config.model, config.data
         self.base = ivideogpt.find(model.pretrained) if model.pretrained else None

@@ -90,6 +90,8 @@ class Examples:
 
 
 class Task:
+    held_out = None  # `validate` does the scoring
+
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device, model = config, device, config.model
         self.base = base = ivideogpt.find(model.pretrained) if model.pretrained else None

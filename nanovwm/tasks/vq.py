@@ -64,6 +64,8 @@ class Examples:
 
 
 class Task:
+    held_out = None  # `validate` does the scoring
+
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config, self.device, self.model = config, device, VQModel(build(VQConfig, config.model.vq, "model.vq"))
         if not (resolution := config.data.resolution) or resolution % self.model.config.downscale:

@@ -6,7 +6,7 @@ no loader state to save, and a step's batch is the same with any number of ranks
 
 import functools
 import signal
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 from .. import ranks
 from .config import TrainConfig
 
-Share = list[tuple[Any, int]]  # micro-batches, each with the number of items that its loss is a mean of
+Counts = dict[str, int]  # by a loss's name, the number of items that it is a mean of. One not listed is as "loss" is
+Share = list[tuple[Any, Counts]]  # micro-batches
 
 
 class Examples(Protocol):
@@ -24,8 +25,28 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Any, int]:
+    def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Any, int | Counts]:
         """A NamedTuple of CPU tensors, and its count of scored items, such as tokens. `rngs` has one an example."""
+
+
+def loaded(examples: Examples, indices: list[int], seeds: list[list[int]], spare: bool) -> tuple[Any, Counts]:
+    """Ranks must make the same number of passes. One that has run out takes a `spare` example, which counts for 0."""
+    batch, counts = examples.load(indices, [np.random.default_rng(seed) for seed in seeds])
+    named = counts if isinstance(counts, dict) else {"loss": counts}
+    return batch, {name: 0 if spare else count for name, count in named.items()}
+
+
+def own_parts(places: np.ndarray, most: int, rank: int, count: int) -> list[list[int]]:
+    """This rank's `places`, in parts of at `most`. Every rank gets as many parts, so some may be empty."""
+    shares = np.array_split(places, count)
+    return [part.tolist() for part in np.array_split(shares[rank], -(-len(shares[0]) // most))]
+
+
+def load_once(examples: Examples, config: TrainConfig) -> Iterator[tuple[Any, Counts]]:
+    """This rank's part of one pass over `examples`."""
+    most = config.micro_batch_size or -(-config.batch_size // ranks.count())
+    for part in own_parts(np.arange(len(examples)), most, ranks.rank(), ranks.count()):
+        yield loaded(examples, part or [0], [[index] for index in part or [0]], spare=not part)
 
 
 @functools.lru_cache(maxsize=2)
@@ -42,16 +63,12 @@ class Shares(Dataset):
     def __getitem__(self, step: int) -> Share:
         batch_size, size, seed = self.config.batch_size, len(self.examples), self.config.seed
         places = np.arange((step - 1) * batch_size, step * batch_size)
-        shares = np.array_split(places, self.ranks)
-        passes = -(-len(shares[0]) // (self.config.micro_batch_size or batch_size))
-        loaded = []
-        for part in np.array_split(shares[self.rank], passes):
-            # Ranks must make the same number of passes. One that has run out repeats an example, which counts for 0.
-            taken = part.tolist() or places[:1].tolist()
+        share = []
+        for part in own_parts(places, self.config.micro_batch_size or batch_size, self.rank, self.ranks):
+            taken = part or places[:1].tolist()
             indices = [int(epoch_order(size, seed, place // size)[place % size]) for place in taken]
-            batch, count = self.examples.load(indices, [np.random.default_rng([seed, place, 1]) for place in taken])
-            loaded.append((batch, count if len(part) else 0))
-        return loaded
+            share.append(loaded(self.examples, indices, [[seed, place, 1] for place in taken], spare=not part))
+        return share
 
 
 def ignore_signals(_: int) -> None:

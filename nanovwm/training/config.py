@@ -32,11 +32,13 @@ class TrainConfig:
     betas: tuple[float, ...] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.01
+    decay_only: tuple[str, ...] = ()  # if set, only parameters with one of these in their names decay
     clip_norm: float = 1.0  # 0 turns clipping off
     ema_decay: float = 0.0  # 0 turns the average off
     ema_start: int = 0  # the average follows the weights exactly for this many updates
 
     warmup_steps: int = 0
+    warmup_share: float = 0.0  # of the steps, if that is more
     schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"
     decay_share: float = 1.0  # the rate holds after the warm-up, and decays over this last share of the steps
     final_lr_share: float = 0.0  # of lr, where the decay ends
@@ -56,7 +58,7 @@ class TrainConfig:
         require(self, 1, "batch_size", "micro_batch_size", maximum=1 << 20)
         require(self, 0, "epochs", "seed", "lr", "eps", "weight_decay", "clip_norm", "warmup_steps", "power")
         require(self, 0, "ema_start")
-        require(self, 0, "decay_share", "final_lr_share", "ema_decay", maximum=1)
+        require(self, 0, "warmup_share", "decay_share", "final_lr_share", "ema_decay", maximum=1)
         require(self, 0, "workers", maximum=256)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {list(self.betas)}")

@@ -117,11 +117,13 @@ def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
         "peak_memory_gb": peak_gigabytes(trainer.device),
         "seconds": state.seconds,
     }
-    model, picture = trainer.plain_model() if validating else None, Path(config.out, f"samples/step-{state.step:06d}")
+    model = trainer.plain_model() if validating and not trainer.stays_sharded else None
+    losses = trainer.held_out_losses() if validating else {}
+    picture = Path(config.out, f"samples/step-{state.step:06d}")
 
     @torch.no_grad()
     def write() -> None:
-        if scores := {} if model is None else trainer.task.validate(model, picture):
+        if scores := losses | ({} if model is None else trainer.task.validate(model, picture)):
             note(
                 f"step {state.step}, validation: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
             )

@@ -24,7 +24,8 @@ def make_optimizers(model: nn.Module, config: TrainConfig) -> list[torch.optim.O
     undecayed: list[Tensor] = []
     for name, p in trained(model).items():
         is_matrix = p.ndim >= 2 and p not in tables and not name.endswith(("pos_emb", "gamma", "beta"))
-        (undecayed if not is_matrix else hidden if p in stacked else decayed).append(p)
+        decays = is_matrix and any(part in name for part in config.decay_only or [""])
+        (hidden if is_matrix and p in stacked else decayed if decays else undecayed).append(p)
 
     groups = [{"params": decayed, "weight_decay": config.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
     groups, betas = [group for group in groups if group["params"]], (config.betas[0], config.betas[1])
@@ -40,9 +41,9 @@ def make_optimizers(model: nn.Module, config: TrainConfig) -> list[torch.optim.O
 def learning_rate(step: int, steps: int, config: TrainConfig) -> float:
     """The rate of update `step` of `steps`, counted from 1."""
     peak = config.lr * config.batch_size / (config.lr_batch_size or config.batch_size)
-    if step <= config.warmup_steps:
-        return peak * step / config.warmup_steps
-    start = max(config.warmup_steps, steps * (1 - config.decay_share))
+    if step <= (warmup := max(config.warmup_steps, round(config.warmup_share * steps))):
+        return peak * step / warmup
+    start = max(warmup, steps * (1 - config.decay_share))
     done = max(step - 1 - start, 0) / max(steps - start, 1)
     left = {
         "constant": 1.0,

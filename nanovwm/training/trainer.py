@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import ranks
 from ..devices import fastest_dtype
-from .batches import Examples, Share
+from .batches import Examples, Share, load_once
 from .config import TrainConfig
 from .optim import learning_rate, make_optimizers, trained, update_average
-from .parallel import parallelise, whole
+from .parallel import is_sharded, on_disk, parallelise, whole
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FIRST_LOSS_SCALE, SCALE_GROWTH_STEPS = 2.0**16, 2000
@@ -27,7 +27,7 @@ FIRST_LOSS_SCALE, SCALE_GROWTH_STEPS = 2.0**16, 2000
 class Task(Protocol):
     @property
     def model(self) -> nn.Module:
-        """What is trained, built on the CPU. Its parameters that require no gradient are frozen."""
+        """What is trained, on the CPU or mapped from files. Its parameters that require no gradient are frozen."""
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
@@ -35,6 +35,10 @@ class Task(Protocol):
 
     @property
     def examples(self) -> Examples: ...
+
+    @property
+    def held_out(self) -> Examples | None:
+        """If there are any, all ranks score them by `losses`. Under FSDP no rank then holds the whole model."""
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -51,7 +55,10 @@ class Task(Protocol):
         """Called on every rank."""
 
     def losses(self, model: Any, batch: Any) -> dict[str, Tensor]:
-        """`loss`, and any parts of it to log, each a mean over the batch's items. `model` can only be called."""
+        """`loss`, and other figures to log, each a mean over the batch's items. `model` can only be called.
+
+        If there is no `loss`, it is the mean of those named `loss_*`, each taken over the whole step.
+        """
 
     def validate(self, model: Any, picture: Path) -> dict[str, float]:
         """Score the held-out data with a plain copy of the model, and draw some of it to `picture` plus a suffix."""
@@ -80,6 +87,9 @@ class Trainer:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
 
         self.blank = with_weights(task.model, {name: p.to("meta") for name, p in task.model.named_parameters()})
+        self.stays_sharded = is_sharded(config) and task.held_out is not None
+        parameters = task.model.named_parameters() if self.stays_sharded else ()
+        self.frozen = {name: p.detach() for name, p in parameters if not p.requires_grad}  # still mapped from files
         self.model = parallelise(task.model.train(), task.blocks, config, device)
         self.optimizers = make_optimizers(task.model, config)
         self.average = {name: p.detach().clone() for name, p in trained(task.model).items() if config.ema_decay}
@@ -129,9 +139,11 @@ class Trainer:
 
     def accumulate(self, share: Share, scale: float) -> dict[str, Tensor]:
         """Gradients of the mean loss over the items of all ranks' micro-batches. Returns this rank's part of it."""
-        items = max(ranks.summed(torch.tensor(sum(count for _, count in share))).item(), 1)
+        names = list(share[0][1])
+        sums = ranks.summed(torch.tensor([sum(counts[name] for _, counts in share) for name in names]))
+        items = dict(zip(names, sums.tolist(), strict=True))
         totals: dict[str, Tensor] = {}
-        for number, (batch, count) in enumerate(share, 1):
+        for number, (batch, counts) in enumerate(share, 1):
             # Dropout follows from the step too, so there is no random state to save.
             entropy = np.random.SeedSequence([self.config.seed, self.progress.step, ranks.rank(), number])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
@@ -140,12 +152,32 @@ class Trainer:
             with (
                 model.no_sync() if isinstance(model, DistributedDataParallel) and number < len(share) else nullcontext()
             ):
-                with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                    losses = self.task.losses(model, moved(batch, self.device))
-                (losses["loss"] * (scale * ranks.count() * count / items)).backward()  # both average over ranks
+                shares = {name: counts[name] / max(items[name], 1) for name in names}
+                losses = {name: x * shares.get(name, shares["loss"]) for name, x in self.losses(batch).items()}
+                losses = with_total(losses)
+                (losses["loss"] * (scale * ranks.count())).backward()  # both average over ranks
             for name, loss in losses.items():
-                totals[name] = totals.get(name, 0) + loss.detach().float() * (count / items)
-        return totals
+                totals[name] = totals.get(name, 0) + loss.detach().float()
+        return {name: total for name, total in totals.items() if name == "loss" or items.get(name, 1)}
+
+    def losses(self, batch: Any) -> dict[str, Tensor]:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.task.losses(self.model, moved(batch, self.device))
+
+    @torch.no_grad()
+    def held_out_losses(self) -> dict[str, float]:
+        """With the weights as they are, not their average. All ranks must call."""
+        if not self.task.held_out:
+            return {}
+        sums: dict[str, Tensor] = {}
+        self.model.eval()
+        for batch, counts in load_once(self.task.held_out, self.config):
+            for name, loss in self.losses(batch).items():
+                count = counts.get(name, counts["loss"])
+                sums[name] = sums.get(name, 0) + torch.tensor([loss.item() * count, count])
+        self.model.train()
+        means = {name: torch.div(*ranks.summed(pair)) for name, pair in sums.items()}
+        return {name: mean.item() for name, mean in with_total(means).items() if mean.isfinite()}
 
     def other_tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds beside the model and its optimizers."""
@@ -154,12 +186,19 @@ class Trainer:
 
     def plain_model(self) -> nn.Module | None:
         """On the first rank, the model with its averaged weights: whole, unwrapped and not compiled. All must call."""
-        weights = {}
+        weights = dict(self.frozen)
         for name, parameter in self.task.model.named_parameters():
-            weight = whole(self.average.get(name, parameter).detach())
-            if ranks.rank() == 0:
-                weights[name] = weight
-        return with_weights(self.blank, weights).to(self.device).eval() if weights else None
+            if name not in self.frozen:
+                weight = whole(self.average.get(name, parameter).detach())
+                if ranks.rank() == 0:
+                    weights[name] = on_disk(weight, Path(self.config.out)) if self.stays_sharded else weight
+        return with_weights(self.blank, weights).eval() if ranks.rank() == 0 else None
+
+
+def with_total(losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    if "loss" in losses:
+        return losses
+    return {"loss": torch.stack([x for name, x in losses.items() if name.startswith("loss_")]).mean()} | losses
 
 
 def with_weights(model: nn.Module, weights: dict[str, Tensor]) -> nn.Module:

@@ -12,13 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..models import packed
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Sampler
-from ..models.llama import Block, LayerCache, Place, attend_cached, rotate
+from ..models.llama import Block
 from ..models.vq import Stage, Upsample
-from . import onednn
 
-PACKED_FROM_WIDTH = 128  # in a narrower transformer, calling oneDNN costs more than its products save
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -46,10 +45,6 @@ def fold_upsampling(conv: nn.Conv2d) -> nn.ConvTranspose2d:
     return folded
 
 
-def can_pack(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and onednn.available()
-
-
 def tune_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
     tuned = twin(tokenizer)
     for module in list(tuned.modules()):
@@ -58,35 +53,11 @@ def tune_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
     for name, module in list(tuned.named_modules()):
         if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             continue
-        if can_pack(module.weight):
-            tuned.set_submodule(name, onednn.PackedConv(module))
+        if packed.can_pack(module.weight):
+            tuned.set_submodule(name, packed.PackedConv(module))
         else:
             module.weight = nn.Parameter(module.weight.contiguous(memory_format=torch.channels_last))
     return tuned
-
-
-class PackedBlock(nn.Module):
-    """A LLaMA `Block` as four packed products: q/k/v and gate/up are fused, with the norms' gains folded in."""
-
-    def __init__(self, block: Block) -> None:
-        super().__init__()
-        attention, mlp = block.self_attn, block.mlp
-        qkv = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
-        self.heads = [len(weight) // attention.head_size for weight in qkv]
-        self.eps = block.input_layernorm.eps
-        self.qkv = onednn.PackedLinear(torch.cat(qkv) * block.input_layernorm.weight)
-        self.out = onednn.PackedLinear(attention.o_proj.weight)
-        gate_up = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
-        self.gate_up = onednn.PackedLinear(gate_up * block.post_attention_layernorm.weight)
-        self.down = onednn.PackedLinear(mlp.down_proj.weight)
-
-    def forward(self, x: Tensor, place: Place, cache: LayerCache) -> Tensor:
-        H, K, _ = self.heads
-        qkv = self.qkv(F.rms_norm(x, x.shape[2:], eps=self.eps)).unflatten(2, (H + 2 * K, -1)).transpose(1, 2)
-        q, k = rotate(qkv[:, : H + K], place).split([H, K], 1)
-        x = x + self.out(attend_cached(q, k, qkv[:, H + K :], place, cache).transpose(1, 2).flatten(2))
-        gate, up = self.gate_up(F.rms_norm(x, x.shape[2:], eps=self.eps)).chunk(2, -1)
-        return x + self.down(F.silu(gate) * up)
 
 
 def compile_step(sampler: Sampler, **options: Any) -> None:
@@ -108,7 +79,8 @@ def tune_sampler(sampler: Sampler) -> Sampler:
     tuned, weight = twin(sampler), next(sampler.head.parameters())
     if weight.is_cuda:
         compile_step(tuned)
-    elif can_pack(weight) and weight.shape[1] >= PACKED_FROM_WIDTH:
-        tuned.transformer.layers = nn.ModuleList(PackedBlock(b) for b in sampler.modules() if isinstance(b, Block))
-        tuned.head = onednn.PackedLinear(weight)
+    elif packed.can_pack(weight) and weight.shape[1] >= packed.PACKED_FROM_WIDTH:
+        blocks = [module for module in sampler.modules() if isinstance(module, Block)]
+        tuned.transformer.layers = nn.ModuleList(map(packed.PackedBlock, blocks))
+        tuned.head = packed.PackedLinear(weight)
     return tuned

@@ -1,0 +1,39 @@
+"""One file for each way that conversations are stored."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from ...formats.chat import Conversation
+from ...messages import InputError
+
+T = TypeVar("T")
+
+
+class Records(Protocol):
+    @property
+    def keys(self) -> Sequence[str]:
+        """One a record. Those that show the same picture have the same, and are never split up."""
+
+    @property
+    def groups(self) -> Sequence[str]: ...
+
+    def where(self, index: int) -> str:
+        """The file and the record, for a message."""
+
+    def read(self, index: int, rng: np.random.Generator | None) -> list[Conversation]:
+        """A record may ask several things of one picture. With no `rng`, it is read as it is to be scored."""
+
+
+def spread(frames: Sequence[T], most: int) -> list[T]:
+    """At `most` so many, evenly spaced from the first to the last."""
+    return [frames[n] for n in np.linspace(0, len(frames) - 1, min(most, len(frames))).astype(int)]
+
+
+def existing(path: Path, where: str) -> Path:
+    if not os.path.isfile(path):  # which is false, and no error, for a name that no file can have
+        raise InputError(f"{where}: the picture {str(path)!r:.200} is missing. Paths start from that file's folder.")
+    return path
