@@ -5,9 +5,11 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
-from nanovwm.tasks import amused, dynamics, tokenizer, vq
+from nanovwm.tasks import amused, dynamics, instruct, tokenizer, vq
 from tiny_amused import tiny_pipeline
+from tiny_families import noise, write_family
 from tiny_runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,6 +20,9 @@ def test_examples_and_links(page):
     Path("nanovwm").symlink_to(ROOT / "nanovwm")
     if page.name == "images.md":
         tiny_pipeline(False).save_pretrained("runs/shapes/model")
+    if page.name == "instructions.md":
+        write_family("smolvlm", Path("runs/instruct/model"))
+        Image.fromarray(noise(0)).save("frame.png")
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, {})
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -26,13 +31,11 @@ def test_examples_and_links(page):
         assert not anchor or f"# {anchor}\n" in re.sub(r"(?<=\w) ", "-", path.read_text().lower())
 
 
-@pytest.mark.parametrize("task", [tokenizer, dynamics, vq, amused])
+@pytest.mark.parametrize("task", [tokenizer, dynamics, vq, amused, instruct])
 def test_every_config_key_is_listed(task):
     sections = dict(re.findall(r"## (\w+)\n(.*?)(?=\n## |\Z)", (ROOT / "docs/configs.md").read_text(), re.DOTALL))
-    if task in (vq, amused):
-        own = (
-            (ROOT / "docs/images.md").read_text().replace("`data.", "`").replace("`model.", "`").replace("`loss.", "`")
-        )
+    if page := {vq: "images", amused: "images", instruct: "instructions"}.get(task):
+        own = re.sub(r"`(data|model|loss)\.", "`", (ROOT / f"docs/{page}.md").read_text())
         sections |= dict.fromkeys(("data", "model", "loss"), own) | {"text_lora": sections["lora"]}
     for section in fields(task.Config):
         assert [key.name for key in fields(section.type) if f"`{key.name}`" not in sections[section.name]] == []

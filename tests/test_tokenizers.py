@@ -1,6 +1,7 @@
-"""Our BPE against `tokenizers`, on seeded random Unicode text."""
+"""Our tokenizers against `tokenizers`, transformers and SentencePiece, on seeded random Unicode text."""
 
 import json
+import pickle
 import random
 import sys
 import unicodedata
@@ -8,14 +9,19 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from huggingface_hub import hf_hub_download
+import transformers
+from sentencepiece import SentencePieceProcessor
 
-from nanovwm.formats import amused, bpe
+from nanovwm.formats import amused
+from nanovwm.formats.tokenizer import Tokenizer, read_tokenizer
 from nanovwm.messages import InputError
 from tiny_amused import TEXT, clip_tokenizer
+from tiny_families import WORDS, from_hub, train_sentencepiece
 
 BITS = [
     *TEXT.split(),
+    *WORDS.split(),
+    "</s>",
     *" \t\n\r\x1c\x85\xa0\u3000!'²½٣Σİß\u0301😀\0",
     "  ",
     "'S",
@@ -62,11 +68,8 @@ def test_clip_prompts_equal_transformers(pad, files):
     "model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-large-cnn"]
 )
 def test_published_tokenizers_equal_tokenizers(model):
-    try:
-        path = hf_hub_download(model, "tokenizer.json")
-    except Exception as error:
-        pytest.skip(f"the Hub didn't give {model}: {type(error).__name__}")
-    ours, oracle = bpe.read_bpe(Path(path)), tokenizers.Tokenizer.from_file(path)
+    folder = from_hub(model)
+    ours, oracle = read_tokenizer(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     for text in [*texts(1500), "a <mask> b"]:
         assert (ids := ours.encode(text)) == oracle.encode(text, add_special_tokens=False).ids, repr(text)
         assert ours.decode(ids[:-1]) == oracle.decode(ids[:-1], skip_special_tokens=False)
@@ -74,7 +77,71 @@ def test_published_tokenizers_equal_tokenizers(model):
 
 def test_another_kind_of_tokenizer_is_refused():
     spec = json.loads(clip_tokenizer().backend_tokenizer.to_str())
-    for change in ({"normalizer": {"type": "Precompiled"}}, {"pre_tokenizer": None}, {"model": {}}):
+    for change in ({"normalizer": {"type": "Precompiled"}}, {"model": {"type": "WordPiece"}}, {"model": {}}):
         Path("tokenizer.json").write_text(json.dumps(spec | change))
         with pytest.raises(InputError, match="can't be read as a tokenizer"):
-            bpe.read_bpe(Path("tokenizer.json"))
+            read_tokenizer(Path())
+
+
+def assert_equals_tokenizers(spec):
+    ours, oracle = Tokenizer(spec), tokenizers.Tokenizer.from_str(json.dumps(spec))
+    for text in texts(800):
+        assert ours.encode(text) == oracle.encode(text, add_special_tokens=False).ids, repr(text)
+
+
+SPACED = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+OLD_STEPS = {"normalizer": {"type": "Sequence", "normalizers": SPACED}, "pre_tokenizer": None}
+
+
+def test_a_real_sentencepiece_file_and_a_real_unigram_vocabulary():
+    folder = from_hub("google/flan-t5-small")
+    ours, oracle = read_tokenizer(folder), SentencePieceProcessor(str(folder / "spiece.model"))
+    assert ours.proto  # as tokenizer.json has a normalizer that only SentencePiece runs
+    for text in texts(500):
+        assert ours.encode(text, special=False) == oracle.encode(text), repr(text)
+    text, theirs = (
+        "Translate <extra_id_3> to German: très bien!</s>",
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    assert_equals_tokenizers(spec | {"normalizer": None})
+    spec["model"]["vocab"] += [[f"<0x{byte:02X}>", 0.0] for byte in range(256)]
+    assert_equals_tokenizers(spec | OLD_STEPS | {"model": spec["model"] | {"byte_fallback": True}})  # Fuyu's kind
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_llamas_kind_from_either_file(legacy):
+    train_sentencepiece(Path("t"), ["<image>"], legacy=legacy)
+    ours, oracle = read_tokenizer(Path("t")), SentencePieceProcessor("t/tokenizer.model")
+    for text in texts(500):
+        assert (ids := ours.encode(text, special=False)) == oracle.encode(text) and ours.decode(ids) == text
+    theirs, text = transformers.AutoTokenizer.from_pretrained("t"), "what<image>is é this?</s>Say"
+    assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
+    spec = json.loads(theirs.backend_tokenizer.to_str())
+    assert_equals_tokenizers(spec)
+    assert_equals_tokenizers(spec | OLD_STEPS)
+    assert_equals_tokenizers(
+        spec | OLD_STEPS | {"added_tokens": [t | {"normalized": True} for t in spec["added_tokens"]]}
+    )
+
+    assert ours.add(["<answer>", "<image>"]) + ours.add(["robot"], special=False) == [341, 342]
+    ours.save(Path("saved"))
+    text = "a robot<answer>b"
+    for again in (read_tokenizer(Path("saved")), pickle.loads(pickle.dumps(ours))):
+        assert again.encode(text) == transformers.AutoTokenizer.from_pretrained("saved").encode(
+            text, add_special_tokens=False
+        )
+        assert 342 in (plain := again.encode(text, special=False)) and 341 not in plain
+
+
+def test_llama_3s_kind():
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(words + r"|\s*[\r\n]+|\s+(?!\S)|\s+"), "isolated")
+    level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    oracle = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True))
+    oracle.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([split, level])
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=level.alphabet(), special_tokens=["</s>"])
+    oracle.train_from_iterator(list(texts(300))[3:], trainer)
+    assert_equals_tokenizers(json.loads(oracle.to_str()))

@@ -12,7 +12,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nanovwm import WorldModel
-from nanovwm.cli.recipe import bundled
+from nanovwm.cli.recipe import bundled, find_recipe, read_recipe
 from nanovwm.formats import ivideogpt
 from nanovwm.tasks import tokenizer
 from nanovwm.tasks.dynamics import Task
@@ -181,7 +181,7 @@ def test_the_lpips_loss_is_weighted_in_and_needs_its_weights(base, lpips_folder,
 
 
 @pytest.mark.parametrize(
-    "recipe", [name for name in bundled() if not name.endswith(("-tokenizer", "shapes", "amused"))]
+    "recipe", [name for name in bundled() if read_recipe(find_recipe(name), [])["task"] == "dynamics"]
 )
 def test_every_recipe_trains_at_a_small_size(recipe, case_folder, episode_file, monkeypatch):
     monkeypatch.setattr(tokenizer, "REVIVAL_EXAMPLES", 2)

@@ -183,6 +183,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
             if path.suffix == ".json":
                 return Tokenizer(read_json(path), settings)
             added = {n: added_token(content, n, True) for content, n in optional("added_tokens.json").items()}
+            added |= {token["id"]: token for token in optional(FILES[0]).get("added_tokens", [])}
             added |= {int(n): token | {"id": int(n)} for n, token in settings.get("added_tokens_decoder", {}).items()}
             return Tokenizer({"added_tokens": list(added.values())}, settings, path.read_bytes() or b"empty")
         except InputError:
