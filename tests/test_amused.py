@@ -254,11 +254,11 @@ def test_sample_makes_edits_and_inpaints_pictures(folder, run, refusal):
         (["--image", "mask.png", "--strength", 0.01], "leave one of the 12 steps"),
         (["--image", "mask.png", "--out", "mask.png"], "written over"),
         (["--image", "gone.png"], "gone.png is not a readable"),
-        (["--frames", 3], "no use with --prompt"),
+        (["--frames", 3], "no use with a text-to-image model"),
     ):
         assert message in refusal(*command, *flags)
-    assert "with --prompt" in refusal("sample", "--model", folder)
-    assert "no text-to-image model" in refusal("sample", "--prompt", "red")
+    assert "Give it a --prompt" in refusal("sample", "--model", folder)
+    assert "no use with a world model" in refusal("sample", "--prompt", "red")
 
 
 def test_the_pixel_rule_passes_true_pictures_only():

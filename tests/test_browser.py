@@ -83,7 +83,7 @@ def test_keys_and_the_mouse_steer_both_worlds(port):
 
 
 def test_the_report_draws_with_no_other_file(run):
-    run("eval", "--data", "pushing", "--clips", 3, "--out", "out")
+    run("eval", "--data", "pushing", "--examples", 3, "--out", "out")
     with chromium() as browser:
         browser.get(Path("out/report.html").rename("alone.html").resolve().as_uri())
         assert browser.execute_script("return [...document.images].filter(image => image.naturalWidth).length") == 6

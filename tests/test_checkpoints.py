@@ -48,7 +48,9 @@ def test_a_hub_id_fetches_only_the_models_files(case_folder, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *a, **k: calls.append((a, k)) or str(folder))
     assert WorldModel.from_pretrained("owner/name").action_size
     ((arguments, options),) = calls
-    assert arguments == ("owner/name",) and {TOKENIZER, TRANSFORMER} <= set(options["allow_patterns"])
+    files = TOKENIZER, TRANSFORMER, "optimizer.bin", "checkpoint-1/model.safetensors"
+    assert arguments == ("owner/name",)
+    assert list(huggingface_hub.utils.filter_repo_objects(files, **options)) == [TOKENIZER, TRANSFORMER]
 
 
 @pytest.mark.slow

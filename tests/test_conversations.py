@@ -148,7 +148,7 @@ def test_the_ways_that_chat_files_place_pictures():
         two("q", "what is <image>?", video=[f"{n}.png" for n in range(5)]),
         two("q", "r", video="clip.npz"),
     ]
-    (file,) = opened(path=write_lines("d/c.jsonl", records), frames=3).sets
+    (file,) = opened(path=write_lines("d/c.jsonl", records), clip_frames=3).sets
     assert [summary(file.read(index, None)[0]) for index in range(5)] == [
         [("q", "a", [[1]]), ("r", "b", [])],
         [("q", "a", [[1]]), ("r", "b", [[2]])],
@@ -198,7 +198,7 @@ def test_mimicits_groups():
 
     assert example(1) == example(1, images="images.parquet") == [("b é?", "B", [[1]])]
     assert example(1, {"related": True, "keep_symbols": True}) == [("a:  é?", "A", [[1]]), ("b:  é?", "B", [])]
-    assert example(2, {"frames": 2}, group="VIDEO_TEXT") == [("c é?", "C", [[2, 5]])]
+    assert example(2, {"clip_frames": 2}, group="VIDEO_TEXT") == [("c é?", "C", [[2, 5]])]
     assert example(0, group="TEXT_ONLY", images=None) == [("a é?", "A", [])]
     in_context = example(0, group="IMAGE_TEXT_IN_CONTEXT", train_config="train.json")
     assert in_context == [("a é?", "A", [[0]]), ("b é?", "B", [[1]]), ("c é?", "C", [[2, 3, 4, 5]])]

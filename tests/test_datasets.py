@@ -58,7 +58,10 @@ def test_damaged_and_stray_files_are_named_and_skipped(episode_file, dynamics, r
     np.savez("data/statistics.npz", mean=np.zeros(2))
     Image.new("RGB", (8, 8)).save("data/preview.gif")
     Path("data/README.md").write_text("Pushes")
-    for command in (["train", *dynamics, "data.path=data", "train.steps=1"], ["eval", "--data", "data", "--clips", 2]):
+    for command in (
+        ["train", *dynamics, "data.path=data", "train.steps=1"],
+        ["eval", "--data", "data", "--examples", 2],
+    ):
         said = run(*command)
         assert "data: 3 episodes, 36 frames, actions of size 2, no rewards" in said
         assert "3 × .npz, camera image, 32×32, action row t leads from frame t" in said
@@ -148,7 +151,7 @@ def test_each_data_set_of_a_mixture_keeps_its_own_actions(mixed, run, refusal):
         model = WorldModel.from_pretrained("runs/demo", dataset=name)
         out = model.rollout(context, torch.ones(1, 2, size) if size else None, frames=2)
         assert model.action_size == size and (out.rewards is not None) == (name == "seven")
-        run("eval", "--model", "runs/demo", "--dataset", name, "--data", name, "--clips", 2)
+        run("eval", "--model", "runs/demo", "--dataset", name, "--data", name, "--examples", 2)
         assert json.loads(Path("runs/eval/metrics.json").read_text())["protocol"]["episodes"] == 1
     assert model.dynamics.action_linear.weight.abs().sum(0).count_nonzero() == 4 + 14 + 3
 
@@ -185,7 +188,7 @@ def test_a_goal_conditioned_model_trains_scores_and_samples(dynamics, run, refus
     assert "two or more" in refusal("train", *dynamics, *goal)
     run("train", *TOKENIZER, *goal, "model.vq.context_length=2")
     run("train", *dynamics, *goal, "model.tokenizer=runs/demo-tokenizer")
-    run("eval", "--model", "runs/demo", "--data", "pushing", "--clips", 2)
+    run("eval", "--model", "runs/demo", "--data", "pushing", "--examples", 2)
     assert json.loads(Path("runs/eval/metrics.json").read_text())["protocol"]["goal"]
     Image.new("RGB", (50, 40), "white").save("goal.png")
     for name, flags in {"own": [], "white": ["--goal", "goal.png"]}.items():

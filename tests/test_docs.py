@@ -23,7 +23,8 @@ def test_examples_and_links(page):
     if page.name == "instructions.md":
         write_family("smolvlm", Path("runs/instruct/model"))
         Image.fromarray(noise(0)).save("frame.png")
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    for example in examples if page.name != "vendoring.md" else []:  # test_package.py runs those
         exec(example, {})
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

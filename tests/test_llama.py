@@ -55,7 +55,7 @@ def test_forks_share_their_past(pair):
     assert_close(model(ids[:, 9:].repeat_interleave(3, 0), torch.arange(9, 12), twigs)[2::3], want[:, 9:])
 
 
-@pytest.mark.parametrize("option", [{"hidden_act": "gelu"}, {"rope_scaling": {"type": "linear"}}, {"mlp_bias": True}])
+@pytest.mark.parametrize("option", [{"hidden_act": "gelu"}, {"rope_scaling": {"type": "yarn"}}, {"mlp_bias": True}])
 def test_options_that_change_the_maths_are_refused(option):
     with pytest.raises(ValueError, match="supported"):
         LlamaConfig.from_dict(SIZES | option)

@@ -85,7 +85,7 @@ def published(request, case_folder):
 
 
 def test_a_runs_adapter_loads_in_peft_and_here(published):
-    options = ["data.path=pushing", "data.max_episodes=4", "data.clip_frames=3", "data.val_clips=1", "train.steps=3"]
+    options = ["data.path=pushing", "data.max_episodes=4", "data.clip_frames=3", "data.val_examples=1", "train.steps=3"]
     options += ["train.batch_size=2", "train.lr=0.02", "train.warmup_steps=0", "model.context_frames=1", "lora.rank=4"]
     perform(["--config", "finetune", f"model.pretrained={published}", *options])
     merged, adapted = (WorldModel.from_pretrained(f"runs/finetune/{part}") for part in ("model", "adapter"))

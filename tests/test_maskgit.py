@@ -98,7 +98,7 @@ def test_a_masked_model_trains_from_scratch_and_everything_runs_on_it(dynamics, 
     assert_same_run("pieces", "whole", 5e-5)
     assert logged("whole", "token_loss")[-1] < logged("whole", "token_loss")[0]
 
-    run("eval", "--model", "whole", "--data", "pushing", "--clips", 2, "--steps", 2, "--frames", 5)
+    run("eval", "--model", "whole", "--data", "pushing", "--examples", 2, "--steps", 2, "--frames", 5)
     assert json.loads(Path("runs/eval/metrics.json").read_text())["protocol"]["passes"] == 2
     model = WorldModel.from_pretrained("whole")
     assert plan(model.start(torch.rand(2, 1, 3, 32, 32)), plans=4, rounds=1).shape == (2, 5, 2)

@@ -166,7 +166,7 @@ def test_the_papers_protocol_takes_100_samples_from_frame_0(run, episode_file):
 
 
 def test_missing_metric_weights_are_said_and_the_rest_is_reported(run, refusal, episode_file, i3d):
-    command = ["eval", "--data", episode_file("<b>&.npz"), "--clips", 2, "--out", "out"]
+    command = ["eval", "--data", episode_file("<b>&.npz"), "--examples", 2, "--out", "out"]
     said, found = run(*command), read_report("out")
     assert "No LPIPS" in said and "No FVD" in said and found["lpips"] is found["fvd"] is None
     weights = "transformer/model.safetensors"
@@ -182,7 +182,7 @@ def test_three_ranks_report_what_one_does(run, episode_file, i3d, tmp_path):
     for number in range(5):
         episode_file(f"data/{number}.npz", frames=9, seed=number, reward=np.ones(8))
     Path("data/broken.npz").write_bytes(b"PK")
-    flags = ["--data", "data", "--samples", 16, "--fvd", i3d, "--lpips", "off", "--device", "cpu", "--clips", 3]
+    flags = ["--data", "data", "--samples", 16, "--fvd", i3d, "--lpips", "off", "--device", "cpu", "--examples", 3]
     printed = torchrun(3, ROOT / "eval.py", *flags, "--out", "three", cwd=tmp_path)  # 2 batches, so one rank is idle
     assert printed.count("Protocol default: 3 clips") == 1 and len(list(Path("runs/cache").glob("*/*/*"))) == 5
     shutil.rmtree("runs/cache")

@@ -123,7 +123,7 @@ def test_resuming_on_three_ranks_is_exact(dynamics, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_the_demo_recipes_run_on_eight_ranks(tmp_path, parallel):
-    short = ["train.steps=3", "train.eps=1e-4", "data.max_episodes=40", "data.val_clips=2", "train.device=cpu"]
+    short = ["train.steps=3", "train.eps=1e-4", "data.max_episodes=40", "data.val_examples=2", "train.device=cpu"]
     for recipe in ("demo-tokenizer", "demo"):
         torchrun(8, ROOT / "train.py", "--config", recipe, *short, f"train.parallel={parallel}", cwd=tmp_path)
         perform(["--config", recipe, *short, f"train.out=one-{recipe}"])

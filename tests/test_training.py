@@ -25,7 +25,7 @@ ONE_STEP = ["data.path=pushing", *DATA, "train.steps=1", "train.batch_size=2"]
 
 def test_the_tokenizer_learns_and_keeps_its_codebooks_in_use():
     small = ["model.vq.num_vq_embeddings=32", "model.vq.num_dyn_embeddings=32"]  # or 24 clips couldn't use them all
-    perform(["--config", "demo-tokenizer", "train.steps=160", "data.max_episodes=200", "data.val_clips=24", *small])
+    perform(["--config", "demo-tokenizer", "train.steps=160", "data.max_episodes=200", "data.val_examples=24", *small])
     final = json.loads(Path("runs/demo-tokenizer/metrics.jsonl").read_text().splitlines()[-1])
     assert final["val_psnr"] > 20 and min(final["val_context_code_usage"], final["val_future_code_usage"]) > 0.7
     assert Image.open("runs/demo-tokenizer/samples/step-000160.gif").n_frames == 9

@@ -87,11 +87,11 @@ def test_a_goal_stays_in_the_context(case_folder):
 
 
 @pytest.mark.parametrize("samples", [1, 3])
-@pytest.mark.parametrize("packed", [True, False])
-def test_the_tuned_path_equals_the_plain_one(tiny, monkeypatch, samples, packed):
+@pytest.mark.parametrize("packing", [True, False])
+def test_the_tuned_path_equals_the_plain_one(tiny, monkeypatch, samples, packing):
     context, actions = inputs(tiny)
     plain = variant(tiny, tuned=False).rollout(context, actions, samples=samples)
-    if not packed:
+    if not packing:
         monkeypatch.setattr(packed, "available", lambda: False)
     monkeypatch.setitem(codec.BUDGET, "cpu", 1)  # a frame a pass
     same(tiny.rollout(context, actions, samples=samples), plain)

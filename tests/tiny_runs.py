@@ -29,7 +29,7 @@ from nanovwm.training.trainer import Trainer
 ROOT = Path(__file__).parents[1]
 # A large epsilon, because Adam turns the rounding noise of a gradient that should be zero into a full step.
 SHORT = ["train.steps=6", "train.warmup_steps=1", "train.batch_size=5", "train.eps=1e-4", "train.log_every=1"]
-DATA = ["data.max_episodes=12", "data.clip_frames=3", "data.val_clips=2", "train.device=cpu"]
+DATA = ["data.max_episodes=12", "data.clip_frames=3", "data.val_examples=2", "train.device=cpu"]
 TOKENIZER = ["--config", "demo-tokenizer", *SHORT, *DATA, "loss.revive_every=2", "model.vq.block_out_channels=[8]"]
 DYNAMICS = ["--config", "demo", *SHORT, *DATA, "model.llama.hidden_size=24", "model.llama.num_hidden_layers=2"]
 DYNAMICS += ["model.llama.num_attention_heads=2"]

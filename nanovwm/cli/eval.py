@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> None:
         networks, hashes = load_networks(model, args, clips.frames, notes)
         samples = args.samples or (PAPER_SAMPLES if args.protocol == "ivideogpt" else 1)
         protocol = Protocol(args.protocol, samples, args.temperature, args.top_k, args.seed)
-        report, pictures = evaluate(model, clips, evenly(len(clips), args.clips), protocol, networks, on_all_ranks=True)
+        report, pictures = evaluate(
+            model, clips, evenly(len(clips), args.examples), protocol, networks, on_all_ranks=True
+        )
         if ranks.rank():
             return
     settings = {"model": args.model, "dataset": args.dataset, "data": args.data, "start_before": args.start_before}
@@ -60,7 +62,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
         args.start_before = args.start_before or 1
     if args.data == PUSHING:
         frames = args.frames or model.horizon
-        sources = pushing_sources(args.clips, span(C + frames, stride, goal), size, held_out=True)
+        sources = pushing_sources(args.examples, span(C + frames, stride, goal), size, held_out=True)
     else:
         reading = reading_for(model, args)
         jobs = [(entry, (size, size)) for entry in find_episodes(args.data, reading.camera)[1]]

@@ -28,7 +28,9 @@ def run(args: argparse.Namespace) -> None:
         parts, sampling = load_model(args)
         own, split = parts.metadata, asdict(parts.metadata.split)
         del split["fingerprint"]
-        config = ChatDataConfig(args.data, prompts=own.prompts, image_column=own.image_column, frames=own.frames)
+        config = ChatDataConfig(
+            args.data, prompts=own.prompts, image_column=own.image_column, clip_frames=own.clip_frames
+        )
         config = replace(config, max_length=parts.family.limit, **split)
     data = Conversations(config)
     rows, part = data.all, "all"

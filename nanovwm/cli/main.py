@@ -1,13 +1,14 @@
-"""The arguments of the three commands. This file imports no torch, so `--help` answers at once."""
+"""The arguments of the three commands. They are read before torch is imported, so `--help` answers at once."""
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..messages import InputError
+from ..messages import InputError, brief
 from .recipe import bundled
 
 DEMO_MODEL = Path(__file__).parents[1] / "demo_model"
@@ -60,6 +61,9 @@ def make_parser(command: str, prog: str | None) -> Parser:
     add("--seed", type=integer(0, 2**32 - 1), default=0)
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     if command == "eval":
+        add(
+            "--examples", type=count, default=256, metavar="N", help="the most clips or records to score (default: 256)"
+        )
         add("--all", action="store_true", help="score the part of the data that the model trained on, too")
         add("--data", metavar="PATH", help="episodes or conversations in any layout, or 'pushing'")
         add("--out", type=Path, default=Path("runs/eval"), metavar="DIR", help="for the report (default: runs/eval)")
@@ -75,7 +79,6 @@ def make_parser(command: str, prog: str | None) -> Parser:
     if command == "eval":
         add("--samples", type=count, metavar="S", help="rollouts from each context (default: 1)")
         add("--protocol", choices=("default", "ivideogpt"), default="default", help="ivideogpt: that paper's rules")
-        add("--clips", type=count, default=256, help="the most to score, spread over the data (default: 256)")
         add("--start-before", type=count, metavar="STEP", help="score only clips that start before this step")
         add("--goal", action="store_true", help="give each clip's last frame as its goal, if the model doesn't ask")
         add("--lpips", metavar="WEIGHTS", help="a folder, a Hub id, or 'off' (default: the published weights)")
@@ -112,7 +115,6 @@ def make_parser(command: str, prog: str | None) -> Parser:
     add = parser.flags_for("models that answer in text", "text")
     if command == "eval":
         add("--config", metavar="NAME_OR_FILE", help="in place of --data: a recipe, whose held-out data is scored")
-        add("--examples", type=count, default=256, help="the most records to score (default: 256)")
     else:
         add("--video", type=Path, metavar="FILE", help="to ask about: a video file or any other episode")
         add("--system", metavar="TEXT", help="the system prompt (default: the model's, if any)")
@@ -150,6 +152,12 @@ def main(command: str | None = None, argv: list[str] | None = None) -> int:
         importlib.import_module(f".{runner_for(command, parser, args)}", __package__).run(args)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|bad_alloc", str(error)):
+            raise
+        mend = "Lower train.micro_batch_size, or use a smaller model" if command == "train" else "Ask for less at once"
+        print(f"error: out of memory ({brief(error)}).\n{mend}.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
     prompts = {prompt: parts.metadata.prompts.get(prompt, prompt) for prompt in args.prompt or parts.metadata.prompts}
     if not prompts:
         raise InputError(f"{args.model} answers in text, and records no prompts of its own. Give it a --prompt.")
-    found, samples = subjects(args, parts.metadata.frames), args.samples or 1
+    found, samples = subjects(args, parts.metadata.clip_frames), args.samples or 1
     if len(args.prompt or ()) == samples == 1 and not (args.out or any(file.is_dir() for file in args.image or ())):
         asked = Conversation([Turn(args.prompt[0], None, next(found)[1])], args.system)
         for piece in pieces(parts, asked, sampling, args.seed):

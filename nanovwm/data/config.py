@@ -50,13 +50,13 @@ class DataConfig:
     split: Literal["hashed", "last"] = "hashed"
     max_episodes: int | None = None  # to train on
     start_before: int | None = None  # clips start in the first so many steps of an episode
-    val_clips: int = 64
+    val_examples: int = 64
     cache: str = "runs/cache"
     cache_tokens: bool = True  # if the run sees each clip more than once
 
     def __post_init__(self) -> None:
         require(self, 2, "clip_frames", maximum=1024)
-        require(self, 1, "stride", "max_episodes", "start_before", "val_clips", maximum=10**7)
+        require(self, 1, "stride", "max_episodes", "start_before", "val_examples", maximum=10**7)
         require(self, 0, "holdout", maximum=0.9)
         if not self.path and not self.mixture:
             raise ValueError("path is missing. Give it, or a data.mixture.")

@@ -43,7 +43,7 @@ class ChatDataConfig:
     max_length: int = 2048
     resolution: int | None = None
     random_resolutions: tuple[int, ...] = ()
-    frames: int = 32
+    clip_frames: int = 32
 
     keep_symbols: bool = False
     related: bool = False
@@ -55,13 +55,11 @@ class ChatDataConfig:
     val_examples: int = 256
 
     def __post_init__(self) -> None:
-        require(self, 2, "max_length", "frames", maximum=1 << 20)
+        require(self, 2, "max_length", maximum=1 << 20)
+        require(self, 1, "clip_frames", maximum=1024)
         require(self, 0, "holdout", "test", "split_seed", "val_examples")
-        if (
-            not all(1 <= side <= 4096 for side in (*self.random_resolutions, self.resolution or 1))
-            or self.frames > 4096
-        ):
-            raise ValueError("resolution, data.random_resolutions and data.frames must be from 1 to 4096")
+        if not all(side is None or 1 <= side <= 4096 for side in (*self.random_resolutions, self.resolution)):
+            raise ValueError("resolution and data.random_resolutions must be from 1 to 4096")
         if self.holdout + self.test > 0.9:
             raise ValueError("holdout and data.test must add up to at most 0.9")
         if bool(self.path) == bool(self.mixture) or (self.prompts and self.mixture):
@@ -87,9 +85,9 @@ def open_records(config: ChatDataConfig) -> list[tuple[Records, int]]:
     for part in parts:
         part = part if config.descriptions else replace(part, descriptions=())
         if part.path.lower().endswith(".jsonl"):
-            opened.append((ChatFile(Path(part.path).expanduser(), part.name, config.frames), part.samples))
+            opened.append((ChatFile(Path(part.path).expanduser(), part.name, config.clip_frames), part.samples))
         else:
-            opened.append((MimicIt(part, config.frames, config.related, config.keep_symbols), part.samples))
+            opened.append((MimicIt(part, config.clip_frames, config.related, config.keep_symbols), part.samples))
     return opened
 
 

@@ -100,14 +100,14 @@ def load_dataset(name: str, share: float, config: DataConfig, size: int) -> Data
     side = LEVELS[config.augment].side(size) if config.augment in LEVELS else size
     if config.path == PUSHING:  # one clip an episode: overlapping clips teach less
         train = pushing_sources(config.max_episodes or PUSHING_EPISODES, frames, side, held_out=False)
-        held = pushing_sources(config.val_clips, frames, size, held_out=True)
+        held = pushing_sources(config.val_examples, frames, size, held_out=True)
         usable(PUSHING, train + held, frames)
     else:
         root, entries = find_episodes(config.path, config.camera)
         spared = hold_out(root, entries, config.holdout, config.split)
         others, most = [n for n in range(len(entries)) if n not in spared], config.max_episodes or len(entries)
         numbers = [others[i] for i in evenly(len(others), most)]
-        numbers += np.array(sorted(spared), int)[evenly(len(spared), max(most, config.val_clips))].tolist()
+        numbers += np.array(sorted(spared), int)[evenly(len(spared), max(most, config.val_examples))].tolist()
         numbers.sort()  # so that a video of many episodes is decoded once
         jobs = [(entries[n], (size, size if n in spared else side)) for n in numbers]
         kept = usable(config.path, load_sources(jobs, reading_of(config), Path(config.cache).expanduser()), frames)

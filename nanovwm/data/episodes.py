@@ -101,6 +101,8 @@ def check_array(key: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         raise InputError(f"{key} holds {dtype} values. Save it as an array of numbers; pickles are never read.")
     if math.prod(shape) * dtype.itemsize > MAX_BYTES:
         raise InputError(f"{key} {list(shape)} is over the limit of {MAX_BYTES >> 30} GiB. Split the episode.")
+    if is_pictures(shape, dtype) and (shape[0] > MAX_FRAMES or max(shape[1:]) > MAX_SIDE):
+        raise InputError(f"{key} {list(shape)} is over the limit of {MAX_FRAMES:,} frames or {MAX_SIDE} pixels a side")
 
 
 def as_rgb(array: np.ndarray) -> np.ndarray:

@@ -24,6 +24,8 @@ def blaming(name: str | Path) -> Iterator[None]:
         yield
     except InputError as error:
         raise type(error)(f"{name}: {error}") from error
+    except MemoryError as error:
+        raise InputError(f"{name} doesn't fit in this machine's memory. Shrink or split the episode.") from error
     except Exception as error:  # zipfile, Pillow, h5py and pyarrow raise every kind there is on a damaged file
         cause = f"it lacks {error}" if isinstance(error, KeyError) else brief(error)
         raise InputError(f"{name} is damaged, or is not what its name says ({cause})") from error

@@ -26,7 +26,7 @@ from . import pushing
 from .episodes import Entry, Episode, Reading, standardise
 from .find import blaming
 
-VERSION = 1
+VERSION, MAX_GENERATED = 1, 200_000
 Sides = tuple[int, int]  # the least and the most pixels a side
 
 
@@ -67,6 +67,9 @@ def in_memory(name: str, episode: Episode) -> Source:
 
 def pushing_sources(count: int, frames: int, size: int, held_out: bool, first: int = 0) -> list[Source]:
     """Only the positions are kept. Frames are drawn when a clip asks for them."""
+    if max(count, frames) > MAX_GENERATED or count * frames > 100 * MAX_GENERATED:
+        limits = f"{MAX_GENERATED:,} of either, and {100 * MAX_GENERATED:,} frames in all"
+        raise InputError(f"{count:,} pushing episodes of {frames:,} frames are over the limit of {limits}")
     sources = []
     for number, path in enumerate(pushing.trajectories(count, frames, held_out, first), first):
         digest = hashlib.sha256(b"".join(part.tobytes() for part in path) + str(size).encode()).hexdigest()[:24]
@@ -114,8 +117,10 @@ def cached(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Source
     return source
 
 
-def load_sources(jobs: Sequence[tuple[Entry, Sides]], reading: Reading, folder: Path) -> list[Source | str]:
-    """For each entry its Source, or what is wrong with it. Every rank must call this: they share the decoding."""
+def load_sources(
+    jobs: Sequence[tuple[Entry, Sides]], reading: Reading, folder: Path, shared: bool = True
+) -> list[Source | str]:
+    """For each entry its Source, or what is wrong with it. If the decoding is `shared`, every rank must call this."""
 
     def load(entry: Entry, sides: Sides) -> Source | str:
         try:
@@ -125,7 +130,7 @@ def load_sources(jobs: Sequence[tuple[Entry, Sides]], reading: Reading, folder: 
         except InputError as error:
             return str(error)
 
-    if ranks.count() > 1:  # episodes that share a file go to one rank
+    if shared and ranks.count() > 1:  # episodes that share a file go to one rank
         groups = [list(group) for _, group in groupby(jobs, lambda job: job[0].files[:1])]
         mine = [job for group in groups[ranks.rank() :: ranks.count()] for job in group]
         with suppress(SetupError, OSError):  # the pass below meets it again, and there every rank does

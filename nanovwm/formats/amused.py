@@ -136,7 +136,9 @@ def load_prompts(folder: Path) -> Prompts:
             merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"]]
             settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in spec["added_tokens"]}
         PromptEncoder(prompts := Prompts(vocab, merges, settings), 77)(["check"])
-    except (KeyError, TypeError, UnicodeError, AttributeError) as error:
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{folder} is not a CLIP tokenizer: {type(error).__name__} {brief(error)}") from error
     return prompts
 

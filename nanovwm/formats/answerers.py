@@ -20,7 +20,7 @@ from ..models.answerer import Answerer
 from ..models.generation import Rules
 from ..models.lora import LoRAConfig
 from . import adapters
-from .chat import FORMATS, Chat
+from .chat import FORMATS, Chat, Encoded
 from .families import Family, Files
 from .schema import build, require, suggest
 from .tokenizer import has_tokenizer, read_tokenizer
@@ -53,13 +53,13 @@ class Metadata:
     format: str | None = None
     resolution: int | None = None
     answer_marker: bool = True
-    frames: int = 32  # taken from a video
+    clip_frames: int = 32  # taken from a video
     prompts: dict[str, str] = field(default_factory=dict)  # of a table: each one's column
     image_column: str = "image"
     split: Split = field(default_factory=Split)
 
     def __post_init__(self) -> None:
-        require(self, 1, "resolution", "frames", maximum=4096)
+        require(self, 1, "resolution", "clip_frames", maximum=4096)
 
 
 @dataclass
@@ -162,8 +162,13 @@ def assemble(
     if new is None and (missing := [token for token in needed if token not in words.ids]):
         raise InputError(f"the format {name} needs the token {missing[0]}, which the tokenizer of {base} lacks")
     new_ids = words.add(needed) + words.add(new or (), special=False)
-    if family.picture_tokens:
-        chat.prompt_room = family.limit - family.picture_tokens(metadata.resolution)
+    try:  # a trial, so that wrong settings show now
+        chat.media([Encoded([], [], [], [], [])])
+        chat.prompt_room = family.limit - family.picture_tokens(metadata.resolution) if family.picture_tokens else 0
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
+        raise InputError(f"{base}/preprocessor_config.json has settings that can't be used: {error!r:.100}") from error
     new_ids += put_weights(family, files, base, chain)
     return Parts(family, files, metadata, chat, rules_of(files, chat, family, base), sorted(set(new_ids)))
 

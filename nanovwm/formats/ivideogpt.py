@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from torch import Tensor
+
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.dynamics import Dynamics, TokenLayout
@@ -23,7 +25,7 @@ from .weights import (
     find_folder,
     read_json,
     read_record,
-    read_tensors,
+    read_weights,
     sha256,
     stored_tensors,
     write_json,
@@ -92,12 +94,18 @@ class Metadata:
 
 
 def find(source: str | Path) -> Path:
-    folder = find_folder(source, ["nanovwm.json", "*/config.json", TOKENIZER, TRANSFORMER, "adapter_*"])
+    patterns = [f"{part}/*.{kind}" for part in ("tokenizer", "transformer") for kind in ("json", "safetensors")]
+    folder = find_folder(source, [*patterns, "nanovwm.json", "adapter_*"])
     if (folder / "vqvae").is_dir() or (folder / "pytorch_lora_weights.safetensors").exists():
         raise InputError(f"{source} is a text-to-image model, and no world model. Sample it with --prompt.")
     if not (folder / "tokenizer").is_dir() and not adapters.is_adapter(folder):
         raise InputError(f"{folder} has no tokenizer/ folder. Give a world model's folder, or a finished run's.")
     return folder
+
+
+def read_part(file: Path) -> tuple[dict[str, Tensor], Path]:
+    """`file`, or the same weights in shards or as a .bin."""
+    return read_weights(file.parent, file.stem, "pytorch_model")
 
 
 def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
@@ -115,22 +123,23 @@ def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
 def file_hashes(folder: Path) -> dict[str, str]:
     """The SHA-256 of each weight file that the model is made from."""
     hashes = file_hashes(over_base(folder)[1]) if adapters.is_adapter(folder) else {}
-    names = TOKENIZER, TRANSFORMER, adapters.WEIGHTS
-    return hashes | {name: sha256(folder / name) for name in names if (folder / name).exists()}
+    files = (*folder.glob("tokenizer/*"), *folder.glob("transformer/*"), *folder.glob("adapter_model.*"))
+    weights = (file for file in sorted(files) if file.suffix in (".safetensors", ".bin"))
+    return hashes | {file.relative_to(folder).as_posix(): sha256(file) for file in weights}
 
 
 def load_tokenizer(folder: Path, dropout: float = 0.0, context_frames: int | None = None) -> CompressiveVQ:
     """With fewer `context_frames` than it was trained for, the tokenizer keeps the positions of the last ones."""
     if adapters.is_adapter(folder) and not (folder / TOKENIZER).exists():
         adapter, base, for_transformer = over_base(folder)
-        tensors, file = read_tensors(base / TOKENIZER), base / TOKENIZER
+        tensors, file = read_part(base / TOKENIZER)
         if not for_transformer:
             tensors, file = adapter.merged(tensors), adapter.path
         if context_frames is None and (own := folder / "tokenizer/config.json").exists():
             context_frames = read_json(own).get("context_length")
         folder = base
     else:
-        tensors, file = read_tensors(folder / TOKENIZER), folder / TOKENIZER
+        tensors, file = read_part(folder / TOKENIZER)
     with building(path := folder / "tokenizer/config.json"):
         config = CompressiveVQConfig.from_dict(read_json(path))
         trained, kept = config.context_length, context_frames or config.context_length
@@ -146,7 +155,7 @@ def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
     adapter, base, for_transformer = over_base(folder) if adapters.is_adapter(folder) else (None, folder, True)
     if not for_transformer or not (base / "transformer").is_dir():
         raise InputError(f"{folder} holds a tokenizer but no transformer/. Train one with model.tokenizer={folder}")
-    tensors, file = read_tensors(base / TRANSFORMER), base / TRANSFORMER
+    tensors, file = read_part(base / TRANSFORMER)
     if not any(name.startswith("llm.") for name in tensors):
         tensors = {f"llm.{name}": tensor for name, tensor in tensors.items()}
     with building(path := base / "transformer/config.json"):

@@ -3,6 +3,7 @@
 Shapes: B clips, T frames, A action size.
 """
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -15,28 +16,33 @@ from torch import Tensor
 from ..messages import InputError, brief, import_extra
 
 PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+KINDS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")  # the only decoders to try
 SUFFIXES = (".gif", ".mp4", ".png")
 FPS = 6
 PANEL, SHEET_PANEL = 128, 96  # frames are enlarged by a whole factor to at least this many pixels
 GAP, CAPTION, PANELS_ACROSS = 4, 18, 6
 PAPER, INK, ACCENT = (250, 250, 250), (40, 40, 40), (225, 70, 60)
-MAX_PIXELS = 1 << 30
+MAX_PIXELS, MAX_PICTURE_PIXELS = 1 << 30, 120_000_000  # to draw in all; to read in one
 
 
 def picture_pixels(image: Image.Image) -> np.ndarray:
     """uint8 [H, W, 3], the way up that a viewer shows it."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
         raise InputError(f"a picture has more than 8 bits a channel (mode {image.mode}). Save it with 8.")
+    if image.width * image.height > MAX_PICTURE_PIXELS:  # known from its header, before it is decoded
+        raise InputError(f"a picture is {image.width}×{image.height}, over the limit of {MAX_PICTURE_PIXELS:,} pixels")
     upright = ImageOps.exif_transpose(image)
     return np.array((upright.convert("RGBA") if upright.mode == "P" else upright).convert("RGB"))
 
 
 def read_picture(file: Path | IO[bytes]) -> np.ndarray:
     try:
-        with Image.open(file, formats=("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")) as image:
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=KINDS) as image:
             return picture_pixels(image)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        name = file if isinstance(file, Path) else "a frame"
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow raises many kinds on a damaged file
+        name = file if isinstance(file, Path) else "a stored picture"
         raise InputError(f"{name} is not a readable picture ({brief(error)})") from error
 
 

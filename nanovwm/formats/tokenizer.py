@@ -17,6 +17,7 @@ from .subwords import BPE, Unigram
 from .weights import read_json, replacing, write_json
 
 FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
+MAX_TOKENS = 1 << 20
 # Appended to a SentencePiece model, this protobuf field stops it from putting a space before a text.
 NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 CLIP_WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
@@ -47,8 +48,8 @@ class Tokenizer:
             self.words = (BPE if "merges" in spec["model"] else Unigram)(spec["model"])
             self.ids = dict(self.words.vocab)
         self.ids |= {token["content"]: token["id"] for token in spec["added_tokens"]}
-        if not all(type(number) is int and 0 <= number < 1 << 24 for number in self.ids.values()):
-            raise ValueError("its ids must be integers from 0 to 16 million")
+        if not all(isinstance(token, str) and type(n) is int and 0 <= n < MAX_TOKENS for token, n in self.ids.items()):
+            raise ValueError(f"its tokens must be text, and its ids integers from 0 to below {MAX_TOKENS:,}")
         self.added = {token["content"]: token for token in spec["added_tokens"]}
         self.special |= {token["content"] for token in spec["added_tokens"] if token.get("special")}
         self.add([])

@@ -7,7 +7,7 @@ import pickle
 import re
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,7 +22,9 @@ from .hub import download, is_hub_id
 from .schema import build
 
 T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
 SHARD_VALUES = 500_000_000
+MAX_NEW_PARAMETERS, MAX_DIMENSION = 10_000_000_000, 1 << 20
 
 
 def find_folder(source: str | Path, patterns: list[str]) -> Path:
@@ -108,9 +110,10 @@ def read_weights(folder: Path, *stems: str) -> tuple[dict[str, Tensor], Path]:
     if (file := next((file for file in files if file.exists()), files[0])).suffix != ".json":
         return read_tensors(file), file
     shards = read_json(file).get("weight_map")
-    if not isinstance(shards, dict) or any(not re.fullmatch(r"\w[\w.-]*", str(name)) for name in shards.values()):
+    names = {str(name) for name in shards.values()} if isinstance(shards, dict) else {""}
+    if not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
         raise InputError(f"{file} must have a weight_map that names only files beside it")
-    parts = (read_tensors(folder / str(shard)) for shard in sorted(set(shards.values())))
+    parts = (read_tensors(folder / name) for name in sorted(names))
     return {name: tensor for part in parts for name, tensor in part.items()}, file
 
 
@@ -175,8 +178,21 @@ def building(config: Path) -> Iterator[None]:
         raise
     except KeyError as error:
         raise InputError(f"{config} lacks the key {error}") from error
-    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(f"{config}: {error}") from error
+    except (ValueError, TypeError, AttributeError, RuntimeError, ArithmeticError) as error:
+        raise InputError(f"{config}: {brief(error)}") from error
+
+
+def new_model(make: Callable[[], M], section: str) -> M:
+    """Build a model from a config's sizes. It is first built with no memory behind it, to refuse one that is absurd."""
+    with building(Path(section)), torch.random.fork_rng([]):
+        parameters = dict(make().named_parameters())
+        if name := next((name for name, p in parameters.items() if max(p.shape) > MAX_DIMENSION), None):
+            raise ValueError(
+                f"{name} would be {list(parameters[name].shape)}, and the limit is {MAX_DIMENSION:,} a side"
+            )
+        if (size := sum(p.numel() for p in parameters.values())) > MAX_NEW_PARAMETERS:
+            raise ValueError(f"these sizes make {size:,} parameters, and the limit is {MAX_NEW_PARAMETERS:,}")
+    return make()
 
 
 def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path, mapped: bool = False) -> None:

@@ -31,6 +31,8 @@ class EncoderConfig:
             value = getattr(self, field.name)
             if field.type is int and not (type(value) is int and value >= (field.name != "eos_token_id")):
                 raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
+        if type(self.layer_norm_eps) not in (int, float):
+            raise ValueError(f"layer_norm_eps must be a number, not {self.layer_norm_eps!r}")
         if self.hidden_act not in ACTIVATIONS:
             raise ValueError(f"hidden_act is {self.hidden_act!r}, but only {', '.join(ACTIVATIONS)} are supported")
         if self.hidden_size % self.num_attention_heads or self.num_hidden_layers > 1024:

@@ -37,6 +37,8 @@ class CompressiveVQConfig(VQConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.resolution > 4096 or self.context_length > 1024:
+            raise ValueError("resolution is at most 4096, and context_length at most 1024")
         if self.resolution % (cell := self.downscale * self.patch_size):
             raise ValueError(f"resolution {self.resolution} must be a multiple of {cell}, the pixels across one patch")
         if any(width % HEADS for width in self.block_out_channels):

@@ -33,6 +33,8 @@ class DaViTConfig:
             raise ValueError("embed_dim and the other lists need one entry a stage, and depths at most 1024 blocks")
         if min(*self.embed_dim, *self.num_heads, *self.num_groups, *self.patch_stride, self.window_size) < 1:
             raise ValueError("embed_dim, num_heads, num_groups, patch_stride and window_size must be positive")
+        if max(self.window_size, *self.patch_size, *self.patch_padding) > 256:
+            raise ValueError("window_size, patch_size and patch_padding are at most 256")
         if any(width % n for width, n in zip(self.embed_dim * 2, self.num_heads + self.num_groups, strict=True)):
             raise ValueError("num_heads and num_groups must divide embed_dim")
 

@@ -30,6 +30,12 @@ class IdeficsConfig:
     resampler_head_dim: int = 96
     qk_layer_norms_perceiver: bool = False
 
+    def __post_init__(self) -> None:
+        if self.cross_layer_interval < 1 or self.text.num_hidden_layers % self.cross_layer_interval:
+            raise ValueError("cross_layer_interval must divide num_hidden_layers")
+        if self.resampler_depth > 1024:
+            raise ValueError(f"resampler_depth is {self.resampler_depth}, and the limit is 1024")
+
 
 class Attention(nn.Module):
     def __init__(self, width: int, source: int, heads: int, size: int, norms: list[nn.Module]) -> None:

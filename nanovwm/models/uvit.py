@@ -41,6 +41,8 @@ class UViTConfig:
     sample_size: int = 64  # the grid's side in training
 
     def __post_init__(self) -> None:
+        if type(self.layer_norm_eps) not in (int, float):
+            raise ValueError(f"layer_norm_eps must be a number, not {self.layer_norm_eps!r}")
         for field in fields(self):
             if field.type is int and not (type(value := getattr(self, field.name)) is int and value > 0):
                 raise ValueError(f"{field.name} must be a positive integer, not {value!r}")

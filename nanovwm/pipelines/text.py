@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from ..arguments import checked_count, checked_pixels, random_streams
-from ..data.records import spread
+from ..data.records import some_of
 from ..devices import checked_device, fastest_dtype
 from ..formats import answerers
 from ..formats.chat import Conversation, Turn
@@ -112,7 +112,7 @@ def frames_of(picture: Any, most: int) -> list[np.ndarray]:
     else:
         shape = ("T", 3, "H", "W")[getattr(picture, "ndim", 3) != 4 :]
         picture = to_bytes(checked_pixels(picture, "image", shape))
-    return spread(list(picture.reshape(-1, *picture.shape[-3:])), most)
+    return some_of(list(picture.reshape(-1, *picture.shape[-3:])), most)
 
 
 class TextModel:
@@ -162,7 +162,7 @@ class TextModel:
     def _asked(self, prompt: Any, image: Any, system: str | None) -> list[Conversation]:
         def media(shown: Any) -> list[list[np.ndarray]]:
             listed = [] if shown is None else shown if isinstance(shown, list | tuple) else [shown]
-            return [frames_of(picture, self._parts.metadata.frames) for picture in listed]
+            return [frames_of(picture, self._parts.metadata.clip_frames) for picture in listed]
 
         prompts = [prompt] if isinstance(prompt, str) else prompt
         if not isinstance(prompts, list | tuple) or not all(isinstance(text, str) for text in prompts):

@@ -14,7 +14,7 @@ from ..data.images import ImageDataConfig, Images
 from ..formats import amused
 from ..formats.pictures import to_bytes, write_sheet
 from ..formats.schema import build, require
-from ..formats.weights import digest
+from ..formats.weights import digest, new_model
 from ..messages import InputError
 from ..models import clip, uvit
 from ..models.lora import LoRAConfig, merge_lora
@@ -117,8 +117,10 @@ def new_parts(model: ModelConfig) -> amused.Parts:
     derived = [f"clip.{key}" for key in text if key in model.clip]
     if taken := derived + [f"uvit.{key}" for key in image if key in model.uvit]:
         raise InputError(f"model.{taken[0]} follows from the other parts. Remove the key.")
-    transformer = uvit.UViT(build(uvit.UViTConfig, model.uvit | image, "model.uvit"), model.dropout)
-    return amused.Parts(transformer, clip.CLIPText(replace(sizes, **text)), vqvae, prompts)  # type: ignore[arg-type]
+    shape = build(uvit.UViTConfig, model.uvit | image, "model.uvit")
+    transformer = new_model(lambda: uvit.UViT(shape, model.dropout), "model.uvit")
+    text_encoder = new_model(lambda: clip.CLIPText(replace(sizes, **text)), "model.clip")  # type: ignore[arg-type]
+    return amused.Parts(transformer, text_encoder, vqvae, prompts)
 
 
 class Task:

@@ -17,7 +17,7 @@ from ..formats.adapters import is_adapter, write_adapter
 from ..formats.ivideogpt import DatasetInfo, Metadata
 from ..formats.pictures import with_error, write_pictures
 from ..formats.schema import build, require
-from ..formats.weights import digest
+from ..formats.weights import digest, new_model
 from ..messages import InputError
 from ..metrics.report import evaluate
 from ..models.compressive_vq import CompressiveVQ
@@ -166,7 +166,8 @@ class Task:
         known_inputs = base.action_size if self.base else 0
         datasets, inputs, kept = action_spaces(mixture, model.actions, known.datasets, known_inputs)
         reward = config.loss.reward > 0 and any(dataset.rewards for dataset in datasets.values())
-        self.model = Dynamics(llama, layout, inputs, reward, inputs > 0 and config.loss.action_recon > 0, model.dropout)
+        recon = inputs > 0 and config.loss.action_recon > 0
+        self.model = new_model(lambda: Dynamics(llama, layout, inputs, reward, recon, model.dropout), "model.llama")
         if self.base:
             inherit(self.model, base, kept)
         else:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -114,9 +114,9 @@ class Task:
         if config.lora.rank and not config.model.pretrained:
             raise InputError("lora.rank is set, but there is no model.pretrained to adapt")
         self.data = Conversations(data)
-        recorded = {key: getattr(data, key) for key in ("format", "resolution", "answer_marker", "frames", "prompts")}
+        recorded = {f.name: getattr(data, f.name) for f in fields(Metadata) if hasattr(data, f.name)}
         split = Split(self.data.fingerprint, data.holdout, data.test, data.split_seed)
-        self.parts = parts = open_model(config.model, recorded | {"image_column": data.image_column, "split": split})
+        self.parts = parts = open_model(config.model, recorded | {"split": split})
         if data.random_resolutions and not parts.family.any_size:
             raise InputError("data.random_resolutions is for Fuyu. This model takes one data.resolution.")
         # Tuned answers may well repeat three tokens, which Florence-2's own settings forbid.

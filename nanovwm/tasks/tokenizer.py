@@ -16,6 +16,7 @@ from ..formats import adapters, ivideogpt
 from ..formats.adapters import write_adapter
 from ..formats.pictures import with_error, write_pictures
 from ..formats.schema import build, require
+from ..formats.weights import new_model
 from ..messages import InputError
 from ..metrics.frames import score
 from ..metrics.lpips import load_lpips
@@ -99,7 +100,8 @@ class Task:
             self.model = ivideogpt.load_tokenizer(base, model.dropout, model.context_frames)
             check_architecture(model.vq, self.model.config, "model.vq")
         else:
-            self.model = CompressiveVQ(build(CompressiveVQConfig, model.vq, "model.vq"), model.dropout)
+            sizes = build(CompressiveVQConfig, model.vq, "model.vq")
+            self.model = new_model(lambda: CompressiveVQ(sizes, model.dropout), "model.vq")
         self.codebooks = Codebooks({"context": self.model.quantize, "future": self.model.dynamics_quantize}, device)
         self.state = self.codebooks.uses
         if any(target.endswith("embedding") for target in config.lora.targets):

@@ -46,4 +46,4 @@ def validation_clips(mixture: Mixture) -> list[tuple[Dataset, list[int], float]]
     """Each data set that holds some out, which of those to score, and the weight of its scores."""
     held = [(dataset, len(dataset.held)) for dataset in mixture.datasets if dataset.held]
     total = sum(dataset.share for dataset, _ in held)
-    return [(d, evenly(count, max(1, d.config.val_clips // len(held))), d.share / total) for d, count in held]
+    return [(d, evenly(count, max(1, d.config.val_examples // len(held))), d.share / total) for d, count in held]

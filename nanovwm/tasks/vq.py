@@ -13,6 +13,7 @@ from ..data.images import ImageDataConfig, Images
 from ..formats import amused
 from ..formats.pictures import write_sheet
 from ..formats.schema import build, require
+from ..formats.weights import new_model
 from ..messages import InputError
 from ..metrics.frames import score
 from ..models.vq import ResnetBlock, VQConfig, VQModel
@@ -67,7 +68,8 @@ class Task:
     held_out = None  # `validate` does the scoring
 
     def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device, self.model = config, device, VQModel(build(VQConfig, config.model.vq, "model.vq"))
+        self.config, self.device, sizes = config, device, build(VQConfig, config.model.vq, "model.vq")
+        self.model = new_model(lambda: VQModel(sizes), "model.vq")
         if not (resolution := config.data.resolution) or resolution % self.model.config.downscale:
             raise InputError(f"data.resolution must be set to a multiple of {self.model.config.downscale}")
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -19,7 +19,7 @@ LATEST = "latest"
 # On resuming, these keys of [train] can't change, and nor can any key outside it but those in MOVABLE.
 FIXED = ("train.seed", "train.batch_size", "train.optimizer")
 MOVABLE = re.compile(
-    r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_clips|val_examples)"
+    r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples)"
     r"|model\.(pretrained|tokenizer|merge)|.*_weights"
 )
 

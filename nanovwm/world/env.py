@@ -3,6 +3,7 @@
 Shapes: B environments, C context frames, A action size.
 """
 
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +16,10 @@ from ..arguments import checked_count
 from ..data.clips import Clips, span
 from ..data.config import PUSHING
 from ..data.datasets import reading_of, usable
-from ..data.episodes import standardise
-from ..data.find import blaming, find_episodes
-from ..data.sources import Source, in_memory, pushing_sources
+from ..data.find import find_episodes
+from ..data.sources import load_sources, pushing_sources
 from ..formats.pictures import to_bytes
-from ..messages import InputError, SetupError, import_extra
+from ..messages import InputError, import_extra
 from .model import WorldModel
 from .planner import checked_bounds
 from .state import MAX_ROWS, State
@@ -36,22 +36,15 @@ Judge = Callable[[Tensor], Any]  # frames [B, 3, H, W] in 0..1 to a value [B]
 def openings(model: WorldModel, path: str | Path) -> Tensor:
     """The first frames [N, C, 3, H, W] of each episode at `path`."""
     C, stride, size, reading = model.context_frames, model.dataset.stride, model.resolution, reading_of(model.dataset)
-    loaded: list[Source | str] = []
-    if path == PUSHING:
-        loaded += pushing_sources(PUSHING_STARTS, span(C, stride) + 1, size, held_out=True)
-    for entry in [] if path == PUSHING else find_episodes(path, reading.camera)[1]:
-        try:
-            with blaming(entry.name):
-                episode, _, about = standardise(entry.open(), reading, (size, size))
-            opening = type(episode)(episode.frames[: span(C, stride)].copy())
-            loaded.append(in_memory(entry.name, opening)._replace(about=about))
-        except SetupError:
-            raise
-        except InputError as error:
-            loaded.append(str(error))
-    sources = loaded if path == PUSHING else usable(str(path), loaded, span(C, stride))
-    clips = Clips([source for source in sources if isinstance(source, Source)], C, stride, start_before=1)
-    return clips.pixels(range(len(clips)))
+    with tempfile.TemporaryDirectory() as cache:
+        if path == PUSHING:
+            sources = pushing_sources(PUSHING_STARTS, span(C, stride) + 1, size, held_out=True)
+        else:
+            jobs = [(entry, (size, size)) for entry in find_episodes(path, reading.camera)[1]]
+            loaded = load_sources(jobs, reading, Path(cache), shared=False)
+            sources = list(filter(None, usable(str(path), loaded, span(C, stride))))
+        clips = Clips(sources, C, stride, start_before=1)
+        return clips.pixels(range(len(clips)))
 
 
 class WorldVectorEnv(gym.vector.VectorEnv):

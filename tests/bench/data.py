@@ -68,7 +68,7 @@ def private_memory(folder, samples):
         "data.cache_tokens=false",
     ]
     train = ["train", "--config", "demo", f"model.tokenizer={DEMO_MODEL}", *data]
-    score = ["eval", "--data", folder, "--cache", cache, "--samples", samples, "--clips", 32, "--out", out / "eval"]
+    score = ["eval", "--data", folder, "--cache", cache, "--samples", samples, "--examples", 32, "--out", out / "eval"]
     return [
         peak_gigabytes(command, *argv, private=True) for argv in (train, [*score, "--lpips", "off", "--fvd", "off"])
     ]

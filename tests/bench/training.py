@@ -24,7 +24,7 @@ CLIPS = 4
 
 
 def make_trainer(folder, *overrides):
-    data = ["data.path=pushing", f"data.max_episodes={CLIPS}", "data.val_clips=1", f"data.cache={folder}/cache"]
+    data = ["data.path=pushing", f"data.max_episodes={CLIPS}", "data.val_examples=1", f"data.cache={folder}/cache"]
     options = [f"model.pretrained={folder}", "loss.reward=0", f"train.batch_size={CLIPS}", *data, *overrides]
     table = read_recipe(find_recipe("finetune"), options)
     del table["task"]

@@ -37,8 +37,11 @@ def open_npz(path: Path, camera: str | None) -> Stored:
                     headers[name.removesuffix(".npy")] = read_header(file)
 
         def read(key: str) -> np.ndarray:
-            with archive.open(f"{key}.npy") as file:
-                return read_array(file, key, archive.getinfo(f"{key}.npy").file_size)
+            info = archive.getinfo(f"{key}.npy")
+            # The archive may lie about the size too, but deflating shrinks nothing more than 1,032 times.
+            possible = 1032 * path.stat().st_size if info.compress_type <= zipfile.ZIP_DEFLATED else info.file_size
+            with archive.open(info) as file:
+                return read_array(file, key, min(info.file_size, possible))
 
         if not (cameras := [key for key, header in headers.items() if is_pictures(*header)]):
             found = ", ".join(f"{key} {list(shape)}" for key, (shape, _) in headers.items()) or "nothing"

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
@@ -45,7 +46,9 @@ def decode_video(path: Path) -> Generator[np.ndarray, None, None]:
 
 def decode_gif(path: Path, rows: int | None) -> Iterator[np.ndarray]:
     """Writers merge equal frames into one long one, so those are repeated again, unless that misfits the table."""
-    with Image.open(path) as gif:
+    with warnings.catch_warnings(action="ignore"):  # of a size that our own limit refuses
+        gif = Image.open(path)
+    with gif:
         durations = np.array([frame.info.get("duration", 0) for frame in ImageSequence.Iterator(gif)]).clip(10)
         repeats = np.rint(durations / durations.min()).astype(int)
         if rows is not None and repeats.sum() not in (rows, rows + 1):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...formats.chat import Conversation
 from ...messages import InputError
+from ..clips import evenly
 
 T = TypeVar("T")
 
@@ -28,9 +29,8 @@ class Records(Protocol):
         """A record may ask several things of one picture. With no `rng`, it is read as it is to be scored."""
 
 
-def spread(frames: Sequence[T], most: int) -> list[T]:
-    """At `most` so many, evenly spaced from the first to the last."""
-    return [frames[n] for n in np.linspace(0, len(frames) - 1, min(most, len(frames))).astype(int)]
+def some_of(frames: Sequence[T], most: int) -> list[T]:
+    return [frames[n] for n in evenly(len(frames), most)]
 
 
 def existing(path: Path, where: str) -> Path:

@@ -11,7 +11,7 @@ from ...formats.tables import read_json_lines
 from ...messages import InputError
 from ..find import read_episode
 from ..picture_files import picture_file
-from . import existing, spread
+from . import existing, some_of
 
 MARK = "<image>"
 
@@ -22,8 +22,8 @@ class Medium(NamedTuple):
 
     def read(self, frames: int) -> list[np.ndarray]:
         if self.is_video_file:
-            return spread(list(read_episode(self.files[0]).frames), frames)
-        return [read_picture(file) for file in spread(self.files, frames)]
+            return some_of(list(read_episode(self.files[0]).frames), frames)
+        return [read_picture(file) for file in some_of(self.files, frames)]
 
 
 class Record(NamedTuple):
@@ -60,7 +60,8 @@ def parse(record: dict[str, Any], line: int, path: Path) -> Record:
 
     if not isinstance(messages := record.get("messages"), list):
         raise ValueError(f'it has no list of "messages", but the keys {", ".join(record):.100}')
-    contents, roles = [content_of(message) for message in messages], [message.get("role") for message in messages]
+    contents = [content_of(message) for message in messages]
+    roles = [str(message.get("role")).strip().lower() for message in messages]
     system = contents.pop(0)[0] if roles[:1] == ["system"] else None
     if not contents or roles[system is not None :] != ["user", "assistant"] * (len(contents) // 2):
         raise ValueError(f"its roles are {roles!r:.100}, but user and assistant must take turns, in that order")

@@ -30,8 +30,8 @@ def labels_in(cell: Any) -> list[str]:
     items = cell if isinstance(cell, list | tuple) else [cell]
     if any(isinstance(item, dict | list | bytes) or "\N{REPLACEMENT CHARACTER}" in str(item) for item in items):
         raise ValueError("a label must be text saved as UTF-8, a number, or a list of those")
-    empty = [item is None or (isinstance(item, float) and math.isnan(item)) or not str(item).strip() for item in items]
-    return [str(item).strip() for item, is_empty in zip(items, empty, strict=True) if not is_empty]
+    present = (item for item in items if item is not None and not (isinstance(item, float) and math.isnan(item)))
+    return list(filter(None, (" ".join(str(item).replace("\0", "").split()) for item in present)))  # spaces of any kind
 
 
 def asked(prompts: dict[str, str], labels: Sequence[list[str]], picture: np.ndarray) -> list[Conversation]:

@@ -17,7 +17,7 @@ from ...formats.pictures import read_picture
 from ...formats.schema import build, require
 from ...formats.weights import read_json
 from ...messages import InputError, brief, import_extra
-from . import spread
+from . import some_of
 
 YAML_KEYS = {"mimicit_path": "path", "images_path": "images", "train_config_path": "train_config"}
 YAML_KEYS |= {"num_samples": "samples", "task_description": "descriptions"}
@@ -51,8 +51,10 @@ def read_yaml(path: Path) -> list[Ingredient]:
                 if isinstance(own.get("descriptions"), str):
                     own["descriptions"] = [own["descriptions"]]
                 parts.append(build(Ingredient, own | {"name": str(name), "group": group}, f"{path}: {name}"))
-    except (yaml.YAMLError, AttributeError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} must be YAML that lists groups, their data sets, and keys: {brief(error)}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split()):.250}") from error
+    except (AttributeError, TypeError) as error:
+        raise InputError(f"{path} must list groups, under each its data sets, and under each of those keys") from error
     return parts
 
 
@@ -133,7 +135,7 @@ class MimicIt:
         for other in (*context, name):
             # In context, each turn has its own pictures. Otherwise all are about the example's, which come first.
             shown = self.pictures(other) if part.group == "IMAGE_TEXT_IN_CONTEXT" else self.pictures(name) * (not turns)
-            frames = [self.picture(image) for image in spread(shown, self.frames)]
+            frames = [self.picture(image) for image in some_of(shown, self.frames)]
             question, answer = (self.records[other][key].strip() for key in ("instruction", "answer"))
             if not self.keep_symbols:
                 question, answer = plain_words(question), plain_words(answer)

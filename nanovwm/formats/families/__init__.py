@@ -51,6 +51,10 @@ class Family:
     picture_tokens: Callable[[int | None], int] | None = None  # how many an encoder reads before the prompt
     any_size: bool = False  # if a batch may have pictures of several resolutions
 
+    def __post_init__(self) -> None:
+        if type(self.limit) is not int or self.limit < 2:
+            raise ValueError(f"its longest sequence must be an integer from 2, not {self.limit!r:.60}")
+
 
 def normalised(frames: Sequence[Image.Image], mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """[F, 3, H, W]"""

@@ -15,6 +15,7 @@ from ...models.llama import LlamaConfig
 from ..chat import Piece
 from ..schema import build
 from ..tokenizer import byte_tokenizer
+from ..weights import new_model
 from . import Family, Files, normalised, refuse_others, squashed
 
 PROJECTOR, BART = "model.multi_modal_projector.", "model.language_model."
@@ -82,6 +83,11 @@ class BartConfig:
         inner, layers, heads = (getattr(self, f"{stack}_{key}") for key in ("ffn_dim", "layers", "attention_heads"))
         return LlamaConfig(self.vocab_size, self.d_model, inner, layers, heads)
 
+    def model(self, vision: DaViTConfig, dropout: float = 0.0) -> Florence:
+        if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
+            raise ValueError("d_model must be a multiple of the numbers of attention heads")
+        return Florence(self.sizes("encoder"), self.sizes("decoder"), vision, self.max_position_embeddings, dropout)
+
 
 @dataclass
 class Square:
@@ -143,7 +149,7 @@ def read(files: Files, dropout: float) -> Family:
     files.processor = IMAGENET | {"size": {"height": 768, "width": 768}} | files.processor
     square = Square(files.processor, vision)
     return Family(
-        Florence(bart.sizes("encoder"), bart.sizes("decoder"), vision, bart.max_position_embeddings, dropout),
+        bart.model(vision, dropout),
         "florence",
         bart.max_position_embeddings,
         files.config.get("tie_word_embeddings", True),
@@ -162,10 +168,7 @@ def new(text: dict[str, Any], vision: dict[str, Any]) -> Files:
     tokenizer = byte_tokenizer(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
     bart = replace(build(BartConfig, text, "model.bart"), vocab_size=len(tokenizer))
     davit = build(DaViTConfig, vision, "model.davit")
-    try:
-        model = Florence(bart.sizes("encoder"), bart.sizes("decoder"), davit, bart.max_position_embeddings)
-    except ValueError as error:
-        raise InputError(f"model.bart: {error}") from error
+    model = new_model(lambda: bart.model(davit), "model.bart and model.davit")
     for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
         nn.init.normal_(table.weight, std=table.embedding_dim**-0.5)  # the head is one of these
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name != "lm_head.weight"}

@@ -12,6 +12,7 @@ from ...models.clip import VisionConfig
 from ...models.idefics import Idefics, IdeficsConfig
 from ...models.llama import LlamaConfig
 from ..chat import Piece
+from ..schema import convert
 from . import CLIP_MEAN, CLIP_STD, Family, Files, normalised, only_side, squashed, token
 
 TEXT: dict[str, Any] = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
@@ -39,7 +40,7 @@ def read(files: Files, dropout: float) -> Family:
         VisionConfig.from_dict(VISION | vision | {"hidden_size": vision.get("embed_dim", vision.get("hidden_size"))}),
         token(files.tokenizer, "<image>"),
         token(files.tokenizer, "</s>"),
-        **{field.name: options[field.name] for field in fields(IdeficsConfig)[4:] if field.name in options},
+        **{f.name: convert(f.type, options[f.name], f.name) for f in fields(IdeficsConfig)[4:] if f.name in options},
     )
     instructed = "<end_of_utterance>" in files.tokenizer.ids
     return Family(
