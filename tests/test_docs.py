@@ -1,12 +1,18 @@
 """The docs' examples run, their links lead somewhere, and they list every config key."""
 
+import importlib
 import re
+import shlex
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+from nanovwm.cli.main import make_parser
+from nanovwm.cli.recipe import find_recipe, read_recipe
+from nanovwm.data.records.chat_file import ChatFile
+from nanovwm.formats.schema import build
 from nanovwm.tasks import amused, dynamics, instruct, tokenizer, vq
 from tiny_amused import tiny_pipeline
 from tiny_families import noise, write_family
@@ -30,6 +36,24 @@ def test_examples_and_links(page):
         path = page.parent / target if target else page
         assert path.exists()
         assert not anchor or f"# {anchor}\n" in re.sub(r"(?<=\w) ", "-", path.read_text().lower())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_real_flags_recipes_and_keys(page):
+    blocks = "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
+    for command, line in re.findall(r"(train|eval|sample)\.py((?:[^&#\n](?!\.\.\.))*)(?:$|[&#])", blocks, re.MULTILINE):
+        args = make_parser(command, None).parse_intermixed_args(shlex.split(line))
+        if command == "train":
+            table = read_recipe(find_recipe(args.config), args.overrides)
+            build(importlib.import_module(f"nanovwm.tasks.{table.pop('task')}").Config, table)
+
+
+def test_the_chat_example_is_read():
+    Image.fromarray(noise(0)).save("0.png")
+    Path("c.jsonl").write_text(
+        re.search(r"```json\n(.*?)```", (ROOT / "docs/instructions.md").read_text(), re.DOTALL)[1]
+    )
+    assert ChatFile(Path("c.jsonl"), "", 1).read(0, None)[0].turns[0].media[0][0].tolist() == noise(0).tolist()
 
 
 @pytest.mark.parametrize("task", [tokenizer, dynamics, vq, amused, instruct])

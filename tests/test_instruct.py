@@ -1,6 +1,7 @@
 """Instruction tuning through train.py, and its results through sample.py, eval.py, transformers and peft."""
 
 import json
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from nanovwm import TextModel
+from nanovwm.data.conversations import ChatDataConfig, Conversations, Examples
 from nanovwm.formats import weights
 from nanovwm.formats.chat import Conversation, Turn
 from nanovwm.models.florence import Florence
@@ -259,6 +261,24 @@ def test_mistakes_are_named(command, message, root, tune, refusal):
     assert message in refusal(name, *(tune(kind, *words) if name == "train" else ["--model", root / kind, *words]))
 
 
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_family_trains_and_answers_in_bfloat16(kind, root, tune):
+    options = [*tune(kind, EVERYTHING, "lora.rank=2", "train.steps=1")]
+    for precision in ("fp32", "bf16"):
+        perform([*options, f"train.precision={precision}", f"train.out={precision}"])
+    assert logged("bf16") != logged("fp32") == pytest.approx(logged("bf16"), rel=0.02)
+    model, picture = TextModel.from_pretrained("bf16", dtype=torch.bfloat16), root / "pictures/red.png"
+    assert all(model.generate(["a", "b c"], None if kind == "llama" else picture, max_tokens=9, beams=2))
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_examples_can_be_sent_to_spawned_workers(kind, root):
+    data = Conversations(ChatDataConfig(str(root / ("words" if kind == "llama" else "pictures") / "chat.jsonl")))
+    examples = Examples(data, data.all, load(root / kind, new=()).chat, 999)
+    batches = [source.load([0, 1], [None] * 2)[0] for source in (examples, pickle.loads(pickle.dumps(examples)))]
+    torch.testing.assert_close(*batches)
+
+
 def test_varying_lengths_stop_recompiling(tune, monkeypatch):
     graphs, compile_module = [], torch.nn.Module.compile
     monkeypatch.setattr(
@@ -279,6 +299,7 @@ def test_ranks_and_accumulation_train_as_one_process_does(root, tune, tmp_path):
     write_lines("t.jsonl", [{"image": pictures[n % 3], "Color": "r" * (n + 1), "Lighting": "a"} for n in range(6)])
     mixed = 'data.mixture=[{name="a", path="a.jsonl"}, {name="b", path="b.jsonl"}]'
     short = [*SHORT, "train.steps=3", "train.lr=1e-3", "data.holdout=0.4", "data.max_length=90"]
+    short.append("train.validate_every=2")  # so that a step follows a pass with no backward
     recipes = {
         "otter": tune("otter-mpt", *short, mixed, EVERYTHING, "train.decay_only=gated_cross_attn"),
         "idefics": tune("idefics", *short, mixed, "lora.rank=2", "model.train=connector"),

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from nanovwm import WorldModel
 from nanovwm.formats.ivideogpt import DatasetInfo, Metadata
 from nanovwm.messages import InputError
+from nanovwm.models import packed
 from nanovwm.models.dynamics import Sampler
 from nanovwm.world import codec, tuning
 

@@ -37,9 +37,8 @@ def run(args: argparse.Namespace) -> None:
         networks, hashes = load_networks(model, args, clips.frames, notes)
         samples = args.samples or (PAPER_SAMPLES if args.protocol == "ivideogpt" else 1)
         protocol = Protocol(args.protocol, samples, args.temperature, args.top_k, args.seed)
-        report, pictures = evaluate(
-            model, clips, evenly(len(clips), args.examples), protocol, networks, on_all_ranks=True
-        )
+        chosen = evenly(len(clips), args.examples)
+        report, pictures = evaluate(model, clips, chosen, protocol, networks, on_all_ranks=True)
         if ranks.rank():
             return
     settings = {"model": args.model, "dataset": args.dataset, "data": args.data, "start_before": args.start_before}

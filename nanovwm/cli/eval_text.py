@@ -1,7 +1,7 @@
 """`eval.py` for a model that answers in text: print its scores, and write metrics.json and answers.jsonl."""
 
 import argparse
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields
 
 from ..data.conversations import ChatDataConfig, Conversations, Examples
 from ..formats.schema import build
@@ -26,12 +26,10 @@ def run(args: argparse.Namespace) -> None:
         parts, sampling = load_model(args, format=config.format, resolution=config.resolution)
     else:
         parts, sampling = load_model(args)
-        own, split = parts.metadata, asdict(parts.metadata.split)
-        del split["fingerprint"]
-        config = ChatDataConfig(
-            args.data, prompts=own.prompts, image_column=own.image_column, clip_frames=own.clip_frames
-        )
-        config = replace(config, max_length=parts.family.limit, **split)
+        # Read and split the data as training did, but cut off no more than the model must.
+        recorded = dict(vars(parts.metadata) | vars(parts.metadata.split), max_length=parts.family.limit)
+        keys = recorded.keys() & {field.name for field in fields(ChatDataConfig)}
+        config = ChatDataConfig(args.data, **{key: recorded[key] for key in keys})
     data = Conversations(config)
     rows, part = data.all, "all"
     if not args.all and (args.config or data.fingerprint == parts.metadata.split.fingerprint):
@@ -39,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
         if not len(rows):
             raise InputError("training held none of this data out. Give other --data, or add --all.")
         note(f"of {len(data.all):,} records, only the {len(rows):,} held out for {part} are scored. --all scores any.")
+    elif not args.all and parts.metadata.split.fingerprint:
+        note(f"{config.path} is not the data that the model trained on, or has changed, so any record may be scored")
     examples = Examples(data, rows[: args.examples], parts.chat, min(config.max_length, parts.family.limit))
     report, answers = score(parts, examples, sampling, args.seed)
     settings = {"model": args.model, "data": config.path, "part": part, "records": len(examples), "seed": args.seed}

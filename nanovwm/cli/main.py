@@ -61,9 +61,7 @@ def make_parser(command: str, prog: str | None) -> Parser:
     add("--seed", type=integer(0, 2**32 - 1), default=0)
     add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     if command == "eval":
-        add(
-            "--examples", type=count, default=256, metavar="N", help="the most clips or records to score (default: 256)"
-        )
+        add("--examples", type=count, default=256, metavar="N", help="the most clips or records (default: 256)")
         add("--all", action="store_true", help="score the part of the data that the model trained on, too")
         add("--data", metavar="PATH", help="episodes or conversations in any layout, or 'pushing'")
         add("--out", type=Path, default=Path("runs/eval"), metavar="DIR", help="for the report (default: runs/eval)")

@@ -55,7 +55,7 @@ class ChatDataConfig:
     val_examples: int = 256
 
     def __post_init__(self) -> None:
-        require(self, 2, "max_length", maximum=1 << 20)
+        require(self, 2, "max_length")
         require(self, 1, "clip_frames", maximum=1024)
         require(self, 0, "holdout", "test", "split_seed", "val_examples")
         if not all(side is None or 1 <= side <= 4096 for side in (*self.random_resolutions, self.resolution)):

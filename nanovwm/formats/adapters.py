@@ -55,9 +55,7 @@ class Adapter(NamedTuple):
                 ids, rows = self.tensors[f"{layer}.row_ids"], self.tensors[f"{layer}.rows"]
                 tensors[name] = tensors[name := f"{prefix}{layer}.weight"].float().index_copy(0, ids, rows)
             except (LookupError, RuntimeError) as error:
-                raise InputError(
-                    f"{self.path}: its rows of {layer} don't fit {self.base}. Is that its base?"
-                ) from error
+                raise InputError(f"{self.path}: its rows of {layer} don't fit its base, {self.base}") from error
         return tensors
 
 

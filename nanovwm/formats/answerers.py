@@ -146,13 +146,13 @@ def assemble(
     dropout: float,
     new: tuple[str, ...] | None,
 ) -> Parts:
+    """Build the family's model and its chat, add the tokens that those need, and put the weights in."""
     with building(base / "config.json"):
         family: Family = family_file(files.config, base).read(files, dropout)
-    if (name := metadata.format or family.format) not in FORMATS:
-        problem = (
-            f"the format is {name!r}" if name else f"{base} has a chat template that is none of ours. Name a format"
-        )
-        raise InputError(f"{problem}. {suggest(name, FORMATS)}")
+    if not (name := metadata.format or family.format):
+        raise InputError(f"{base} has an unknown chat template. Set --format or data.format: {', '.join(FORMATS)}.")
+    if name not in FORMATS:
+        raise InputError(f"the format is {name!r}. {suggest(name, FORMATS)}")
     if bool(FORMATS[name].encoder) != bool(family.picture_tokens):
         raise InputError(f"the format {name} doesn't suit this model. Its own is {family.format}.")
     words, metadata = files.tokenizer, replace(metadata, format=name)
@@ -201,10 +201,8 @@ def rules_of(files: Files, chat: Chat, family: Family, base: Path) -> Rules:
     stated = {f.name: value for f in fields(Rules) if (value := files.generation.get(f.name)) is not None}
     ends = stated.get("eos_token_id", [])
     ends = [*(ends if isinstance(ends, list) else [ends]), *chat.fill(chat.format.end + "{eos}")]
-    stated |= {
-        "eos_token_id": [end for end in ends if not isinstance(end, str)],
-        "suppress_tokens": family.placeholders,
-    }
+    stated["eos_token_id"] = [end for end in ends if not isinstance(end, str)]
+    stated["suppress_tokens"] = family.placeholders
     rules = build(Rules, stated, f"{base}/generation_config.json")
     if not all(0 <= (n or 0) < len(files.tokenizer) for n in (rules.forced_bos_token_id, rules.forced_eos_token_id)):
         raise InputError(f"{base}/generation_config.json forces a token that the tokenizer lacks")

@@ -34,11 +34,12 @@ class Tokenizer:
         """`spec` is a tokenizer.json and `settings` its config. Beside SentencePiece's `proto`, it has only tokens."""
         self.spec, self.settings, self.proto = spec, settings or {}, proto
         self.normalizers = list(stages(spec.get("normalizer")))
+        # This and `processors` hold two: for a text that follows a token, and for a first one.
         self.splitters = [list(stages(spec.get("pre_tokenizer"), first)) for first in (False, True)]
         self.byte_level, self.special = "ByteLevel" in str(spec.get("pre_tokenizer")), set[str]()
         if proto:
             later = proto if self.settings.get("legacy", True) else proto + NO_DUMMY_PREFIX
-            self.processors = [SentencePieceProcessor(model_proto=model) for model in (later, proto)]  # likewise
+            self.processors = [SentencePieceProcessor(model_proto=model) for model in (later, proto)]
             pieces = self.processors[1]
             self.ids: dict[str, int] = {pieces.id_to_piece(n): n for n in range(len(pieces))}
             self.special = {piece for piece, n in self.ids.items() if pieces.is_control(n) or pieces.is_unknown(n)}
@@ -52,7 +53,7 @@ class Tokenizer:
             raise ValueError(f"its tokens must be text, and its ids integers from 0 to below {MAX_TOKENS:,}")
         self.added = {token["content"]: token for token in spec["added_tokens"]}
         self.special |= {token["content"] for token in spec["added_tokens"] if token.get("special")}
-        self.add([])
+        self.reindex()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For loader workers that are spawned."""
@@ -60,7 +61,7 @@ class Tokenizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.add([])
+        self.reindex()
 
     def __len__(self) -> int:
         return max(self.tokens) + 1
@@ -76,9 +77,12 @@ class Tokenizer:
             if not special:
                 self.added.setdefault(content, added_token(content, self.ids[content], special))
             self.special = self.special | {content} if special else self.special - {content}
-        self.tokens = {number: token for token, number in self.ids.items()}
-        self.finders: dict[tuple[bool, bool], tuple[re.Pattern[str], dict[str, int]]] = {}
+        self.reindex()
         return new
+
+    def reindex(self) -> None:
+        self.tokens = {number: token for token, number in self.ids.items()}
+        self.finders: dict[tuple[bool, bool], tuple[re.Pattern[str], dict[str, int]]] = {}  # see `find_added`
 
     def role(self, name: str) -> int | None:
         """The id of the bos, eos or pad token."""
@@ -163,9 +167,7 @@ def byte_tokenizer(special: list[str]) -> Tokenizer:
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     model = {"type": "BPE", "vocab": {token: n for n, token in enumerate([*special, *BYTES])}, "merges": []}
     added = [added_token(token, number, True) for number, token in enumerate(special)]
-    return Tokenizer(
-        {"version": "1.0", "added_tokens": added, "pre_tokenizer": level, "decoder": level, "model": model}
-    )
+    return Tokenizer({"added_tokens": added, "pre_tokenizer": level, "decoder": level, "model": model})
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import pickle
 import re
 import uuid
 import zipfile
@@ -92,11 +91,11 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"{path} is missing. Copy or download the model again.")
     try:
-        if path.suffix != ".bin":
+        if path.suffix not in (".bin", ".pth"):
             return load_file(path)
         stored = dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
         return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
-    except (SafetensorError, OSError, pickle.UnpicklingError, RuntimeError, EOFError, TypeError) as error:
+    except Exception as error:  # unpickling raises every kind
         with path.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
                 raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
@@ -187,9 +186,7 @@ def new_model(make: Callable[[], M], section: str) -> M:
     with building(Path(section)), torch.random.fork_rng([]):
         parameters = dict(make().named_parameters())
         if name := next((name for name, p in parameters.items() if max(p.shape) > MAX_DIMENSION), None):
-            raise ValueError(
-                f"{name} would be {list(parameters[name].shape)}, and the limit is {MAX_DIMENSION:,} a side"
-            )
+            raise ValueError(f"{name} would be {[*parameters[name].shape]}; the limit is {MAX_DIMENSION:,} a side")
         if (size := sum(p.numel() for p in parameters.values())) > MAX_NEW_PARAMETERS:
             raise ValueError(f"these sizes make {size:,} parameters, and the limit is {MAX_NEW_PARAMETERS:,}")
     return make()

@@ -44,13 +44,11 @@ def overlap(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
     """Of (answer, truth) as sets of labels parted by commas. The counts are pooled over all pairs."""
     sets = [(label_set(answer), label_set(truth)) for answer, truth in pairs]
     right, given, true = (sum(n) for n in zip(*((len(a & t), len(a), len(t)) for a, t in sets), strict=True))
-    shares = {"precision": (right, given), "recall": (right, true), "f1": (2 * right, given + true)}
-    return {
-        name: part / max(whole, 1) for name, (part, whole) in (shares | {"iou": (right, given + true - right)}).items()
-    }
+    wholes = {"precision": given, "recall": true, "f1": (given + true) / 2, "iou": given + true - right}
+    return {name: right / whole if whole else 0.0 for name, whole in wholes.items()}
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def score(
     parts: Parts, examples: Examples, sampling: Sampling, seed: int
 ) -> tuple[dict[str, Any], list[dict[str, str]]]:

@@ -64,9 +64,9 @@ def load_lpips(source: str | None) -> tuple[LPIPS, dict[str, str]]:
     back_bone = find_folder(source or BACK_BONE, ["model.safetensors"]) / "model.safetensors"
     tensors = {name: tensor for name, tensor in read_tensors(back_bone).items() if name.startswith("features.")}
     try:
-        stored = torch.load(heads, "cpu", weights_only=True)
+        stored = read_tensors(heads)
         tensors |= {f"heads.{i}": stored[f"lin{i}.model.1.weight"] for i in range(len(STAGES))}
-    except Exception as error:  # unpickling raises every kind
+    except (InputError, KeyError) as error:
         raise InputError(f"{heads} doesn't hold the heads of LPIPS. Take it from the lpips package.") from error
     with torch.device("meta"):
         network = LPIPS()

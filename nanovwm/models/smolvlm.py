@@ -1,5 +1,6 @@
 """SmolVLM (Marafioti et al., 2025), which is Idefics3: SigLIP's features of each tile stand in for `<image>` tokens."""
 
+import torch
 from torch import Tensor, nn
 
 from .answerer import Answerer, Media, group, in_order, make_head, spliced
@@ -22,7 +23,9 @@ class SmolVLM(Answerer):
         self.lm_head = make_head(config)
 
     def see(self, media: Media) -> Tensor:
-        features = self.model.vision_model(media.pixels)
+        # A batch may have hundreds of tiles. In training each rank must call each layer once, so they go in together.
+        chunks = media.pixels.split(8) if torch.is_inference_mode_enabled() else [media.pixels]
+        features = torch.cat([self.model.vision_model(chunk) for chunk in chunks])
         # Each square of scale×scale patches becomes one token.
         side = media.pixels.shape[2] // self.model.vision_model.config.patch_size // self.scale
         squares = features.unflatten(1, (side, self.scale, side, self.scale)).transpose(2, 3).flatten(3)

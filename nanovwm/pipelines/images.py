@@ -97,9 +97,7 @@ class ImageModel:
             )
         image = None if image is None else checked_pixels(image, "image", (3, *(size or ("H", "W"))))
         h, w = self._grid(size or ((self.resolution,) * 2 if image is None else image.shape[1:]))
-        if any(
-            len(self._encode.tokenizer.encode(text)) > self._encode.length - 2 for text in {*prompts, negative_prompt}
-        ):
+        if max(len(self._encode.tokenizer.encode(t)) for t in {*prompts, negative_prompt}) > self._encode.length - 2:
             note(f"a prompt is cut to the {self._encode.length - 2} tokens that this model reads")
 
         parts, device = self._parts, self._parts.vqvae.quantize.embedding.weight.device

@@ -56,10 +56,9 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
 
 
-def open_model(model: ModelConfig, recorded: dict[str, Any]) -> Parts:
-    if model.pretrained:
-        folder = answerers.find(model.pretrained)
-        return answerers.load(folder, model.tokenizer, model.dropout, model.added_tokens, **recorded)
+def open_model(base: Path | None, model: ModelConfig, recorded: dict[str, Any]) -> Parts:
+    if base:
+        return answerers.load(base, model.tokenizer, model.dropout, model.added_tokens, **recorded)
     from ..formats.families import florence
 
     files = florence.new(model.bart, model.davit)
@@ -116,7 +115,8 @@ class Task:
         self.data = Conversations(data)
         recorded = {f.name: getattr(data, f.name) for f in fields(Metadata) if hasattr(data, f.name)}
         split = Split(self.data.fingerprint, data.holdout, data.test, data.split_seed)
-        self.parts = parts = open_model(config.model, recorded | {"split": split})
+        self.base = answerers.find(config.model.pretrained) if config.model.pretrained else None
+        self.parts = parts = open_model(self.base, config.model, recorded | {"split": split})
         if data.random_resolutions and not parts.family.any_size:
             raise InputError("data.random_resolutions is for Fuyu. This model takes one data.resolution.")
         # Tuned answers may well repeat three tokens, which Florence-2's own settings forbid.
@@ -170,10 +170,10 @@ class Task:
         return {f"f1_{name}": scores["f1"] for name, scores in report["groups"].items()}
 
     def export(self, model: Any, folder: Path) -> None:
-        pretrained, merge = self.config.model.pretrained, self.config.model.merge
-        if partly := bool(pretrained) and not all(parameter.requires_grad for parameter in model.parameters()):
-            base = base_name(pretrained or "", answerers.find(pretrained or ""))
+        merge, partly = self.config.model.merge, not all(parameter.requires_grad for parameter in model.parameters())
+        if self.base and partly:
+            base = base_name(self.config.model.pretrained or "", self.base)
             answerers.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
-        if not partly or (self.size <= MERGED_UP_TO if merge is None else merge):
+        if not (self.base and partly) or (self.size <= MERGED_UP_TO if merge is None else merge):
             merge_lora(model)
             answerers.save(folder / "model", self.parts, model)

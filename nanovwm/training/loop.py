@@ -124,9 +124,7 @@ def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
     @torch.no_grad()
     def write() -> None:
         if scores := losses | ({} if model is None else trainer.task.validate(model, picture)):
-            note(
-                f"step {state.step}, validation: " + ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
-            )
+            note(f"step {state.step}, validation: " + ", ".join(f"{name} {x:.4g}" for name, x in scores.items()))
         pictures = sorted(picture.parent.glob(f"{picture.name}.*")) if model else []
         logs[0].write(state.step, values | {f"val_{name}": value for name, value in scores.items()}, pictures)
 

@@ -4,7 +4,6 @@ A parquet row is a frame. Its pictures are in the row, or in a video at the row'
 """
 
 import io
-import json
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...formats.pictures import read_picture
+from ...formats.tables import read_json_lines
 from ...formats.weights import read_json
 from ...messages import InputError, import_extra
 from ..episodes import ACTION_KEYS, REWARD_KEYS, Entry, Stored, choose_camera, find_key
@@ -51,12 +51,10 @@ class Reader:
         return Entry(self.root, layout, (video or data, data, self.root / INFO), read, f"episode {number}")
 
     def list_v2(self) -> Iterator[Entry]:
-        for line in (self.root / "meta/episodes.jsonl").read_text("utf-8-sig").split("\n"):
-            if line.strip():
-                number = json.loads(line)["episode_index"]
-                place = {"episode_index": number, "episode_chunk": number // self.info["chunks_size"]}
-                video = self.file("video_path", video_key=self.camera, **place) if self.in_video else None
-                yield self.entry(number, self.file("data_path", **place), video)
+        for number in (record["episode_index"] for _, record in read_json_lines(self.root / "meta/episodes.jsonl")):
+            place = {"episode_index": number, "episode_chunk": number // self.info["chunks_size"]}
+            video = self.file("video_path", video_key=self.camera, **place) if self.in_video else None
+            yield self.entry(number, self.file("data_path", **place), video)
 
     def list_v3(self) -> Iterator[Entry]:
         for path in sorted(self.root.glob("meta/episodes/*/[!.]*.parquet")):

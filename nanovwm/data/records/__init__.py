@@ -37,3 +37,8 @@ def existing(path: Path, where: str) -> Path:
     if not os.path.isfile(path):  # which is false, and no error, for a name that no file can have
         raise InputError(f"{where}: the picture {str(path)!r:.200} is missing. Paths start from that file's folder.")
     return path
+
+
+def key_of(picture: Path, listing: Path) -> str:
+    """As the file that lists it names it, so that the split stays the same when their folder moves."""
+    return picture.as_posix().removeprefix(f"{listing.parent.as_posix()}/")

@@ -11,7 +11,7 @@ from ...formats.tables import read_json_lines
 from ...messages import InputError
 from ..find import read_episode
 from ..picture_files import picture_file
-from . import existing, some_of
+from . import existing, key_of, some_of
 
 MARK = "<image>"
 
@@ -53,10 +53,8 @@ def parse(record: dict[str, Any], line: int, path: Path) -> Record:
             raise ValueError(f"a picture must be a path, not {name!r:.60}")
         return existing(Path(str(picture_file(name, path.parent))), f"{path}, line {line}")
 
-    def listed(*keys: str) -> list[Any]:
-        return [
-            x for key in keys if (value := record.get(key)) for x in (value if isinstance(value, list) else [value])
-        ]
+    def listed(key: str) -> list[Any]:
+        return value if isinstance(value := record.get(key) or [], list) else [value]
 
     if not isinstance(messages := record.get("messages"), list):
         raise ValueError(f'it has no list of "messages", but the keys {", ".join(record):.100}')
@@ -65,14 +63,14 @@ def parse(record: dict[str, Any], line: int, path: Path) -> Record:
     system = contents.pop(0)[0] if roles[:1] == ["system"] else None
     if not contents or roles[system is not None :] != ["user", "assistant"] * (len(contents) // 2):
         raise ValueError(f"its roles are {roles!r:.100}, but user and assistant must take turns, in that order")
-    spare, turns = [Medium((file(name),)) for name in listed("images", "image")], []
+    spare, turns = [Medium((file(name),)) for name in listed("images") + listed("image")], []
     for (question, pictures), (answer, unwanted) in zip(contents[::2], contents[1::2], strict=True):
         if spare and MARK in question:  # as LLaVA's files mark a picture's turn
             pictures, question = pictures + [None] * question.count(MARK), question.replace(MARK, "").strip()
-        if unwanted or pictures.count(None) > len(spare):
-            raise ValueError(
-                "an answer has a picture" if unwanted else 'it marks more pictures than its "images" lists'
-            )
+        if unwanted:
+            raise ValueError("an answer has a picture")
+        if pictures.count(None) > len(spare):
+            raise ValueError('it marks more pictures than its "images" lists')
         turns.append((question, answer, [Medium((file(name),)) if name else spare.pop(0) for name in pictures]))
     if spare and any(media for *_, media in turns):
         raise ValueError('its "images" lists more pictures than it marks')
@@ -95,10 +93,8 @@ class ChatFile:
         self.keys = [self.key(record) for record in self.records]
 
     def key(self, record: Record) -> str:
-        files = (medium.files[0] for *_, media in record.turns for medium in media)
-        return next(
-            (file.as_posix().removeprefix(f"{self.path.parent.as_posix()}/") for file in files), record.turns[0][0]
-        )
+        files = [medium.files[0] for *_, media in record.turns for medium in media]
+        return key_of(files[0], self.path) if files else record.turns[0][0]
 
     def where(self, index: int) -> str:
         return f"{self.path}, line {self.records[index].line}"

@@ -16,7 +16,7 @@ from ...formats.chat import Conversation, Turn
 from ...formats.pictures import read_picture
 from ...messages import InputError
 from ..picture_files import find_tables, picture_column, picture_file
-from . import existing
+from . import existing, key_of
 
 
 def labels_in(cell: Any) -> list[str]:
@@ -54,10 +54,9 @@ class Labels:
             wanted = [tables.column(columns, name, table) for name in prompts.values()]
             for number, (picture, *cells) in enumerate(zip(self.pictures[-1], *wanted, strict=True), 1):
                 if isinstance(file := picture_file(picture, table.parent), Path):
-                    key = (
-                        existing(file, f"{table}, row {number}").as_posix().removeprefix(f"{table.parent.as_posix()}/")
-                    )
-                self.keys.append(key if isinstance(file, Path) else hashlib.sha1(file.getvalue()).hexdigest())
+                    self.keys.append(key_of(existing(file, f"{table}, row {number}"), table))
+                else:
+                    self.keys.append(hashlib.sha1(file.getvalue()).hexdigest())
                 try:
                     self.labels.append([labels_in(tables.plain_value(cell)) for cell in cells])
                 except ValueError as error:

@@ -82,12 +82,11 @@ class MimicIt:
         self.records: Any = read_json(self.file(part.path)).get("data")
         if not isinstance(self.records, dict):
             raise InputError(f'{part.path} has no table of records under "data". A chat file\'s name ends in .jsonl.')
-        self.places, self.images = dict[str, int](), list[Any]()
+        self.places: dict[str, int] = {}
         if part.group != "TEXT_ONLY":
             if not part.images:
                 raise InputError(f"{part.path} needs its file of images. List both in a data.mixture or a YAML file.")
-            self.places, images = read_images(path := self.file(part.images), path.stat().st_mtime)
-            self.images = images  # type: ignore[assignment]
+            self.places, self.images = read_images(path := self.file(part.images), path.stat().st_mtime)
         for name in self.records:
             self.check(name)
         contexts = {name: (record.get("rel_ins_ids") or []) if related else [] for name, record in self.records.items()}
@@ -114,10 +113,9 @@ class MimicIt:
                 raise InputError(f'{where}: it needs an "{key}" that is text')
         if self.part.group != "TEXT_ONLY" and not (isinstance(record.get("image_ids"), list) and record["image_ids"]):
             raise InputError(f'{where}: it needs a list of "image_ids", unless its group is TEXT_ONLY')
-        if missing := [
-            image for image in self.pictures(name) if not isinstance(image, str) or image not in self.places
-        ]:
-            raise InputError(f"{where}: the image {missing[0]!r:.60} is missing from {self.part.images}")
+        for image in self.pictures(name):
+            if not isinstance(image, str) or image not in self.places:
+                raise InputError(f"{where}: the image {image!r:.60} is missing from {self.part.images}")
 
     def picture(self, name: str) -> np.ndarray:
         try:

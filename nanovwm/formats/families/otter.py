@@ -70,7 +70,7 @@ def read(files: Files, dropout: float) -> Family:
         Otter(otter, dropout),
         "simple" if files.tuned else config["model_type"],
         text.get("max_seq_len" if mpt else "max_position_embeddings", 2048),
-        tied=config.get("tie_word_embeddings", True) if mpt else False,
+        tied=mpt,
         targets=("Wqkv",) if mpt else ("q_proj", "v_proj"),
         trained=("connector", "embeddings", "head"),
         vision="vision_encoder",
