@@ -357,7 +357,6 @@ def test_under_fsdp_no_rank_holds_the_whole_model(tune, tmp_path, monkeypatch):
     options = ["model.pretrained=m", "lora.rank=2", "lora.targets=v_proj", "data.holdout=0.4", "train.parallel=fsdp"]
     said = torchrun(4, "watched.py", *tune("llama", *options, "train.steps=1", "train.out=run"), cwd=tmp_path)
     grown, whole = [float(word) for word in said.replace("grew", " ").split()], theirs.num_parameters() * 4 / 1e6
-    print(grown, whole)
     assert len(grown) == 4 and max(grown) < 0.6 * whole and logged("run", "val_loss")[-1]
     close(logits_of("run/model", "llama"), logits_of("run/adapter", "llama"))
 

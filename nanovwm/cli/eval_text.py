@@ -27,9 +27,9 @@ def run(args: argparse.Namespace) -> None:
     else:
         parts, sampling = load_model(args)
         # Read and split the data as training did, but cut off no more than the model must.
-        recorded = dict(vars(parts.metadata) | vars(parts.metadata.split), max_length=parts.family.limit)
-        keys = recorded.keys() & {field.name for field in fields(ChatDataConfig)}
-        config = ChatDataConfig(args.data, **{key: recorded[key] for key in keys})
+        recorded = vars(parts.metadata) | vars(parts.metadata.split)
+        shared = {field.name: recorded[field.name] for field in fields(ChatDataConfig) if field.name in recorded}
+        config = ChatDataConfig(args.data, max_length=parts.family.limit, **shared)
     data = Conversations(config)
     rows, part = data.all, "all"
     if not args.all and (args.config or data.fingerprint == parts.metadata.split.fingerprint):
