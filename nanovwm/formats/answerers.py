@@ -93,7 +93,8 @@ def family_file(config: dict[str, Any], path: Path) -> ModuleType:
 
 def read_files(folders: list[Path], tokenizer: str | None) -> Files:
     """The last of `folders` is the base, after its adapters. The first that has a tokenizer or a setting gives it."""
-    base = folders[-1]
+    if not ((base := folders[-1]) / "config.json").exists():
+        raise InputError(f"{base} has no config.json, so it is no model that answers in text")
 
     def optional(name: str) -> dict[str, Any]:
         return next((read_json(place / name) for place in folders if (place / name).exists()), {})
