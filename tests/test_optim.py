@@ -70,3 +70,16 @@ def test_the_average_matches_diffusers():
         theirs.step(model.parameters())
         update_average(ours, model, update, 0.7)
         torch.testing.assert_close(list(ours.values()), theirs.shadow_params)
+
+
+def test_a_warm_up_can_be_a_share_of_the_run():
+    by_share, by_steps = TrainConfig(warmup_share=0.1, warmup_steps=5), TrainConfig(warmup_steps=20)
+    assert all(learning_rate(step, 200, by_share) == learning_rate(step, 200, by_steps) for step in range(1, 201))
+    assert learning_rate(2, 10, by_share) == pytest.approx(by_share.lr * 2 / 5)
+
+
+def test_decay_can_be_kept_to_some_layers():
+    model = torch.nn.ModuleDict({"gated": torch.nn.Linear(2, 2), "plain": torch.nn.Linear(2, 2)})
+    (optimizer,) = make_optimizers(model, TrainConfig(weight_decay=0.1, decay_only=("gated",)))
+    decays = {p: group["weight_decay"] for group in optimizer.param_groups for p in group["params"]}
+    assert [decays[p] for p in model.parameters()] == [0.1, 0, 0, 0]

@@ -11,17 +11,19 @@ def gaussian_blur(x: Tensor, window: int = 11, sigma: float = 1.5) -> Tensor:
     """Blur each channel of [B, C, H, W], keeping only the positions where the whole window fits."""
     window = min(window, *x.shape[2:])
     taps = (-(torch.arange(window, device=x.device) - (window - 1) / 2).square() / (2 * sigma**2)).softmax(0)
-    rows = taps.expand(x.shape[1], 1, 1, window)
+    rows = taps.to(x.dtype).expand(x.shape[1], 1, 1, window)
     return F.conv2d(F.conv2d(x, rows, groups=x.shape[1]), rows.mT, groups=x.shape[1])
 
 
 def ssim(x: Tensor, y: Tensor) -> Tensor:
     """Wang et al. (2004), for each of [B, 3, H, W] in 0..1."""
+    if x.is_cuda:  # cuDNN may convolve float32 with TF32's ten bits, too few for a variance found by subtracting
+        x, y = x.double(), y.double()
     mean_x, mean_y, xx, yy, xy = gaussian_blur(torch.cat([x, y, x * x, y * y, x * y], 1)).chunk(5, 1)
     squares, product = mean_x**2 + mean_y**2, mean_x * mean_y
     luminance = (2 * product + 0.01**2) / (squares + 0.01**2)
     structure = (2 * (xy - product) + 0.03**2) / (xx + yy - squares + 0.03**2)
-    return (luminance * structure).mean((1, 2, 3))
+    return (luminance * structure).mean((1, 2, 3)).float()
 
 
 def rounded(frames: Tensor) -> Tensor:
