@@ -114,6 +114,7 @@ def test_a_bad_flag_gets_a_short_error(refusal, flags, message):
     assert message in refusal("sample", *flags)
 
 
+@pytest.mark.slow
 def test_real_episodes_roll_out_at_the_published_size(run, real_episodes, case_folder):
     for episode, flags in (("bair", ["--camera", "aux1_image"]), ("fractal", [])):
         path, model = real_episodes / f"{episode}.npz", case_folder("ivideogpt-64")

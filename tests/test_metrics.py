@@ -178,6 +178,7 @@ def test_missing_metric_weights_are_said_and_the_rest_is_reported(run, refusal, 
     assert "9 frames or more" in refusal(*command, "--fvd", i3d, "--frames", 7)
 
 
+@pytest.mark.slow
 def test_three_ranks_report_what_one_does(run, episode_file, i3d, tmp_path):
     for number in range(5):
         episode_file(f"data/{number}.npz", frames=9, seed=number, reward=np.ones(8))

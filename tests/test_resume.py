@@ -53,6 +53,7 @@ def test_a_resumed_run_equals_an_unbroken_one(options, dynamics, base):
     assert [start["step"] for start in json.loads(Path("broken/config.json").read_text())["origin"]] == [0, 3]
 
 
+@pytest.mark.slow
 def test_twenty_kills_change_nothing(dynamics):
     context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
     context.set_forkserver_preload(["nanovwm.cli.train", "nanovwm.tasks.dynamics", "torch._dynamo"])  # quick starts
