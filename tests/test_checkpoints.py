@@ -4,6 +4,7 @@ import json
 import shutil
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 import transformers
@@ -114,3 +115,9 @@ def test_a_damaged_folder_gets_a_short_error(message, case_folder, tmp_path, ref
     DAMAGE[message](folder)
     said = refusal("sample", "--model", folder, "--input", "pushing")
     assert message in said and str(folder) in said
+
+
+def test_sample_takes_an_adapter_that_peft_saved_for_a_world_model(case_folder, episode_file, run):
+    llama = transformers.AutoModelForCausalLM.from_pretrained(case_folder("ivideogpt-tiny-action-free") / "transformer")
+    peft.get_peft_model(llama, peft.LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained("adapter")
+    assert "wrote rollout.gif" in run("sample", "--model", "adapter", "--input", episode_file(), "--frames", 1)

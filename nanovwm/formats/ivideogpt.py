@@ -37,6 +37,7 @@ PUBLISHED_CLIP_FRAMES = 16
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
 TRANSFORMER = "transformer/model.safetensors"
+TRANSFORMER_FOLDER = re.compile(r"[/\\]transformer[/\\]?$")  # as a base, peft names the one that transformers opened
 EMBEDDINGS, HEAD = "llm.model.embed_tokens.weight", "llm.lm_head.weight"
 
 
@@ -111,8 +112,8 @@ def read_part(file: Path) -> tuple[dict[str, Tensor], Path]:
 def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
     """The adapter in `folder`, its base's folder, and whether it adapts the transformer and not the tokenizer."""
     adapter = adapters.read_adapter(folder)
-    try:  # peft names the folder that transformers opened
-        base = find(re.sub(r"[/\\]transformer[/\\]?$", "", adapter.base))
+    try:
+        base = find(TRANSFORMER_FOLDER.sub("", adapter.base))
     except InputError as error:
         raise InputError(f"{folder / adapters.CONFIG} needs its base_model_name_or_path: {error}") from error
     if adapters.is_adapter(base):

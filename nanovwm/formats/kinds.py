@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ..messages import InputError
 from .adapters import CONFIG, is_adapter
+from .ivideogpt import TRANSFORMER_FOLDER
 from .weights import find_folder, read_json
 
 IMAGE_FILES = ("model_index.json", "pytorch_lora_weights.safetensors", "vqvae")
@@ -18,7 +19,9 @@ def kind_of(source: str | Path, depth: int = 0) -> str:
         return "world"
     if is_adapter(folder):  # it is as its base is. The loader refuses one that has none
         base = read_json(folder / CONFIG).get("base_model_name_or_path")
-        return kind_of(base, depth + 1) if base and isinstance(base, str) and depth < 4 else "text"
+        if not base or not isinstance(base, str) or depth >= 4:
+            return "text"
+        return "world" if TRANSFORMER_FOLDER.search(base) else kind_of(base, depth + 1)
     if not (config := folder / "config.json").exists():
         raise InputError(f"{folder} holds no model: it has no config.json, model_index.json or tokenizer/.")
     if "task" in read_json(config):
