@@ -35,20 +35,25 @@ class HalfLinear(nn.Module):
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        with warnings.catch_warnings(action="ignore"):  # of the operator's deprecation, which `can_halve` watches for
+        with warnings.catch_warnings(action="ignore"):  # that the operator is deprecated; see `half_available`
             self.packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().contiguous(), None)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
 
 
-def can_halve(weight: Tensor) -> bool:
-    """If float16 loses less of it than float32's own rounding would. So it is with weights published in 16 bits."""
+@functools.cache
+def half_available() -> bool:
+    """Whether this build of torch has the operator, and it leaves its input in float32."""
     try:
-        works = torch.equal(HalfLinear(torch.eye(4))(x := torch.tensor([[1 / 3, 1e-9, 1e9, 0]])), x)
+        return torch.equal(HalfLinear(torch.eye(4))(x := torch.tensor([[1 / 3, 1e-9, 1e9, 0]])), x)
     except (AttributeError, RuntimeError, TypeError):
         return False
-    return works and bool((weight.half() - weight).abs().max() <= weight.abs().max() * 2**-23)
+
+
+def can_halve(weight: Tensor) -> bool:
+    """If float16 loses less of it than float32's own rounding would. So it is with weights published in 16 bits."""
+    return half_available() and bool((weight.half() - weight).abs().max() <= weight.abs().max() * 2**-23)
 
 
 def linear(weight: Tensor, half: bool) -> nn.Module:

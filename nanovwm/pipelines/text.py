@@ -50,8 +50,8 @@ def on_model(media: Media, model: torch.nn.Module) -> Media:
 @torch.inference_mode()
 def answering(
     parts: answerers.Parts, asked: Sequence[Conversation], sampling: Sampling, streams: list[np.random.Generator]
-) -> Iterator[list[str]]:
-    """Yields the answers so far, as they grow. Beam search has nothing to show before its end."""
+) -> Iterator[list[list[int]]]:
+    """Yields the answers' tokens so far, as they grow. Beam search has nothing to show before its end."""
     if not 0 <= sampling.temperature < math.inf:
         raise InputError(f"temperature must be 0 or more, not {sampling.temperature}")
     top_k = checked_count(sampling.top_k or 0, "top_k", 1 << 30, least=0)
@@ -72,14 +72,15 @@ def answering(
     def uniform() -> torch.Tensor:
         return torch.tensor([stream.random() for stream in streams], device=ids.device)
 
-    def text(answer: list[int]) -> str:
-        return parts.chat.tokenizer.decode([n for n in answer if n not in rules.eos_token_id], special=False).strip()
-
     steps = generation.tokens(reader, rules, uniform, sampling.temperature, top_k)
     for answers in [generation.beam_search(reader, rules)] if beams > 1 else steps:
-        yield [text(answer) for answer in answers]
+        yield answers
     if sampling.max_tokens is None and any(len(answer) == rules.max_new_tokens for answer in answers):
         note(f"an answer was stopped at {rules.max_new_tokens} tokens. Raise --max-tokens for more of it.")
+
+
+def as_text(parts: answerers.Parts, answer: list[int]) -> str:
+    return parts.chat.tokenizer.decode([n for n in answer if n not in parts.rules.eos_token_id], special=False).strip()
 
 
 def answer_all(parts: answerers.Parts, asked: Sequence[Conversation], sampling: Sampling, seed: Any) -> list[str]:
@@ -87,14 +88,15 @@ def answer_all(parts: answerers.Parts, asked: Sequence[Conversation], sampling: 
     for start in range(0, len(asked), ROWS_A_BATCH):
         batch = slice(start, start + ROWS_A_BATCH)
         *_, last = answering(parts, asked[batch], sampling, streams[batch])
-        answers += last
+        answers += [as_text(parts, answer) for answer in last]
     return answers
 
 
 def pieces(parts: answerers.Parts, asked: Conversation, sampling: Sampling, seed: Any) -> Iterator[str]:
     """One answer, a little at a time. A character whose bytes span tokens is held back until it is whole."""
     given = answer = ""
-    for (answer,) in answering(parts, [asked], sampling, random_streams(seed, 1)):
+    for (ids,) in answering(parts, [asked], sampling, random_streams(seed, 1)):
+        answer = as_text(parts, ids)
         if len(ready := answer.rstrip("\N{REPLACEMENT CHARACTER}")) > len(given):
             yield ready[len(given) :]
             given = ready
@@ -131,10 +133,8 @@ class TextModel:
         tuned: bool = True,
     ) -> Self:
         """Load a model folder, a run folder, an adapter folder or a Hub id."""
-        device, parts = (
-            checked_device(device),
-            answerers.load(answerers.find(source), format=format, resolution=resolution),
-        )
+        device = checked_device(device)
+        parts = answerers.load(answerers.find(source), format=format, resolution=resolution)
         make_ready(parts, device, dtype, tuned)
         return cls(parts)
 
