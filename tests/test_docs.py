@@ -10,10 +10,13 @@ import pytest
 from PIL import Image
 
 from nanovwm.cli.main import make_parser
-from nanovwm.cli.recipe import find_recipe, read_recipe
-from nanovwm.data.records.chat_file import ChatFile
+from nanovwm.cli.train import TASKS
 from nanovwm.formats.schema import build
-from nanovwm.tasks import amused, dynamics, instruct, tokenizer, vq
+from nanovwm.image.tasks import amused, vq
+from nanovwm.text import task as instruct
+from nanovwm.text.data.records.chat_file import ChatFile
+from nanovwm.training.recipe import find_recipe, read_recipe
+from nanovwm.world.tasks import dynamics, tokenizer
 from tiny_amused import tiny_pipeline
 from tiny_families import noise, write_family
 from tiny_runs import ROOT
@@ -45,7 +48,7 @@ def test_commands_have_real_flags_recipes_and_keys(page):
         args = make_parser(command, None).parse_intermixed_args(shlex.split(line))
         if command == "train":
             table = read_recipe(find_recipe(args.config), args.overrides)
-            build(importlib.import_module(f"nanovwm.tasks.{table.pop('task')}").Config, table)
+            build(importlib.import_module(TASKS[table.pop("task")]).Config, table)
 
 
 def test_the_chat_example_is_read():

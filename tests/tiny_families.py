@@ -13,9 +13,9 @@ from huggingface_hub import snapshot_download
 from PIL import Image
 from safetensors.torch import save_file
 
-from nanovwm.formats import answerers
-from nanovwm.formats.families import Files, otter
 from nanovwm.formats.tokenizer import byte_tokenizer, read_tokenizer
+from nanovwm.text.formats import answerers
+from nanovwm.text.formats.families import Files, otter
 
 FAMILIES = ("llama", "smolvlm", "otter", "otter-mpt", "flamingo", "idefics", "fuyu", "florence")
 WORDS = "User: Assistant: GPT: what is this? It is a red, green or blue picture. Say hello to the world, and name it!"

@@ -126,9 +126,9 @@ class TextConfig:
 
 def perform(argv, stop_at=None):
     """Run train.py in this process, which then also knows the task "text"."""
-    text = {"nanovwm.tasks.text": types.SimpleNamespace(Config=TextConfig, Task=TextTask)}
+    text = {"text_task": types.SimpleNamespace(Config=TextConfig, Task=TextTask)}
     sys.modules.update(text)
-    with mock.patch.object(train, "TASKS", (*train.TASKS, "text")), at_step(stop_at, terminate), suppress(SystemExit):
+    with mock.patch.dict(train.TASKS, text="text_task"), at_step(stop_at, terminate), suppress(SystemExit):
         assert main("train", [str(word) for word in argv]) == 0
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..messages import InputError, brief
-from .recipe import bundled
+from ..training.recipe import bundled
 
 DEMO_MODEL = Path(__file__).parents[1] / "demo_model"
 COMMANDS = {
@@ -17,10 +17,10 @@ COMMANDS = {
     "eval": "Score a world model's rollouts beside three baselines, or its planning; or a model's answers.",
     "sample": "Roll a world model out, or play it; make pictures from a prompt; or answer one.",
 }
-# A model's files say which kind it is, and the kind says which file here runs a command.
+# A model's files say which kind it is, and the kind says which module runs a command.
 RUNNERS = {
-    "eval": {"world": "eval", "text": "eval_text"},
-    "sample": {"world": "sample", "image": "image", "text": "text"},
+    "eval": {"world": "nanovwm.world.cli.eval", "text": "nanovwm.text.cli.eval"},
+    "sample": {"world": "nanovwm.world.cli.sample", "image": "nanovwm.image.cli", "text": "nanovwm.text.cli.sample"},
 }
 KINDS = {"world": "a world model", "image": "a text-to-image model", "text": "a model that answers in text"}
 
@@ -125,10 +125,10 @@ def make_parser(command: str, prog: str | None) -> Parser:
 
 def runner_for(command: str, parser: Parser, args: argparse.Namespace) -> str:
     """The file that runs `command`. A flag for another kind of model is a mistake, and is not ignored."""
-    from ..formats.kinds import kind_of
+    from .kinds import kind_of
 
     if command == "train":
-        return command
+        return "nanovwm.cli.train"
     if (kind := kind_of(args.model)) not in RUNNERS[command]:
         raise InputError(f"{args.model} is {KINDS[kind]}, which eval.py doesn't score. Look at its samples.")
     for name, kinds in parser.kinds.items():
@@ -147,7 +147,7 @@ def main(command: str | None = None, argv: list[str] | None = None) -> int:
         prog = f"nanovwm {command}"
     args = (parser := make_parser(command, prog)).parse_intermixed_args(argv)
     try:
-        importlib.import_module(f".{runner_for(command, parser, args)}", __package__).run(args)
+        importlib.import_module(runner_for(command, parser, args)).run(args)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

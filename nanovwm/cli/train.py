@@ -15,9 +15,16 @@ from ..messages import InputError
 from ..training import run_folder
 from ..training.logs import check_extras
 from ..training.loop import train
-from .recipe import find_recipe, read_recipe
+from ..training.recipe import find_recipe, read_recipe
 
-TASKS = ("tokenizer", "dynamics", "vq", "amused", "instruct")  # files in tasks/, each with a Config and a Task
+# A recipe's `task` names one of these modules, each with a Config and a Task.
+TASKS = {
+    "tokenizer": "nanovwm.world.tasks.tokenizer",
+    "dynamics": "nanovwm.world.tasks.dynamics",
+    "vq": "nanovwm.image.tasks.vq",
+    "amused": "nanovwm.image.tasks.amused",
+    "instruct": "nanovwm.text.task",
+}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,9 +33,9 @@ def run(args: argparse.Namespace) -> None:
         resume, overrides = run_folder.LATEST, [*overrides, resume]
     path = find_recipe(args.config)
     table = read_recipe(path, overrides)
-    if (name := table.pop("task", None)) not in TASKS:
+    if (name := table.pop("task", None)) not in tuple(TASKS):
         raise InputError(f"{args.config}: task is {name!r}. {suggest(str(name), TASKS)}")
-    module = importlib.import_module(f"..tasks.{name}", __package__)
+    module = importlib.import_module(TASKS[name])
     try:
         config = build(module.Config, table)
     except InputError as error:

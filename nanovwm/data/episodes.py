@@ -68,6 +68,11 @@ class Entry(NamedTuple):
         return f"{self.path} {self.part}".rstrip()
 
 
+def evenly(count: int, most: int) -> list[int]:
+    """At most `most` of the indices below `count`, spread over all of them."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
+
+
 def find_key(keys: Iterable[str], names: Sequence[str]) -> str | None:
     found = [key for key in keys if key.lower() in names]
     if len(found) > 1:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+PUSHING = "pushing"  # the path that means this world, wherever episodes are asked for
 RADIUS = 0.11  # of the pusher
 HALF = 0.125  # half the block's side
 SPEED = 0.1  # the pusher's move along an axis at full action

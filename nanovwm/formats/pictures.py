@@ -46,6 +46,11 @@ def read_picture(file: Path | IO[bytes]) -> np.ndarray:
         raise InputError(f"{name} is not a readable picture ({brief(error)})") from error
 
 
+def as_floats(frames: Tensor) -> Tensor:
+    """uint8 [..., H, W, 3] to [..., 3, H, W] in 0..1. Training does this on the device, as bytes travel faster."""
+    return frames.float().div_(255).movedim(-1, -3)
+
+
 def to_bytes(frames: Tensor) -> np.ndarray:
     """[..., 3, H, W] in 0..1 to uint8 [..., H, W, 3]."""
     return (frames.detach().clamp(0, 1) * 255).round().byte().movedim(-3, -1).cpu().numpy()

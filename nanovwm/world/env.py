@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from ..arguments import checked_count
-from ..data.clips import Clips, span
-from ..data.config import PUSHING
-from ..data.datasets import reading_of, usable
 from ..data.find import find_episodes
-from ..data.sources import load_sources, pushing_sources
+from ..data.pushing import PUSHING
 from ..formats.pictures import to_bytes
 from ..messages import InputError, import_extra
+from .data.clips import Clips, span
+from .data.datasets import reading_of, usable
+from .data.sources import load_sources, pushing_sources
 from .model import WorldModel
-from .planner import checked_bounds
+from .planning.plan import checked_bounds
 from .state import MAX_ROWS, State
 
 if TYPE_CHECKING:

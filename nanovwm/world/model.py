@@ -14,15 +14,15 @@ from torch import Tensor
 
 from ..arguments import as_tensor, checked_count, checked_pixels, random_streams
 from ..devices import checked_device, fastest_dtype
-from ..formats import adapters, ivideogpt
-from ..formats.ivideogpt import DatasetInfo, Metadata
+from ..formats import adapters
 from ..formats.schema import build
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler, TokenLayout
 from ..models.masked_sampler import MaskedSampler
-from . import tuning
+from . import fast, ivideogpt
 from .codec import Codec
+from .ivideogpt import DatasetInfo, Metadata
 from .state import MAX_ROWS, Draws, State, Step
 from .units import checked_actions, normalise
 
@@ -243,12 +243,12 @@ class WorldModel:
 
     def _engines(self) -> tuple[Codec, Sampler]:
         """What runs the two models. Tuned twins hold copies of weights, so they are rebuilt when those change."""
-        signature = self.tuned, tuning.signature(self.tokenizer), tuning.signature(self.dynamics)
+        signature = self.tuned, fast.signature(self.tokenizer), fast.signature(self.dynamics)
         if self._built is None or self._built[0] != signature:
             self._built = None  # free the old copies first
-            tokenizer = tuning.tune_tokenizer(self.tokenizer) if self.tuned else self.tokenizer
+            tokenizer = fast.tune_tokenizer(self.tokenizer) if self.tuned else self.tokenizer
             sampler, metadata = Sampler(self.dynamics), self.metadata
             if metadata.decoding == "maskgit":
                 sampler = MaskedSampler(self.dynamics, metadata.passes, metadata.confidence_noise)
-            self._built = signature, Codec(tokenizer), tuning.tune_sampler(sampler) if self.tuned else sampler
+            self._built = signature, Codec(tokenizer), fast.tune_sampler(sampler) if self.tuned else sampler
         return self._built[1:]

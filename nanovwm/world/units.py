@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arguments import as_tensor
-from ..formats.ivideogpt import DatasetInfo
 from ..messages import InputError
+from .ivideogpt import DatasetInfo
 
 
 def symlog(x: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ import torch
 from bench.timing import header, peak_gigabytes, race, row
 from nanovwm.cli.main import DEMO_MODEL, main
 from nanovwm.data import pushing
-from nanovwm.data.config import DataConfig
-from nanovwm.data.datasets import Mixture
-from nanovwm.formats.ivideogpt import DatasetInfo
-from nanovwm.tasks.dynamics import Examples
 from nanovwm.training.batches import Shares
 from nanovwm.training.config import TrainConfig
+from nanovwm.world.data.config import DataConfig
+from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.ivideogpt import DatasetInfo
+from nanovwm.world.tasks.dynamics import Examples
 
 EPISODES, FRAMES, CLIPS, BATCH = 50, 100, 256, 16
 

@@ -11,8 +11,8 @@ import torch
 
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import WorldModel
-from nanovwm.formats.ivideogpt import Metadata
-from nanovwm.world.tuning import twin
+from nanovwm.world.fast import twin
+from nanovwm.world.ivideogpt import Metadata
 from recorded import write_case
 
 FRAMES = 15

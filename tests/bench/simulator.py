@@ -12,9 +12,9 @@ from bench.timing import peak_gigabytes
 from browser import chromium, playing, steps
 from nanovwm import WorldModel
 from nanovwm.cli.main import DEMO_MODEL
-from nanovwm.data.clips import Clips
-from nanovwm.data.sources import pushing_sources
 from nanovwm.metrics.frames import score
+from nanovwm.world.data.clips import Clips
+from nanovwm.world.data.sources import pushing_sources
 
 FRAMES, CLIPS, SECONDS = 1000, 128, 5
 

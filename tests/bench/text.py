@@ -13,11 +13,11 @@ from huggingface_hub import snapshot_download
 from bench.timing import header, race, row
 from bench.training import stepper
 from nanovwm import TextModel
-from nanovwm.cli.recipe import find_recipe, read_recipe
-from nanovwm.formats.chat import padded
 from nanovwm.formats.schema import build
-from nanovwm.tasks.instruct import Config, Task
+from nanovwm.text.formats.chat import padded
+from nanovwm.text.task import Config, Task
 from nanovwm.training.batches import Shares
+from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.training.trainer import Trainer
 from tiny_families import chat, write_lines
 

@@ -13,11 +13,11 @@ import torch
 
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import ranks
-from nanovwm.cli.recipe import find_recipe, read_recipe
 from nanovwm.formats.schema import build
-from nanovwm.tasks.dynamics import Config, Task
 from nanovwm.training.batches import Shares
+from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.training.trainer import Trainer
+from nanovwm.world.tasks.dynamics import Config, Task
 from recorded import write_case
 
 CLIPS = 4

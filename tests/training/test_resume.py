@@ -1,0 +1,196 @@
+"""A run survives being stopped, killed or starved of disk, and never writes over another's work."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from nanovwm.training import checkpoints
+from tiny_runs import ROOT, TOKENIZER, assert_same_run, at_step, logged, perform, weights
+
+NOISY = ["model.dropout=0.1", "train.workers=2", "train.ema_decay=0.9", "train.log_every=2"]
+
+
+def saved(run):
+    return [int(path.name[5:]) for path in checkpoints.listed(Path(run))]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["train.optimizer=muon", "train.micro_batch_size=2"],
+        ["train.optimizer=adamw8bit", "model.llama.intermediate_size=256", "train.precision=bf16"],
+        ["train.optimizer=adamw", "train.precision=fp16", "data.cache_tokens=false"],
+        ["lora.rank=2", "lora.dropout=0.2", "model.pretrained=BASE/dynamics"],
+        "tokenizer",
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(options, dynamics, base):
+    recipe = TOKENIZER if options == "tokenizer" else dynamics + [o.replace("BASE", str(base)) for o in options]
+    perform([*recipe, *NOISY, "train.out=unbroken"])
+    perform([*recipe, *NOISY, "train.out=broken"], stop_at=3)
+    assert saved("broken") == [3] and not Path("broken/model").exists()
+    perform(["--config", "broken/config.json", "--resume"])
+    assert_same_run("broken", "unbroken")
+    assert [start["step"] for start in json.loads(Path("broken/config.json").read_text())["origin"]] == [0, 3]
+
+
+@pytest.mark.slow
+def test_twenty_kills_change_nothing(dynamics):
+    context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
+    context.set_forkserver_preload(
+        ["nanovwm.cli.train", "nanovwm.world.tasks.dynamics", "torch._dynamo"]
+    )  # quick starts
+    recipe = [
+        *dynamics,
+        "model.dropout=0.1",
+        "train.ema_decay=0.9",
+        "train.steps=400",
+        "train.save_every=3",
+        "--resume",
+    ]
+    partial, config, mid_save = Path("killed/checkpoints/.partial"), Path("killed/config.json"), 0
+    for kill in range(20):
+        before, latest = config.exists() and config.read_text(), saved("killed")
+        process = context.Process(target=perform, args=([*recipe, "train.out=killed"],))
+        process.start()
+        wait_for(lambda: config.exists() and config.read_text() != before)  # noqa: B023
+        if kill % 2:
+            wait_for(lambda: saved("killed") != latest and partial.exists())  # noqa: B023
+        time.sleep(rng.uniform(0, 0.01 if kill % 2 else 0.2))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        mid_save += kill % 2 and partial.exists()
+    assert mid_save >= 3
+    for out in ("killed", "unbroken"):
+        perform([*recipe, f"train.out={out}", "train.save_every=50"])
+    assert_same_run("killed", "unbroken")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_process_group_saves_and_exits(dynamics, number, refusal):
+    recipe = [*dynamics, "train.steps=100000", "train.workers=1", "train.out=run"]
+    command = [sys.executable, ROOT / "train.py", *recipe]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            wait_for(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").read_text())
+            assert "another process is training in run" in refusal("train", *recipe, "--resume")
+            os.killpg(process.pid, number)
+            said = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 128 + number and "--resume" in said and "Traceback" not in said
+    assert saved("run") == logged("run", "step")[-1:]
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(base, dynamics, refusal):
+    limits, recipe = resource.getrlimit(resource.RLIMIT_FSIZE), [*dynamics, "train.out=run", "train.save_every=2"]
+    try:
+        with at_step(4, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))):
+            said = refusal("train", *recipe, "train.keep_checkpoints=1")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "File too large" in said and "step-000002 is whole" in said
+    assert os.listdir("run/checkpoints") == ["step-000002"]
+    perform([*recipe, "--resume"])
+    assert_same_run("run", base / "dynamics")
+    assert saved("run") == [4, 6]
+
+
+def test_a_non_finite_step_is_skipped_and_logged(dynamics):
+    def poison(trainer):
+        hook = next(trainer.task.model.parameters()).register_hook(lambda g: (hook.remove(), g * torch.nan)[1])
+
+    with at_step(3, poison):
+        perform([*dynamics, "train.out=run"])
+    assert logged("run", "skipped_steps") == [0, 0, 1, 1, 1, 1]
+    assert [loss is None for loss in logged("run")] == [step == 3 for step in range(1, 7)]
+    assert all(tensor.isfinite().all() for tensor in weights("run").values())
+
+
+@pytest.mark.parametrize("steps", [4, 50])
+def test_a_run_of_them_stops_with_the_last_good_checkpoint(base, dynamics, refusal, steps):
+    recipe = [*dynamics, "train.out=run", "train.save_every=1", "train.keep_checkpoints=1"]
+    with at_step(3, lambda trainer: trainer.task.model.llm.model.norm.weight.data.fill_(torch.nan)):
+        said = refusal("train", *recipe, f"train.steps={steps}")
+    assert "diverged" in said and "step-000002" in said and saved("run") == [1, 2]
+    assert not Path("run/model").exists()
+    perform([*recipe, "--resume"])
+    assert logged("run", "skipped_steps") == [0] * 6
+
+
+def test_a_tokenizer_that_diverges_before_a_revival_stops_as_clearly(refusal):
+    with at_step(2, lambda trainer: trainer.task.model.quant_conv.weight.data.fill_(torch.nan)):
+        assert "diverged" in refusal("train", *TOKENIZER, "train.validate_every=2")
+
+
+def test_a_finished_run_can_go_on_and_a_checkpoint_can_be_branched(base, dynamics, refusal):
+    perform([*dynamics, "train.out=run", "train.save_every=4"])
+    assert "other or later work" in refusal(
+        "train", *dynamics, "train.out=run", "--resume", "run/checkpoints/step-000004"
+    )
+    perform([*dynamics, "train.out=branch", "--resume", "run/checkpoints/step-000004"])
+    torch.testing.assert_close(weights("branch"), weights("run"), atol=0, rtol=0)
+    perform([*dynamics, "train.out=run", "--resume", "train.steps=8"])
+    assert logged("run", "step") == list(range(1, 9)) and saved("run") == [6, 8]
+    assert any(not torch.equal(tensor, weights("branch")[name]) for name, tensor in weights("run").items())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "never overwrites"),
+        (["--resume", "train.seed=1"], "train.seed was 0 and is 1"),
+        (["--resume", "model.llama.rms_norm_eps=0.1"], "rms_norm_eps was None"),
+        (["--resume", "train.ema_decay=0.5"], "can't be turned on or off"),
+        (["--resume", "train.steps=2"], "Raise train.steps"),
+        (["--resume", "nowhere"], "is not a checkpoint"),
+        (["--resume", "train.out=run/samples"], "has no checkpoint to resume"),
+        (["--resume", "model.tokenizer=other"], "other tokenizer weights"),
+    ],
+)
+def test_another_runs_folder_is_left_alone(base, dynamics, refusal, options, message):
+    def contents():
+        return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+    shutil.copytree(base / "dynamics", "run")
+    if "model.tokenizer=other" in options:
+        perform([*TOKENIZER, "train.out=other", "train.steps=1"])
+    before = contents()
+    assert message in refusal("train", *dynamics, "train.out=run", *options)
+    assert contents() == before
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [("__0_0.distcp", b"cut"), (".metadata", b"cut"), ("state.json", b"{"), (".metadata", pickle.dumps(Payload()))],
+)
+def test_a_damaged_checkpoint_is_named_and_runs_no_code(base, dynamics, refusal, file, content):
+    shutil.copytree(base / "dynamics", "run")
+    Path("run/checkpoints/step-000006", file).write_bytes(content)
+    assert "step-000006" in refusal("train", *dynamics, "train.out=run", "--resume")
+    assert not Path("unpickled").exists()

@@ -1,0 +1,196 @@
+"""The scores against their oracles, and the report that eval.py makes of them."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy.linalg import sqrtm
+from skimage.metrics import mean_squared_error, peak_signal_noise_ratio, structural_similarity
+
+import metric_cases
+from nanovwm import WorldModel
+from nanovwm.cli.main import DEMO_MODEL
+from nanovwm.formats.weights import sha256
+from nanovwm.messages import InputError
+from nanovwm.metrics import fvd
+from nanovwm.metrics.frames import score
+from nanovwm.metrics.lpips import load_lpips
+from nanovwm.world.data.clips import Clips
+from nanovwm.world.data.sources import pushing_sources
+from nanovwm.world.metrics import report
+from tiny_runs import ROOT, torchrun
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.3])
+def test_scores_match_scikit_image(noise):
+    truth = torch.nn.functional.interpolate(torch.rand(3, 3, 6, 8), (30, 40), mode="bilinear")
+    guess = truth + noise * torch.randn_like(truth)
+    got = score(guess, truth)
+    for i, pair in enumerate(zip(truth, guess, strict=True)):
+        x, y = ((frame.clamp(0, 1) * 255).round().byte().numpy() for frame in pair)
+        ssim = structural_similarity(x, y, channel_axis=0, gaussian_weights=True, use_sample_covariance=False)
+        assert got["ssim"][i].item() == pytest.approx(ssim, abs=1e-4)
+        assert got["psnr"][i].item() == pytest.approx(peak_signal_noise_ratio(x, y), abs=1e-4)
+        assert got["mse"][i].item() == pytest.approx(mean_squared_error(x, y) / 255**2, rel=1e-4)
+
+
+def test_a_perfect_frame_is_capped():
+    frame = torch.rand(3, 16, 16)
+    assert {k: v.item() for k, v in score(frame, frame).items()} == pytest.approx({"psnr": 50, "ssim": 1, "mse": 0})
+
+
+@pytest.mark.parametrize("clips", [2, 3, 17])
+def test_shuffling_leaves_no_clip_its_own_actions(clips):
+    actions = torch.arange(clips)[:, None, None].expand(-1, 4, 2)
+    for seed in range(10):
+        mixed = report.shuffled(actions, seed)
+        assert (mixed != actions).all() and torch.equal(mixed.sort(0).values, actions)
+
+
+def test_scores_match_recorded_piqa_and_lpips(lpips_folder):
+    (truth, guess), want = metric_cases.pictures(), json.loads(metric_cases.RECORD.read_text())
+    got = score(guess, truth, eight_bit=False) | {"lpips": load_lpips(str(lpips_folder))[0](guess, truth)}
+    for name in ("psnr", "ssim", "lpips"):
+        assert got[name].tolist() == pytest.approx(want[name], abs=1e-4)
+
+
+def distance(x, y):
+    """The Fréchet distance of two sets of features, summed in batches as eval.py does."""
+
+    def moments(rows):
+        clips = torch.zeros(1, 9, 3, 1, 1)
+        return sum(fvd.moments(lambda *_, part=part, **__: part, clips) for part in torch.from_numpy(rows).split(7))
+
+    return fvd.frechet_distance(moments(x), moments(y))
+
+
+def test_the_frechet_distance_has_its_closed_form():
+    rng = np.random.default_rng(0)
+    corners = np.concatenate([np.eye(4), -np.eye(4)]) * 2  # mean 0 and covariance 1, exactly
+    a, b, shift, turn = *rng.uniform(0.5, 9, (3, 4)), np.linalg.qr(rng.normal(size=(4, 4)))[0]
+    want = np.square(shift).sum() + np.square(a - b).sum()
+    assert distance(corners * a @ turn, corners * b @ turn + shift) == pytest.approx(want, abs=1e-8)
+    x, y = rng.normal(size=(2, 50, 6)) @ rng.normal(size=(2, 6, 6))  # covariances that don't commute
+    p, q = np.cov(x.T, bias=True), np.cov(y.T, bias=True)
+    want = np.square(x.mean(0) - y.mean(0)).sum() + np.trace(p + q - 2 * sqrtm(p @ q).real)
+    assert distance(x, y) == pytest.approx(want, abs=1e-6)
+
+
+def test_fvd_is_zero_for_few_equal_clips_and_refuses_short_ones():
+    features = 50 + 10 * np.random.default_rng(0).normal(size=(5, 400))
+    assert 0 <= distance(features, features[::-1].copy()) < 1e-4
+    with pytest.raises(InputError, match="9 frames or more"):
+        fvd.moments(None, torch.zeros(1, 8, 3, 4, 4))
+
+
+class StandIn(torch.nn.Module):
+    """Is called as I3D is, and checks its input."""
+
+    def forward(self, x: torch.Tensor, rescale: bool = False, resize: bool = False, return_features: bool = False):
+        assert rescale and resize and return_features and x.shape[1] == 3 and 100 < x.max() <= 255
+        return torch.nn.functional.adaptive_avg_pool3d(x, (2, 2, 2)).flatten(1)
+
+
+@pytest.fixture
+def i3d(tmp_path):
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.script(StandIn()).save(path := tmp_path / fvd.FILE)
+    return path
+
+
+def test_a_downloaded_i3d_is_loaded_only_with_the_published_hash(i3d, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: i3d.parent)
+    with pytest.raises(InputError, match="not the published I3D"):
+        fvd.load_i3d("lab/i3d", "cpu")
+    monkeypatch.setattr(fvd, "PUBLISHED_SHA256", sha256(i3d))
+    assert fvd.load_i3d("lab/i3d", "cpu")[1] == {fvd.FILE: sha256(i3d)}
+
+
+def test_standard_errors_count_episodes_not_clips():
+    values = np.random.default_rng(0).normal(size=9)
+    want = values.std(ddof=1) / 3
+    assert report.standard_error(values, np.arange(9)) == pytest.approx(want)
+    assert report.standard_error(values.repeat(5), np.arange(9).repeat(5)) == pytest.approx(want)
+    assert report.standard_error(values, np.zeros(9, int)) is None
+
+
+@pytest.mark.parametrize("rows_a_batch", [1, 32])
+@pytest.mark.parametrize("name", ["default", "ivideogpt"])
+def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, lpips_folder, monkeypatch):
+    model, clips = WorldModel.from_pretrained(DEMO_MODEL), Clips(pushing_sources(3, 3, 32, True), 3)
+    monkeypatch.setattr(report, "ROWS_A_BATCH", rows_a_batch)
+    lpips, paper = load_lpips(str(lpips_folder))[0], name == "ivideogpt"
+    got, pictures = report.evaluate(model, clips, range(3), report.Protocol(name, 4, 2.0), report.Networks(lpips))
+
+    clip, (actions, rewards) = clips.pixels(range(3)), clips.steps(range(3))
+    seeds = np.random.SeedSequence(0).generate_state(3).tolist()
+    out, ids = model.rollout(clip[:, :1], actions, samples=4, temperature=2.0, seed=seeds), model.tokenize(clip)
+    guess, truth = (out.frames * 255).round() / 255, clip[:, None, 1:]
+    if paper:
+        guess, truth = (
+            torch.cat([model.detokenize(ids)[:, None, :1].expand(-1, 4, -1, -1, -1, -1), out.frames], 2),
+            clip[:, None],
+        )
+    psnr = -10 * ((guess - truth).square().mean((3, 4, 5)) + 1e-8).log10().mean(2)
+    distances = lpips(guess.flatten(0, 2), truth.expand_as(guess).flatten(0, 2)).view(3, 4, -1).mean(2)
+    by_clip = psnr.amax(1) if paper else psnr.mean(1)
+    assert got["psnr"] == pytest.approx(by_clip.mean().item(), abs=1e-3) == np.mean(got["curves"]["psnr"])
+    assert got["lpips"] == pytest.approx((distances.amin(1) if paper else distances).mean().item(), abs=1e-4)
+    assert got["reward_error"] == pytest.approx((out.rewards - rewards[:, None]).abs().mean().item(), abs=1e-4)
+    inputs = model._action_inputs(actions, 3, 2)
+    loss = model.dynamics.losses(model.dynamics(ids, inputs), ids, None, None)["token_loss"]
+    assert got["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
+    worst = by_clip.argmin()
+    assert got["examples"]["worst"]["episode"] == f"pushing episode {worst}"
+    shown = out.frames[worst, psnr[worst].argmax() if paper else 0]
+    torch.testing.assert_close(pictures["prediction"][2, 1:], shown, atol=1e-4, rtol=0)
+    if not paper:
+        still = [
+            peak_signal_noise_ratio(c[0].numpy(), c[t].numpy()) for c in clip for t in (1, 2) if (c[0] != c[t]).any()
+        ]
+        want = np.mean(np.minimum(still + [50] * (6 - len(still)), 50))
+        assert got["baselines"]["repeat_last"]["psnr"] == pytest.approx(want, abs=1e-3)
+
+
+def read_report(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def test_the_papers_protocol_takes_100_samples_from_frame_0(run, episode_file):
+    run("eval", "--data", episode_file(), "--protocol", "ivideogpt", "--frames", 1, "--out", "out")
+    found = read_report("out")
+    assert (found["protocol"]["samples"], found["protocol"]["clips"], len(found["curves"]["psnr"])) == (100, 1, 2)
+
+
+def test_missing_metric_weights_are_said_and_the_rest_is_reported(run, refusal, episode_file, i3d):
+    command = ["eval", "--data", episode_file("<b>&.npz"), "--examples", 2, "--out", "out"]
+    said, found = run(*command), read_report("out")
+    assert "No LPIPS" in said and "No FVD" in said and found["lpips"] is found["fvd"] is None
+    weights = "transformer/model.safetensors"
+    assert found["sha256"].keys() == {"model"} and found["sha256"]["model"][weights] == sha256(DEMO_MODEL / weights)
+    page = Path("out/report.html").read_text()
+    assert "&lt;b&gt;&amp;.npz" in page and "<b>&.npz" not in page
+    assert page.count("src=") == page.count('src="data:') == 6 and "http" not in page.replace(said, "")
+    assert "no such file" in refusal(*command, "--fvd", "gone.pt")
+    assert "9 frames or more" in refusal(*command, "--fvd", i3d, "--frames", 7)
+
+
+@pytest.mark.slow
+def test_three_ranks_report_what_one_does(run, episode_file, i3d, tmp_path):
+    for number in range(5):
+        episode_file(f"data/{number}.npz", frames=9, seed=number, reward=np.ones(8))
+    Path("data/broken.npz").write_bytes(b"PK")
+    flags = ["--data", "data", "--samples", 16, "--fvd", i3d, "--lpips", "off", "--device", "cpu", "--examples", 3]
+    printed = torchrun(3, ROOT / "eval.py", *flags, "--out", "three", cwd=tmp_path)  # 2 batches, so one rank is idle
+    assert printed.count("Protocol default: 3 clips") == 1 and len(list(Path("runs/cache").glob("*/*/*"))) == 5
+    shutil.rmtree("runs/cache")
+    assert "not the published I3D" in run("eval", *flags, "--out", "one")
+
+    one, three = [], []
+    for folder, figures in (("one", one), ("three", three)):
+        json.loads(Path(folder, "metrics.json").read_text(), parse_float=lambda x, f=figures: f.append(float(x)))
+    assert three == pytest.approx(one, rel=1e-4, abs=1e-6) and read_report("one")["fvd"] > 0
