@@ -1,8 +1,10 @@
 """A small, readable, fast video world model."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from ._moved import Finder
 
 if TYPE_CHECKING:
     from .data.find import read_episode
@@ -24,6 +26,8 @@ _HOMES = {
     "ImageModel": ".image.model",
     "TextModel": ".text.model",
 }
+
+sys.meta_path.insert(0, Finder())
 
 
 def __getattr__(name: str) -> Any:

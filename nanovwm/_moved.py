@@ -1,0 +1,133 @@
+"""Keep the import paths and names of earlier releases working. Nothing else in the package uses an old name.
+
+An old path gives the same module object as the new one. Nothing is imported until a program asks for it.
+"""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+# Old -> new, inside the package. An entry is a module, or module:name for a name that was renamed or left its module.
+# In module:name the module is given by its new path, on both sides. None is a package that has nothing left in it.
+MOVED: dict[str, str | None] = {
+    "pipelines": None,
+    "tasks": None,
+    "cli.eval": "world.cli.eval",
+    "cli.eval_text": "text.cli.eval",
+    "cli.image": "image.cli",
+    "cli.inputs": "world.cli.inputs",
+    "cli.plan": "world.cli.plan",
+    "cli.recipe": "training.recipe",
+    "cli.sample": "world.cli.sample",
+    "cli.text": "text.cli.sample",
+    "data.augment": "world.data.augment",
+    "data.clips": "world.data.clips",
+    "data.config": "world.data.config",
+    "data.conversations": "text.data.conversations",
+    "data.datasets": "world.data.datasets",
+    "data.images": "image.data",
+    "data.records": "text.data.records",
+    "data.records.chat_file": "text.data.records.chat_file",
+    "data.records.labels": "text.data.records.labels",
+    "data.records.mimicit": "text.data.records.mimicit",
+    "data.records.questions": "text.data.records.questions",
+    "data.records.shots": "text.data.records.shots",
+    "data.sources": "world.data.sources",
+    "formats.amused": "image.amused",
+    "formats.answerers": "text.formats.answerers",
+    "formats.chat": "text.formats.chat",
+    "formats.families": "text.formats.families",
+    "formats.families.florence": "text.formats.families.florence",
+    "formats.families.fuyu": "text.formats.families.fuyu",
+    "formats.families.idefics": "text.formats.families.idefics",
+    "formats.families.llama": "text.formats.families.llama",
+    "formats.families.otter": "text.formats.families.otter",
+    "formats.families.smolvlm": "text.formats.families.smolvlm",
+    "formats.ivideogpt": "world.ivideogpt",
+    "formats.kinds": "cli.kinds",
+    "metrics.answers": "text.metrics",
+    "metrics.control": "world.metrics.control",
+    "metrics.page": "world.metrics.page",
+    "metrics.report": "world.metrics.report",
+    "models.answerer": "text.models.answerer",
+    "models.davit": "text.models.davit",
+    "models.florence": "text.models.florence",
+    "models.fuyu": "text.models.fuyu",
+    "models.generation": "text.models.generation",
+    "models.idefics": "text.models.idefics",
+    "models.mpt": "text.models.mpt",
+    "models.otter": "text.models.otter",
+    "models.smolvlm": "text.models.smolvlm",
+    "models.uvit": "image.uvit",
+    "pipelines.images": "image.model",
+    "pipelines.text": "text.model",
+    "tasks.amused": "image.tasks.amused",
+    "tasks.codebooks": "training.codebooks",
+    "tasks.dynamics": "world.tasks.dynamics",
+    "tasks.heads": "world.tasks.heads",
+    "tasks.instruct": "text.task",
+    "tasks.pretrained": "training.pretrained",
+    "tasks.token_cache": "world.data.token_cache",
+    "tasks.tokenizer": "world.tasks.tokenizer",
+    "tasks.video": "world.tasks.video",
+    "tasks.vq": "image.tasks.vq",
+    "world.planner": "world.planning.plan",
+    "world.tuning": "world.fast",
+    # top level and cli
+    # models
+    # formats
+    # data and metrics
+    # training
+    # world
+    # world.data
+    "world.data.clips:evenly": "data.episodes:evenly",
+    # world.metrics and world.cli
+    # world.tasks
+    # image
+    # text.models
+    # the rest of text
+}
+
+
+def old_name(module: str, name: str) -> Any:
+    """The `__getattr__` of a module that once had `name`."""
+    target = MOVED.get(f"{module}:{name}")
+    if target is None:
+        raise AttributeError(f"module 'nanovwm.{module}' has no attribute {name!r}")
+    new_module, new_name = target.split(":")
+    return getattr(importlib.import_module(f"nanovwm.{new_module}"), new_name)
+
+
+def module_with_old_names(spec: ModuleSpec) -> ModuleType:
+    module = ModuleType(spec.name)
+    vars(module)["__getattr__"] = partial(old_name, spec.name.removeprefix("nanovwm."))
+    return module
+
+
+class Finder:
+    """On `sys.meta_path`, it finds the modules that MOVED lists. It is the loader of the old paths, too."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package != "nanovwm":
+            return None
+        if module in MOVED:
+            return ModuleSpec(name, self, is_package=MOVED[module] is None)  # type: ignore[arg-type]
+        if not any(old.startswith(f"{module}:") for old in MOVED):
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is not None:
+            spec.loader.create_module = module_with_old_names  # type: ignore[union-attr, method-assign]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None  # a default, empty module
+
+    def exec_module(self, module: ModuleType) -> None:
+        new_path = MOVED[module.__name__.removeprefix("nanovwm.")]
+        if new_path is not None:  # `import` returns whatever stands in sys.modules after this
+            sys.modules[module.__name__] = importlib.import_module(f"nanovwm.{new_path}")
