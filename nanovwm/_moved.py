@@ -78,11 +78,26 @@ MOVED: dict[str, str | None] = {
     "world.planner": "world.planning.plan",
     "world.tuning": "world.fast",
     # top level and cli
+    "ranks:count": "ranks:world_size",
+    "ranks:summed": "ranks:all_reduce",
+    "ranks:gathered": "ranks:all_gather",
+    "ranks:on_first": "ranks:on_rank0",
+    "ranks:joined": "ranks:process_group",
+    "arguments:random_streams": "arguments:seeded_rngs",
     # models
+    "models.dynamics:stand_ins": "models.dynamics:mask_embeddings",
+    "models.llama:Place": "models.llama:PositionInfo",
+    "models.llama:rotate": "models.llama:apply_rope",
+    "models.llama:locate": "models.llama:position_info",
     # formats
     # data and metrics
     # training
+    "training.parallel:share_of": "training.parallel:local_shard",
+    "training.optim:update_average": "training.optim:update_ema",
+    "training.parallel:whole": "training.parallel:unsharded",
     # world
+    "world.fast:tune_tokenizer": "world.fast:fast_tokenizer",
+    "world.fast:tune_sampler": "world.fast:fast_sampler",
     # world.data
     "world.data.clips:evenly": "data.episodes:evenly",
     # world.metrics and world.cli
@@ -90,6 +105,7 @@ MOVED: dict[str, str | None] = {
     # image
     # text.models
     # the rest of text
+    "text.formats.answerers:MOST_ADAPTERS": "formats.adapters:MAX_ADAPTERS",
 }
 
 

@@ -39,7 +39,7 @@ def checked_count(value: Any, name: str, most: int, least: int = 1) -> int:
     return int(value)
 
 
-def random_streams(seed: Any, rows: int) -> list[np.random.Generator]:
+def seeded_rngs(seed: Any, rows: int) -> list[np.random.Generator]:
     """One a row, on the host, so that a seed means the same on any device. `seed` is one integer, or one a row."""
     seeds = seed.tolist() if isinstance(seed, Tensor | np.ndarray) else seed
     keys = [(s, 0) for s in seeds] if isinstance(seeds, Sequence) else [(seeds, row) for row in range(rows)]

@@ -21,12 +21,12 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def count() -> int:
+def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 @contextmanager
-def joined(device: str | None) -> Iterator[None]:
+def process_group(device: str | None) -> Iterator[None]:
     """Join the other ranks. On GPUs, "cuda" then means this rank's own."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         yield
@@ -48,24 +48,24 @@ def joined(device: str | None) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def summed(x: Tensor) -> Tensor:
+def all_reduce(x: Tensor) -> Tensor:
     """Add the other ranks' `x` to this one, in place."""
-    if count() > 1:
+    if world_size() > 1:
         dist.all_reduce(x)
     return x
 
 
-def gathered(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Every rank's `value`, in their order. It waits for them all."""
-    values = [value] * count()
-    if count() > 1:
+    values = [value] * world_size()
+    if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_rank0(work: Callable[[], T]) -> T:
     """Do `work` on the first rank. Every rank gets its result or its error, so none is left waiting."""
-    if count() == 1:
+    if world_size() == 1:
         return work()
     outcome: list[Any] = [None, None]
     if rank() == 0:

@@ -67,7 +67,7 @@ def at_step(number, action):
 
 
 def terminate(_):
-    if ranks.rank() == ranks.count() - 1:  # one rank's signal must stop them all
+    if ranks.rank() == ranks.world_size() - 1:  # one rank's signal must stop them all
         os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -148,6 +148,6 @@ def on_ranks(processes, jobs, cwd):
 
 
 if __name__ == "__main__":
-    with ranks.joined("cpu"):
+    with ranks.process_group("cpu"):
         for job in json.loads(Path(sys.argv[1]).read_text()):
             perform(*job)

@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> None:
     recipe = json.loads(json.dumps({"task": name, **asdict(config)}))
     check_extras(config.train.log_to)
 
-    with ranks.joined(config.train.device):
+    with ranks.process_group(config.train.device):
         device = checked_device(config.train.device)
-        ranks.on_first(lambda: run_folder.find_start(out, resume, recipe))  # refuse before the slow part
+        ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))  # refuse before the slow part
         torch.manual_seed(config.train.seed)  # every rank builds the same model
         train(module.Task(config, device), config.train, device, recipe, resume)

@@ -5,6 +5,7 @@ hold `LAYER.rows` for the tokens `LAYER.row_ids`, or no pairs at all, with `r` =
 """
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from .schema import build
 from .weights import read_json, read_weights, write_json, write_tensors
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DIFFUSERS_WEIGHTS = "pytorch_lora_weights.safetensors"
+MAX_ADAPTERS = 16  # stacked, each the base of the next
 PREFIX = "base_model.model."
 FACTOR = re.compile(r"(.+)\.lora_(?:(embedding)_([AB])|([AB])\.weight)")
 # With any of these set, peft computes something other than scale · B A.
@@ -77,6 +80,45 @@ def is_adapter(folder: Path | None) -> bool:
     return folder is not None and (folder / CONFIG).exists()
 
 
+def base_name_in(folder: Path) -> str | None:
+    """Return the folder or Hub id that the adapter in `folder` names as its base, or None if it is no adapter.
+
+    peft's layout must name one. diffusers' has no place for it, so ours add a nanovwm.json, and others' give None.
+    """
+    if is_adapter(folder):
+        base = read_json(folder / CONFIG).get("base_model_name_or_path")
+        if not isinstance(base, str) or not base:
+            raise InputError(
+                f"{folder / CONFIG} names no base model. Set base_model_name_or_path to its folder or Hub id."
+            )
+        return base
+    is_diffusers_adapter = (folder / DIFFUSERS_WEIGHTS).exists() and not (folder / "vqvae").is_dir()
+    if is_diffusers_adapter and (folder / "nanovwm.json").exists():
+        return read_json(folder / "nanovwm.json").get("base")
+    return None
+
+
+def with_bases(folder: Path, find: Callable[[str], Path]) -> list[Path]:
+    """Return `folder`, then its base's folder, and so on, down to one that names no base.
+
+    `find` turns a base's name into a folder. Each family has its own, which fetches only that family's files.
+    """
+    folders = [folder]
+    while True:
+        base = base_name_in(folders[-1])
+        if not base:
+            return folders
+        if len(folders) > MAX_ADAPTERS:
+            raise InputError(f"{folder} rests on over {MAX_ADAPTERS} adapters, or on itself. Check their bases.")
+        try:
+            folders.append(find(base))
+        except InputError as error:
+            named_in = f"{CONFIG} needs its base_model_name_or_path"
+            if not is_adapter(folders[-1]):
+                named_in = "nanovwm.json needs its base"
+            raise InputError(f"{folders[-1]}/{named_in}: {error}") from error
+
+
 def read_adapter(folder: Path) -> Adapter:
     table = read_json(path := folder / CONFIG)
     refused = [key for key in UNSUPPORTED if table.get(key)]
@@ -85,8 +127,8 @@ def read_adapter(folder: Path) -> Adapter:
     refused += ["init_lora_weights"] * (table.get("init_lora_weights", True) not in (True, False, "gaussian"))
     if refused:
         raise InputError(f"{path}: {refused[0]} is {table.get(refused[0])!r:.60}, but only plain LoRA is supported")
-    if not isinstance(base := table.get("base_model_name_or_path"), str) or not base:
-        raise InputError(f"{path} names no base model. Set base_model_name_or_path to its folder or Hub id.")
+    base = base_name_in(folder)
+    assert base is not None
     keys = {"rank": table.get("r"), "alpha": table.get("lora_alpha"), "rslora": table.get("use_rslora", False)}
     config = build(LoRAConfig, keys | {"alpha": keys["alpha"] if keys["rank"] else None}, str(path))
     stored, file = read_weights(folder, "adapter_model")

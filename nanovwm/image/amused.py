@@ -39,7 +39,8 @@ from .uvit import MICRO_CONDITIONS, UViT, UViTConfig
 
 M = TypeVar("M", bound=nn.Module)
 FORMAT_VERSION = 1
-INDEX, ADAPTER = "model_index.json", "pytorch_lora_weights.safetensors"
+INDEX = "model_index.json"
+ADAPTER = adapters.DIFFUSERS_WEIGHTS
 STEMS = {"transformer": "diffusion_pytorch_model", "vqvae": "diffusion_pytorch_model", "text_encoder": "model"}
 
 
@@ -147,10 +148,10 @@ def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0) -> Par
     """`folder` is a model's, or that of an adapter which names its base."""
     metadata = read_record(folder / "nanovwm.json", Metadata) or Metadata()
     if not (folder / "vqvae").is_dir():
-        base = find(metadata.base) if metadata.base and not adapter else folder
-        if not (base / "vqvae").is_dir():
+        _, *bases = [folder] if adapter else adapters.with_bases(folder, find)
+        if len(bases) != 1 or not (bases[0] / "vqvae").is_dir():
             raise InputError(f"{folder} is an adapter. Give its base as the model, and it as --adapter or adapter=.")
-        return load(base, folder / ADAPTER, dropout)._replace(metadata=replace(metadata, base=None))
+        return load(bases[0], folder / ADAPTER, dropout)._replace(metadata=replace(metadata, base=None))
     if not (folder / "transformer").is_dir():
         raise InputError(f"{folder} holds a vqvae/ but no transformer/. Train one with model.tokenizer={folder}")
     parts = Parts(

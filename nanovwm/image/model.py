@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..arguments import as_tensor, checked_count, checked_pixels, random_streams
+from ..arguments import as_tensor, checked_count, checked_pixels, seeded_rngs
 from ..devices import checked_device, fastest_dtype
 from ..messages import InputError, note, progress
 from ..models import maskgit
@@ -102,7 +102,7 @@ class ImageModel:
 
         parts, device = self._parts, self._parts.vqvae.quantize.embedding.weight.device
         mask_id, schedule = parts.transformer.config.vocab_size - 1, getattr(maskgit, parts.schedule)
-        draws = [stream.random((steps + 1, 2, h * w), np.float32) for stream in random_streams(seed, B)]
+        draws = [stream.random((steps + 1, 2, h * w), np.float32) for stream in seeded_rngs(seed, B)]
         uniform = torch.from_numpy(np.stack(draws, 2)).to(device)  # one more than the steps, to hide an image's codes
         tokens = torch.full((B, h * w), mask_id, device=device)
         if image is not None:

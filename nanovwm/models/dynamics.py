@@ -104,7 +104,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view(targets.shape)
 
 
-def stand_ins(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tensor:
+def mask_embeddings(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tensor:
     """What a hidden code is read as [..., N, W]: the `mask`, the code a frame `before`, and the action's `pushes`.
 
     In training the frame before is masked too, and this keeps it in sight. So one pass trains on every frame.
@@ -150,7 +150,7 @@ class Dynamics(nn.Module):
         if masked is not None:
             future, mask = layout.by_frame(x), self.llm.model.embed_tokens(ids.new_tensor(layout.mask))
             before = torch.cat([layout.pooled(x[:, :start])[:, None], future[:, :-1, 1:]], 1)
-            blank = F.pad(stand_ins(mask, before, pushes), (0, 0, 1, 0))  # a separator is never masked
+            blank = F.pad(mask_embeddings(mask, before, pushes), (0, 0, 1, 0))  # a separator is never masked
             x = torch.cat([x[:, :start], blank.where(F.pad(masked, (1, 0))[..., None], future).flatten(1, 2)], 1)
             visible = layout.visible(torch.arange(ids.shape[1], device=ids.device))
         if pushes is not None:
@@ -183,7 +183,7 @@ class Sampler(nn.Module):
         cache: KVCache
         length: int  # the tokens in the cache
         unread: Tensor  # [B, T, W] what was drawn last, if it has not been through the model yet
-        last: Tensor  # [B, N, W] the last frame's embeddings, for `stand_ins`. Only masked decoding keeps them up
+        last: Tensor  # [B, N, W] the last frame's embeddings, for `mask_embeddings`. Only masked decoding keeps them up
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__()

@@ -137,7 +137,7 @@ class KVCache(NamedTuple):
         return KVCache(layers, 0, longest - used), longest
 
 
-class Place(NamedTuple):
+class PositionInfo(NamedTuple):
     """Where the new tokens are: worked out once a pass, for all layers."""
 
     cos: Tensor  # [T, D], or [B, 1, T, D] with padding
@@ -146,9 +146,9 @@ class Place(NamedTuple):
     mask: Tensor | None  # [T, L] or [B, 1, T, L], added to the scores of all cached tokens, shared ones first
 
 
-def locate(
+def position_info(
     x: Tensor, frequencies: Tensor, positions: Tensor, cache: KVCache | None, visible: Tensor | None = None
-) -> Place:
+) -> PositionInfo:
     """The place of `x` [B, T, W] at `positions` [T]. `visible` [T, T] says which of them each sees, if not its past."""
     slots, mask = positions, visible
     if cache is not None:
@@ -162,15 +162,17 @@ def locate(
         mask = x.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
     angles = positions[..., None] * frequencies
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    return Place(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots, mask)
+    return PositionInfo(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots, mask)
 
 
-def rotate(x: Tensor, place: Place) -> Tensor:
+def apply_rope(x: Tensor, place: PositionInfo) -> Tensor:
     """RoPE on [B, heads, T, D]. Channel i pairs with i + D/2, as in Hugging Face's weights."""
     return torch.addcmul(x * place.cos, x.roll(x.shape[-1] // 2, -1), place.sin)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, place: Place, cache: LayerCache | None, dropout: float = 0.0) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, place: PositionInfo, cache: LayerCache | None, dropout: float = 0.0
+) -> Tensor:
     """From `q` [B, H, T, D] to everything up to each token: `k` and `v` [B, K, T, D], which join the cache if any."""
     (B, H, T, D), K = q.shape, k.shape[1]
     if cache is None:
@@ -205,12 +207,12 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(config.hidden_size, config.kv_heads * config.head_size, bias=False)
         self.o_proj = nn.Linear(config.num_attention_heads * config.head_size, config.hidden_size, bias=False)
 
-    def forward(self, x: Tensor, place: Place, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
         q, k, v = (
             linear(x).unflatten(2, (-1, self.head_size)).transpose(1, 2)
             for linear in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = attend(rotate(q, place), rotate(k, place), v, place, cache, self.dropout * self.training)
+        mixed = attend(apply_rope(q, place), apply_rope(k, place), v, place, cache, self.dropout * self.training)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -233,7 +235,7 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, place: Place, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), place, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -252,7 +254,7 @@ class Transformer(nn.Module):
         """Embeddings [B, T, W] at `positions` [T] (0..T-1 by default) to normed hidden states [B, T, W]."""
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
-        place = locate(x, self.config.frequencies(x.device), positions, cache, visible)
+        place = position_info(x, self.config.frequencies(x.device), positions, cache, visible)
         for number, layer in enumerate(self.layers):
             x = layer(x, place, None if cache is None else cache.layers[number])
         return self.norm(x)

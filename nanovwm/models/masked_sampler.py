@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import maskgit
-from .dynamics import Dynamics, Sampler, stand_ins
+from .dynamics import Dynamics, Sampler, mask_embeddings
 
 
 class MaskedSampler(Sampler):
@@ -24,7 +24,7 @@ class MaskedSampler(Sampler):
     ) -> tuple[Tensor, Tensor | None, Sampler.Past]:
         N, mask_id = self.layout.frame_tokens, self.layout.mask - self.layout.context_codes
         pushes = None if self.action_linear is None else self.action_linear(action)
-        hidden_as = stand_ins(self.transformer.embed_tokens.weight[self.layout.mask], past.last, pushes)
+        hidden_as = mask_embeddings(self.transformer.embed_tokens.weight[self.layout.mask], past.last, pushes)
 
         def logits(codes: Tensor) -> Tensor:
             nonlocal past

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .llama import Block, LayerCache, Place, attend, rotate
+from .llama import Block, LayerCache, PositionInfo, apply_rope, attend
 
 PACKED_FROM_WIDTH = 128  # in a narrower transformer, calling these kernels costs more than their products save
 ROWS_HINT = 16  # the layout chosen for 16 rows is also the best at 1 and at 256
@@ -75,10 +75,10 @@ class PackedBlock(nn.Module):
         self.gate_up = linear(torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]) * folded[1], half)
         self.down = linear(mlp.down_proj.weight, half)
 
-    def forward(self, x: Tensor, place: Place, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
         (H, K, _), width = self.heads, x.shape[2:]
         qkv = self.qkv(F.rms_norm(x, width, self.gains[0], self.eps)).unflatten(2, (H + 2 * K, -1)).transpose(1, 2)
-        q, k = rotate(qkv[:, : H + K], place).split([H, K], 1)
+        q, k = apply_rope(qkv[:, : H + K], place).split([H, K], 1)
         x = x + self.out(attend(q, k, qkv[:, H + K :], place, cache).transpose(1, 2).flatten(2))
         gate, up = self.gate_up(F.rms_norm(x, width, self.gains[1], self.eps)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)

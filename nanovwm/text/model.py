@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..arguments import checked_count, checked_pixels, random_streams
+from ..arguments import checked_count, checked_pixels, seeded_rngs
 from ..devices import checked_device, fastest_dtype
 from ..formats.pictures import picture_pixels, read_picture, to_bytes
 from ..messages import InputError, note
@@ -85,7 +85,7 @@ def as_text(parts: answerers.Parts, answer: list[int]) -> str:
 
 
 def answer_all(parts: answerers.Parts, asked: Sequence[Conversation], sampling: Sampling, seed: Any) -> list[str]:
-    streams, answers = random_streams(seed, len(asked)), []
+    streams, answers = seeded_rngs(seed, len(asked)), []
     for start in range(0, len(asked), ROWS_A_BATCH):
         batch = slice(start, start + ROWS_A_BATCH)
         *_, last = answering(parts, asked[batch], sampling, streams[batch])
@@ -96,7 +96,7 @@ def answer_all(parts: answerers.Parts, asked: Sequence[Conversation], sampling: 
 def pieces(parts: answerers.Parts, asked: Conversation, sampling: Sampling, seed: Any) -> Iterator[str]:
     """One answer, a little at a time. A character whose bytes span tokens is held back until it is whole."""
     given = answer = ""
-    for (ids,) in answering(parts, [asked], sampling, random_streams(seed, 1)):
+    for (ids,) in answering(parts, [asked], sampling, seeded_rngs(seed, 1)):
         answer = as_text(parts, ids)
         if len(ready := answer.rstrip("\N{REPLACEMENT CHARACTER}")) > len(given):
             yield ready[len(given) :]

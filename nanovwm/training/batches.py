@@ -44,8 +44,8 @@ def own_parts(places: np.ndarray, most: int, rank: int, count: int) -> list[list
 
 def load_once(examples: Examples, config: TrainConfig) -> Iterator[tuple[Any, Counts]]:
     """This rank's part of one pass over `examples`."""
-    most = config.micro_batch_size or -(-config.batch_size // ranks.count())
-    for part in own_parts(np.arange(len(examples)), most, ranks.rank(), ranks.count()):
+    most = config.micro_batch_size or -(-config.batch_size // ranks.world_size())
+    for part in own_parts(np.arange(len(examples)), most, ranks.rank(), ranks.world_size()):
         yield loaded(examples, part or [0], [[index] for index in part or [0]], spare=not part)
 
 
@@ -58,7 +58,7 @@ class Shares(Dataset):
     """This rank's part of each step. Shuffled epochs are laid end to end, and a step takes the next stretch."""
 
     def __init__(self, examples: Examples, config: TrainConfig) -> None:
-        self.examples, self.config, self.rank, self.ranks = examples, config, ranks.rank(), ranks.count()
+        self.examples, self.config, self.rank, self.ranks = examples, config, ranks.rank(), ranks.world_size()
 
     def __getitem__(self, step: int) -> Share:
         batch_size, size, seed = self.config.batch_size, len(self.examples), self.config.seed

@@ -62,13 +62,13 @@ def save(out: Path, step: int, model: nn.Module, optimizers: Optimizers, more: d
         partial.rename(final)
         flush(final.parent)
 
-    ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
+    ranks.on_rank0(lambda: shutil.rmtree(partial, ignore_errors=True))
     try:
         with plain_errors():
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial))
-        ranks.on_first(publish)
+        ranks.on_rank0(publish)
     except (InputError, OSError) as error:
-        ranks.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
+        ranks.on_rank0(lambda: shutil.rmtree(partial, ignore_errors=True))
         earlier = f"{found[-1]} is whole" if (found := listed(out)) else "There is no earlier one"
         raise InputError(f"{final} could not be saved: {error}. {earlier}. Free some space, then --resume.") from error
     return final

@@ -32,7 +32,7 @@ class Codebooks:
         }
 
     def count(self, name: str, codes: Tensor) -> None:
-        self.uses[name] += ranks.summed(torch.zeros_like(self.uses[name]).index_fill_(0, codes.flatten(), 1))
+        self.uses[name] += ranks.all_reduce(torch.zeros_like(self.uses[name]).index_fill_(0, codes.flatten(), 1))
 
     @torch.no_grad()
     def revive(

@@ -30,8 +30,8 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
     del frozen  # or FSDP could not free them
     trainer = Trainer(task, config, device)
     with ExitStack() as stack:
-        ranks.on_first(lambda: stack.enter_context(run_folder.locked(out)))
-        if start := ranks.on_first(lambda: run_folder.find_start(out, resume, recipe)):
+        ranks.on_rank0(lambda: stack.enter_context(run_folder.locked(out)))
+        if start := ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe)):
             restore(trainer, start, identity)
         elif resume:
             note(f"{out} has no checkpoint yet, so training starts at step 0")
@@ -42,11 +42,11 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
             task.preview(out / "preview.png")
             logs.append(stack.enter_context(closing(Logs(out, trainer.progress.step, config.log_to, recipe))))
 
-        ranks.on_first(open_folder)
+        ranks.on_rank0(open_folder)
         run_steps(trainer, logs, identity, stack.enter_context(caught_signals()))
         model = trainer.plain_model()
-        ranks.on_first(lambda: run_folder.publish(out, lambda folder: task.export(model, folder)))
-        ranks.on_first(lambda: checkpoints.prune(out, config.keep_checkpoints))
+        ranks.on_rank0(lambda: run_folder.publish(out, lambda folder: task.export(model, folder)))
+        ranks.on_rank0(lambda: checkpoints.prune(out, config.keep_checkpoints))
 
 
 def restore(trainer: Trainer, start: Path, identity: dict[str, Any]) -> None:
@@ -82,10 +82,10 @@ def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], sign
             elif state.failures:
                 note(f"step {step} was skipped: its loss or gradient is not finite")
             if values and not pruned:  # only now is the newest checkpoint known to have weights that work
-                ranks.on_first(lambda: checkpoints.prune(out, config.keep_checkpoints))
+                ranks.on_rank0(lambda: checkpoints.prune(out, config.keep_checkpoints))
                 pruned = True
 
-            last, stopping = step == trainer.steps, ranks.summed(torch.tensor(len(signals))).item() > 0
+            last, stopping = step == trainer.steps, ranks.all_reduce(torch.tensor(len(signals))).item() > 0
             diverged = state.failures >= config.max_skipped_steps or (last and state.failures > 1)
             validating = not diverged and (last or not (step % config.validate_every or stopping or state.failures))
             if validating or diverged or step % config.log_every == 0:
@@ -128,7 +128,7 @@ def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
         pictures = sorted(picture.parent.glob(f"{picture.name}.*")) if model else []
         logs[0].write(state.step, values | {f"val_{name}": value for name, value in scores.items()}, pictures)
 
-    ranks.on_first(write)
+    ranks.on_rank0(write)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from .parallel import share_of, whole
+from .parallel import local_shard, unsharded
 
 MOMENTUM = 0.95
 STACK = 16  # matrices at once, which bounds the memory
@@ -51,8 +51,8 @@ class Muon(torch.optim.Optimizer):
                 self.state[p]["momentum"] = torch.zeros_like(p)
             momentum = self.state[p]["momentum"].lerp_(p.grad, 1 - MOMENTUM)
             # Nesterov's look ahead. Some rows of a matrix can't be orthogonalised alone, so FSDP's are gathered.
-            directions.append(whole(p.grad.lerp(momentum, MOMENTUM)).flatten(1))
+            directions.append(unsharded(p.grad.lerp(momentum, MOMENTUM)).flatten(1))
         updates = orthogonalise(torch.stack(directions))
         for p, update in zip(alike, updates, strict=True):
             p.mul_(1 - lr * weight_decay)
-            p.sub_(share_of(update.reshape(p.shape).contiguous(), p), alpha=lr * 0.2 * max(update.shape) ** 0.5)
+            p.sub_(local_shard(update.reshape(p.shape).contiguous(), p), alpha=lr * 0.2 * max(update.shape) ** 0.5)

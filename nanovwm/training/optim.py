@@ -56,7 +56,7 @@ def learning_rate(step: int, steps: int, config: TrainConfig) -> float:
 
 
 @torch.no_grad()
-def update_average(average: dict[str, Tensor], model: nn.Module, updates: int, decay: float) -> None:
+def update_ema(average: dict[str, Tensor], model: nn.Module, updates: int, decay: float) -> None:
     """Early on the decay is held down, so that the average soon forgets the initial weights."""
     weight = 1 - min(decay, (1 + updates) / (10 + updates) if updates > 0 else 0)
     for name, parameter in trained(model).items():

@@ -25,7 +25,7 @@ from .config import TrainConfig
 
 
 def is_sharded(config: TrainConfig) -> bool:
-    return config.parallel == "fsdp" and ranks.count() > 1
+    return config.parallel == "fsdp" and ranks.world_size() > 1
 
 
 def shard(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
@@ -35,14 +35,14 @@ def shard(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -
         torch.utils.swap_tensors(p, nn.Parameter(torch.empty(p.shape, device="meta"), p.requires_grad))
     # The warning is about changing a model's outputs in place, which no task does.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    mesh = init_device_mesh(device.type, (ranks.count(),))
+    mesh = init_device_mesh(device.type, (ranks.world_size(),))
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
     model.to_empty(device=device)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         own = tensor.detach()
         if isinstance(own, DTensor):
-            own, first = own.to_local(), ranks.rank() * -(-len(stored[name]) // ranks.count())
+            own, first = own.to_local(), ranks.rank() * -(-len(stored[name]) // ranks.world_size())
             stored[name] = stored[name][first : first + len(own)]
         own.copy_(stored.pop(name))
 
@@ -58,14 +58,14 @@ def parallelise(model: nn.Module, blocks: Sequence[nn.Module], config: TrainConf
     if sharded:
         shard(model, blocks, device)
     model.to(device, torch.float32)
-    if ranks.count() > 1 and not sharded:
+    if ranks.world_size() > 1 and not sharded:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if config.compile:
         model.compile()
     return model
 
 
-def whole(x: Tensor) -> Tensor:
+def unsharded(x: Tensor) -> Tensor:
     """All of `x`. If it is sharded, every rank must call this."""
     return x.full_tensor() if isinstance(x, DTensor) else x
 
@@ -78,7 +78,7 @@ def on_disk(x: Tensor, folder: Path) -> Tensor:
         return torch.from_file(file.name, False, x.numel(), dtype=x.dtype).view(x.shape)
 
 
-def share_of(x: Tensor, like: Tensor) -> Tensor:
+def local_shard(x: Tensor, like: Tensor) -> Tensor:
     """The inverse of `whole`: the part of `x` that this rank holds of `like`."""
     return (
         distribute_tensor(x, like.device_mesh, like.placements, src_data_rank=None) if isinstance(like, DTensor) else x
@@ -89,11 +89,11 @@ def share_of(x: Tensor, like: Tensor) -> Tensor:
 def editing(layer: nn.Embedding) -> Iterator[None]:
     """Inside, `layer.weight` is whole. Afterwards every rank has the first rank's changes to it."""
     kept = layer.weight
-    layer.weight = nn.Parameter(edited := whole(kept.detach()).clone())
+    layer.weight = nn.Parameter(edited := unsharded(kept.detach()).clone())
     try:
         yield
     finally:
         layer.weight = kept
-    if ranks.count() > 1:
+    if ranks.world_size() > 1:
         dist.broadcast(edited, 0)
-    kept.detach().copy_(share_of(edited, kept))
+    kept.detach().copy_(local_shard(edited, kept))

@@ -17,8 +17,8 @@ from .. import ranks
 from ..devices import fastest_dtype
 from .batches import Examples, Share, load_once
 from .config import TrainConfig
-from .optim import learning_rate, make_optimizers, trained, update_average
-from .parallel import is_sharded, on_disk, parallelise, whole
+from .optim import learning_rate, make_optimizers, trained, update_ema
+from .parallel import is_sharded, on_disk, parallelise, unsharded
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FIRST_LOSS_SCALE, SCALE_GROWTH_STEPS = 2.0**16, 2000
@@ -95,7 +95,7 @@ class Trainer:
         self.average = {name: p.detach().clone() for name, p in trained(task.model).items() if config.ema_decay}
         # DDP regroups its gradients after a process's first step, and with three ranks or more that changes how
         # sums round. So the first step is made twice, and a resumed run adds up as an unbroken one does.
-        self.rehearse = isinstance(self.model, DistributedDataParallel) and ranks.count() > 2
+        self.rehearse = isinstance(self.model, DistributedDataParallel) and ranks.world_size() > 2
 
     def step(self, share: Share) -> dict[str, float]:
         """Update the weights, and return the figures to log. Those are empty if the step had to be skipped."""
@@ -109,9 +109,9 @@ class Trainer:
             self.rehearse = False
         losses = self.accumulate(share, scale)
         gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        norm = whole(nn.utils.get_total_norm(gradients)) / scale
+        norm = unsharded(nn.utils.get_total_norm(gradients)) / scale
         # The step's one wait for the device. Every rank gets the same numbers, and so makes the same choice below.
-        totals = ranks.summed(torch.stack([*losses.values(), norm / ranks.count()])).tolist()
+        totals = ranks.all_reduce(torch.stack([*losses.values(), norm / ranks.world_size()])).tolist()
         values = dict(zip([*losses, "grad_norm"], totals, strict=True))
 
         if not all(map(math.isfinite, totals)):
@@ -131,7 +131,7 @@ class Trainer:
         model.zero_grad()
         progress.updates, progress.failures = progress.updates + 1, 0
         if self.average:
-            update_average(self.average, model, progress.updates - config.ema_start, config.ema_decay)
+            update_ema(self.average, model, progress.updates - config.ema_start, config.ema_decay)
         if self.dtype == torch.float16:
             values["loss_scale"], progress.scale_age = scale, (progress.scale_age + 1) % SCALE_GROWTH_STEPS
             progress.loss_scale *= 1 if progress.scale_age else 2
@@ -140,7 +140,7 @@ class Trainer:
     def accumulate(self, share: Share, scale: float) -> dict[str, Tensor]:
         """Gradients of the mean loss over the items of all ranks' micro-batches. Returns this rank's part of it."""
         names = list(share[0][1])
-        sums = ranks.summed(torch.tensor([sum(counts[name] for _, counts in share) for name in names]))
+        sums = ranks.all_reduce(torch.tensor([sum(counts[name] for _, counts in share) for name in names]))
         items = dict(zip(names, sums.tolist(), strict=True))
         totals: dict[str, Tensor] = {}
         for number, (batch, counts) in enumerate(share, 1):
@@ -155,7 +155,7 @@ class Trainer:
                 shares = {name: counts[name] / max(items[name], 1) for name in names}
                 losses = {name: x * shares.get(name, shares["loss"]) for name, x in self.losses(batch).items()}
                 losses = with_total(losses)
-                (losses["loss"] * (scale * ranks.count())).backward()  # both average over ranks
+                (losses["loss"] * (scale * ranks.world_size())).backward()  # both average over ranks
             for name, loss in losses.items():
                 totals[name] = totals.get(name, 0) + loss.detach().float()
         return {name: total for name, total in totals.items() if name == "loss" or items.get(name, 1)}
@@ -176,7 +176,7 @@ class Trainer:
                 count = counts.get(name, counts["loss"])
                 sums[name] = sums.get(name, 0) + torch.tensor([loss.item() * count, count])
         self.model.train()
-        means = {name: torch.div(*ranks.summed(pair)) for name, pair in sums.items()}
+        means = {name: torch.div(*ranks.all_reduce(pair)) for name, pair in sums.items()}
         return {name: mean.item() for name, mean in with_total(means).items() if mean.isfinite()}
 
     def other_tensors(self) -> dict[str, Tensor]:
@@ -189,7 +189,7 @@ class Trainer:
         weights = dict(self.frozen)
         for name, parameter in self.task.model.named_parameters():
             if name not in self.frozen:
-                weight = whole(self.average.get(name, parameter).detach())
+                weight = unsharded(self.average.get(name, parameter).detach())
                 if ranks.rank() == 0:
                     weights[name] = on_disk(weight, Path(self.config.out)) if self.stays_sharded else weight
         return with_weights(self.blank, weights).eval() if ranks.rank() == 0 else None

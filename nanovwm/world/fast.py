@@ -45,7 +45,7 @@ def fold_upsampling(conv: nn.Conv2d) -> nn.ConvTranspose2d:
     return folded
 
 
-def tune_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
+def fast_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
     tuned = twin(tokenizer)
     for module in list(tuned.modules()):
         if isinstance(module, Stage) and module.upsamplers and isinstance(up := module.upsamplers[0], Upsample):
@@ -75,7 +75,7 @@ def compile_step(sampler: Sampler, **options: Any) -> None:
     sampler.next_code, sampler.static_shapes = next_code, True  # type: ignore[method-assign, assignment]
 
 
-def tune_sampler(sampler: Sampler) -> Sampler:
+def fast_sampler(sampler: Sampler) -> Sampler:
     tuned, weight = twin(sampler), next(sampler.head.parameters())
     if weight.is_cuda:
         compile_step(tuned)

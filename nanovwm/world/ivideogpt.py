@@ -112,10 +112,7 @@ def read_part(file: Path) -> tuple[dict[str, Tensor], Path]:
 def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
     """The adapter in `folder`, its base's folder, and whether it adapts the transformer and not the tokenizer."""
     adapter = adapters.read_adapter(folder)
-    try:
-        base = find(TRANSFORMER_FOLDER.sub("", adapter.base))
-    except InputError as error:
-        raise InputError(f"{folder / adapters.CONFIG} needs its base_model_name_or_path: {error}") from error
+    base = adapters.with_bases(folder, lambda name: find(TRANSFORMER_FOLDER.sub("", name)))[1]
     if adapters.is_adapter(base):
         raise InputError(f"{folder}: its base {base} is an adapter too. Use the run's model/, where they are merged.")
     return adapter, base, any(name.startswith(("model.", "lm_head.", "llm.")) for name in adapter.tensors)

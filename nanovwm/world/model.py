@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..arguments import as_tensor, checked_count, checked_pixels, random_streams
+from ..arguments import as_tensor, checked_count, checked_pixels, seeded_rngs
 from ..devices import checked_device, fastest_dtype
 from ..formats import adapters
 from ..formats.schema import build
@@ -225,7 +225,7 @@ class WorldModel:
             raise InputError(f"temperature must be 0 (greedy) or more, not {temperature}")
         if top_k is not None:
             top_k = checked_count(top_k, "top_k", 1 << 30, least=0)
-        draws = Draws(samples, float(temperature), top_k, random_streams(seed, len(context)))
+        draws = Draws(samples, float(temperature), top_k, seeded_rngs(seed, len(context)))
         return State(self, torch.cat([*goals, context], 1), draws, horizon, has_goal=bool(goals))
 
     def _pixels(self, value: Any, name: str, *leading: int | str) -> Tensor:
@@ -246,9 +246,9 @@ class WorldModel:
         signature = self.tuned, fast.signature(self.tokenizer), fast.signature(self.dynamics)
         if self._built is None or self._built[0] != signature:
             self._built = None  # free the old copies first
-            tokenizer = fast.tune_tokenizer(self.tokenizer) if self.tuned else self.tokenizer
+            tokenizer = fast.fast_tokenizer(self.tokenizer) if self.tuned else self.tokenizer
             sampler, metadata = Sampler(self.dynamics), self.metadata
             if metadata.decoding == "maskgit":
                 sampler = MaskedSampler(self.dynamics, metadata.passes, metadata.confidence_noise)
-            self._built = signature, Codec(tokenizer), fast.tune_sampler(sampler) if self.tuned else sampler
+            self._built = signature, Codec(tokenizer), fast.fast_sampler(sampler) if self.tuned else sampler
         return self._built[1:]

@@ -102,7 +102,7 @@ def main():
 if __name__ == "__main__" and "RANK" not in os.environ:
     main()
 elif __name__ == "__main__":
-    with ranks.joined("cpu"):
+    with ranks.process_group("cpu"):
         ddp, fsdp = (held_gigabytes(sys.argv[1], parallel) for parallel in ("ddp", "fsdp"))
         if ranks.rank() == 0:
             print(f"\nParameters and optimizer on one of 2 ranks: DDP {ddp:.2f} GB, FSDP {fsdp:.2f} GB", end="")

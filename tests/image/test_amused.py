@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import forms
 from nanovwm import ImageModel
-from nanovwm.arguments import random_streams
+from nanovwm.arguments import seeded_rngs
 from nanovwm.data import shapes
 from nanovwm.formats.schema import build
 from nanovwm.image import amused
@@ -104,7 +104,7 @@ def test_the_three_pipelines_give_the_same_pictures(both, mode, monkeypatch):
     ours, theirs, image = {}, {}, torch.rand(3, 16, 16)
     kind = {"image": "AmusedImg2ImgPipeline", "inpaint": "AmusedInpaintPipeline"}.get(mode, "AmusedPipeline")
     pipeline = getattr(diffusers, kind)(**both[0].components | {"scheduler": diffusers.AmusedScheduler(39)})
-    uniform = torch.from_numpy(np.stack([stream.random((8, 2, 64), np.float32) for stream in random_streams(3, 1)], 2))
+    uniform = torch.from_numpy(np.stack([stream.random((8, 2, 64), np.float32) for stream in seeded_rngs(3, 1)], 2))
     if mode == "unguided":
         ours, theirs = {"guidance": 1}, {"guidance_scale": 1}
     elif mode == "image":

@@ -6,7 +6,7 @@ import transformers
 from nanovwm.models.llama import Llama, LlamaConfig
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.muon import Muon
-from nanovwm.training.optim import learning_rate, make_optimizers, trained, update_average
+from nanovwm.training.optim import learning_rate, make_optimizers, trained, update_ema
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_the_average_matches_diffusers():
     for update in range(1, 40):
         model.weight.normal_()
         theirs.step(model.parameters())
-        update_average(ours, model, update, 0.7)
+        update_ema(ours, model, update, 0.7)
         torch.testing.assert_close(list(ours.values()), theirs.shadow_params)
 
 

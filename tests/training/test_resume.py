@@ -56,9 +56,7 @@ def test_a_resumed_run_equals_an_unbroken_one(options, dynamics, base):
 @pytest.mark.slow
 def test_twenty_kills_change_nothing(dynamics):
     context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(
-        ["nanovwm.cli.train", "nanovwm.world.tasks.dynamics", "torch._dynamo"]
-    )  # quick starts
+    context.set_forkserver_preload(["nanovwm.cli.train", "nanovwm.world.tasks.dynamics", "torch._dynamo"])
     recipe = [
         *dynamics,
         "model.dropout=0.1",

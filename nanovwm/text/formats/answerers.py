@@ -39,7 +39,6 @@ from .families import Family, Files
 FAMILIES = {"llama": "llama", "idefics3": "smolvlm", "otter": "otter", "flamingo": "otter", "idefics": "idefics"}
 FAMILIES |= {"fuyu": "fuyu", "florence2": "florence"}
 SMALL_FILES = ["*.json", "*.model", "*.jinja"]
-MOST_ADAPTERS = 16
 Part = Literal["vision", "connector", "language", "embeddings", "head"]
 PARTS: tuple[Part, ...] = get_args(Part)
 
@@ -135,12 +134,8 @@ def load(
     folder: Path, tokenizer: str | None = None, dropout: float = 0.0, new: tuple[str, ...] | None = None, **changes: Any
 ) -> Parts:
     """`new` lists tokens to add, and means that it is to be trained. `changes` are to its `Metadata`, if not None."""
-    folders, chain = [folder], list[adapters.Adapter]()
-    while adapters.is_adapter(folders[-1]):
-        if len(chain) == MOST_ADAPTERS:
-            raise InputError(f"{folder} rests on over {MOST_ADAPTERS} adapters, or on itself. Check their bases.")
-        chain.append(adapters.read_adapter(folders[-1]))
-        folders.append(find(chain[-1].base))
+    folders = adapters.with_bases(folder, find)
+    chain = [adapters.read_adapter(adapter_folder) for adapter_folder in folders[:-1]]
     files = read_files(folders, tokenizer)
     metadata = next(filter(None, (read_record(place / "nanovwm.json", Metadata) for place in folders)), None)
     files.tuned = metadata is not None or new is not None

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.llama import KVCache, LayerCache, LlamaConfig, Place, attend, locate
+from ...models.llama import KVCache, LayerCache, LlamaConfig, PositionInfo, attend, position_info
 from .answerer import Answerer, Media, cross_attend, group, make_head
 from .davit import DaViT, DaViTConfig
 
@@ -61,7 +61,7 @@ class DecoderLayer(Layer):
         self.encoder_attn = attention(config.hidden_size)
         self.encoder_attn_layer_norm = nn.LayerNorm(config.hidden_size)
 
-    def forward(self, x: Tensor, memory: Memory, place: Place, cache: LayerCache | None) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, memory: Memory, place: PositionInfo, cache: LayerCache | None) -> Tensor:  # type: ignore[override]
         q, k, v = (y.transpose(1, 2) for y in self.project(self.self_attn, x, "qkv"))
         mixed = self.self_attn.out_proj(attend(q, k, v, place, cache).transpose(1, 2).flatten(2))
         x = self.self_attn_layer_norm(x + self.drop(mixed))
@@ -129,7 +129,7 @@ class Florence(Answerer):
     def decode(self, ids: Tensor, seen: Memory, start: int = 0, cache: KVCache | None = None) -> Tensor:
         (x, positions), decoder = self.embed(ids, start), self.model.language_model.decoder
         x = self.drop(decoder.layernorm_embedding(x + decoder.embed_positions(positions + OFFSET)))
-        place = locate(x, x.new_empty(0), positions, cache)  # no RoPE
+        place = position_info(x, x.new_empty(0), positions, cache)  # no RoPE
         for number, layer in enumerate(decoder.layers):
             x = layer(x, seen, place, cache and cache.layers[number])
         return x

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.llama import KVCache, LayerCache, LlamaConfig, Place, attend, locate, rotate
+from ...models.llama import KVCache, LayerCache, LlamaConfig, PositionInfo, apply_rope, attend, position_info
 from .answerer import Answerer, Media, group, in_order, make_head, spliced
 
 
@@ -24,12 +24,12 @@ class Block(nn.Module):
         )
         self.mlp = group(dense_h_to_4h=nn.Linear(width, inner), dense_4h_to_h=nn.Linear(inner, width))
 
-    def forward(self, x: Tensor, place: Place, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
         attention, turned = self.self_attn, place.cos.shape[-1]  # RoPE turns only a head's first channels
         fused = attention.query_key_value(self.input_layernorm(x))
         q, k, v = fused.unflatten(2, (-1, 3, self.head_size)).permute(3, 0, 2, 1, 4)  # a head's three are adjacent
         q, k = attention.q_layernorm(q), attention.k_layernorm(k)
-        q, k = (torch.cat([rotate(y[..., :turned], place), y[..., turned:]], -1) for y in (q, k))
+        q, k = (torch.cat([apply_rope(y[..., :turned], place), y[..., turned:]], -1) for y in (q, k))
         x = x + attention.dense(attend(q, k, v, place, cache, self.dropout * self.training).transpose(1, 2).flatten(2))
         return x + self.mlp.dense_4h_to_h(F.relu(self.mlp.dense_h_to_4h(self.post_attention_layernorm(x))).square())
 
@@ -56,7 +56,7 @@ class Fuyu(Answerer):
         x, positions = self.embed(ids, start)
         if seen is not None and start == 0:
             x = spliced(x, ids == self.image_id, seen)
-        place = locate(x, self.rotary.frequencies(x.device), positions, cache)
+        place = position_info(x, self.rotary.frequencies(x.device), positions, cache)
         for number, layer in enumerate(self.language_model.model.layers):
             x = layer(x, place, cache and cache.layers[number])
         return self.language_model.model.final_layernorm(x)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models.clip import Vision, VisionConfig
-from ...models.llama import MLP, Block, KVCache, LlamaConfig, locate
+from ...models.llama import MLP, Block, KVCache, LlamaConfig, position_info
 from .answerer import Answerer, Glance, Media, cross_attend, glance, group, make_head
 
 
@@ -128,7 +128,10 @@ class Idefics(Answerer):
         (x, positions), images, ends = self.embed(ids, start), ids == self.idefics.image_id, ids == self.idefics.eos_id
         ended = ends.cumsum(1) - ends.long()  # how many texts ended before each token
         medium = (images.cumsum(1) - 1).where((ended * images).cummax(1).values == ended, -1)
-        looks, place = glance(*seen, medium[:, start:]), locate(x, self.config.frequencies(x.device), positions, cache)
+        looks, place = (
+            glance(*seen, medium[:, start:]),
+            position_info(x, self.config.frequencies(x.device), positions, cache),
+        )
         for number, layer in enumerate(self.model.layers):
             if number % self.idefics.cross_layer_interval == 0:
                 x = self.model.gated_cross_attn_layers[number // self.idefics.cross_layer_interval](x, looks)

@@ -129,7 +129,7 @@ class Otter(Answerer):
             place = mpt.locate_with_alibi(x, self.config.num_attention_heads, positions, cache)
         else:
             _, layers, norm = self.lang_encoder.model.values()
-            place = llama.locate(x, self.config.frequencies(x.device), positions, cache)
+            place = llama.position_info(x, self.config.frequencies(x.device), positions, cache)
         for number, layer in enumerate(layers):
             if "gated_cross_attn_layer" in layer:
                 x = layer.gated_cross_attn_layer(x, looks)

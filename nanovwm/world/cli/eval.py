@@ -28,12 +28,12 @@ PAPER_SAMPLES = 100
 def run(args: argparse.Namespace) -> None:
     if not args.data and not args.plan:
         raise InputError("--data is missing. Give episodes, or 'pushing' for the built-in world.")
-    with ranks.joined(args.device):
+    with ranks.process_group(args.device):
         folder = ivideogpt.find(args.model)
         model = load_model(folder, args)
         args.out.mkdir(parents=True, exist_ok=True)  # fail before the work, not after it
         if args.plan:
-            return ranks.on_first(lambda: plan.run(model, folder, args))
+            return ranks.on_rank0(lambda: plan.run(model, folder, args))
         notes: list[str] = []
         clips = find_clips(model, args, notes)
         networks, hashes = load_networks(model, args, clips.frames, notes)
@@ -110,7 +110,7 @@ def load_networks(
             if source:
                 raise
             failure = str(error).rstrip(".")
-        if failure := next(filter(None, ranks.gathered(failure)), None):  # every rank scores it, or none does
+        if failure := next(filter(None, ranks.all_gather(failure)), None):  # every rank scores it, or none does
             notes.append(f"No {metric.upper()}: {failure}.")
         else:
             networks[metric], hashes[metric] = network, files

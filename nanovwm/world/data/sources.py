@@ -130,11 +130,11 @@ def load_sources(
         except InputError as error:
             return str(error)
 
-    if shared and ranks.count() > 1:  # episodes that share a file go to one rank
+    if shared and ranks.world_size() > 1:  # episodes that share a file go to one rank
         groups = [list(group) for _, group in groupby(jobs, lambda job: job[0].files[:1])]
-        mine = [job for group in groups[ranks.rank() :: ranks.count()] for job in group]
+        mine = [job for group in groups[ranks.rank() :: ranks.world_size()] for job in group]
         with suppress(SetupError, OSError):  # the pass below meets it again, and there every rank does
             for job in progress(mine, "decoding", "episode"):
                 load(*job)
-        ranks.gathered(None)
+        ranks.all_gather(None)
     return [load(*job) for job in progress(jobs, "reading", "episode")]

@@ -42,15 +42,15 @@ class TokenCache:
             sizes = [path.stat().st_size if path.exists() else 0 for path in map(self.path, range(len(shards)))]
             return [n for n, shard in enumerate(shards) if sizes[n] != len(shard) * self.length * DTYPE.itemsize]
 
-        for number in progress(ranks.on_first(missing)[ranks.rank() :: ranks.count()], "tokenizing", "shard"):
+        for number in progress(ranks.on_rank0(missing)[ranks.rank() :: ranks.world_size()], "tokenizing", "shard"):
             batches = (
                 shards[number][first : first + BATCH_CLIPS] for first in range(0, len(shards[number]), BATCH_CLIPS)
             )
             ids = torch.cat([tokenize(self.clips.pixels(batch)).cpu() for batch in batches])
             with replacing(self.path(number)) as partial:
                 partial.write_bytes(ids.numpy().astype(DTYPE).tobytes())
-        ranks.gathered(None)
-        if ranks.count() > 1 and ranks.on_first(missing):
+        ranks.all_gather(None)
+        if ranks.world_size() > 1 and ranks.on_rank0(missing):
             raise InputError(f"the ranks don't all see {self.folder}. Set data.cache to a folder that they share.")
 
     def read(self, indices: Sequence[int]) -> Tensor:

@@ -191,9 +191,9 @@ def evaluate(
     most *= 8 if model.device.type == "cuda" else 1
     size = max(1, most // min(protocol.samples, SAMPLES_A_PASS))
     batches = [list(range(first, min(first + size, len(indices)))) for first in range(0, len(indices), size)]
-    mine = batches[ranks.rank() :: ranks.count()] if on_all_ranks else batches
+    mine = batches[ranks.rank() :: ranks.world_size()] if on_all_ranks else batches
     done = {rows[0]: scorer.batch(rows) for rows in progress(mine, "evaluating", "batch")}
-    shares = ranks.gathered((done, scorer.moments)) if on_all_ranks else [(done, scorer.moments)]
+    shares = ranks.all_gather((done, scorer.moments)) if on_all_ranks else [(done, scorer.moments)]
     done = {first: found for share, _ in shares for first, found in share.items()}
     values = {key: np.concatenate([done[first][key] for first in sorted(done)]) for key in done[0]}
     places = clips.locate(indices)

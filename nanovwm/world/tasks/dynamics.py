@@ -28,7 +28,7 @@ from ..data.clips import Clips
 from ..data.config import DataConfig
 from ..data.datasets import Mixture
 from ..data.token_cache import TokenCache
-from ..fast import tune_tokenizer
+from ..fast import fast_tokenizer
 from ..ivideogpt import DatasetInfo, Metadata
 from ..metrics.report import evaluate
 from ..model import WorldModel
@@ -187,7 +187,7 @@ class Task:
             datasets=datasets,
         )
         self.inputs = {"episodes": mixture.fingerprint(), "tokenizer weights": digest(self.tokenizer.state_dict())}
-        self.codec = Codec(tune_tokenizer(self.tokenizer.to(device)))
+        self.codec = Codec(fast_tokenizer(self.tokenizer.to(device)))
         self.distances = token_distances(self.tokenizer, layout) if config.loss.code_distance else None
         masked_codes = layout.frame_tokens if decoding == "maskgit" else 0
         self.examples = Examples(mixture, datasets, layout.context_frames, inputs, masked_codes)
