@@ -10,6 +10,7 @@ from typing import IO
 
 import imageio.v2 as imageio
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
@@ -46,9 +47,16 @@ def read_picture(file: Path | IO[bytes]) -> np.ndarray:
         raise InputError(f"{name} is not a readable picture ({brief(error)})") from error
 
 
-def as_floats(frames: Tensor) -> Tensor:
-    """uint8 [..., H, W, 3] to [..., 3, H, W] in 0..1. Training does this on the device, as bytes travel faster."""
-    return frames.float().div_(255).movedim(-1, -3)
+def as_floats(frames: Tensor | np.ndarray) -> Tensor:
+    """Convert uint8 frames [..., H, W, 3] to a new float32 tensor [..., 3, H, W] in 0..1. The input is not modified.
+
+    A tensor stays on its device. Training converts after the copy to the GPU, because bytes transfer faster.
+    """
+    if isinstance(frames, np.ndarray):
+        floats = torch.from_numpy(frames.astype(np.float32))  # NumPy copies, as torch rejects negative strides
+    else:
+        floats = frames.to(torch.float32, copy=True)
+    return floats.div_(255).movedim(-1, -3)
 
 
 def to_bytes(frames: Tensor) -> np.ndarray:
