@@ -96,6 +96,14 @@ MOVED: dict[str, str | None] = {
     "training.optim:update_average": "training.optim:update_ema",
     "training.parallel:whole": "training.parallel:unsharded",
     # world
+    "world.env:Judge": "world.env:FrameFunction",
+    "world.model:MAX_FRAMES": "world.inputs:MAX_FRAMES",
+    "world.model:MAX_OUTPUT_BYTES": "world.inputs:MAX_OUTPUT_BYTES",
+    "world.planning.plan:LEAST_SPREAD": "world.planning.cem:MIN_STD",
+    "world.planning.plan:likeness": "world.planning.costs:negative_goal_cost",
+    "world.state:Anchor": "world.context:EncodedContext",
+    "world.state:Draws": "world.state:Sampling",
+    "world.state:spread": "world.context:repeat_rows",
     "world.fast:tune_tokenizer": "world.fast:fast_tokenizer",
     "world.fast:tune_sampler": "world.fast:fast_sampler",
     # world.data

@@ -20,9 +20,10 @@ from ..messages import InputError, import_extra
 from .data.clips import Clips, span
 from .data.datasets import reading_of, usable
 from .data.sources import load_sources, pushing_sources
+from .inputs import MAX_ROWS
 from .model import WorldModel
 from .planning.plan import checked_bounds
-from .state import MAX_ROWS, State
+from .state import State
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -30,7 +31,7 @@ else:
     gym = import_extra("gymnasium", "gymnasium", "a Gymnasium environment")
 
 PUSHING_STARTS = 1000
-Judge = Callable[[Tensor], Any]  # frames [B, 3, H, W] in 0..1 to a value [B]
+FrameFunction = Callable[[Tensor], Any]  # a reward or termination function: frames [B, 3, H, W] in 0..1 to values [B]
 
 
 def openings(model: WorldModel, path: str | Path) -> Tensor:
@@ -47,10 +48,20 @@ def openings(model: WorldModel, path: str | Path) -> Tensor:
         return clips.pixels(range(len(clips)))
 
 
+def action_space(model: WorldModel, bounds: tuple[Any, Any] | None) -> gym.Space:
+    low, high = model.action_range if bounds is None else checked_bounds(bounds, model.action_size)
+    choices = model.dataset.action_choices
+    if not choices:
+        return gym.spaces.Box(low.numpy(), high.numpy())
+    if model.action_size == 1:
+        return gym.spaces.Discrete(choices)
+    return gym.spaces.MultiDiscrete([choices] * model.action_size)  # at stride k, one step takes k actions
+
+
 class WorldVectorEnv(gym.vector.VectorEnv):
     """`num_envs` episodes in one batch. One that has ended starts again at its next step, as Gymnasium's own do.
 
-    An episode opens on a random one of `starts`: contexts [N, C, 3, H, W], or a path to episodes.
+    An episode begins at a random one of `starts`: contexts [N, C, 3, H, W], or a path to episodes.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10, "autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
@@ -62,8 +73,8 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         num_envs: int = 1,
         *,
         max_steps: int = 50,
-        reward: Judge | None = None,
-        terminate: Judge | None = None,
+        reward: FrameFunction | None = None,
+        terminate: FrameFunction | None = None,
         bounds: tuple[Any, Any] | None = None,
         temperature: float = 1.0,
         top_k: int | None = 100,
@@ -75,62 +86,93 @@ class WorldVectorEnv(gym.vector.VectorEnv):
             raise InputError("this model predicts no rewards. Give reward=, a function of the frames.")
         if render_mode not in (None, "rgb_array"):
             raise InputError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
-        starts = openings(model, starts) if isinstance(starts, str | Path) else starts
-        self._starts = model._pixels(starts, "starts", "N", model.context_frames)
-        self.num_envs, self.render_mode = checked_count(num_envs, "num_envs", MAX_ROWS), render_mode
-        self._model, self._max_steps = model, checked_count(max_steps, "max_steps", 1 << 62)
-        self._reward, self._terminate, self._temperature, self._top_k = reward, terminate, temperature, top_k
+        if isinstance(starts, str | Path):
+            starts = openings(model, starts)
+
+        self._model = model
+        self._starts = model.inputs.pixels(starts, "starts", "N", model.context_frames)
+        self._max_steps = checked_count(max_steps, "max_steps", 1 << 62)
+        self._reward = reward
+        self._terminate = terminate
+        self._temperature = temperature
+        self._top_k = top_k
         self._state: State | None = None
 
-        low, high = model.action_range if bounds is None else checked_bounds(bounds, model.action_size)
-        self.single_action_space = gym.spaces.Box(low.numpy(), high.numpy())
-        if choices := model.dataset.action_choices:
-            several = gym.spaces.MultiDiscrete([choices] * model.action_size)  # at a stride, a step has that many
-            self.single_action_space = several if model.action_size > 1 else gym.spaces.Discrete(choices)
+        self.num_envs = checked_count(num_envs, "num_envs", MAX_ROWS)
+        self.render_mode = render_mode
+        self.single_action_space = action_space(model, bounds)
         self.single_observation_space = gym.spaces.Box(0, 255, (model.resolution, model.resolution, 3), np.uint8)
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
 
-    def _draw_starts(self, count: int) -> Tensor:
-        return self._starts[self.np_random.integers(len(self._starts), size=count)]
-
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         if options and "reset_mask" in options and self._state is not None:
-            self._start_again(np.asarray(options["reset_mask"], bool))
-        else:
-            context, draws = self._draw_starts(self.num_envs), int(self.np_random.integers(1 << 62))
-            self._state = self._model.start(context, temperature=self._temperature, top_k=self._top_k, seed=draws)
-            self._frames = to_bytes(context[:, -1])
-            self._steps, self._ended = np.zeros(self.num_envs, int), np.zeros(self.num_envs, bool)
-        return self._frames.copy(), {}
+            self._reset_some(np.asarray(options["reset_mask"], bool))
+            return self.observations, {}
 
-    def _start_again(self, mask: np.ndarray) -> None:
-        assert self._state
-        self._state.reset(mask, context := self._draw_starts(mask.sum()))
-        self._frames[mask], self._steps[mask], self._ended = to_bytes(context[:, -1]), 0, self._ended & ~mask
+        context = self._sample_starts(self.num_envs)
+        model_seed = int(self.np_random.integers(1 << 62))
+        self._state = self._model.start(context, temperature=self._temperature, top_k=self._top_k, seed=model_seed)
+        self._frames = to_bytes(context[:, -1])  # [B, H, W, 3] the latest observations
+        self._steps = np.zeros(self.num_envs, int)
+        self._ended = np.zeros(self.num_envs, bool)
+        return self.observations, {}
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
+        rewards, terminated = self.advance(actions)
+        # An episode that ended at the last step starts again now, and its action is ignored.
+        running = ~self._ended
+        self._reset_some(self._ended)
+        rewards = rewards * running
+        terminated = terminated & running
+        truncated = self.out_of_time
+        self._ended = terminated | truncated
+        return self.observations, rewards, terminated, truncated, {}
+
+    def advance(self, actions: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Step every episode, with no autoreset. Return the rewards [B], and which episodes terminated [B]."""
         if self._state is None:
             raise gym.error.ResetNeeded("call reset before step")
         actions = torch.as_tensor(actions)
-        step = self._state.step(actions[:, None] if actions.ndim == 1 else actions)
+        if actions.ndim == 1:  # one discrete action per environment
+            actions = actions[:, None]
+        step = self._state.step(actions)
         assert step.frames is not None
-        frames, going = step.frames[:, 0], ~self._ended
+        frames = step.frames[:, 0]  # [B, 3, H, W]
 
-        def judged(values: Any) -> np.ndarray:
-            return torch.as_tensor(values).detach().cpu().numpy().reshape(self.num_envs)
+        rewards = step.rewards if self._reward is None else self._reward(frames)
+        terminated = np.zeros(self.num_envs) if self._terminate is None else self._terminate(frames)
+        self._frames = to_bytes(frames)
+        self._steps = self._steps + 1
+        return self._as_array(rewards).astype(float), self._as_array(terminated).astype(bool)
 
-        rewards = judged(self._reward(frames) if self._reward else step.rewards).astype(float) * going
-        terminated = going & (judged(self._terminate(frames)).astype(bool) if self._terminate else False)
-        self._frames, self._steps = to_bytes(frames), self._steps + 1
-        self._start_again(self._ended)
-        truncated = self._steps >= self._max_steps
-        self._ended = terminated | truncated
-        return self._frames.copy(), rewards, terminated, truncated, {}
+    @property
+    def observations(self) -> np.ndarray:
+        """A copy of the latest frames, uint8 [B, H, W, 3]."""
+        return self._frames.copy()
+
+    @property
+    def out_of_time(self) -> np.ndarray:
+        """Which episodes [B] have reached `max_steps`."""
+        return self._steps >= self._max_steps
 
     def render(self) -> Any:
-        return tuple(self._frames.copy()) if self.render_mode else None
+        return tuple(self.observations) if self.render_mode else None
+
+    def _as_array(self, values: Any) -> np.ndarray:
+        return torch.as_tensor(values).detach().cpu().numpy().reshape(self.num_envs)
+
+    def _sample_starts(self, count: int) -> Tensor:
+        return self._starts[self.np_random.integers(len(self._starts), size=count)]
+
+    def _reset_some(self, mask: np.ndarray) -> None:
+        assert self._state is not None
+        context = self._sample_starts(mask.sum())
+        self._state.reset(mask, context)
+        self._frames[mask] = to_bytes(context[:, -1])
+        self._steps[mask] = 0
+        self._ended = self._ended & ~mask
 
 
 class WorldEnv(gym.Env):
@@ -139,19 +181,21 @@ class WorldEnv(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
 
     def __init__(self, model: WorldModel, starts: Any, **options: Any) -> None:
-        self._batch = batch = WorldVectorEnv(model, starts, 1, **options)
-        self.action_space, self.observation_space = batch.single_action_space, batch.single_observation_space
-        self.render_mode = batch.render_mode
+        self._batch = WorldVectorEnv(model, starts, 1, **options)
+        self.action_space = self._batch.single_action_space
+        self.observation_space = self._batch.single_observation_space
+        self.render_mode = self._batch.render_mode
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         self._batch.np_random = self.np_random
-        return self._batch.reset()[0][0], {}
+        frames, _ = self._batch.reset()
+        return frames[0], {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        self._batch._ended = np.zeros(1, bool)  # only the caller resets it
-        frames, rewards, terminated, truncated, _ = self._batch.step(torch.as_tensor(action).reshape(1, -1))
-        return frames[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), {}
+        batch = self._batch
+        rewards, terminated = batch.advance(torch.as_tensor(action).reshape(1, -1))
+        return batch.observations[0], float(rewards[0]), bool(terminated[0]), bool(batch.out_of_time[0]), {}
 
     def render(self) -> Any:
         return self._batch.render()[0] if self.render_mode else None

@@ -1,6 +1,14 @@
-"""`WorldModel`: a tokenizer and a dynamics model, used in the data's own units.
+"""`WorldModel`: load a tokenizer and a dynamics transformer, and predict video from frames and actions.
 
-Shapes: B contexts, S samples of each, C context frames, F future frames, N codes a frame, A action size.
+The tokenizer (models/compressive_vq.py) turns frames into codes, which are indices into a codebook, and back. The
+transformer (models/dynamics.py) predicts the next frame's codes. A prediction starts from a few real frames, the
+context. `start` returns a `State` (state.py) that advances one frame per `step`, and `rollout` is a loop over that.
+This file checks arguments and holds the weights; the state does the generating.
+
+Callers use the data's own units: pixels are floats in 0..1, and actions and rewards are as they were in the episodes.
+
+Shapes: B contexts, S samples of each, C context frames, F future frames, N codes per frame, A action size,
+H×W pixels, L tokens.
 """
 
 import math
@@ -12,7 +20,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..arguments import as_tensor, checked_count, checked_pixels, seeded_rngs
+from ..arguments import as_tensor, checked_count, seeded_rngs
 from ..devices import checked_device, fastest_dtype
 from ..formats import adapters
 from ..formats.schema import build
@@ -22,26 +30,33 @@ from ..models.dynamics import Dynamics, Sampler, TokenLayout
 from ..models.masked_sampler import MaskedSampler
 from . import fast, ivideogpt
 from .codec import Codec
-from .ivideogpt import DatasetInfo, Metadata
-from .state import MAX_ROWS, Draws, State, Step
-from .units import checked_actions, normalise
-
-MAX_FRAMES = 100_000
-MAX_OUTPUT_BYTES = 16 << 30
+from .inputs import MAX_ROWS, Inputs, check_output_size, checked_codes, chosen_dataset, rollout_size
+from .ivideogpt import Metadata
+from .state import Sampling, State, Step
 
 
 class Rollout(NamedTuple):
     frames: Tensor | None  # [B, S, F, 3, H, W] in 0..1, or None if not decoded
     codes: Tensor  # [B, S, F, N] indices into the dynamics codebook
-    rewards: Tensor | None  # [B, S, F]
+    rewards: Tensor | None  # [B, S, F], or None if the model predicts none
 
 
 def stacked(steps: Sequence[Step]) -> Rollout:
-    parts: list[Any] = [None if part[0] is None else torch.stack(part, 2) for part in zip(*steps, strict=True)]
-    return Rollout(*parts)
+    """Stack F steps into a rollout, along a new time dimension."""
+
+    def over_time(values: list[Any]) -> Any:
+        return None if values[0] is None else torch.stack(values, dim=2)
+
+    return Rollout(
+        frames=over_time([step.frames for step in steps]),
+        codes=over_time([step.codes for step in steps]),
+        rewards=over_time([step.rewards for step in steps]),
+    )
 
 
 class WorldModel:
+    """`metadata` is what training recorded. `dataset` and `tuned` are as in `from_pretrained`."""
+
     def __init__(
         self,
         tokenizer: CompressiveVQ,
@@ -50,21 +65,21 @@ class WorldModel:
         dataset: str | None = None,
         tuned: bool = True,
     ) -> None:
-        self.tokenizer, self.dynamics, self.metadata, self.tuned = tokenizer, dynamics, metadata, tuned
-        self.context_frames, self.resolution = tokenizer.config.context_length, tokenizer.config.resolution
+        self.tokenizer = tokenizer
+        self.dynamics = dynamics
+        self.metadata = metadata
+        self.tuned = tuned
+        self.context_frames = tokenizer.config.context_length
+        self.resolution = tokenizer.config.resolution
+        # How many frames follow the context in a training clip. Published checkpoints don't record it.
         self.horizon = metadata.horizon or max(ivideogpt.PUBLISHED_CLIP_FRAMES - self.context_frames, 1)
 
-        names, total = list(metadata.datasets), dynamics.action_size
-        if dataset not in names and (dataset is not None or (len(names) > 1 and total)):
-            raise InputError(
-                f"choose the model's data set with --dataset or dataset=, from {names}. It is {dataset!r}."
-            )
-        self.dataset = metadata.datasets[dataset or names[0]] if dataset or len(names) == 1 else DatasetInfo()
-        self.action_size = total if self.dataset.action_size is None else self.dataset.action_size
-        sizes = {len(self.dataset.action_mean), len(self.dataset.action_low)} - {0, self.action_size}
-        if sizes or self.dataset.inputs(total).stop > total:
-            raise InputError(f"nanovwm.json's actions don't fit the model's action layer, of size {total}")
-        self._built: tuple[object, Codec, Sampler] | None = None
+        # A model trained on several data sets has action units for each, and runs as one of them.
+        self.dataset, self.action_size = chosen_dataset(metadata, dataset, dynamics.action_size)
+
+        # Built by `generators`, beside the signature of the weights that they were built from.
+        self._generators: tuple[Codec, Sampler] | None = None
+        self._signature: object = None
 
     @classmethod
     def from_pretrained(
@@ -82,26 +97,32 @@ class WorldModel:
         """Load a model folder, a run folder or a Hub id.
 
         `dtype` is the transformer's: bfloat16 on a GPU that has it, else float32. The tokenizer stays in float32.
-        `horizon` is how many frames are predicted from one context before the latest become the next.
-        `passes` a frame and `confidence_noise` replace those that a model with masked decoding records.
-        `tuned=False` runs the plain modules, without world/tuning.py.
+        `horizon` is how many frames are predicted before the KV cache is rebuilt (see state.py).
+        `dataset` names the data set whose actions the model will be given, if it was trained on several.
+        `passes` per frame and `confidence_noise` replace those recorded by a model that decodes with MaskGIT.
+        `tuned=False` runs the reference modules in place of the faster inference copies of fast.py.
         """
-        device, folder = checked_device(device), ivideogpt.find(source)
+        device = checked_device(device)
+        folder = ivideogpt.find(source)
         metadata = ivideogpt.load_metadata(folder)
         if horizon is not None:
             metadata = replace(metadata, horizon=checked_count(horizon, "horizon", ivideogpt.MAX_HORIZON))
-        masked = {"passes": passes, "confidence_noise": confidence_noise}
-        if masked := {key: value for key, value in masked.items() if value is not None}:
+        maskgit_options = {"passes": passes, "confidence_noise": confidence_noise}
+        overrides = {key: value for key, value in maskgit_options.items() if value is not None}
+        if overrides:
             if metadata.decoding != "maskgit":
                 raise InputError(f"{source} draws one code at a time, so it has no passes or confidence noise to set")
-            metadata = build(Metadata, asdict(metadata) | masked)
-        with torch.inference_mode(False):  # weights made in inference mode don't record being written to
+            metadata = build(Metadata, asdict(metadata) | overrides)  # `build` checks their types and ranges
+
+        # `generators` notices a changed weight by its version counter, which tensors made in inference mode lack.
+        with torch.inference_mode(False):
             tokenizer = ivideogpt.load_tokenizer(folder).to(device)
             dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config))
             dynamics.to(device, dtype or fastest_dtype(device))
         return cls(tokenizer, dynamics, metadata, dataset, tuned)
 
     def save_pretrained(self, folder: str | Path) -> None:
+        """Write the model in iVideoGPT's layout, which `from_pretrained` reads."""
         folder = Path(folder).expanduser()
         if adapters.is_adapter(folder):
             raise InputError(f"{folder} holds an adapter, which would hide the model. Save it to another folder.")
@@ -120,40 +141,43 @@ class WorldModel:
     @property
     def action_range(self) -> tuple[Tensor, Tensor]:
         """The least and the greatest action [A] of the training data; -1 and 1 if the model doesn't record them."""
-        size, choices = self.action_size, self.dataset.action_choices
-        low, high = ([0.0] * size, [choices - 1.0] * size) if choices else ([-1.0] * size, [1.0] * size)
-        return torch.tensor(self.dataset.action_low or low), torch.tensor(self.dataset.action_high or high)
+        if self.dataset.action_low:
+            return torch.tensor(self.dataset.action_low), torch.tensor(self.dataset.action_high)
+        ones = torch.ones(self.action_size)
+        if self.dataset.action_choices:  # discrete actions are the integers from 0
+            return 0 * ones, (self.dataset.action_choices - 1) * ones
+        return -ones, ones
 
     @property
     def predicts_rewards(self) -> bool:
         return self.dynamics.reward_linear is not None and self.dataset.rewards
 
-    @torch.no_grad()
-    def tokenize(self, clip: Any) -> Tensor:
-        """`clip` [B, C + F, 3, H, W] in 0..1 to the token sequence [B, L] that models/dynamics.py draws."""
-        clip = self._pixels(clip, "clip", "B", "T")
-        if clip.shape[1] < self.context_frames:
-            raise InputError(f"clip is too short: it has {clip.shape[1]} of the {self.context_frames} context frames")
-        return self.dynamics.layout.join(*self._engines()[0].encode(clip))
+    @property
+    def inputs(self) -> Inputs:
+        """The checks on frames and actions for this model. States, planners and environments use them too."""
+        action_inputs = self.dynamics.action_size
+        return Inputs(self.resolution, self.action_size, action_inputs, self.dataset, self.device, self.dtype)
 
-    @torch.no_grad()
-    def detokenize(self, ids: Any) -> Tensor:
-        """The inverse of `tokenize`."""
-        ids, layout = as_tensor(ids, "ids").to(self.device), self.dynamics.layout
-        first, each = layout.length(0), layout.frame_tokens + 1
-        if (
-            ids.ndim != 2
-            or not len(ids)
-            or ids.is_floating_point()
-            or ids.shape[1] < first
-            or (ids.shape[1] - first) % each
-        ):
-            raise InputError(f"ids must be integers [B, {first} + {each}·F], not {ids.dtype} {list(ids.shape)}")
-        context, future = layout.split(ids.long())
-        valid = context.clamp(0, layout.context_codes - 1), future.clamp(0, layout.dynamics_codes - 1)
-        if len(bad := (layout.join(*valid) != ids).nonzero()):
-            raise InputError(f"ids{bad[0].tolist()} is not the kind of token that belongs at that position")
-        return self._engines()[0].decode(context, future)
+    def generators(self) -> tuple[Codec, Sampler]:
+        """Return the codec, which runs the tokenizer, and the sampler, which runs the transformer.
+
+        Their fast paths hold repacked copies of the weights, so they are rebuilt whenever the weights have changed.
+        """
+        signature = (self.tuned, fast.signature(self.tokenizer), fast.signature(self.dynamics))
+        if self._generators is not None and signature == self._signature:
+            return self._generators
+        self._generators = None  # free the old copies before making new ones
+
+        tokenizer = self.tokenizer
+        sampler = Sampler(self.dynamics)
+        if self.metadata.decoding == "maskgit":
+            sampler = MaskedSampler(self.dynamics, self.metadata.passes, self.metadata.confidence_noise)
+        if self.tuned:
+            tokenizer = fast.fast_tokenizer(tokenizer)
+            sampler = fast.fast_sampler(sampler)
+        self._generators = (Codec(tokenizer), sampler)
+        self._signature = signature
+        return self._generators
 
     def start(
         self,
@@ -164,10 +188,11 @@ class WorldModel:
         seed: int | Sequence[int] = 0,
         goal: Any = None,
     ) -> State:
-        """Begin `samples` worlds from each of `context` [B, C, 3, H, W].
+        """Return a state that holds `samples` independent futures of each of `context` [B, C, 3, H, W].
 
-        `seed` is one integer, or one a context; then a context's draws don't depend on the rest of the batch.
-        `goal` [B, 3, H, W] takes the place of the first context frame, for good.
+        `seed` is one integer, or one per context; then a context's samples don't depend on the rest of the batch.
+        `goal` [B, 3, H, W] is for a goal-conditioned model. It permanently takes the first context frame's place,
+        so `context` then has C - 1 frames.
         """
         return self._start(context, samples, temperature, top_k, seed, goal, self.horizon)
 
@@ -184,71 +209,64 @@ class WorldModel:
         decode: bool = True,
         goal: Any = None,
     ) -> Rollout:
-        """`start`, then `step` through `actions`: [B, F, A], or [B, S, F, A] for one plan a sample.
+        """Predict F frames: `start`, then one `step` for each of `actions`.
 
-        A model without actions takes `frames=F`.
+        `actions` are [B, F, A], or [B, S, F, A] to give each sample its own. A model without actions takes `frames=F`.
+        `decode=False` returns only codes and rewards, which is faster.
         """
-        context, actions = as_tensor(context, "context"), self._actions(actions)
-        if actions is not None:
-            if actions.ndim not in (3, 4) or actions.shape[:1] != context.shape[:1]:
-                shapes = f"{list(actions.shape)} beside a context of {list(context.shape)}"
-                raise InputError(f"actions must be [B, F, A] or [B, S, F, A], but are {shapes}")
-            if frames not in (None, actions.shape[-2]):
-                raise InputError(f"frames is {frames}, but there are actions for {actions.shape[-2]}")
-            frames = actions.shape[-2]
-            if actions.ndim == 4:
-                if samples not in (None, actions.shape[1]):
-                    raise InputError(f"samples is {samples}, but actions hold {actions.shape[1]} plans a context")
-                samples = actions.shape[1]
-        frames = checked_count(frames, "frames", MAX_FRAMES)
-        samples = checked_count(1 if samples is None else samples, "samples", MAX_ROWS)
-        size = math.prod(context.shape[:1]) * samples * frames * 3 * self.resolution**2 * 4
-        if decode and size > MAX_OUTPUT_BYTES:
-            limit = f"{size >> 30} GiB, over the limit of {MAX_OUTPUT_BYTES >> 30}"
-            raise InputError(f"these frames would take {limit}. Ask for fewer samples or frames.")
+        context = as_tensor(context, "context")
+        actions = self.inputs.actions(actions)
+        frames, samples = rollout_size(context, actions, frames, samples)
+        if decode:
+            batch = math.prod(context.shape[:1])  # the context's shape is not checked yet
+            check_output_size(batch * samples * frames, self.resolution)
 
-        state = self._start(context, samples, temperature, top_k, seed, goal, min(self.horizon, frames))
-        return stacked([state.step(None if actions is None else actions[..., t, :], decode) for t in range(frames)])
+        horizon = min(self.horizon, frames)  # a short rollout needs only a short KV cache
+        state = self._start(context, samples, temperature, top_k, seed, goal, horizon)
+        steps = []
+        for t in range(frames):
+            action = None if actions is None else actions[..., t, :]
+            steps.append(state.step(action, decode))
+        return stacked(steps)
 
     @torch.no_grad()
     def _start(
         self, context: Any, samples: int, temperature: float, top_k: int | None, seed: Any, goal: Any, horizon: int
     ) -> State:
-        if goal is not None and self.context_frames < 2:
-            raise InputError("this model has one context frame, so it has no place for a goal")
-        if goal is None and self.metadata.goal_conditioned:
-            raise InputError("this model was trained to reach a goal. Give goal= [B, 3, H, W], or --goal.")
-        context = self._pixels(context, "context", "B", self.context_frames - (goal is not None))
-        goals = [] if goal is None else [self._pixels(goal, "goal", len(context))[:, None]]
+        """Check the arguments of `start`, and return a state whose KV cache has room for `horizon` frames."""
+        if goal is None:
+            if self.metadata.goal_conditioned:
+                raise InputError("this model was trained to reach a goal. Give goal= [B, 3, H, W], or --goal.")
+            context = self.inputs.pixels(context, "context", "B", self.context_frames)
+        else:
+            if self.context_frames < 2:
+                raise InputError("this model has one context frame, so it has no place for a goal")
+            context = self.inputs.pixels(context, "context", "B", self.context_frames - 1)
+            goal = self.inputs.pixels(goal, "goal", len(context))
+            context = torch.cat([goal[:, None], context], dim=1)
+
         samples = checked_count(samples, "samples", MAX_ROWS // len(context))
         if not 0 <= temperature < math.inf:
             raise InputError(f"temperature must be 0 (greedy) or more, not {temperature}")
         if top_k is not None:
             top_k = checked_count(top_k, "top_k", 1 << 30, least=0)
-        draws = Draws(samples, float(temperature), top_k, seeded_rngs(seed, len(context)))
-        return State(self, torch.cat([*goals, context], 1), draws, horizon, has_goal=bool(goals))
+        sampling = Sampling(samples, float(temperature), top_k, seeded_rngs(seed, len(context)))
+        return State(self, context, sampling, horizon, has_goal=goal is not None)
 
-    def _pixels(self, value: Any, name: str, *leading: int | str) -> Tensor:
-        return checked_pixels(value, name, (*leading, 3, self.resolution, self.resolution)).to(self.device)
+    @torch.no_grad()
+    def tokenize(self, clip: Any) -> Tensor:
+        """Return the token ids [B, L] of `clip` [B, C + F, 3, H, W], laid out as models/dynamics.py describes."""
+        clip = self.inputs.pixels(clip, "clip", "B", "T")
+        if clip.shape[1] < self.context_frames:
+            raise InputError(f"clip is too short: it has {clip.shape[1]} of the {self.context_frames} context frames")
+        codec, _ = self.generators()
+        context_codes, future_codes = codec.encode(clip)
+        return self.dynamics.layout.join(context_codes, future_codes)
 
-    def _actions(self, value: Any) -> Tensor | None:
-        return checked_actions(value, self.action_size, self.dataset.action_choices)
-
-    def _action_inputs(self, actions: Tensor | None, *shape: int) -> Tensor | None:
-        """What the action layer takes, [*shape, its inputs], for `actions` that broadcast to [*shape, A]."""
-        if not (total := self.dynamics.action_size):
-            return None
-        inputs = normalise(torch.zeros(0) if actions is None else actions, self.dataset, total)
-        return inputs.to(self.device, self.dtype).expand(*shape, total)
-
-    def _engines(self) -> tuple[Codec, Sampler]:
-        """What runs the two models. Tuned twins hold copies of weights, so they are rebuilt when those change."""
-        signature = self.tuned, fast.signature(self.tokenizer), fast.signature(self.dynamics)
-        if self._built is None or self._built[0] != signature:
-            self._built = None  # free the old copies first
-            tokenizer = fast.fast_tokenizer(self.tokenizer) if self.tuned else self.tokenizer
-            sampler, metadata = Sampler(self.dynamics), self.metadata
-            if metadata.decoding == "maskgit":
-                sampler = MaskedSampler(self.dynamics, metadata.passes, metadata.confidence_noise)
-            self._built = signature, Codec(tokenizer), fast.fast_sampler(sampler) if self.tuned else sampler
-        return self._built[1:]
+    @torch.no_grad()
+    def detokenize(self, ids: Any) -> Tensor:
+        """Return the clip [B, C + F, 3, H, W] that token ids [B, L] stand for."""
+        ids = as_tensor(ids, "ids").to(self.device)
+        context_codes, future_codes = checked_codes(ids, self.dynamics.layout)
+        codec, _ = self.generators()
+        return codec.decode(context_codes, future_codes)

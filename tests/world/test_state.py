@@ -82,7 +82,7 @@ def test_a_fork_that_would_pass_the_horizon_gets_its_context_once(model):
     branches = state.fork(3, frames=2)
     got = torch.stack([step(branches, plan[:, t]).codes[:, 2] for t in (2, 3)], 1)
     assert torch.equal(got, codes(model, frames[:, -model.context_frames :], plan[:, 2:]))
-    assert len(branches._anchor.frames) == 1
+    assert len(branches._context.frames) == 1
 
 
 def test_observing_is_reading_the_real_clip(model):
@@ -132,7 +132,7 @@ def test_a_reset_leaves_the_other_rows_draws_and_its_own_goal(case_folder):
     plain.step(), state.step()
     state.reset(torch.tensor([False, True]), fresh := contexts(model, 1)[:, 1:])
     assert torch.equal(state.step().codes[0], plain.step().codes[0])
-    assert torch.equal(state._anchor.frames[1], torch.cat([pairs[1, :1], fresh[0]]))
+    assert torch.equal(state._context.frames[1], torch.cat([pairs[1, :1], fresh[0]]))
 
 
 def test_a_long_run_holds_no_more_than_a_short_one(tiny):
@@ -146,7 +146,7 @@ def test_a_long_run_holds_no_more_than_a_short_one(tiny):
     for _ in range(4):
         for _ in range(tiny.horizon):
             state.step(actions(tiny, 1), decode=False)
-        sizes.append(sum(held([vars(state), vars(state._anchor)]).values()))
+        sizes.append(sum(held([vars(state), vars(state._context)]).values()))
     assert len(set(sizes)) == 1
 
 

@@ -129,7 +129,7 @@ class Scorer:
         masked = None
         if model.metadata.decoding == "maskgit":
             masked = cosine_mask(layout.split(ids)[1][0], 0, torch.Generator().manual_seed(row))[None]
-        out = model.dynamics(ids, model._action_inputs(actions, 1, frames), masked)
+        out = model.dynamics(ids, model.inputs.normalised(actions, 1, frames), masked)
         return model.dynamics.losses(out, ids, None, None)["token_loss"]
 
     def batch(self, rows: list[int]) -> dict[tuple[str, str], np.ndarray]:

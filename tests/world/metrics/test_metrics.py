@@ -141,7 +141,7 @@ def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, lpips
     assert got["psnr"] == pytest.approx(by_clip.mean().item(), abs=1e-3) == np.mean(got["curves"]["psnr"])
     assert got["lpips"] == pytest.approx((distances.amin(1) if paper else distances).mean().item(), abs=1e-4)
     assert got["reward_error"] == pytest.approx((out.rewards - rewards[:, None]).abs().mean().item(), abs=1e-4)
-    inputs = model._action_inputs(actions, 3, 2)
+    inputs = model.inputs.normalised(actions, 3, 2)
     loss = model.dynamics.losses(model.dynamics(ids, inputs), ids, None, None)["token_loss"]
     assert got["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
     worst = by_clip.argmin()
