@@ -2,6 +2,8 @@
 
 import ast
 import importlib.metadata
+import importlib.util
+import json
 import os
 import re
 import shutil
@@ -17,64 +19,158 @@ from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
 import nanovwm
+from nanovwm._moved import MOVED
 from tiny_amused import tiny_pipeline
 from tiny_runs import DYNAMICS, ROOT, TOKENIZER
 
-PACKAGE, PROJECT = ROOT / "nanovwm", tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-HELPERS = {"messages", "ranks", "devices", "arguments"}
-BELOW = {"models": set(), "formats": {"models", *HELPERS}} | dict.fromkeys(HELPERS, HELPERS)
-BELOW["data"] = {"formats", *BELOW["formats"]}
-BELOW |= {name: {"data", *BELOW["data"]} for name in ("world", "pipelines")} | {"training": {"formats", *HELPERS}}
-BELOW["metrics"] = {"world", "pipelines", *BELOW["world"]}
-BELOW["tasks"] = {"training", "metrics", *BELOW["metrics"]}
-BELOW["cli"] = {"tasks", *BELOW["tasks"]}
-FAMILIES = {
-    "aMUSEd": "models/uvit formats/amused pipelines/images tasks/amused tasks/vq cli/image",
-    "Otter": "models/otter models/mpt formats/families/otter",
-    "IDEFICS": "models/idefics formats/families/idefics",
-    "Fuyu": "models/fuyu formats/families/fuyu",
-    "SmolVLM": "models/smolvlm formats/families/smolvlm",
-    "Florence-2": "models/florence models/davit formats/families/florence",
-}
+PACKAGE = ROOT / "nanovwm"
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXAMPLES = dict(re.findall(r"## ([^\n]+)\n.*?```python\n(.*?)```", (ROOT / "docs/vendoring.md").read_text(), re.DOTALL))
+REQUIRED = {"torch", "numpy", "safetensors", "sentencepiece", "PIL", "imageio", "scipy", "tqdm"}
+ORACLES = {"transformers", "accelerate", "diffusers", "peft", "tokenizers"}
+# A file may import from its own folder, and from the layers before its own. Folders of one layer are strangers.
+LAYERS = [
+    "models",
+    "_moved messages",
+    "arguments devices ranks",
+    "formats",
+    "data metrics training",
+    "world image text",
+    "cli",
+    "__init__ __main__",
+]
+WORLD_LAYERS = [
+    "__init__ ivideogpt codec fast",
+    "units context data",
+    "inputs",
+    "state",
+    "model",
+    "planning",
+    "metrics env play",
+    "cli tasks",
+]
+TEXT_MODELS = {  # each can be deleted without the others
+    "Otter": "models.otter models.mpt formats.families.otter",
+    "IDEFICS": "models.idefics formats.families.idefics",
+    "Fuyu": "models.fuyu formats.families.fuyu",
+    "SmolVLM": "models.smolvlm formats.families.smolvlm",
+    "Florence-2": "models.florence models.davit formats.families.florence",
+}
+FILES = {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
 
 
-def imports(file, everywhere=True):
-    """Our own as paths such as models/llama, and others' as their top names."""
-    tree, ours, others = ast.parse(file.read_text()), set(), set()
-    for node in ast.walk(tree) if everywhere else tree.body:
-        if isinstance(node, ast.ImportFrom) and node.level:
-            base = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-            for path in (base / alias.name for alias in node.names):
-                ours.add((path if path.is_dir() or path.with_suffix(".py").exists() else base).relative_to(PACKAGE))
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
-            others |= {name.partition(".")[0] for name in names} - sys.stdlib_module_names
-    return {path.as_posix() for path in ours}, others
+def imports(name, source, skip_lazy=False):
+    """What the module `name`, such as models.llama, imports: our modules named likewise, and other packages."""
+    package = ".".join(["nanovwm", *name.split(".")[:-1]])
+    waiting, ours, others = [ast.parse(source)], set(), set()
+    while waiting:
+        node, targets = waiting.pop(), []
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING" and skip_lazy:
+            waiting += node.orelse
+        elif not (skip_lazy and isinstance(node, ast.FunctionDef)):
+            waiting += ast.iter_child_nodes(node)
+        if isinstance(node, ast.Import):
+            targets = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            targets = [f"{base}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            if isinstance(node.args[0], ast.Constant):
+                targets = [importlib.util.resolve_name(node.args[0].value, package)]
+        for target in targets:
+            top, _, inner = target.partition(".")
+            if top != "nanovwm":
+                others.add(top)
+                continue
+            assert not any(f"{inner}.".startswith(f"{old}.") for old in MOVED), f"{name} uses the old path {target}"
+            while inner and inner not in FILES and f"{inner}.__init__" not in FILES:
+                inner = inner.rpartition(".")[0]  # a name inside a module
+            ours.add(inner or "__init__")
+    return ours, others - sys.stdlib_module_names
 
 
-def module_files():
-    return {f.relative_to(PACKAGE).with_suffix("").as_posix(): f for f in PACKAGE.rglob("*.py") if f.stem != "__main__"}
+def points_down(importer, imported, layers):
+    depth = {folder: number for number, layer in enumerate(layers) for folder in layer.split()}
+    importer, imported = importer.partition(".")[0], imported.partition(".")[0]
+    return importer == imported or depth[imported] < depth[importer]
 
 
-def test_imports_point_one_way_and_need_only_the_required_packages():
-    required = {"torch", "numpy", "safetensors", "sentencepiece", "PIL", "imageio", "scipy", "tqdm"}
-    for name, file in module_files().items():
-        (ours, others), folder = imports(file), name.partition("/")[0]
-        if name != "__init__":
-            assert {path.partition("/")[0] for path in ours} <= BELOW[folder] | {folder}, name
-        assert imports(file, everywhere=False)[1] <= ({"torch"} if folder == "models" else required), name
-        assert not others & {"transformers", "accelerate", "diffusers", "peft", "tokenizers"}, name
+def wrong_imports(name, source):
+    ours, others = imports(name, source)
+    wrong = {other for other in ours if not points_down(name, other, LAYERS)} | (others & ORACLES)
+    if name.startswith("world."):
+        inside = {other for other in ours if other.startswith("world.")}
+        if name == "world.state":  # it names WorldModel in annotations only
+            inside -= {"world.model"} - imports(name, source, skip_lazy=True)[0]
+        wrong |= {other for other in inside if not points_down(name[6:], other[6:], WORLD_LAYERS)}
+    if name in ("training.loop", "training.trainer"):
+        wrong |= {other for other in ours if other.startswith("models")}
+    allowed = {"torch"} if name.startswith("models.") else REQUIRED
+    return wrong | (imports(name, source, skip_lazy=True)[1] - allowed)
 
 
-def test_no_file_needs_another_familys_and_the_world_model_needs_none():
-    needs = {name: imports(file, everywhere=False)[0] for name, file in module_files().items()}
-    for files in (set(names.split()) for names in FAMILIES.values()):
-        assert files <= needs.keys() and [name for name in needs.keys() - files if needs[name] & files] == []
-    reached = {"cli/main", "cli/train", "cli/eval", "cli/sample", "tasks/tokenizer", "tasks/dynamics", "world/env"}
-    for _ in needs:
-        reached |= {other for name in reached for other in needs.get(name, ())}
-    assert not reached & {"models/clip", "models/answerer", "formats/tokenizer", *" ".join(FAMILIES.values()).split()}
+def test_every_import_points_one_way_and_needs_only_the_required_packages():
+    found = {name: wrong_imports(name, file.read_text()) for name, file in FILES.items()}
+    assert {name: wrong for name, wrong in found.items() if wrong} == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "wrong"),
+    [
+        ("world.model", "def f():\n    from ..text import model", "text.model"),
+        ("world.model", "import nanovwm.image.uvit", "image.uvit"),
+        ("text.task", "class A:\n    def f(self):\n        from nanovwm.world.state import State", "world.state"),
+        ("image.cli", "importlib.import_module('nanovwm.text.model')", "text.model"),
+        ("data.find", "from nanovwm import WorldModel", "__init__"),
+        ("data.find", "from ..training import loop", "training.loop"),
+        ("world.state", "from .model import WorldModel", "world.model"),
+        ("world.planning.cem", "from ..env import WorldEnv", "world.env"),
+        ("training.loop", "from ..models.llama import Llama", "models.llama"),
+        ("formats.hub", "def f():\n    import transformers", "transformers"),
+        ("data.find", "try:\n    import h5py\nexcept ImportError:\n    pass", "h5py"),
+    ],
+)
+def test_the_check_on_imports_finds(name, source, wrong):
+    assert wrong_imports(name, source) == {wrong}
+
+
+def test_no_text_model_needs_anothers_files():
+    needs = {name: imports(name, file.read_text())[0] for name, file in FILES.items()}
+    for names in TEXT_MODELS.values():
+        own = {f"text.{name}" for name in names.split()}
+        assert own <= needs.keys()
+        assert [name for name in needs.keys() - own if needs[name] & own] == []
+
+
+def test_no_class_of_the_world_model_reaches_into_anothers_private_names():
+    owners = {"self", "child", "torch"}  # a fork is a State too
+    for file in (PACKAGE / "world").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and re.fullmatch(
+                r"_(?!replace|asdict|fields|version)[a-z]\w*", node.attr
+            ):
+                assert ast.unparse(node.value) in owners, f"{file}:{node.lineno}"
+
+
+def test_a_world_model_trains_is_scored_and_rolls_out_with_the_other_families_deleted():
+    shutil.copytree(PACKAGE, "nanovwm", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.rmtree("nanovwm/image")
+    shutil.rmtree("nanovwm/text")
+    commands = [
+        ["train", *TOKENIZER, "train.steps=2"],
+        ["train", *DYNAMICS, "train.steps=2"],
+        ["eval", "--model", "runs/demo", "--data", "pushing", "--examples", "2", "--lpips", "off", "--fvd", "off"],
+        ["sample", "--model", "runs/demo"],
+    ]
+    code = f"""
+import os, nanovwm.cli.main
+assert nanovwm.__file__ == os.path.abspath("nanovwm/__init__.py")
+for words in {commands}: assert nanovwm.cli.main.main(argv=words) == 0
+from nanovwm import WorldEnv, plan
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert json.loads(Path("runs/eval/metrics.json").read_text())["psnr"] > 0
+    assert Path("rollout.gif").exists()
 
 
 def test_the_public_names():
