@@ -33,6 +33,8 @@ def test_examples_and_links(page):
         write_family("smolvlm", Path("runs/instruct/model"))
         Image.fromarray(noise(0)).save("frame.png")
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    if page.name == "walkthrough.md":  # its examples continue each other
+        examples = ["".join(examples)]
     for example in examples if page.name != "vendoring.md" else []:  # test_package.py runs those
         exec(example, {})
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
