@@ -111,6 +111,17 @@ MOVED: dict[str, str | None] = {
     # world.metrics and world.cli
     # world.tasks
     # image
+    "image.cli:fitted": "image.cli:read_and_crop",
+    "image.data:MOST_DAMAGED": "image.data:MAX_DAMAGED",
+    "image.model:CODES_A_BATCH": "image.model:CODES_PER_BATCH",
+    "image.model:MAX_PICTURES": "image.model:MAX_IMAGES",
+    "image.tasks.amused:JUDGED": "image.tasks.amused:ACCURACY_SAMPLES",
+    "image.tasks.amused:SHOWN": "image.tasks.amused:PREVIEW_IMAGES",
+    "image.tasks.amused:Trained": "image.tasks.amused:TrainableParts",
+    "image.tasks.vq:SCORED": "image.tasks.vq:VALIDATION_IMAGES",
+    "image.tasks.vq:SHOWN": "image.tasks.vq:PREVIEW_IMAGES",
+    "image.uvit:ReadText": "image.uvit:CrossAttentionBlock",
+    "image.uvit:ResponseNorm": "image.uvit:GlobalResponseNorm",
     # text.models
     # the rest of text
     "text.formats.answerers:MOST_ADAPTERS": "formats.adapters:MAX_ADAPTERS",

@@ -1,13 +1,19 @@
-"""An aMUSEd folder, in diffusers' layout, and its LoRA adapters.
+"""Load and save aMUSEd checkpoints and their LoRA adapters, in the layout of diffusers' `AmusedPipeline`.
 
-transformer/  vqvae/  text_encoder/    each with a config.json and its weights
-tokenizer/  scheduler/  model_index.json
-nanovwm.json                           optional: how to sample it, and an adapter's base
+    transformer/       the U-ViT                     these three each have a config.json and weights
+    vqvae/             the VQ model
+    text_encoder/      CLIP's text encoder
+    tokenizer/         CLIP's tokenizer
+    scheduler/         the mask token's id, and the masking schedule
+    model_index.json   the class of each part, for diffusers
+    nanovwm.json       optional: sampling defaults, and an adapter's base model
+
+An adapter's folder has pytorch_lora_weights.safetensors in place of the parts. It is merged into its base on loading.
 """
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -41,65 +47,114 @@ M = TypeVar("M", bound=nn.Module)
 FORMAT_VERSION = 1
 INDEX = "model_index.json"
 ADAPTER = adapters.DIFFUSERS_WEIGHTS
+# The name of each part's weights file, without its suffix.
 STEMS = {"transformer": "diffusion_pytorch_model", "vqvae": "diffusion_pytorch_model", "text_encoder": "model"}
 
 
 @dataclass(frozen=True)
 class Prompts:
-    """CLIP's tokenizer: a start token, the text cut to fit, an end token, and padding."""
+    """The contents of the tokenizer/ folder: CLIP's byte-pair encoding (BPE)."""
 
     vocab: dict[str, int]
     merges: list[str]
     settings: dict[str, Any]  # tokenizer_config.json
 
     def special(self, role: str) -> str:
-        token = self.settings.get(f"{role}_token") or (CLIP_START if role == "bos" else CLIP_END)
-        return token["content"] if isinstance(token, dict) else token
+        """Return the text of the "bos", "eos" or "pad" token."""
+        token = self.settings.get(f"{role}_token")
+        if not token:
+            return CLIP_START if role == "bos" else CLIP_END
+        if isinstance(token, dict):
+            return token["content"]
+        return token
 
 
 class PromptEncoder:
+    """Tokenize prompts as CLIP does: a start token, the text truncated to fit, an end token, and padding."""
+
     def __init__(self, prompts: Prompts, positions: int) -> None:
-        length = min(prompts.settings.get("model_max_length", positions), positions)
-        names = [prompts.special(role) for role in ("bos", "eos", "pad")]
-        by_id = prompts.settings.get("added_tokens_decoder", {})
-        listed = {token["content"]: token | {"id": int(number)} for number, token in by_id.items()}
-        added = {name: {"content": name, "id": prompts.vocab[name]} for name in names if name not in listed} | listed
-        self.tokenizer = Tokenizer(clip_spec(prompts.vocab, prompts.merges, list(added.values())))
-        (self.start, self.end, self.pad), self.length = (added[name]["id"] for name in names), length
+        self.length = min(prompts.settings.get("model_max_length", positions), positions)
+        start = prompts.special("bos")
+        end = prompts.special("eos")
+        pad = prompts.special("pad")
+
+        listed = {}
+        for token_id, token in prompts.settings.get("added_tokens_decoder", {}).items():
+            listed[token["content"]] = token | {"id": int(token_id)}
+        # The three special tokens count as added tokens even where the settings don't list them.
+        unlisted = {}
+        for text in (start, end, pad):
+            if text not in listed:
+                unlisted[text] = {"content": text, "id": prompts.vocab[text]}
+        added_tokens = unlisted | listed
+
+        self.tokenizer = Tokenizer(clip_spec(prompts.vocab, prompts.merges, list(added_tokens.values())))
+        self.start = added_tokens[start]["id"]
+        self.end = added_tokens[end]["id"]
+        self.pad = added_tokens[pad]["id"]
 
     def __call__(self, texts: list[str]) -> Tensor:
-        rows = [[self.start, *self.tokenizer.encode(text)[: self.length - 2], self.end] for text in texts]
-        return torch.tensor([row + [self.pad] * (self.length - len(row)) for row in rows])
+        """Return token ids [len(texts), length]."""
+        rows = []
+        for text in texts:
+            text_ids = self.tokenizer.encode(text)[: self.length - 2]
+            ids = [self.start, *text_ids, self.end]
+            padding = [self.pad] * (self.length - len(ids))
+            rows.append(ids + padding)
+        return torch.tensor(rows)
 
 
 @dataclass(frozen=True)
 class Metadata:
+    """The contents of nanovwm.json. The sampling defaults are those of the published models."""
+
     format_version: int = FORMAT_VERSION
-    guidance: float = 10.0  # the defaults are the published models'
+    guidance: float = 10.0
     confidence_noise: float = 2.0
-    base: str | None = None  # of an adapter
+    base: str | None = None  # an adapter's base model
 
 
 class Parts(NamedTuple):
+    """Everything that a model's folder holds."""
+
     transformer: UViT
     text_encoder: CLIPText
     vqvae: VQModel
     prompts: Prompts
-    schedule: str = "cosine"
+    schedule: str = "cosine"  # the masking schedule
     metadata: Metadata = Metadata()
 
 
+def size_multiple(parts: Parts) -> int:
+    """Return the number that an image's height and width must be multiples of."""
+    pixels_per_code = parts.vqvae.config.downscale
+    if parts.transformer.config.downsample:  # the U-ViT halves the grid of codes
+        return 2 * pixels_per_code
+    return pixels_per_code
+
+
 def byte_prompts(length: int) -> Prompts:
-    """For a new model: a token a byte, so it needs no training and takes any text."""
-    tokens = [*BYTES, *(f"{character}</w>" for character in BYTES), CLIP_START, CLIP_END]
-    return Prompts({token: number for number, token in enumerate(tokens)}, [], {"model_max_length": length})
+    """Return a tokenizer for a new model. It has one token per byte, so it needs no training and takes any text."""
+    word_endings = [f"{character}</w>" for character in BYTES]
+    tokens = [*BYTES, *word_endings, CLIP_START, CLIP_END]
+    vocab = {token: token_id for token_id, token in enumerate(tokens)}
+    return Prompts(vocab, merges=[], settings={"model_max_length": length})
+
+
+# Loading
 
 
 def find(source: str | Path) -> Path:
-    """From the Hub, half-precision files are fetched only where a repository has no others."""
-    for ending in (".safetensors", ".fp16.safetensors"):
-        weights = [f"{part}/{stem}{tail}" for part, stem in STEMS.items() for tail in (ending, "-*.safetensors")]
-        folder = find_folder(source, ["*.json", "tokenizer/*", ADAPTER, *weights])
+    """Return the folder of the model or adapter that `source` names, downloading it if it is a Hub id.
+
+    Half-precision weights are downloaded only from a repository that has no others.
+    """
+    for suffix in (".safetensors", ".fp16.safetensors"):
+        patterns = ["*.json", "tokenizer/*", ADAPTER]
+        for part, stem in STEMS.items():
+            patterns.append(f"{part}/{stem}{suffix}")
+            patterns.append(f"{part}/{stem}-*.safetensors")  # shards
+        folder = find_folder(source, patterns)
         if (folder / ADAPTER).exists() or any(folder.glob("vqvae/*.safetensors")):
             break
     if not (folder / "vqvae").is_dir() and not (folder / ADAPTER).exists():
@@ -109,34 +164,85 @@ def find(source: str | Path) -> Path:
     return folder
 
 
+def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0) -> Parts:
+    """Load a model's folder, or the folder of an adapter that names its base. `adapter` is a LoRA file to merge in."""
+    metadata = read_record(folder / "nanovwm.json", Metadata)
+    if metadata is None:
+        metadata = Metadata()
+    if not (folder / "vqvae").is_dir():  # an adapter's folder
+        parts = load(find_base(folder, adapter), folder / ADAPTER, dropout)
+        return parts._replace(metadata=replace(metadata, base=None))
+    if not (folder / "transformer").is_dir():
+        raise InputError(f"{folder} holds a vqvae/ but no transformer/. Train one with model.tokenizer={folder}")
+
+    transformer = load_part(folder, "transformer", lambda config: UViT(UViTConfig.from_dict(config), dropout), adapter)
+    text_encoder = load_part(folder, "text_encoder", lambda config: CLIPText(CLIPTextConfig.from_dict(config)), adapter)
+    vqvae = load_vq(folder)
+    prompts = load_prompts(folder / "tokenizer")
+    scheduler = read_json(folder / "scheduler/scheduler_config.json")
+    parts = Parts(transformer, text_encoder, vqvae, prompts, scheduler.get("masking_schedule", "cosine"), metadata)
+    check_parts_fit(parts, scheduler, folder)
+    return parts
+
+
+def find_base(folder: Path, second_adapter: Path | None) -> Path:
+    """Return the base model of the adapter in `folder`. Adapters don't stack, so a second one is refused."""
+    if second_adapter is None:
+        bases = adapters.with_bases(folder, find)[1:]
+        if len(bases) == 1 and (bases[0] / "vqvae").is_dir():
+            return bases[0]
+    raise InputError(f"{folder} is an adapter. Give its base as the model, and it as --adapter or adapter=.")
+
+
+def check_parts_fit(parts: Parts, scheduler: dict[str, Any], folder: Path) -> None:
+    """Each part has a config of its own. Refuse a folder in which they disagree."""
+    uvit = parts.transformer.config
+    clip = parts.text_encoder.config
+    checks: list[tuple[str, Any, Sequence[Any]]] = [
+        ("mask_token_id", scheduler.get("mask_token_id"), [uvit.mask_id]),
+        ("masking_schedule", parts.schedule, ["cosine", "linear"]),
+        ("codebook_size", uvit.codebook_size, [parts.vqvae.config.num_vq_embeddings]),
+        ("encoder_hidden_size", uvit.encoder_hidden_size, [clip.hidden_size]),
+        ("cond_embed_dim", uvit.cond_embed_dim, [clip.projection_dim]),
+        ("the tokenizer's last id", max(parts.prompts.vocab.values()), range(clip.vocab_size)),
+    ]
+    for name, value, allowed in checks:
+        if value not in allowed:
+            raise InputError(f"{folder}: {name} is {value!r}, but its other parts need one of {allowed}")
+
+
 def load_part(folder: Path, part: str, make: Callable[[dict[str, Any]], M], adapter: Path | None = None) -> M:
-    with building(path := folder / part / "config.json"):
-        module = make(read_json(path))
-    tensors, file = read_weights(folder / part, STEMS[part], "pytorch_model")
+    """Build the module in `folder`/`part` by calling `make` on its config.json, and give it its weights."""
+    config_file = folder / part / "config.json"
+    with building(config_file):
+        module = make(read_json(config_file))
+    tensors, weights_file = read_weights(folder / part, STEMS[part], "pytorch_model")
+    # Old releases of transformers saved this buffer, which is no weight.
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(".position_ids")}
-    assign(module, with_adapter(tensors, adapter, part, folder) if adapter else tensors, file)
+    if adapter is not None:
+        tensors = with_adapter(tensors, adapter, part, folder)
+    assign(module, tensors, weights_file)
     return module.eval()
 
 
 def load_vq(folder: Path) -> VQModel:
-    defaults = {"layers_per_block": 1, "latent_channels": 3, "num_vq_embeddings": 256}  # diffusers'
-    return load_part(folder, "vqvae", lambda config: VQModel(VQConfig.from_dict(defaults | config)))
+    diffusers_defaults = {"layers_per_block": 1, "latent_channels": 3, "num_vq_embeddings": 256}
+    return load_part(folder, "vqvae", lambda config: VQModel(VQConfig.from_dict(diffusers_defaults | config)))
 
 
 def load_prompts(folder: Path) -> Prompts:
+    """Read a tokenizer/ folder, from vocab.json and merges.txt if it has them, or else from tokenizer.json."""
     settings = read_json(folder / "tokenizer_config.json")
     if (folder / "special_tokens_map.json").exists():
         settings = read_json(folder / "special_tokens_map.json") | settings
     try:
         if (folder / "merges.txt").exists():
-            lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
-            vocab, merges = read_json(folder / "vocab.json"), [m for m in lines if m and not m.startswith("#version")]
+            prompts = read_vocab_and_merges(folder, settings)
         else:
-            spec = read_json(folder / "tokenizer.json")
-            vocab = spec["model"]["vocab"]
-            merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"]["merges"]]
-            settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in spec["added_tokens"]}
-        PromptEncoder(prompts := Prompts(vocab, merges, settings), 77)(["check"])
+            prompts = read_tokenizer_json(folder, settings)
+        # Use it once, so that a damaged file fails here, where the message can name the folder.
+        encode = PromptEncoder(prompts, positions=77)
+        encode(["check"])
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -144,67 +250,118 @@ def load_prompts(folder: Path) -> Prompts:
     return prompts
 
 
-def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0) -> Parts:
-    """`folder` is a model's, or that of an adapter which names its base."""
-    metadata = read_record(folder / "nanovwm.json", Metadata) or Metadata()
-    if not (folder / "vqvae").is_dir():
-        _, *bases = [folder] if adapter else adapters.with_bases(folder, find)
-        if len(bases) != 1 or not (bases[0] / "vqvae").is_dir():
-            raise InputError(f"{folder} is an adapter. Give its base as the model, and it as --adapter or adapter=.")
-        return load(bases[0], folder / ADAPTER, dropout)._replace(metadata=replace(metadata, base=None))
-    if not (folder / "transformer").is_dir():
-        raise InputError(f"{folder} holds a vqvae/ but no transformer/. Train one with model.tokenizer={folder}")
-    parts = Parts(
-        load_part(folder, "transformer", lambda config: UViT(UViTConfig.from_dict(config), dropout), adapter),
-        load_part(folder, "text_encoder", lambda config: CLIPText(CLIPTextConfig.from_dict(config)), adapter),
-        load_vq(folder),
-        load_prompts(folder / "tokenizer"),
-        (scheduler := read_json(folder / "scheduler/scheduler_config.json")).get("masking_schedule", "cosine"),
-        metadata,
-    )
-    uvit, clip = parts.transformer.config, parts.text_encoder.config
-    for what, found, wanted in (
-        ("mask_token_id", scheduler.get("mask_token_id"), [uvit.vocab_size - 1]),
-        ("masking_schedule", parts.schedule, ["cosine", "linear"]),
-        ("codebook_size", uvit.codebook_size, [parts.vqvae.config.num_vq_embeddings]),
-        ("encoder_hidden_size", uvit.encoder_hidden_size, [clip.hidden_size]),
-        ("cond_embed_dim", uvit.cond_embed_dim, [clip.projection_dim]),
-        ("the tokenizer's last id", max(parts.prompts.vocab.values()), range(clip.vocab_size)),
-    ):
-        if found not in wanted:
-            raise InputError(f"{folder}: {what} is {found!r}, but its other parts need one of {wanted}")
-    return parts
+def read_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> Prompts:
+    lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    return Prompts(read_json(folder / "vocab.json"), merges, settings)
+
+
+def read_tokenizer_json(folder: Path, settings: dict[str, Any]) -> Prompts:
+    spec = read_json(folder / "tokenizer.json")
+    vocab = spec["model"]["vocab"]
+    merges = []
+    for merge in spec["model"]["merges"]:  # each is stored as "a b" or as ["a", "b"]
+        merges.append(merge if isinstance(merge, str) else " ".join(merge))
+    added_tokens = {}
+    for token in spec["added_tokens"]:
+        token_id = token.pop("id")
+        added_tokens[str(token_id)] = token
+    return Prompts(vocab, merges, settings | {"added_tokens_decoder": added_tokens})
+
+
+# LoRA adapters
 
 
 def with_adapter(tensors: dict[str, Tensor], path: Path, part: str, base: Path) -> dict[str, Tensor]:
-    """Merge `part`'s share of an adapter. As in diffusers, its scale is 1 unless the file's metadata gives another."""
-    stored, factors = read_tensors(path), {}
-    for name, tensor in stored.items():
-        name = re.sub(r"\.lora(_linear_layer)?\.(down|up)\.", lambda m: f".lora_{'AB'[m[2] == 'up']}.", name)
+    """Return `tensors`, the weights of `part`, with the LoRA adapter at `path` merged into them.
+
+    As in diffusers, the adapter's scale is 1 unless the file's metadata gives an alpha.
+    """
+    factors = read_lora_factors(path, part)
+    with safe_open(path, "pt") as file:
+        header = file.metadata() or {}
+    settings = json.loads(header.get("lora_adapter_metadata", "{}"))
+    for key in adapters.UNSUPPORTED:
+        if settings.get(f"{part}.{key}"):
+            raise InputError(f"{path}: {key} is set, but only plain LoRA is supported")
+
+    rank = 1  # any rank will do if the adapter leaves this part alone
+    for name, factor in factors.items():
+        if "_A" in name:
+            rank = len(factor)  # A is [rank, inputs]
+            break
+    config = LoRAConfig(rank, settings.get(f"{part}.lora_alpha"), rslora=settings.get(f"{part}.use_rslora", False))
+    return adapters.Adapter(path, str(base), config, factors).merged(tensors)
+
+
+def read_lora_factors(path: Path, part: str) -> dict[str, Tensor]:
+    """Return the A and B matrices that the adapter at `path` has for `part`, named as peft names them."""
+    factors = {}
+    for name, tensor in read_tensors(path).items():
+        # Older files call them down and up.
+        name = re.sub(r"\.lora(_linear_layer)?\.down\.", ".lora_A.", name)
+        name = re.sub(r"\.lora(_linear_layer)?\.up\.", ".lora_B.", name)
         if not name.startswith(("transformer.", "text_encoder.")) or not adapters.FACTOR.fullmatch(name):
             raise InputError(f"{path} has the tensor {name}, so it is no plain LoRA adapter for aMUSEd")
         if name.startswith(f"{part}."):
             factors[name.removeprefix(f"{part}.")] = tensor
-    with safe_open(path, "pt") as file:
-        said = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
-    if refused := [key for key in adapters.UNSUPPORTED if said.get(f"{part}.{key}")]:
-        raise InputError(f"{path}: {refused[0]} is set, but only plain LoRA is supported")
-    rank = next((len(tensor) for name, tensor in factors.items() if "_A" in name), 1)
-    config = LoRAConfig(rank, said.get(f"{part}.lora_alpha"), rslora=said.get(f"{part}.use_rslora", False))
-    return adapters.Adapter(path, str(base), config, factors).merged(tensors)
+    return factors
 
 
 def save_adapter(folder: Path, parts: Parts, base: str) -> None:
-    """The scale goes into B, since diffusers takes it to be 1."""
+    """Write the LoRA layers of `parts` as an adapter for diffusers, and record the name of its `base` model."""
     tensors = {}
-    for part in ("transformer", "text_encoder"):
-        for name, layer in getattr(parts, part).named_modules():
-            if isinstance(layer, LoRA):
-                key = "lora_embedding_{}" if isinstance(layer.base, nn.Embedding) else "lora_{}.weight"
-                for letter, factor in (("A", layer.A), ("B", layer.B * layer.scale)):
-                    tensors[f"{part}.{name}.{key.format(letter)}"] = factor.detach()
+    for part, module in (("transformer", parts.transformer), ("text_encoder", parts.text_encoder)):
+        for name, layer in module.named_modules():
+            if not isinstance(layer, LoRA):
+                continue
+            A = layer.A.detach()
+            B = (layer.B * layer.scale).detach()  # diffusers takes the scale to be 1, so it is folded into B
+            if isinstance(layer.base, nn.Embedding):
+                tensors[f"{part}.{name}.lora_embedding_A"] = A
+                tensors[f"{part}.{name}.lora_embedding_B"] = B
+            else:
+                tensors[f"{part}.{name}.lora_A.weight"] = A
+                tensors[f"{part}.{name}.lora_B.weight"] = B
     write_tensors(tensors, folder / ADAPTER)
     write_json(folder / "nanovwm.json", asdict(replace(parts.metadata, base=base)))
+
+
+# Saving
+
+
+def save(folder: Path, parts: Parts) -> None:
+    """Write a folder that both `load` and diffusers' `AmusedPipeline.from_pretrained` read."""
+    uvit = parts.transformer.config
+    transformer_config = asdict(uvit) | {
+        "upsample": uvit.downsample,
+        "micro_cond_embed_dim": MICRO_CONDITIONS * uvit.micro_cond_encode_dim,
+        "_class_name": "UVit2DModel",
+    }
+    save_part(folder, "transformer", parts.transformer, transformer_config)
+
+    text_encoder_config = asdict(parts.text_encoder.config) | {
+        "model_type": "clip_text_model",
+        "architectures": ["CLIPTextModelWithProjection"],
+        "bos_token_id": None,
+    }
+    save_part(folder, "text_encoder", parts.text_encoder, text_encoder_config)
+
+    save_vq(folder, parts.vqvae)
+    save_prompts(folder / "tokenizer", parts.prompts)
+    scheduler = {"_class_name": "AmusedScheduler", "mask_token_id": uvit.mask_id, "masking_schedule": parts.schedule}
+    write_json(folder / "scheduler/scheduler_config.json", scheduler)
+    write_json(folder / "nanovwm.json", asdict(parts.metadata))
+
+    index = {
+        "_class_name": "AmusedPipeline",
+        "transformer": ["diffusers", "UVit2DModel"],
+        "vqvae": ["diffusers", "VQModel"],
+        "scheduler": ["diffusers", "AmusedScheduler"],
+        "text_encoder": ["transformers", "CLIPTextModelWithProjection"],
+        "tokenizer": ["transformers", "CLIPTokenizer"],
+    }
+    write_json(folder / INDEX, index)
 
 
 def save_part(folder: Path, part: str, module: nn.Module, config: dict[str, Any]) -> None:
@@ -213,36 +370,21 @@ def save_part(folder: Path, part: str, module: nn.Module, config: dict[str, Any]
 
 
 def save_vq(folder: Path, vqvae: VQModel) -> None:
-    config, stages = asdict(vqvae.config), len(vqvae.config.block_out_channels)
-    config |= {"down_block_types": ["DownEncoderBlock2D"] * stages, "up_block_types": ["UpDecoderBlock2D"] * stages}
-    if config["stem_stride"] == 1:  # which diffusers doesn't know
+    stages = len(vqvae.config.block_out_channels)
+    config = asdict(vqvae.config) | {
+        "down_block_types": ["DownEncoderBlock2D"] * stages,
+        "up_block_types": ["UpDecoderBlock2D"] * stages,
+        "_class_name": "VQModel",
+        "lookup_from_codebook": True,
+    }
+    if config["stem_stride"] == 1:  # diffusers has no such key, so it is written only where it matters
         del config["stem_stride"]
-    save_part(folder, "vqvae", vqvae, config | {"_class_name": "VQModel", "lookup_from_codebook": True})
+    save_part(folder, "vqvae", vqvae, config)
 
 
-def save(folder: Path, parts: Parts) -> None:
-    uvit, prompts = parts.transformer.config, parts.prompts
-    derived = {"upsample": uvit.downsample, "micro_cond_embed_dim": MICRO_CONDITIONS * uvit.micro_cond_encode_dim}
-    save_part(folder, "transformer", parts.transformer, asdict(uvit) | derived | {"_class_name": "UVit2DModel"})
-    names = {"model_type": "clip_text_model", "architectures": ["CLIPTextModelWithProjection"], "bos_token_id": None}
-    save_part(folder, "text_encoder", parts.text_encoder, asdict(parts.text_encoder.config) | names)
-    save_vq(folder, parts.vqvae)
-    write_json(folder / "tokenizer/vocab.json", prompts.vocab)
-    write_json(folder / "tokenizer/tokenizer_config.json", prompts.settings | {"tokenizer_class": "CLIPTokenizer"})
-    with replacing(folder / "tokenizer/merges.txt") as file:
-        file.write_text("".join(f"{line}\n" for line in ("#version: 0.2", *prompts.merges)), "utf-8")
-    scheduler = {
-        "_class_name": "AmusedScheduler",
-        "mask_token_id": uvit.vocab_size - 1,
-        "masking_schedule": parts.schedule,
-    }
-    write_json(folder / "scheduler/scheduler_config.json", scheduler)
-    classes = {
-        "transformer": ["diffusers", "UVit2DModel"],
-        "vqvae": ["diffusers", "VQModel"],
-        "scheduler": ["diffusers", "AmusedScheduler"],
-        "text_encoder": ["transformers", "CLIPTextModelWithProjection"],
-        "tokenizer": ["transformers", "CLIPTokenizer"],
-    }
-    write_json(folder / "nanovwm.json", asdict(parts.metadata))
-    write_json(folder / INDEX, {"_class_name": "AmusedPipeline"} | classes)
+def save_prompts(folder: Path, prompts: Prompts) -> None:
+    write_json(folder / "vocab.json", prompts.vocab)
+    write_json(folder / "tokenizer_config.json", prompts.settings | {"tokenizer_class": "CLIPTokenizer"})
+    lines = ["#version: 0.2", *prompts.merges]
+    with replacing(folder / "merges.txt") as file:
+        file.write_text("\n".join(lines) + "\n", "utf-8")

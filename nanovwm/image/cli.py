@@ -1,45 +1,76 @@
-"""`sample.py --prompt`: text to image, image to image, and inpainting."""
+"""`sample.py --prompt` for an aMUSEd model: text to image, image to image, and inpainting."""
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..devices import checked_device
-from ..formats.pictures import PICTURES, read_picture, save_picture, to_bytes
+from ..formats.pictures import PICTURES, as_floats, read_picture, save_picture, to_bytes
 from ..messages import InputError, note
 from .model import ImageModel
 
+# The flags that go to `ImageModel.generate` as they are.
 OPTIONS = ("negative_prompt", "guidance", "steps", "strength", "temperature", "top_k", "confidence_noise", "seed")
 
 
-def fitted(path: Path, size: tuple[int, int]) -> Tensor:
-    """[3, H, W]: scaled to cover `size`, and cropped to its middle."""
-    picture = ImageOps.fit(Image.fromarray(read_picture(path)), size[::-1], Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
+def read_and_crop(path: Path, size: tuple[int, int]) -> Tensor:
+    """Return the image at `path` as [3, H, W] in 0..1, scaled to cover `size` (H, W) and centre-cropped."""
+    height, width = size
+    image = Image.fromarray(read_picture(path))
+    image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    return as_floats(np.array(image))
+
+
+def output_files(out: Path, count: int, inputs: list[Path | None]) -> list[Path]:
+    """Return the files to write `count` images to: `out` itself for one, or else numbered files beside it."""
+    files = [out]
+    if count > 1:
+        files = [out.with_stem(f"{out.stem}-{number}") for number in range(1, count + 1)]
+    if out.suffix.lower() not in PICTURES or out.is_dir():
+        raise InputError(f"--out {out} must be a file that ends in {', '.join(PICTURES)}")
+    resolved_inputs = {file.resolve() for file in inputs if file is not None}
+    if any(file.resolve() in resolved_inputs for file in files):
+        raise InputError(f"--out {out} is an input, and would be written over")
+    return files
 
 
 def run(args: argparse.Namespace) -> None:
-    if not args.prompt or len(args.image or ()) > 1:
+    if not args.prompt or (args.image and len(args.image) > 1):
         raise InputError(f"{args.model} makes pictures. Give it a --prompt, and at most one --image to start from.")
-    prompts = [prompt for prompt in args.prompt for _ in range(args.samples or 1)]
-    out, count, args.image = args.out or Path("image.png"), len(prompts), args.image and args.image[0]
-    files = [out] if count == 1 else [out.with_stem(f"{out.stem}-{number + 1}") for number in range(count)]
-    if out.suffix.lower() not in PICTURES or out.is_dir():
-        raise InputError(f"--out {out} must be a file that ends in {', '.join(PICTURES)}")
-    if {file.resolve() for file in files} & {file.resolve() for file in (args.image, args.mask) if file}:
-        raise InputError(f"--out {out} is an input, and would be written over")
+    image_file = args.image[0] if args.image else None
+    samples = args.samples or 1
+    prompts = []
+    for prompt in args.prompt:
+        prompts += [prompt] * samples
+    out = args.out or Path("image.png")
+    files = output_files(out, len(prompts), inputs=[image_file, args.mask])
+
     model = ImageModel.from_pretrained(args.model, checked_device(args.device), adapter=args.adapter)
-    size = tuple(args.size[::-1]) if args.size else (model.resolution, model.resolution)
-    options = {name: value for name in OPTIONS if (value := getattr(args, name)) is not None}
-    if args.image:
-        options["image"] = fitted(args.image, size)
-    if args.mask:
-        options["mask"] = fitted(args.mask, size).mean(0)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    for file, pixels in zip(files, to_bytes(model.generate(prompts, size=size, **options)), strict=True):
+    if args.size:
+        width, height = args.size
+    else:
+        width = height = model.resolution
+    size = (height, width)
+
+    options: dict[str, Any] = {}
+    for name in OPTIONS:
+        value = getattr(args, name)
+        if value is not None:
+            options[name] = value
+    if image_file is not None:
+        options["image"] = read_and_crop(image_file, size)
+    if args.mask is not None:
+        options["mask"] = read_and_crop(args.mask, size).mean(dim=0)  # [H, W]: the brightness
+
+    out.parent.mkdir(parents=True, exist_ok=True)  # before the slow part, in case it fails
+    images = model.generate(prompts, size=size, **options)
+    for file, pixels in zip(files, to_bytes(images), strict=True):
         save_picture(file, Image.fromarray(pixels))
-    note(f"wrote {files[0]}" + f" to {files[-1]}" * (count > 1))
+    if len(files) == 1:
+        note(f"wrote {files[0]}")
+    else:
+        note(f"wrote {files[0]} to {files[-1]}")

@@ -1,4 +1,8 @@
-"""Pictures with prompts: a folder in which each is named by its prompt, one such picture, or a table."""
+"""The text-to-image data set: images with their prompts, resized and randomly cropped to a square.
+
+The images come from a table (CSV, JSONL or parquet), from files that are named by their prompts, or from the
+generator of coloured shapes.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,94 +11,130 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from ..data import shapes
 from ..data.picture_files import find_pictures, find_root, find_tables, picture_column, picture_file
 from ..formats import tables
-from ..formats.pictures import PICTURES, read_picture
+from ..formats.pictures import PICTURES, as_floats, read_picture
 from ..formats.schema import require
 from ..messages import InputError, note
 
-SHAPES, SHAPES_COUNT = "shapes", 1_000_000  # the path that means the generated set
-MOST_DAMAGED = 20  # in a row
+SHAPES = "shapes"  # the `data.path` that means the generated shapes
+SHAPES_COUNT = 1_000_000
+MAX_DAMAGED = 20  # loading fails after this many unreadable images in a row
 
 
 @dataclass(frozen=True)
 class ImageDataConfig:
     path: str
-    resolution: int | None = None  # the pretrained model's, if unset
+    resolution: int | None = None  # if unset, the pretrained model's
     image_column: str = "image"
     prompt_column: str = "text"
     prompt_prefix: str = ""
-    validation_prompts: tuple[str, ...] = ()  # the first few of the data, if empty
+    validation_prompts: tuple[str, ...] = ()  # if empty, the data's first few prompts
 
     def __post_init__(self) -> None:
         require(self, 1, "resolution", maximum=4096)
 
 
 def from_table(table: Path, config: ImageDataConfig) -> tuple[Sequence[Any], list[str]]:
+    """Return a table's images, each a path or undecoded bytes, and their prompts."""
     columns = tables.read_columns(table)
-    texts = [tables.plain_value(prompt) for prompt in tables.column(columns, config.prompt_column, table)]
-    for number, text in enumerate(texts, 1):
-        if not isinstance(text, str) or "\N{REPLACEMENT CHARACTER}" in text:
-            raise InputError(f"{table}: row {number} has the prompt {text!r:.60}. Give text, saved as UTF-8.")
-    return picture_column(columns, config.image_column, table), texts
+    prompts = [tables.plain_value(cell) for cell in tables.column(columns, config.prompt_column, table)]
+    for row, prompt in enumerate(prompts, start=1):
+        # The replacement character is what bytes in another encoding are decoded to.
+        if not isinstance(prompt, str) or "\N{REPLACEMENT CHARACTER}" in prompt:
+            raise InputError(f"{table}: row {row} has the prompt {prompt!r:.60}. Give text, saved as UTF-8.")
+    return picture_column(columns, config.image_column, table), prompts
 
 
 class Images:
+    """An index of images and prompts. An image is decoded only when it is asked for."""
+
     def __init__(self, config: ImageDataConfig, resolution: int) -> None:
-        self.config, self.resolution, self.generated = config, resolution, config.path == SHAPES
-        self.groups: list[tuple[Path, Sequence[Any]]] = []  # pictures, and the folder that their paths start from
-        self.prompts: list[str] = []
+        self.config = config
+        self.resolution = resolution
+        self.generated = config.path == SHAPES
+        self.groups: list[tuple[Path, Sequence[Any]]] = []  # a folder, and images whose paths are relative to it
+        self.prompts: list[str] = []  # of all the groups, in order
         if self.generated:
             return
+
         root = find_root(config.path, f"Give pictures, a table, or {SHAPES!r} for generated ones.")
-        for table in (found := find_tables(root)):
-            images, prompts = from_table(table, config)
-            self.groups.append((table.parent, images))
-            self.prompts += prompts
-        if not found:
-            pictures = find_pictures(root)
-            self.groups, self.prompts = [(Path(), [str(file) for file in pictures])], [file.stem for file in pictures]
+        table_files = find_tables(root)
+        if table_files:
+            for table in table_files:
+                images, prompts = from_table(table, config)
+                self.groups.append((table.parent, images))
+                self.prompts += prompts
+        else:
+            files = find_pictures(root)
+            self.groups.append((Path(), [str(file) for file in files]))
+            self.prompts = [file.stem for file in files]
         if not self.prompts:
             raise InputError(f"{root} holds no pictures ({', '.join(PICTURES)}), nor a table of them")
-        note(f"{config.path}: {len(self):,} pictures, prompted as in {config.prompt_prefix + self.prompts[0]!r:.80}")
+        first_prompt = config.prompt_prefix + self.prompts[0]
+        note(f"{config.path}: {len(self):,} pictures, prompted as in {first_prompt!r:.80}")
 
     def __len__(self) -> int:
-        return SHAPES_COUNT if self.generated else len(self.prompts)
+        if self.generated:
+            return SHAPES_COUNT
+        return len(self.prompts)
 
     def fingerprint(self) -> str:
+        """Return a hash of the prompts, by which a resumed run notices that its data has changed."""
         return hashlib.sha256(repr(self.prompts).encode()).hexdigest()
 
     def read(self, index: int) -> tuple[np.ndarray, str]:
+        """Return an image at its own size, as uint8 [H, W, 3], and its prompt without the prefix."""
         if self.generated:
             return shapes.picture(index, self.resolution)
         row = index
         for folder, images in self.groups:
             if row < len(images):
-                return read_picture(picture_file(images[row], folder)), self.prompts[index]
+                file = picture_file(images[row], folder)
+                return read_picture(file), self.prompts[index]
             row -= len(images)
         raise IndexError(index)
 
-    def load(self, index: int, rng: np.random.Generator) -> tuple[Tensor, str, list[int]]:
-        """A random square [3, H, W] in 0..1, its prompt, and the picture's width and height and the crop's corner.
-
-        The next picture takes the place of a damaged one.
-        """
-        for tries in range(1, MOST_DAMAGED + 1):
+    def _read_skipping_damaged(self, index: int) -> tuple[np.ndarray, str]:
+        """Return the first readable image from `index` on, so that one bad file doesn't end a long run."""
+        attempts_left = min(MAX_DAMAGED, len(self))
+        while True:
+            index = index % len(self)
             try:
-                pixels, prompt = self.read((index + tries - 1) % len(self))
-                break
+                return self.read(index)
             except InputError as error:
-                if tries == min(MOST_DAMAGED, len(self)):
+                attempts_left -= 1
+                if attempts_left == 0:
                     raise
-                note(f"skipped picture {(index + tries - 1) % len(self) + 1}: {error}")
-        (H, W), side = pixels.shape[:2], self.resolution
-        width, height = side * W // min(H, W), side * H // min(H, W)
-        top, left = int(rng.integers(height - side + 1)), int(rng.integers(width - side + 1))
-        box = left * W / width, top * H / height, (left + side) * W / width, (top + side) * H / height
-        square = np.array(Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR, box))
-        return torch.from_numpy(square).permute(2, 0, 1) / 255, self.config.prompt_prefix + prompt, [W, H, top, left]
+                note(f"skipped picture {index + 1}: {error}")
+            index += 1
+
+    def load(self, index: int, rng: np.random.Generator) -> tuple[Tensor, str, list[int]]:
+        """Return a random square crop [3, side, side] in 0..1, its prompt, and its micro-conditioning.
+
+        That is [width, height, top, left]: the original image's size, and the crop's corner after scaling.
+        """
+        pixels, prompt = self._read_skipping_damaged(index)
+        H, W = pixels.shape[:2]
+        side = self.resolution
+
+        # Choose the crop in the image as it would be with its short side scaled to `side`.
+        scaled_width = side * W // min(H, W)
+        scaled_height = side * H // min(H, W)
+        top = int(rng.integers(scaled_height - side + 1))
+        left = int(rng.integers(scaled_width - side + 1))
+
+        # Map the crop back to the original's pixels, so that only that region is resized.
+        box = (
+            left * W / scaled_width,
+            top * H / scaled_height,
+            (left + side) * W / scaled_width,
+            (top + side) * H / scaled_height,
+        )
+        crop = Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR, box)
+        square = as_floats(np.array(crop))
+        return square, self.config.prompt_prefix + prompt, [W, H, top, left]

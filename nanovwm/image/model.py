@@ -1,10 +1,15 @@
-"""`ImageModel`: aMUSEd, from a prompt to pictures; or from a prompt and a picture, whole or in part, to others.
+"""`ImageModel`: aMUSEd's sampling pipeline, for text to image, image to image and inpainting.
 
-Shapes: B pictures, H×W pixels, h×w codes.
+1. CLIP encodes the prompt.
+2. The grid of codes starts fully masked, or as an input image's codes with some of them masked.
+3. MaskGIT decoding fills in the masked codes over a few steps, with classifier-free guidance.
+4. The VQ model decodes the codes to pixels.
+
+Shapes: B images, H×W pixels, h×w codes, N = h·w.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -20,17 +25,20 @@ from ..messages import InputError, note, progress
 from ..models import maskgit
 from . import amused
 
-AESTHETIC_SCORE = 6.0
-MAX_PICTURES, MAX_GRID, MAX_STEPS = 256, 128, 1024
-CODES_A_BATCH = 4096
+AESTHETIC_SCORE = 6.0  # the last of the micro-conditions, in sampling and in training
+MAX_IMAGES = 256
+MAX_GRID = 128  # codes along each side of an image
+MAX_STEPS = 1024
+CODES_PER_BATCH = 4096  # more images than this holds are generated in several batches, to bound memory
+
+Schedule = Callable[[Tensor], Tensor]  # from the fraction of steps done to the fraction of codes still masked
 
 
 class ImageModel:
     def __init__(self, parts: amused.Parts) -> None:
-        self._parts, downscale = parts, parts.vqvae.config.downscale
+        self._parts = parts
         self._encode = amused.PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
-        self.resolution = parts.transformer.config.sample_size * downscale
-        self._multiple = downscale * (1 + parts.transformer.config.downsample)
+        self.resolution = parts.transformer.config.sample_size * parts.vqvae.config.downscale
 
     @classmethod
     def from_pretrained(
@@ -45,12 +53,18 @@ class ImageModel:
 
         `adapter` is a LoRA file that diffusers saved, or its folder or Hub id.
         """
-        device, file = checked_device(device), None
-        if adapter is not None and not (file := Path(adapter).expanduser()).is_file():
-            file = amused.find(adapter) / amused.ADAPTER
-        parts = amused.load(amused.find(source), file)
-        for module in (parts.transformer, parts.text_encoder):
-            module.to(device, dtype or fastest_dtype(device))
+        device = checked_device(device)
+        adapter_file = None
+        if adapter is not None:
+            adapter_file = Path(adapter).expanduser()
+            if not adapter_file.is_file():
+                adapter_file = amused.find(adapter) / amused.ADAPTER
+        parts = amused.load(amused.find(source), adapter_file)
+
+        if dtype is None:
+            dtype = fastest_dtype(device)
+        parts.transformer.to(device, dtype)
+        parts.text_encoder.to(device, dtype)
         parts.vqvae.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return cls(parts)
 
@@ -71,78 +85,159 @@ class ImageModel:
         confidence_noise: float | None = None,
         seed: int | Sequence[int] = 0,
     ) -> Tensor:
-        """A picture [B, 3, H, W] in 0..1 for each prompt. `size` is (H, W). What is None is as the model records.
+        """Return an image for each prompt: [B, 3, H, W] in 0..1. `size` is (H, W).
 
-        With `image` [3, H, W], only the last `strength` of the steps run, from its codes with some hidden.
-        With `mask` [H, W] as well, the codes hidden are those that touch its ones.
+        `guidance`, `confidence_noise` and `size` default to what the model records.
+
+        Image to image: give `image` [3, H, W]. Sampling starts from its codes, with some masked at random, and runs
+        only the last `strength` of the steps.
+
+        Inpainting: give `mask` [H, W] as well. The masked codes are then those that touch the mask's ones.
         """
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        if not all(isinstance(text, str) for text in (*prompts, negative_prompt)):
-            raise InputError("prompt must be a text or a list of them, and negative_prompt a text")
-        B = checked_count(len(prompts), "the number of pictures", MAX_PICTURES)
-        steps, top_k = checked_count(steps, "steps", MAX_STEPS), checked_count(top_k or 0, "top_k", 1 << 30, least=0)
-        recorded = self._parts.metadata
-        guidance = recorded.guidance if guidance is None else guidance
-        confidence_noise = recorded.confidence_noise if confidence_noise is None else confidence_noise
-        amounts = {"guidance": guidance, "temperature": temperature, "confidence_noise": confidence_noise}
-        for name, value in amounts.items():
-            if not 0 <= value < math.inf:
-                raise InputError(f"{name} must be 0 or more, not {value}")
-        if image is None and (mask is not None or strength is not None):
-            raise InputError("mask and strength need an image to start from")
-        strength = (0.5 if image is not None and mask is None else 1.0) if strength is None else strength
-        if not 0 < strength <= 1 or (first := steps - int(steps * strength)) == steps:
-            raise InputError(
-                f"strength must be at most 1, and leave one of the {steps} steps to run. It is {strength}."
-            )
-        image = None if image is None else checked_pixels(image, "image", (3, *(size or ("H", "W"))))
-        h, w = self._grid(size or ((self.resolution,) * 2 if image is None else image.shape[1:]))
-        if max(len(self._encode.tokenizer.encode(t)) for t in {*prompts, negative_prompt}) > self._encode.length - 2:
-            note(f"a prompt is cut to the {self._encode.length - 2} tokens that this model reads")
-
-        parts, device = self._parts, self._parts.vqvae.quantize.embedding.weight.device
-        mask_id, schedule = parts.transformer.config.vocab_size - 1, getattr(maskgit, parts.schedule)
-        draws = [stream.random((steps + 1, 2, h * w), np.float32) for stream in seeded_rngs(seed, B)]
-        uniform = torch.from_numpy(np.stack(draws, 2)).to(device)  # one more than the steps, to hide an image's codes
-        tokens = torch.full((B, h * w), mask_id, device=device)
+        # Check the arguments, and fill in the defaults.
+        prompts = checked_prompts(prompt, negative_prompt)
+        steps = checked_count(steps, "steps", MAX_STEPS)
+        top_k = checked_count(top_k or 0, "top_k", 1 << 30, least=0)
+        if guidance is None:
+            guidance = self._parts.metadata.guidance
+        if confidence_noise is None:
+            confidence_noise = self._parts.metadata.confidence_noise
+        check_not_negative(guidance=guidance, temperature=temperature, confidence_noise=confidence_noise)
+        first_step = checked_first_step(steps, strength, image, mask)
         if image is not None:
-            if mask is None:
-                hidden = uniform[-1, 0] < schedule(torch.tensor(first / steps))
-            else:  # as diffusers inpaints: linearly, from the share that is hidden
-                hidden = self._touched(mask, image).to(device)
-                schedule = partial(maskgit.linear, start=hidden.float().mean().item())
-            tokens = tokens.where(hidden, parts.vqvae.encode(image[None].to(device)).codes.flatten(1))
+            sides = size or ("H", "W")  # a letter allows any size
+            image = checked_pixels(image, "image", (3, *sides))
+        h, w = self._checked_grid(size, image)
+        self._warn_if_truncated([*prompts, negative_prompt])
+        rngs = seeded_rngs(seed, len(prompts))
+        if mask is not None:
+            mask = checked_mask(mask, image)
 
-        pictures, batch = [], max(1, CODES_A_BATCH // (h * w))
-        for rows in (slice(row, row + batch) for row in range(0, B, batch)):
-            logits = self._logits(prompts[rows], negative_prompt, guidance, h, w)
-            options = temperature, top_k, confidence_noise, schedule, first
-            passes = maskgit.decode(logits, tokens[rows], mask_id, uniform[:-1, :, rows], *options)
-            *_, codes = progress(passes, "generating", "step", total=steps - first)
-            pictures += [parts.vqvae.decode(parts.vqvae.quantize.embedding(x.view(1, h, w))) for x in codes]
-        return torch.cat(pictures).clamp(0, 1).contiguous()
+        # Each image has its own RNG, so it doesn't depend on the rest of the batch. A step takes two numbers per
+        # code: one to sample it, and one for its confidence noise. The extra step's numbers mask the input image.
+        noise_per_image = [rng.random((steps + 1, 2, h * w), np.float32) for rng in rngs]
+        uniform = torch.from_numpy(np.stack(noise_per_image, axis=2)).to(self._device)  # [steps + 1, 2, B, N]
+        step_noise = uniform[:-1]  # [steps, 2, B, N]
+        masking_noise = uniform[-1, 0]  # [B, N]
+        tokens, schedule = self._starting_tokens(image, mask, masking_noise, first_step / steps)
 
-    def _grid(self, size: Sequence[int]) -> tuple[int, int]:
+        images = []
+        batch_size = max(1, CODES_PER_BATCH // (h * w))
+        for start in range(0, len(prompts), batch_size):
+            rows = slice(start, start + batch_size)
+            decoding = maskgit.decode(
+                self._logits_function(prompts[rows], negative_prompt, guidance, h, w),
+                tokens[rows],
+                self._parts.transformer.config.mask_id,
+                step_noise[:, :, rows],
+                temperature=temperature,
+                top_k=top_k,
+                noise=confidence_noise,
+                schedule=schedule,
+                first_pass=first_step,
+            )
+            tokens_per_step = list(progress(decoding, "generating", "step", total=steps - first_step))
+            for codes in tokens_per_step[-1]:  # one image at a time, as the decoder's activations are large
+                latents = self._parts.vqvae.quantize.embedding(codes.view(1, h, w))
+                images.append(self._parts.vqvae.decode(latents))  # [1, 3, H, W]
+        return torch.cat(images).clamp(0, 1).contiguous()
+
+    @property
+    def _device(self) -> torch.device:
+        return self._parts.vqvae.quantize.embedding.weight.device
+
+    def _starting_tokens(
+        self, image: Tensor | None, mask: Tensor | None, uniform: Tensor, fraction_skipped: float
+    ) -> tuple[Tensor, Schedule]:
+        """Return the tokens [B, N] that decoding starts from, and the masking schedule that it follows."""
+        vqvae = self._parts.vqvae
+        schedule = getattr(maskgit, self._parts.schedule)  # cosine or linear
+        all_masked = torch.full(uniform.shape, self._parts.transformer.config.mask_id, device=self._device)
+        if image is None:
+            return all_masked, schedule
+
+        if mask is None:
+            # Mask as many codes as the schedule would have left after the skipped steps.
+            masked = uniform < schedule(torch.tensor(fraction_skipped))  # [B, N]
+        else:
+            coverage = F.max_pool2d(mask[None].float(), vqvae.config.downscale)  # [1, h, w]
+            masked = (coverage.flatten(1) >= 0.5).to(self._device)  # [1, N]
+            # As diffusers does, inpaint on a linear schedule that starts from the masked fraction.
+            schedule = partial(maskgit.linear, start=masked.float().mean().item())
+        image_codes = vqvae.encode(image[None].to(self._device)).codes.flatten(1)  # [1, N]
+        return torch.where(masked, all_masked, image_codes), schedule
+
+    def _logits_function(self, prompts: list[str], negative: str, guidance: float, h: int, w: int) -> maskgit.Logits:
+        """Encode the prompts once, and return the function from tokens [B, N] to logits that each step calls."""
+        transformer = self._parts.transformer
+        is_guided = guidance > 1
+        texts = prompts
+        if is_guided:  # classifier-free guidance runs each image twice: on the negative prompt, then on its own
+            texts = [negative] * len(prompts) + prompts
+
         downscale = self._parts.vqvae.config.downscale
-        H, W = (checked_count(side, "each side of the picture", MAX_GRID * downscale) for side in size)
-        if H % self._multiple or W % self._multiple:
-            raise InputError(f"the picture is {W}×{H}, but this model needs multiples of {self._multiple}")
-        return H // downscale, W // downscale
-
-    def _touched(self, mask: Any, image: Tensor) -> Tensor:
-        if (mask := as_tensor(mask, "mask")).shape != image.shape[1:] or not (mask >= 0.5).any():
-            raise InputError(f"mask must have the image's shape, {list(image.shape[1:])}, and ones where to repaint")
-        return F.max_pool2d(mask[None].float(), self._parts.vqvae.config.downscale).flatten(1) >= 0.5
-
-    def _logits(self, prompts: list[str], negative: str, guidance: float, h: int, w: int) -> maskgit.Logits:
-        transformer, text_encoder, vqvae = self._parts[:3]
-        device, scale = vqvae.quantize.embedding.weight.device, vqvae.config.downscale
-        texts = [negative] * len(prompts) * (guidance > 1) + prompts
-        micro = torch.tensor([w * scale, h * scale, 0, 0, AESTHETIC_SCORE], device=device).expand(len(texts), -1)
-        text, pooled = text_encoder(self._encode(texts).to(device))
-        condition = transformer.condition(text, pooled, micro, reuse=True)
+        micro = torch.tensor([w * downscale, h * downscale, 0, 0, AESTHETIC_SCORE], device=self._device)  # uncropped
+        text, pooled = self._parts.text_encoder(self._encode(texts).to(self._device))
+        condition = transformer.condition(text, pooled, micro.expand(len(texts), -1), reuse=True)
 
         def logits(tokens: Tensor) -> Tensor:
             return transformer(tokens.view(-1, h, w), condition).flatten(1, 2)
 
-        return maskgit.guided(logits, guidance) if guidance > 1 else logits
+        if is_guided:
+            return maskgit.guided(logits, guidance)
+        return logits
+
+    def _checked_grid(self, size: Sequence[int] | None, image: Tensor | None) -> tuple[int, int]:
+        """Return (h, w) in codes: that of `size` if it is given, or else the image's, or else the trained size."""
+        if size:
+            H, W = size
+        elif image is not None:
+            H, W = image.shape[1:]
+        else:
+            H = W = self.resolution
+        downscale = self._parts.vqvae.config.downscale
+        H = checked_count(H, "each side of the picture", MAX_GRID * downscale)
+        W = checked_count(W, "each side of the picture", MAX_GRID * downscale)
+        multiple = amused.size_multiple(self._parts)
+        if H % multiple != 0 or W % multiple != 0:
+            raise InputError(f"the picture is {W}×{H}, but this model needs multiples of {multiple}")
+        return H // downscale, W // downscale
+
+    def _warn_if_truncated(self, texts: list[str]) -> None:
+        limit = self._encode.length - 2  # the start and end tokens take two positions
+        longest = max(len(self._encode.tokenizer.encode(text)) for text in set(texts))
+        if longest > limit:
+            note(f"a prompt is cut to the {limit} tokens that this model reads")
+
+
+def checked_prompts(prompt: str | Sequence[str], negative_prompt: str) -> list[str]:
+    prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+    if not all(isinstance(text, str) for text in (*prompts, negative_prompt)):
+        raise InputError("prompt must be a text or a list of them, and negative_prompt a text")
+    checked_count(len(prompts), "the number of pictures", MAX_IMAGES)
+    return prompts
+
+
+def check_not_negative(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value < math.inf:  # also refuses NaN
+            raise InputError(f"{name} must be 0 or more, not {value}")
+
+
+def checked_first_step(steps: int, strength: float | None, image: Any, mask: Any) -> int:
+    """Return the step that sampling starts at, so that the last `strength` of the steps run."""
+    if image is None and (mask is not None or strength is not None):
+        raise InputError("mask and strength need an image to start from")
+    if strength is None:
+        is_image_to_image = image is not None and mask is None
+        strength = 0.5 if is_image_to_image else 1.0
+    if not 0 < strength <= 1 or int(steps * strength) == 0:
+        raise InputError(f"strength must be at most 1, and leave one of the {steps} steps to run. It is {strength}.")
+    return steps - int(steps * strength)
+
+
+def checked_mask(mask: Any, image: Tensor) -> Tensor:
+    mask = as_tensor(mask, "mask")
+    if mask.shape != image.shape[1:] or not (mask >= 0.5).any():
+        raise InputError(f"mask must have the image's shape, {list(image.shape[1:])}, and ones where to repaint")
+    return mask

@@ -1,4 +1,10 @@
-"""Train aMUSEd to fill in the hidden codes of a picture, given its prompt. The VQ model is frozen."""
+"""The `amused` task: train aMUSEd from scratch, or fine-tune it in full or with LoRA.
+
+The objective is masked token prediction, as in MaskGIT. A frozen VQ model encodes an image, a random fraction of its
+codes is masked, and the U-ViT predicts those from the rest and the prompt.
+
+Shapes: B images, H×W pixels, h×w codes, T text tokens.
+"""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,8 +29,11 @@ from .. import amused, uvit
 from ..data import ImageDataConfig, Images
 from ..model import AESTHETIC_SCORE, ImageModel
 
-LORA_TARGETS, TEXT_LORA_TARGETS = ("to_q", "to_k", "to_v"), ("q_proj", "k_proj", "v_proj")
-SHOWN, JUDGED = 4, 160
+LORA_TARGETS = ("to_q", "to_k", "to_v")
+TEXT_LORA_TARGETS = ("q_proj", "k_proj", "v_proj")
+PREVIEW_IMAGES = 4
+ACCURACY_SAMPLES = 160  # generated at each validation on the shapes
+IGNORE_INDEX = -100  # a target that carries no loss
 
 
 @dataclass(frozen=True)
@@ -32,9 +41,9 @@ class ModelConfig:
     pretrained: str | None = None
     tokenizer: str | None = None  # for a new model: the folder that has its vqvae/
     dropout: float = 0.0
-    train_text_encoder: bool = False  # in full. A new model's always is
-    vq_batch_size: int | None = None  # the most pictures to encode at once
-    guidance: float | None = None  # these two are recorded, as the way to sample it
+    train_text_encoder: bool = False  # fine-tune it in full. A new model's text encoder always trains
+    vq_batch_size: int | None = None  # the most images to encode at once
+    guidance: float | None = None  # this and the next are saved with the model, as its sampling defaults
     confidence_noise: float | None = None
     uvit: dict[str, Any] = field(default_factory=dict)  # the keys of UViTConfig
     clip: dict[str, Any] = field(default_factory=dict)  # the keys of CLIPTextConfig
@@ -50,7 +59,7 @@ class ModelConfig:
 @dataclass(frozen=True)
 class LossConfig:
     min_masking_rate: float = 0.0
-    condition_dropout: float = 0.0  # the share of prompts left empty, which guidance needs
+    condition_dropout: float = 0.0  # the fraction of prompts left empty, which classifier-free guidance needs
 
     def __post_init__(self) -> None:
         require(self, 0, "min_masking_rate", "condition_dropout", maximum=1)
@@ -68,135 +77,223 @@ class Config:
 
 class Batch(NamedTuple):
     pixels: Tensor  # [B, 3, H, W]
-    ids: Tensor  # [B, T] of the prompts
-    micro: Tensor  # [B, 5]
-    hidden: Tensor  # [B, h, w] which codes to hide
+    ids: Tensor  # [B, T]: the prompts' tokens
+    micro: Tensor  # [B, 5]: the micro-conditioning
+    hidden: Tensor  # [B, h, w]: true at the codes to mask
 
 
 @dataclass
 class Examples:
     images: Images
     encode: amused.PromptEncoder
-    grid: int
+    grid: int  # codes along each side of an image
     loss: LossConfig
 
     def __len__(self) -> int:
         return len(self.images)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        rows = []
+        """Return a batch, and its number of masked codes, which the loss is a mean over.
+
+        Each example's crop, prompt dropout and mask come from its own RNG, so they don't depend on how a batch is
+        split over ranks and micro-batches.
+        """
+        crops = []
+        prompts = []
+        micro_conditions = []
+        masks = []
         for index, rng in zip(indices, rngs, strict=True):
-            pixels, prompt, place = self.images.load(index, rng)
-            ids = self.encode(["" if rng.random() < self.loss.condition_dropout else prompt])[0]
-            generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
-            hidden = cosine_mask(torch.empty(1, self.grid**2), self.loss.min_masking_rate, generator)
-            rows.append((pixels, ids, torch.tensor([*place, AESTHETIC_SCORE]), hidden.view(self.grid, -1)))
-        batch = Batch(*map(torch.stack, zip(*rows, strict=True)))
+            crop, prompt, size_and_corner = self.images.load(index, rng)
+            if rng.random() < self.loss.condition_dropout:
+                prompt = ""
+            crops.append(crop)
+            prompts.append(prompt)
+            micro_conditions.append([*size_and_corner, AESTHETIC_SCORE])
+            masks.append(self._random_mask(rng))
+        batch = Batch(torch.stack(crops), self.encode(prompts), torch.tensor(micro_conditions), torch.stack(masks))
         return batch, int(batch.hidden.sum())
 
+    def _random_mask(self, rng: np.random.Generator) -> Tensor:
+        """Return [h, w], true at the codes to mask."""
+        generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
+        codes = torch.empty(1, self.grid**2)  # only the shape matters: the image is encoded later, on the device
+        mask = cosine_mask(codes, self.loss.min_masking_rate, generator)
+        return mask.view(self.grid, self.grid)
 
-class Trained(nn.Module):
-    """The two parts that may train, as one module for the loop to shard, average and clip."""
+
+class TrainableParts(nn.Module):
+    """The U-ViT and the text encoder as one module, for the trainer to shard, clip and keep an EMA of."""
 
     def __init__(self, transformer: uvit.UViT, text_encoder: clip.CLIPText) -> None:
         super().__init__()
-        self.transformer, self.text_encoder = transformer, text_encoder
+        self.transformer = transformer
+        self.text_encoder = text_encoder
 
     def forward(self, codes: Tensor, ids: Tensor, micro: Tensor) -> Tensor:
+        """Return logits [B, h, w, codebook_size]."""
         text, pooled = self.text_encoder(ids)
-        return self.transformer(codes, self.transformer.condition(text, pooled, micro))
+        condition = self.transformer.condition(text, pooled, micro)
+        return self.transformer(codes, condition)
 
 
 def new_parts(model: ModelConfig) -> amused.Parts:
+    """Return a randomly initialised U-ViT and text encoder, with the trained VQ model in `model.tokenizer`."""
     vqvae = amused.load_vq(amused.find(model.tokenizer or ""))
-    sizes = build(clip.CLIPTextConfig, model.clip, "model.clip")
-    prompts, codes = amused.byte_prompts(sizes.max_position_embeddings), vqvae.config.num_vq_embeddings
-    text = {"vocab_size": len(prompts.vocab), "eos_token_id": len(prompts.vocab) - 1}
-    image = {"codebook_size": codes, "vocab_size": codes + 1}
-    image |= {"encoder_hidden_size": sizes.hidden_size, "cond_embed_dim": sizes.projection_dim}
-    derived = [f"clip.{key}" for key in text if key in model.clip]
-    if taken := derived + [f"uvit.{key}" for key in image if key in model.uvit]:
-        raise InputError(f"model.{taken[0]} follows from the other parts. Remove the key.")
-    shape = build(uvit.UViTConfig, model.uvit | image, "model.uvit")
-    transformer = new_model(lambda: uvit.UViT(shape, model.dropout), "model.uvit")
-    text_encoder = new_model(lambda: clip.CLIPText(replace(sizes, **text)), "model.clip")  # type: ignore[arg-type]
+    clip_config = build(clip.CLIPTextConfig, model.clip, "model.clip")
+    prompts = amused.byte_prompts(clip_config.max_position_embeddings)
+
+    # These sizes follow from the other parts, so the config must not set them.
+    derived_clip: dict[str, Any] = {"vocab_size": len(prompts.vocab), "eos_token_id": len(prompts.vocab) - 1}
+    derived_uvit = {
+        "codebook_size": vqvae.config.num_vq_embeddings,
+        "vocab_size": vqvae.config.num_vq_embeddings + 1,  # one more for the mask token
+        "encoder_hidden_size": clip_config.hidden_size,
+        "cond_embed_dim": clip_config.projection_dim,
+    }
+    for key in derived_clip:
+        if key in model.clip:
+            raise InputError(f"model.clip.{key} follows from the other parts. Remove the key.")
+    for key in derived_uvit:
+        if key in model.uvit:
+            raise InputError(f"model.uvit.{key} follows from the other parts. Remove the key.")
+
+    uvit_config = build(uvit.UViTConfig, model.uvit | derived_uvit, "model.uvit")
+    transformer = new_model(lambda: uvit.UViT(uvit_config, model.dropout), "model.uvit")
+    text_encoder = new_model(lambda: clip.CLIPText(replace(clip_config, **derived_clip)), "model.clip")
     return amused.Parts(transformer, text_encoder, vqvae, prompts)
 
 
+def pretrained_parts(folder: Path, model: ModelConfig) -> amused.Parts:
+    """Load the model in `folder` for fine-tuning. Its text encoder is frozen unless the config says otherwise."""
+    parts = amused.load(folder, dropout=model.dropout)
+    check_architecture(model.uvit, parts.transformer.config, "model.uvit")
+    check_architecture(model.clip, parts.text_encoder.config, "model.clip")
+    parts.text_encoder.requires_grad_(model.train_text_encoder)
+    return parts
+
+
+def with_sampling_defaults(parts: amused.Parts, model: ModelConfig) -> amused.Parts:
+    metadata = parts.metadata
+    if model.guidance is not None:
+        metadata = replace(metadata, guidance=model.guidance)
+    if model.confidence_noise is not None:
+        metadata = replace(metadata, confidence_noise=model.confidence_noise)
+    return parts._replace(metadata=metadata)
+
+
 class Task:
+    """What the trainer needs to train aMUSEd. `training.trainer.Task` describes each attribute and method."""
+
     held_out = None  # `validate` does the scoring
 
     def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device, model = config, device, config.model
+        self.config = config
+        self.device = device
+        model = config.model
         if model.train_text_encoder and config.text_lora.rank:
             raise InputError("model.train_text_encoder trains it in full, and text_lora.rank an adapter. Keep one.")
-        self.base = amused.find(model.pretrained) if model.pretrained else None
-        if self.base:
-            parts = amused.load(self.base, dropout=model.dropout)
-            check_architecture(model.uvit, parts.transformer.config, "model.uvit")
-            check_architecture(model.clip, parts.text_encoder.config, "model.clip")
-            parts.text_encoder.requires_grad_(model.train_text_encoder)
+
+        # Load or create the parts, and add LoRA layers if the config has a rank for them.
+        self.base: Path | None = None
+        base_is_adapter = False
+        if model.pretrained:
+            self.base = amused.find(model.pretrained)
+            base_is_adapter = not (self.base / "vqvae").is_dir()
+            parts = pretrained_parts(self.base, model)
         else:
             parts = new_parts(model)
-        sampling = {
-            key: value for key in ("guidance", "confidence_noise") if (value := getattr(model, key)) is not None
-        }
-        parts = parts._replace(metadata=replace(parts.metadata, **sampling))
-        is_adapter = self.base is not None and not (self.base / "vqvae").is_dir()
-        adapt(parts.transformer, config.lora, LORA_TARGETS, model.pretrained, is_adapter)
-        adapt(parts.text_encoder, config.text_lora, TEXT_LORA_TARGETS, model.pretrained, is_adapter, "text_lora")
+        parts = with_sampling_defaults(parts, model)
+        adapt(parts.transformer, config.lora, LORA_TARGETS, model.pretrained, base_is_adapter)
+        adapt(parts.text_encoder, config.text_lora, TEXT_LORA_TARGETS, model.pretrained, base_is_adapter, "text_lora")
 
-        sizes, downscale = parts.transformer.config, parts.vqvae.config.downscale
-        resolution = config.data.resolution or sizes.sample_size * downscale
-        if resolution % (multiple := downscale * (1 + sizes.downsample)):
+        # The training resolution goes into the U-ViT's config, so that the result samples at that size.
+        downscale = parts.vqvae.config.downscale
+        resolution = config.data.resolution
+        if resolution is None:
+            resolution = parts.transformer.config.sample_size * downscale
+        multiple = amused.size_multiple(parts)
+        if resolution % multiple != 0:
             raise InputError(f"data.resolution is {resolution}, but this model needs a multiple of {multiple}")
-        parts.transformer.config = replace(sizes, sample_size=resolution // downscale)  # the size that it will sample
+        grid = resolution // downscale
+        parts.transformer.config = replace(parts.transformer.config, sample_size=grid)
+
+        # The trainer moves `self.model` to the device, and the frozen VQ model is no part of that.
         parts.vqvae.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.parts, self.model = parts, Trained(parts.transformer, parts.text_encoder)
-        kinds = uvit.Layer, uvit.ConvNext, uvit.ReadText, clip.Layer
-        self.blocks = [module for module in self.model.modules() if isinstance(module, kinds)]
+        self.parts = parts
+        self.model = TrainableParts(parts.transformer, parts.text_encoder)
+        block_types = (uvit.Layer, uvit.ConvNext, uvit.CrossAttentionBlock, clip.Layer)
+        self.blocks = [module for module in self.model.modules() if isinstance(module, block_types)]
+
         encode = amused.PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
-        self.examples = Examples(Images(config.data, resolution), encode, resolution // downscale, config.loss)
+        images = Images(config.data, resolution)
+        self.examples = Examples(images, encode, grid, config.loss)
         self.state: dict[str, Tensor] = {}
-        self.inputs = {"pictures": self.examples.images.fingerprint(), "VQ weights": digest(parts.vqvae.state_dict())}
+        self.inputs = {"pictures": images.fingerprint(), "VQ weights": digest(parts.vqvae.state_dict())}
 
     def first_examples(self) -> tuple[Tensor, list[str]]:
-        images, rng = self.examples.images, np.random.default_rng(0)
-        pixels, prompts, _ = zip(*(images.load(index, rng) for index in range(min(SHOWN, len(images)))), strict=True)
-        return torch.stack(pixels), list(prompts)
+        """Return the data's first few images and their prompts, cropped in the same way on every call."""
+        images = self.examples.images
+        rng = np.random.default_rng(0)
+        crops = []
+        prompts = []
+        for index in range(min(PREVIEW_IMAGES, len(images))):
+            crop, prompt, _ = images.load(index, rng)
+            crops.append(crop)
+            prompts.append(prompt)
+        return torch.stack(crops), prompts
 
     def preview(self, picture: Path) -> None:
-        write_sheet(picture, *self.first_examples())
+        pixels, prompts = self.first_examples()
+        write_sheet(picture, pixels, prompts)
 
     def before_step(self, step: int, steps: int) -> None:
         pass
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        """Return the cross-entropy of the masked codes."""
+        # Encode in float32, so that the targets don't depend on the training precision.
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            chunks = batch.pixels.split(self.config.model.vq_batch_size or len(batch.pixels))
-            codes = torch.cat([self.parts.vqvae.encode(chunk).codes for chunk in chunks])
-        mask_id = self.parts.transformer.config.vocab_size - 1
-        logits = model(codes.masked_fill(batch.hidden, mask_id), batch.ids, batch.micro)
-        return {"loss": F.cross_entropy(logits.flatten(0, 2).float(), codes.where(batch.hidden, -100).flatten())}
+            chunk_size = self.config.model.vq_batch_size or len(batch.pixels)
+            chunks = [self.parts.vqvae.encode(pixels).codes for pixels in batch.pixels.split(chunk_size)]
+            codes = torch.cat(chunks)  # [B, h, w]
+        inputs = codes.masked_fill(batch.hidden, self.parts.transformer.config.mask_id)
+        targets = codes.masked_fill(~batch.hidden, IGNORE_INDEX)
+        logits = model(inputs, batch.ids, batch.micro)  # [B, h, w, codebook_size]
+        loss = F.cross_entropy(logits.flatten(0, 2).float(), targets.flatten(), ignore_index=IGNORE_INDEX)
+        return {"loss": loss}
 
-    def with_weights(self, model: Trained) -> amused.Parts:
+    def with_weights(self, model: TrainableParts) -> amused.Parts:
+        """Return the parts, with the U-ViT and the text encoder taken from `model`, which may be the EMA."""
         return self.parts._replace(transformer=model.transformer, text_encoder=model.text_encoder)
 
-    def validate(self, model: Trained, picture: Path) -> dict[str, float]:
-        """Draws the validation prompts. On the generated shapes it also counts the samples that show their prompt."""
-        pipeline, prompts = ImageModel(self.with_weights(model)), list(self.config.data.validation_prompts)
-        prompts = prompts or (shapes.PROMPTS if self.examples.images.generated else self.first_examples()[1])
+    def validate(self, model: TrainableParts, picture: Path) -> dict[str, float]:
+        """Sample the validation prompts to `picture`. On the generated shapes, also return the accuracy."""
+        pipeline = ImageModel(self.with_weights(model))
+        is_shapes = self.examples.images.generated
+        if self.config.data.validation_prompts:
+            prompts = list(self.config.data.validation_prompts)
+        elif is_shapes:
+            prompts = shapes.PROMPTS
+        else:
+            _, prompts = self.first_examples()
         write_sheet(picture.with_suffix(".png"), pipeline.generate(prompts), prompts)
-        if not self.examples.images.generated:
-            return {}
-        asked = shapes.PROMPTS * (JUDGED // len(shapes.PROMPTS))
-        samples = pipeline.generate([self.config.data.prompt_prefix + prompt for prompt in asked], seed=1)
-        seen = map(shapes.judge, to_bytes(samples))
-        return {"accuracy": sum(found == prompt for found, prompt in zip(seen, asked, strict=True)) / len(asked)}
+        if is_shapes:
+            return {"accuracy": self._shapes_accuracy(pipeline)}
+        return {}
 
-    def export(self, model: Trained, folder: Path) -> None:
-        # An adapter is written only if the adapters are all that trained.
-        if self.base and self.config.lora.rank and not self.config.model.train_text_encoder:
+    def _shapes_accuracy(self, pipeline: ImageModel) -> float:
+        """Return the fraction of samples that show the colour and the shape that their prompt asks for."""
+        prompts = shapes.PROMPTS * (ACCURACY_SAMPLES // len(shapes.PROMPTS))
+        samples = pipeline.generate([self.config.data.prompt_prefix + prompt for prompt in prompts], seed=1)
+        correct = 0
+        for pixels, prompt in zip(to_bytes(samples), prompts, strict=True):
+            if shapes.judge(pixels) == prompt:
+                correct += 1
+        return correct / len(prompts)
+
+    def export(self, model: TrainableParts, folder: Path) -> None:
+        """Write `folder`/model with any LoRA merged in, and `folder`/adapter if only LoRA layers were trained."""
+        if self.base is not None and self.config.lora.rank and not self.config.model.train_text_encoder:
             base = base_name(self.config.model.pretrained or "", self.base)
             amused.save_adapter(folder / "adapter", self.with_weights(model), base)
         merge_lora(model)

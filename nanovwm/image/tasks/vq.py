@@ -1,4 +1,9 @@
-"""Train a VQ model on pictures, for a text-to-image model from scratch to work in."""
+"""The `vq` task: train a VQ-VAE image tokenizer, the first stage of training aMUSEd from scratch.
+
+The loss is the pixels' squared error plus the codebook and commitment losses. Dead codes are restarted as it trains.
+
+Shapes: B images, H×W pixels.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +25,9 @@ from ...training.config import TrainConfig
 from .. import amused
 from ..data import ImageDataConfig, Images
 
-SHOWN, SCORED = 8, 64
+PREVIEW_IMAGES = 8
+VALIDATION_IMAGES = 64
+VALIDATION_BATCH_SIZE = 4
 
 
 @dataclass(frozen=True)
@@ -30,8 +37,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
-    vq: float = 1.0  # the weight of the codebook and commitment terms, beside the pixels' squared error
-    revive_every: int = 100
+    vq: float = 1.0  # the weight of the codebook and commitment losses. The pixels' squared error has weight 1
+    revive_every: int = 100  # steps between restarts of dead codes
 
     def __post_init__(self) -> None:
         require(self, 0, "vq", "revive_every")
@@ -57,51 +64,84 @@ class Examples:
         return len(self.images)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        squares = [self.images.load(index, rng)[0] for index, rng in zip(indices, rngs, strict=True)]
-        return Batch(torch.stack(squares)), len(indices)
+        """Return a batch, and its number of images, which the loss is a mean over."""
+        crops = []
+        for index, rng in zip(indices, rngs, strict=True):
+            crop, _, _ = self.images.load(index, rng)
+            crops.append(crop)
+        return Batch(torch.stack(crops)), len(indices)
 
     def some(self, count: int, rng: np.random.Generator) -> Tensor:
-        return self.load(rng.integers(len(self), size=count).tolist(), [rng] * count)[0].pixels
+        """Return random images [count, 3, H, W], sampled with replacement."""
+        indices = rng.integers(len(self), size=count).tolist()
+        batch, _ = self.load(indices, [rng] * count)
+        return batch.pixels
 
 
 class Task:
+    """What the trainer needs to train a VQ model. `training.trainer.Task` describes each attribute and method."""
+
     held_out = None  # `validate` does the scoring
 
     def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device, sizes = config, device, build(VQConfig, config.model.vq, "model.vq")
-        self.model = new_model(lambda: VQModel(sizes), "model.vq")
-        if not (resolution := config.data.resolution) or resolution % self.model.config.downscale:
-            raise InputError(f"data.resolution must be set to a multiple of {self.model.config.downscale}")
+        self.config = config
+        self.device = device
+        vq_config = build(VQConfig, config.model.vq, "model.vq")
+        self.model = new_model(lambda: VQModel(vq_config), "model.vq")
+        resolution = config.data.resolution
+        if resolution is None or resolution % vq_config.downscale != 0:
+            raise InputError(f"data.resolution must be set to a multiple of {vq_config.downscale}")
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.blocks = [module for module in self.model.modules() if isinstance(module, ResnetBlock)]
-        self.examples = Examples(Images(config.data, resolution))
+
+        images = Images(config.data, resolution)
+        self.examples = Examples(images)
         self.codebooks = Codebooks({"codes": self.model.quantize}, device)
-        self.state, self.inputs = self.codebooks.uses, {"pictures": self.examples.images.fingerprint()}
+        self.state = self.codebooks.uses  # checkpointed, so that a resumed run restarts the same codes
+        self.inputs = {"pictures": images.fingerprint()}
 
     def preview(self, picture: Path) -> None:
-        write_sheet(picture, self.examples.some(SHOWN, np.random.default_rng(0)))
+        pixels = self.examples.some(PREVIEW_IMAGES, np.random.default_rng(0))
+        write_sheet(picture, pixels)
 
     def before_step(self, step: int, steps: int) -> None:
-        if revival_is_due(step, steps, self.config.loss.revive_every, new=True):
-            rng = np.random.default_rng([self.config.train.seed, step, 2])
-            pixels = self.examples.some(REVIVAL_EXAMPLES, rng).to(self.device)
-            self.codebooks.revive(self.model, pixels, lambda some: [self.model(some)[1].latents], rng)
+        """Restart dead codes when it is time to, by moving them onto the latents of a few images."""
+        if not revival_is_due(step, steps, self.config.loss.revive_every, new=True):
+            return
+
+        def latents_of(pixels: Tensor) -> list[Tensor]:
+            _, quantized = self.model(pixels)
+            return [quantized.latents]
+
+        rng = np.random.default_rng([self.config.train.seed, step, 2])  # the same on every rank
+        examples = self.examples.some(REVIVAL_EXAMPLES, rng).to(self.device)
+        self.codebooks.revive(self.model, examples, latents_of, rng)
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        pixels, quantized = model(batch.pixels)
+        reconstruction, quantized = model(batch.pixels)
         self.codebooks.count("codes", quantized.codes)
-        error = F.mse_loss(pixels.float(), batch.pixels)
-        return {"loss": error + self.config.loss.vq * quantized.loss, "pixel_loss": error, "vq_loss": quantized.loss}
+        pixel_loss = F.mse_loss(reconstruction.float(), batch.pixels)
+        loss = pixel_loss + self.config.loss.vq * quantized.loss
+        return {"loss": loss, "pixel_loss": pixel_loss, "vq_loss": quantized.loss}
 
     def validate(self, model: VQModel, picture: Path) -> dict[str, float]:
-        """On training pictures: none are held out."""
-        truth = self.examples.some(SCORED, np.random.default_rng(0)).to(self.device)
-        outputs = [model(some) for some in truth.split(4)]
-        decoded = torch.cat([pixels for pixels, _ in outputs])
-        codes = torch.cat([quantized.codes.flatten() for _, quantized in outputs])
-        write_sheet(picture.with_suffix(".png"), torch.cat([truth[:SHOWN], decoded[:SHOWN]]), across=SHOWN)
-        counts = codes.bincount(minlength=model.config.num_vq_embeddings)
-        return {"psnr": score(decoded, truth)["psnr"].mean().item()} | usage(counts)
+        """Return the PSNR and the codebook usage on training images, since none are held out."""
+        originals = self.examples.some(VALIDATION_IMAGES, np.random.default_rng(0)).to(self.device)
+        decoded_batches = []
+        code_batches = []
+        for pixels in originals.split(VALIDATION_BATCH_SIZE):
+            decoded, quantized = model(pixels)
+            decoded_batches.append(decoded)
+            code_batches.append(quantized.codes.flatten())
+        reconstructions = torch.cat(decoded_batches)
+
+        # A row of originals, above a row of their reconstructions.
+        sheet = torch.cat([originals[:PREVIEW_IMAGES], reconstructions[:PREVIEW_IMAGES]])
+        write_sheet(picture.with_suffix(".png"), sheet, across=PREVIEW_IMAGES)
+
+        psnr = score(reconstructions, originals)["psnr"].mean().item()
+        code_counts = torch.cat(code_batches).bincount(minlength=model.config.num_vq_embeddings)
+        return {"psnr": psnr} | usage(code_counts)
 
     def export(self, model: VQModel, folder: Path) -> None:
         amused.save_vq(folder / "model", model)
