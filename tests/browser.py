@@ -43,4 +43,5 @@ def status(browser):
 
 
 def steps(browser):
-    return int(found[1]) if (found := re.match(r"Step (\d+)", status(browser))) else -1
+    found = re.match(r"Step (\d+)", status(browser))
+    return int(found[1]) if found else -1

@@ -64,7 +64,8 @@ def write_hdf5(path, episodes, valid=()):
 
 
 def png(frame):
-    Image.fromarray(frame).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "PNG")
     return {"bytes": file.getvalue(), "path": None}
 
 

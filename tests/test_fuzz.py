@@ -21,7 +21,7 @@ from nanovwm.formats.pictures import read_picture
 from nanovwm.formats.tokenizer import read_tokenizer
 from nanovwm.messages import InputError
 from recorded import CASES
-from text.test_conversations import PROMPTS, opened, write_mimicit
+from tiny_chats import PROMPTS, opened, write_mimicit
 from tiny_families import FAMILIES, chat, noise, write_colours, write_family
 from tiny_runs import ROOT
 

@@ -38,9 +38,10 @@ def from_hub(name, *patterns):
 def train_sentencepiece(folder, added=(), **settings):
     """LLaMA's kind: BPE, with bytes for what it lacks."""
     folder.mkdir(parents=True, exist_ok=True)
+    model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([WORDS] * 5),
-        model_writer=(model := io.BytesIO()),
+        model_writer=model,
         model_type="bpe",
         vocab_size=340,
         byte_fallback=True,

@@ -33,7 +33,8 @@ def published_size():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        (theirs := published_size()).save_pretrained(folder)
+        theirs = published_size()
+        theirs.save_pretrained(folder)
         ours = ImageModel.from_pretrained(folder)
         ours.generate(PROMPT, steps=1), theirs(PROMPT, num_inference_steps=1)
         times = race(ours=lambda: ours.generate(PROMPT), theirs=lambda: theirs(PROMPT))

@@ -83,7 +83,8 @@ def florence_step(folder):
     for stack in ("encoder", "decoder"):
         text |= {f"{stack}_layers": 6, f"{stack}_attention_heads": 12, f"{stack}_ffn_dim": 3072}
     config = transformers.Florence2Config(text_config=text, vision_config={"projection_dim": 768}, image_token_id=50264)
-    (theirs := transformers.Florence2ForConditionalGeneration(config)).save_pretrained(folder)
+    theirs = transformers.Florence2ForConditionalGeneration(config)
+    theirs.save_pretrained(folder)
     shutil.copy(Path(snapshot_download("facebook/bart-large-cnn", allow_patterns=["*.json"]), "tokenizer.json"), folder)
     trainer = make_trainer("shot-categorizer", f"model.pretrained={folder}", "data.path=shots", "train.batch_size=2")
     theirs.model.vision_tower.requires_grad_(False)

@@ -32,7 +32,8 @@ def row(what, ours, peer, theirs, target):
 
 
 def header():
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if (info := Path("/proc/cpuinfo")).exists() else []
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     cpu, isa = names[0] if names else platform.processor(), torch.backends.cpu.get_cpu_capability()
     print(f"{cpu}, {isa}, {torch.get_num_threads()} threads, torch {torch.__version__}, float32\n")
     print("| Work | nanovwm | Peer | Its time | Ratio |\n|---|---|---|---|---|")

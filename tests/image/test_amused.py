@@ -43,7 +43,8 @@ def both(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    tiny_pipeline(False).save_pretrained(folder := tmp_path_factory.mktemp("amused"))
+    folder = tmp_path_factory.mktemp("amused")
+    tiny_pipeline(False).save_pretrained(folder)
     return folder
 
 
@@ -129,10 +130,12 @@ def test_a_picture_depends_only_on_its_own_seed(folder):
 
 def test_half_precision_pickled_and_sharded_files_load_and_misfits_are_named(folder):
     copy = Path(shutil.copytree(folder, "copy"))
-    tensors = load_file(file := copy / "transformer/diffusion_pytorch_model.safetensors")
+    file = copy / "transformer/diffusion_pytorch_model.safetensors"
+    tensors = load_file(file)
     save_file({name: t.half() for name, t in tensors.items()}, file.with_suffix(".fp16.safetensors"))
     file.unlink()
-    torch.save(load_file(file := copy / "text_encoder/model.safetensors"), file.with_name("pytorch_model.bin"))
+    file = copy / "text_encoder/model.safetensors"
+    torch.save(load_file(file), file.with_name("pytorch_model.bin"))
     file.unlink()
     vqvae = diffusers.VQModel.from_pretrained(folder / "vqvae")
     shutil.rmtree(copy / "vqvae")
@@ -221,7 +224,8 @@ def test_every_form_of_data_reads_the_same(form):
     Path("d").mkdir()
     exif = Image.Exif()
     exif[0x0112] = 6  # stored on its side
-    Image.fromarray(np.rot90(pixels)).save(file := Path("d", f"{prompt}.png"), exif=exif)
+    file = Path("d", f"{prompt}.png")
+    Image.fromarray(np.rot90(pixels)).save(file, exif=exif)
     Path("t.csv").write_text('Image;Text\n"d/café, ""hot"".png";"café, ""hot"""\n', "utf-16")
     Path("t.jsonl").write_text(json.dumps({"file_name": str(file), "text": prompt}) + "\n\n")
     Path("hub folder/data").mkdir(parents=True)

@@ -1,8 +1,5 @@
 """Prompt formats, what carries loss, and the files that conversations are read from."""
 
-import base64
-import io
-import json
 import random
 from collections import Counter
 from pathlib import Path
@@ -12,19 +9,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import transformers
-from PIL import Image
 
-from nanovwm.formats.schema import build
 from nanovwm.formats.tokenizer import byte_tokenizer, read_tokenizer
 from nanovwm.messages import InputError
-from nanovwm.text.data.conversations import ChatDataConfig, Conversations, Examples
+from nanovwm.text.data.conversations import Examples
 from nanovwm.text.data.records.questions import Questions
 from nanovwm.text.formats.chat import FORMATS, Chat, Conversation, Turn
 from nanovwm.text.metrics import overlap
+from tiny_chats import PROMPTS, opened, png, write_mimicit
 from tiny_families import chat, from_hub, load, noise, train_sentencepiece, write_family, write_lines
 
 TURNS = [Turn("Q1", "A1", [[noise(0)]]), Turn("Q2", "A2")]
-PROMPTS = {"<COLOR>": "Color", "<LIGHTING_TYPE>": "Lighting Type"}
 
 
 def byte_chat(name, **options):
@@ -108,23 +103,12 @@ def test_whole_conversations_equal_the_published_templates(model, name):
     assert Chat(read_tokenizer(folder), FORMATS[name], None).encode([asked])[0].ids == want[:-1]  # less a last newline
 
 
-def opened(**keys):
-    return Conversations(build(ChatDataConfig, {"holdout": 0} | keys, "data"))
-
-
 def shade(picture):
     return int(picture[0, 0, 0])
 
 
 def summary(conversation):
     return [(q, a, [[shade(frame) for frame in medium] for medium in media]) for q, a, media in conversation.turns]
-
-
-def png(value):
-    Image.fromarray(np.concatenate([np.full((1, 28, 3), value, np.uint8), noise(value)])).save(
-        file := io.BytesIO(), "PNG"
-    )
-    return file.getvalue()
 
 
 @pytest.fixture
@@ -176,18 +160,6 @@ def test_the_ways_that_chat_files_place_pictures():
 def test_a_malformed_line_is_named(record, message):
     with pytest.raises(InputError, match=f"c.jsonl, line 2: .*{message}"):
         opened(path=write_lines("d/c.jsonl", [chat("q", "a"), record]))
-
-
-def write_mimicit():
-    encoded = {f"i{n}": (base64.urlsafe_b64encode if n % 2 else base64.b64encode)(png(n)).decode() for n in range(6)}
-    Path("images.json").write_text(json.dumps(encoded | {"i1": encoded["i1"].rstrip("=")}))
-    pq.write_table(pa.table({"base64": list(encoded.values()), "__index_level_0__": list(encoded)}), "images.parquet")
-    shown = {"a": ["i0"], "b": ["i1"], "c": ["i2", "i3", "i4", "i5"]}
-    data = {n: {"instruction": f"{n}:  é?", "answer": n.upper(), "image_ids": ids} for n, ids in shown.items()}
-    data["b"]["rel_ins_ids"] = ["a"]
-    Path("ins.json").write_text(json.dumps({"meta": {}, "data": data}))
-    Path("train.json").write_text('{"c": ["a", "b"]}')
-    return {"name": "x", "path": "ins.json", "images": "images.json"}
 
 
 def test_mimicits_groups():

@@ -6,7 +6,6 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,20 +13,19 @@ import transformers
 from PIL import Image
 from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import load_file, save_file
-from transformers.models.idefics import processing_idefics
 
 from nanovwm import TextModel
 from nanovwm.formats.tokenizer import read_tokenizer
 from nanovwm.formats.weights import read_weights
 from nanovwm.messages import InputError
 from nanovwm.models import packed
-from nanovwm.text.data.conversations import Examples
-from nanovwm.text.formats.chat import Conversation, Turn, padded
+from nanovwm.text.formats.chat import padded
 from nanovwm.text.formats.families import Files, florence
 from nanovwm.text.metrics import answer_losses
 from nanovwm.text.models import generation
 from nanovwm.text.models.answerer import Media
 from recorded import CASES, weight
+from tiny_chats import batch_of, close, conversations, florence_inputs, their_inputs
 from tiny_families import FAMILIES, from_hub, load, noise, shaken, write_family
 from tiny_runs import ROOT
 
@@ -41,49 +39,8 @@ def no_grad():
         yield
 
 
-def close(got, want):
-    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
-
-
-def conversations(kind, answered=True):
-    """Of unequal lengths, with unequal numbers of pictures, and one picture twice."""
-    shared = [] if kind == "llama" else [[noise(0)]]
-    first = [Turn("what is this?", "It is red", shared)]
-    second = [Turn("Say hello to the world, and name it!", "green", shared)]
-    third = [Turn("hi", "a blue picture, or a red picture", [] if kind != "florence" else [[noise(3)]])]
-    if kind not in ("llama", "florence"):
-        second.append(Turn("and this?", "blue", [[noise(1, 31, 12), noise(2, 31, 12)]]))
-    turns = [[*rest, last if answered else last._replace(answer=None)] for *rest, last in (first, second, third)]
-    return [Conversation(own) for own in turns]
-
-
-def batch_of(parts, kind):
-    data = type("Data", (), {"groups": []})
-    rows = parts.chat.encode(asked := conversations(kind))
-    return Examples(data, np.zeros(0), parts.chat, 999).collate(list(zip(asked, rows, strict=True)))[0], rows
-
-
 def labels_of(rows):
     return padded([[n if scored else -100 for n, scored in zip(r.ids, r.scored, strict=True)] for r in rows], -100)
-
-
-def stacked(rows):
-    """Each row's pictures [B, most, 3, H, W], padded with zeros."""
-    like = rows[0].media[0][:0]
-    return torch.nn.utils.rnn.pad_sequence([torch.cat([like, *row.media]) for row in rows], True)
-
-
-def their_inputs(kind, parts, rows, ids):
-    if kind == "smolvlm":
-        return {"pixel_values": stacked(rows)}
-    if kind == "fuyu":
-        return {"image_patches": torch.cat([medium for row in rows for medium in row.media])[None]}
-    if kind == "idefics":
-        words = type("T", (), {"convert_tokens_to_ids": parts.chat.tokenizer.ids.get, "eos_token_id": 2})
-        latest, _ = processing_idefics.image_attention_mask_for_packed_input_ids_pt(ids, words)
-        pixels = stacked(rows)
-        return {"pixel_values": pixels, "image_attention_mask": latest[..., None] == torch.arange(pixels.shape[1])}
-    return {}
 
 
 @pytest.mark.parametrize(
@@ -254,11 +211,6 @@ def as_microsofts(folder):
     vision |= {"dim_embed": vision.pop("embed_dim")}
     vision |= {"image_pos_embed": {"max_pos_embeddings": vision.pop("max_position_embeddings")}}
     (folder / "config.json").write_text(json.dumps(config))
-
-
-def florence_inputs(rows, vectors=17):
-    ids = padded([[4] * vectors + row.prompt for row in rows], 1)
-    return {"input_ids": ids, "attention_mask": ids != 1, "pixel_values": stacked(rows)[:, 0]}
 
 
 @pytest.mark.parametrize("naming", ["native", "microsoft"])

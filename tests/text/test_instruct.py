@@ -19,7 +19,7 @@ from nanovwm.formats import weights
 from nanovwm.text.data.conversations import ChatDataConfig, Conversations, Examples
 from nanovwm.text.formats.chat import Conversation, Turn
 from nanovwm.text.models.florence import Florence
-from text.test_families import batch_of, close, florence_inputs, their_inputs
+from tiny_chats import batch_of, close, florence_inputs, their_inputs
 from tiny_families import COLOURS, FAMILIES, chat, load, write_colours, write_family, write_lines
 from tiny_runs import SHORT, assert_same_run, logged, on_ranks, perform, torchrun
 
