@@ -1,6 +1,7 @@
 """The docs' examples run, their links lead somewhere, and they list every config key."""
 
 import importlib
+import json
 import re
 import shlex
 from dataclasses import fields
@@ -17,26 +18,42 @@ from nanovwm.text import task as instruct
 from nanovwm.text.data.records.chat_file import ChatFile
 from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.world.tasks import dynamics, tokenizer
+from recorded import CASES
 from tiny_amused import tiny_pipeline
 from tiny_families import noise, write_family
 from tiny_runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = json.loads((CASES / "61c7577/examples.json").read_text())  # the Python examples of that release, by page
+
+
+def write_files_for(page):
+    Path("nanovwm").symlink_to(ROOT / "nanovwm")
+    if page == "images.md":
+        tiny_pipeline(False).save_pretrained("runs/shapes/model")
+    if page == "instructions.md":
+        write_family("smolvlm", Path("runs/instruct/model"))
+        Image.fromarray(noise(0)).save("frame.png")
+
+
+@pytest.mark.parametrize("page", sorted(RELEASED.keys() - {"vendoring.md"}))
+def test_a_releases_examples_run_unchanged(page):
+    write_files_for(page)
+    for example in RELEASED[page]:
+        exec(example, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_and_links(page):
-    Path("nanovwm").symlink_to(ROOT / "nanovwm")
-    if page.name == "images.md":
-        tiny_pipeline(False).save_pretrained("runs/shapes/model")
-    if page.name == "instructions.md":
-        write_family("smolvlm", Path("runs/instruct/model"))
-        Image.fromarray(noise(0)).save("frame.png")
+    write_files_for(page.name)
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     if page.name == "walkthrough.md":  # its examples continue each other
         examples = ["".join(examples)]
-    for example in examples if page.name != "vendoring.md" else []:  # test_package.py runs those
-        exec(example, {})
+    if page.name == "vendoring.md":  # test_package.py runs these, so they must include the released ones
+        assert set(RELEASED[page.name]) <= set(examples)
+    for example in examples:
+        if example not in RELEASED.get(page.name, []):
+            exec(example, {})
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()

@@ -49,7 +49,7 @@ WORLD_LAYERS = [
     "metrics env play",
     "cli tasks",
 ]
-TEXT_MODELS = {  # each can be deleted without the others
+TEXT_MODELS = {  # none is imported until a model of its type is asked for
     "Otter": "models.otter models.mpt formats.families.otter",
     "IDEFICS": "models.idefics formats.families.idefics",
     "Fuyu": "models.fuyu formats.families.fuyu",
@@ -75,8 +75,8 @@ def imports(name, source, skip_lazy=False):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             targets = [f"{base}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            if isinstance(node.args[0], ast.Constant):
-                targets = [importlib.util.resolve_name(node.args[0].value, package)]
+            literals = [argument.value for argument in node.args[:1] if isinstance(argument, ast.Constant)]
+            targets = [importlib.util.resolve_name(literal, package) for literal in literals]
         for target in targets:
             top, _, inner = target.partition(".")
             if top != "nanovwm":
@@ -135,7 +135,7 @@ def test_the_check_on_imports_finds(name, source, wrong):
 
 
 def test_no_text_model_needs_anothers_files():
-    needs = {name: imports(name, file.read_text())[0] for name, file in FILES.items()}
+    needs = {name: imports(name, file.read_text(), skip_lazy=True)[0] for name, file in FILES.items()}
     for names in TEXT_MODELS.values():
         own = {f"text.{name}" for name in names.split()}
         assert own <= needs.keys()
@@ -144,11 +144,10 @@ def test_no_text_model_needs_anothers_files():
 
 def test_no_class_of_the_world_model_reaches_into_anothers_private_names():
     owners = {"self", "child", "torch"}  # a fork is a State too
+    private = re.compile("_(?!replace|asdict|fields|version)[a-z]")
     for file in (PACKAGE / "world").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Attribute) and re.fullmatch(
-                r"_(?!replace|asdict|fields|version)[a-z]\w*", node.attr
-            ):
+            if isinstance(node, ast.Attribute) and private.match(node.attr):
                 assert ast.unparse(node.value) in owners, f"{file}:{node.lineno}"
 
 
