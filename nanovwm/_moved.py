@@ -123,6 +123,23 @@ MOVED: dict[str, str | None] = {
     "image.uvit:ReadText": "image.uvit:CrossAttentionBlock",
     "image.uvit:ResponseNorm": "image.uvit:GlobalResponseNorm",
     # text.models
+    "text.models.answerer:in_order": "text.models.answerer:features_in_text_order",
+    "text.models.answerer:spliced": "text.models.answerer:fill_placeholders",
+    "text.models.answerer:Glance": "text.models.answerer:CrossAttentionInputs",
+    "text.models.answerer:glance": "text.models.answerer:cross_attention_inputs",
+    "text.models.florence:OFFSET": "text.models.florence:POSITION_OFFSET",
+    "text.models.florence:attention": "text.models.florence:attention_projections",
+    "text.models.mpt:locate_with_alibi": "text.models.mpt:alibi_position_info",
+    "text.formats.families:squashed": "text.formats.families:resize_to_square",
+    "text.formats.families:only_side": "text.formats.families:fixed_resolution",
+    "text.formats.families:refuse_others": "text.formats.families:refuse_unsupported",
+    "text.formats.families:token": "text.formats.families:special_token_id",
+    "text.formats.families.florence:TIME": "text.formats.families.florence:TEMPORAL_EMBEDDING",
+    "text.formats.families.florence:COPIES": "text.formats.families.florence:EMBEDDING_COPIES",
+    "text.formats.families.florence:PAIRS": "text.formats.families.florence:tag_pair",
+    "text.formats.families.florence:expanded": "text.formats.families.florence:expand_task_tag",
+    "text.formats.families.otter:centre": "text.formats.families.otter:centre_crop",
+    "text.formats.families.smolvlm:cut_up": "text.formats.families.smolvlm:split_into_tiles",
     # the rest of text
     "text.formats.answerers:MOST_ADAPTERS": "formats.adapters:MAX_ADAPTERS",
 }

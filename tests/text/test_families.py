@@ -253,7 +253,7 @@ def test_florences_prompts_on_barts_real_tokenizer():
     processor = transformers.Florence2Processor(transformers.CLIPImageProcessor(image_seq_length=1), oracle)
     prompts = [tag + " a cat<loc_5><loc_999>" * ("{}" in text) for tag, text in florence.TASKS.items()] + ["<COLOR>"]
     for prompt, sentence in zip(prompts, processor._construct_prompts(prompts), strict=True):
-        ids = ours.encode(florence.expanded(prompt), special=False)
+        ids = ours.encode(florence.expand_task_tag(prompt), special=False)
         assert ids == oracle.encode(sentence, add_special_tokens=False) and ours.decode(ids, special=False) == sentence
     assert len(florence.TASKS) == len(processor.task_prompts_with_input | processor.task_prompts_without_inputs)
 

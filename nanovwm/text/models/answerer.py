@@ -1,8 +1,14 @@
-"""What the models that answer in text share: they `see` pictures once, and then `decode` tokens.
+"""The interface that every LLM and VLM (vision-language model) here has, and the layers that several of them share.
 
-A picture that several rows show is in a batch once, so it is encoded once.
+A model runs in two stages. `see` encodes a batch's images, once. `decode` then runs the language model, over the whole
+text in training or a step at a time with a KV cache in generation. Images reach the text in one of three ways:
 
-Shapes: B rows, T tokens, W width, N pictures (or tiles, or patches), U media, F of the N to a medium, M media to a row.
+- Their features replace the embeddings of placeholder tokens: smolvlm.py, fuyu.py.
+- Gated cross-attention layers attend to them, as in Flamingo: otter.py, idefics.py.
+- An encoder reads them with the prompt, and the decoder cross-attends to its output: florence.py.
+
+Shapes: B rows, T tokens, W width, N images (or tiles, or patches), U distinct media, F of the N per medium, M media per
+row, H heads, D head size.
 """
 
 from typing import Any, NamedTuple
@@ -15,49 +21,70 @@ from ...models.llama import KVCache, LlamaConfig, Transformer
 
 
 class Media(NamedTuple):
-    """A medium is what one place in a text stands for: a picture's tiles or patches, or a video's frames."""
+    """The images of a batch. A medium is what one place in a text refers to: an image's tiles or patches, or a video.
+
+    Rows refer to media by index, so an image that several rows show is stored once and encoded once.
+    """
 
     pixels: Tensor  # [N, ...] normalised
-    members: Tensor  # [U, F] indices into the N, padded with -1
-    shown: Tensor  # [B, M] indices into the U, likewise
-    prompts: Tensor  # [B, P] ids for an encoder to read, likewise. A model without one has P = 0
+    members: Tensor  # [U, F] each medium's indices into `pixels`, padded with -1
+    shown: Tensor  # [B, M] each row's indices into `members`, padded with -1
+    prompts: Tensor  # [B, P] token ids for an encoder, padded with -1. P is 0 for a decoder-only model
 
 
 class Answerer(nn.Module):
-    config: LlamaConfig  # the decoder's sizes, whatever its kind
-    table: str  # the names of the token embedding and of the output head
-    head: str = "lm_head"
-    needs_media: bool = False  # if `decode` must have seen something, though the text shows nothing
+    """The base class of LLMs and VLMs. A subclass implements `decode`, and `see` if it takes images."""
+
+    config: LlamaConfig  # the decoder's sizes, even where it is not a LLaMA
+    table: str  # the name of the token embedding, which differs between checkpoints
+    head: str = "lm_head"  # the name of the output head
+    needs_media: bool = False  # whether `decode` needs the result of `see` even for a text with no image
 
     def see(self, media: Media) -> Any:
-        """All that `decode` needs of the pictures."""
+        """Encode the images, and return whatever `decode` needs of them."""
 
     def decode(self, ids: Tensor, seen: Any, start: int = 0, cache: KVCache | None = None) -> Tensor:
-        """The hidden states of `ids[:, start:]`. `ids` [B, T] is all the text so far; `cache` holds the rest of it.
+        """Return the hidden states [B, T - start, W] of `ids[:, start:]`.
 
-        After the first call, each row may have become several adjacent ones, as in a beam search.
+        `ids` [B, T] is all the text so far, `cache` holds the tokens before `start`, and `seen` comes from `see`.
+        After the prefill, each row may have become several adjacent rows, as in beam search. They share its `seen`.
         """
         raise NotImplementedError
 
     def embed(self, ids: Tensor, start: int) -> tuple[Tensor, Tensor]:
-        """The new tokens' embeddings, and their positions."""
-        return self.get_submodule(self.table)(ids[:, start:]), torch.arange(start, ids.shape[1], device=ids.device)
+        """Return the embeddings [B, T - start, W] of the tokens from `start` on, and their positions [T - start]."""
+        embedding = self.get_submodule(self.table)
+        x = embedding(ids[:, start:])
+        positions = torch.arange(start, ids.shape[1], device=ids.device)
+        return x, positions
 
     def forward(self, ids: Tensor, media: Media, scored: Tensor | None = None) -> Tensor:
-        """Logits [B, T, vocabulary]; or, to spare the head's work, [S, vocabulary] at the flat places `scored` [S]."""
-        hidden = self.decode(ids, self.see(media))
-        return self.get_submodule(self.head)(hidden if scored is None else hidden.flatten(0, 1)[scored])
+        """Return the logits [B, T, vocabulary], or [S, vocabulary] if `scored` [S] gives indices into the B·T tokens.
+
+        The head is a large matrix, so training runs it only on the tokens that carry loss.
+        """
+        seen = self.see(media)
+        hidden = self.decode(ids, seen)  # [B, T, W]
+        if scored is not None:
+            hidden = hidden.flatten(0, 1)[scored]  # [S, W]
+        head = self.get_submodule(self.head)
+        return head(hidden)
 
 
 class TextOnly(Answerer):
+    """A LLaMA that takes no images."""
+
     table = "model.embed_tokens"
 
     def __init__(self, config: LlamaConfig, dropout: float = 0.0) -> None:
         super().__init__()
-        self.config, self.model, self.lm_head = config, Transformer(config, dropout), make_head(config)
+        self.config = config
+        self.model = Transformer(config, dropout)
+        self.lm_head = make_head(config)
 
     def decode(self, ids: Tensor, seen: None, start: int = 0, cache: KVCache | None = None) -> Tensor:
-        return self.model(*self.embed(ids, start), cache)
+        x, positions = self.embed(ids, start)
+        return self.model(x, positions, cache)
 
 
 def make_head(config: LlamaConfig) -> nn.Linear:
@@ -65,40 +92,56 @@ def make_head(config: LlamaConfig) -> nn.Linear:
 
 
 def group(**modules: nn.Module) -> Any:
-    """Modules under one name, where a checkpoint's names have a level that does nothing."""
+    """Return a container of `modules`, for a level of a checkpoint's tensor names that needs no class of its own."""
     return nn.ModuleDict(modules)
 
 
-def in_order(features: Tensor, media: Media) -> Tensor:
-    """`features` [N, ..., W] as vectors [K, W], in the order of the placeholders that they fill, row after row."""
-    members = media.members[media.shown[media.shown >= 0]]
-    return features[members[members >= 0]].flatten(0, -2)
+def features_in_text_order(features: Tensor, media: Media) -> Tensor:
+    """Return `features` [N, ..., W] as one vector per placeholder token [K, W], in the text's order, row after row."""
+    shown = media.shown[media.shown >= 0]  # every row's media, without the padding
+    members = media.members[shown]  # [len(shown), F]
+    indices = members[members >= 0]
+    return features[indices].flatten(0, -2)
 
 
-def spliced(x: Tensor, placeholders: Tensor, vectors: Tensor) -> Tensor:
+def fill_placeholders(x: Tensor, placeholders: Tensor, vectors: Tensor) -> Tensor:
+    """Return the embeddings `x` [B, T, W] with `vectors` [K, W] at the K places where `placeholders` [B, T] is true."""
     return x.masked_scatter(placeholders[..., None], vectors.to(x.dtype))
 
 
 def cross_attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
-    """`q` [B·n, T, H, D] to `k` and `v` [B, L, H, D], giving [B·n, T, H·D]. `visible` is [B, n·T or 1, L]."""
-    stacked = q.reshape(len(k), -1, *q.shape[2:])
-    mask = None if visible is None else visible[:, None]
-    mixed = F.scaled_dot_product_attention(stacked.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
-    return mixed.transpose(1, 2).reshape(*q.shape[:2], -1)
+    """Return the non-causal attention [B·n, T, H·D] of `q` [B·n, T, H, D] over `k` and `v` [B, L, H, D].
+
+    `visible` is a boolean attention mask, [B, n·T, L] or [B, 1, L]. n is 1, except in beam search: there the queries of
+    a prompt's n beams are laid end to end, so that its keys and values need no copying.
+    """
+    rows, T, H, D = q.shape
+    q = q.reshape(len(k), -1, H, D)  # [B, n·T, H, D]
+    mask = None if visible is None else visible[:, None]  # the same for every head
+    y = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)  # [B, H, n·T, D]
+    return y.transpose(1, 2).reshape(rows, T, -1)
 
 
-class Glance(NamedTuple):
-    """Which medium each token attends to, in the models that cross-attend."""
+class CrossAttentionInputs(NamedTuple):
+    """What the gated cross-attention layers attend to. It is computed once per forward pass, for all of them."""
 
-    latents: Tensor  # [B, M·L, width]
-    visible: Tensor  # [B, T, M·L]
-    sighted: Tensor  # [B, T, 1], false where a token has no medium, so that its attention must count for nothing
+    latents: Tensor  # [B, M·L, width] the L latents of each of a row's media
+    visible: Tensor  # [B, n·T, M·L] the attention mask
+    sighted: Tensor  # [B·n, T, 1] false for a token with no medium, whose attention output must be zeroed
 
 
-def glance(latents: Tensor, shown: Tensor, medium: Tensor) -> Glance:
-    """`latents` [U, L, width] of the media `shown` [B, M]. `medium` [B·n, T] counts a row's from 0, and -1 is none."""
-    own = medium.reshape(len(shown), -1, 1) == torch.arange(shown.shape[1], device=shown.device)
-    own = own & (shown[:, None] >= 0)
-    sighted = own.any(2, keepdim=True)
-    visible = (own | ~sighted).repeat_interleave(latents.shape[1], 2)  # a softmax needs something to be over
-    return Glance(latents[shown].flatten(1, 2), visible, sighted.view(*medium.shape, 1))
+def cross_attention_inputs(latents: Tensor, shown: Tensor, medium: Tensor) -> CrossAttentionInputs:
+    """Return each row's latents, and a mask that lets each token attend to one medium only.
+
+    `latents` is [U, L, width], and `shown` [B, M] is as in `Media`. `medium` [B·n, T] says which of its row's media
+    each token attends to, counting from 0. It is -1 for none.
+    """
+    B, M = shown.shape
+    L = latents.shape[1]
+    attends = medium.reshape(B, -1, 1) == torch.arange(M, device=shown.device)  # [B, n·T, M]
+    attends = attends & (shown[:, None] >= 0)  # never to padding
+    has_medium = attends.any(dim=2, keepdim=True)  # [B, n·T, 1]
+    # A softmax over nothing is undefined. So a token with no medium attends to everything, and its output is zeroed.
+    mask = (attends | ~has_medium).repeat_interleave(L, dim=2)  # [B, n·T, M·L]
+    row_latents = latents[shown].flatten(1, 2)  # [B, M·L, width]
+    return CrossAttentionInputs(row_latents, mask, has_medium.view(*medium.shape, 1))

@@ -1,6 +1,9 @@
-"""Florence-2 (Xiao et al., 2023), with transformers' names: BART, whose encoder reads a picture and then a prompt.
+"""Florence-2 (Xiao et al., 2023), an encoder-decoder VLM. Submodules are named as in transformers.
 
-Shapes: L vectors that the encoder reads, and those of answerer.py.
+DaViT (davit.py) turns an image into vectors. BART's encoder reads those and then the prompt, and BART's decoder writes
+the answer while cross-attending to the encoder's output.
+
+Shapes: L encoder tokens, P prompt tokens, C the vision encoder's width, and those of answerer.py.
 """
 
 from typing import Any, NamedTuple
@@ -13,83 +16,124 @@ from ...models.llama import KVCache, LayerCache, LlamaConfig, PositionInfo, atte
 from .answerer import Answerer, Media, cross_attend, group, make_head
 from .davit import DaViT, DaViTConfig
 
-OFFSET = 2  # BART's tables of positions begin with unused rows
+POSITION_OFFSET = 2  # BART's position embeddings begin with two unused rows
 
 
 class Memory(NamedTuple):
+    """The encoder's output, which the decoder cross-attends to."""
+
     states: Tensor  # [B, L, W]
-    visible: Tensor  # [B, 1, L], false at a short prompt's padding
-    projected: dict[nn.Module, list[Tensor]]  # each layer's keys and values, kept while generating
+    visible: Tensor  # [B, 1, L] the attention mask, false at a short prompt's padding
+    projected: dict[nn.Module, list[Tensor]]  # the cross-attention KV cache, by layer. It is filled only in generation
 
 
-def attention(width: int) -> Any:
-    return group(**{f"{name}_proj": nn.Linear(width, width) for name in ("q", "k", "v", "out")})
+def attention_projections(width: int) -> Any:
+    return group(
+        q_proj=nn.Linear(width, width),
+        k_proj=nn.Linear(width, width),
+        v_proj=nn.Linear(width, width),
+        out_proj=nn.Linear(width, width),
+    )
 
 
 class Layer(nn.Module):
-    """The encoder's. BART normalises after each residual."""
+    """A layer of BART's encoder. BART is post-norm: LayerNorm follows each residual addition."""
 
     def __init__(self, config: LlamaConfig, dropout: float) -> None:
         super().__init__()
-        width, inner, self.heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
-        self.self_attn, self.self_attn_layer_norm, self.drop = (
-            attention(width),
-            nn.LayerNorm(width),
-            nn.Dropout(dropout),
-        )
-        self.fc1, self.fc2, self.final_layer_norm = (
-            nn.Linear(width, inner),
-            nn.Linear(inner, width),
-            nn.LayerNorm(width),
-        )
+        width = config.hidden_size
+        self.heads = config.num_attention_heads
+        self.self_attn = attention_projections(width)
+        self.self_attn_layer_norm = nn.LayerNorm(width)
+        self.drop = nn.Dropout(dropout)
+        self.fc1 = nn.Linear(width, config.intermediate_size)
+        self.fc2 = nn.Linear(config.intermediate_size, width)
+        self.final_layer_norm = nn.LayerNorm(width)
 
     def project(self, layers: Any, x: Tensor, names: str) -> list[Tensor]:
-        return [layers[f"{name}_proj"](x).unflatten(2, (self.heads, -1)) for name in names]
+        """Return a projection [B, T, H, D] of `x` for each letter of `names`: "kv" gives the keys and the values."""
+        projections = []
+        for name in names:
+            linear = layers[f"{name}_proj"]
+            projections.append(linear(x).unflatten(2, (self.heads, -1)))
+        return projections
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        return self.final_layer_norm(x + self.drop(self.fc2(F.gelu(self.fc1(x)))))
+        y = self.fc2(F.gelu(self.fc1(x)))
+        return self.final_layer_norm(x + self.drop(y))
 
     def forward(self, x: Tensor, visible: Tensor) -> Tensor:
         q, k, v = self.project(self.self_attn, x, "qkv")
-        mixed = self.self_attn.out_proj(cross_attend(q, k, v, visible))
-        return self.feed_forward(self.self_attn_layer_norm(x + self.drop(mixed)))
+        y = self.self_attn.out_proj(cross_attend(q, k, v, visible))  # self-attention, but not causal
+        x = self.self_attn_layer_norm(x + self.drop(y))
+        return self.feed_forward(x)
 
 
 class DecoderLayer(Layer):
+    """A layer of BART's decoder: causal self-attention, cross-attention to the encoder's output, and the MLP."""
+
     def __init__(self, config: LlamaConfig, dropout: float) -> None:
         super().__init__(config, dropout)
-        self.encoder_attn = attention(config.hidden_size)
+        self.encoder_attn = attention_projections(config.hidden_size)
         self.encoder_attn_layer_norm = nn.LayerNorm(config.hidden_size)
 
     def forward(self, x: Tensor, memory: Memory, place: PositionInfo, cache: LayerCache | None) -> Tensor:  # type: ignore[override]
-        q, k, v = (y.transpose(1, 2) for y in self.project(self.self_attn, x, "qkv"))
-        mixed = self.self_attn.out_proj(attend(q, k, v, place, cache).transpose(1, 2).flatten(2))
-        x = self.self_attn_layer_norm(x + self.drop(mixed))
-        k, v = memory.projected.get(self) or self.project(self.encoder_attn, memory.states, "kv")
-        if cache is not None:
-            memory.projected[self] = [k, v]
-        read = cross_attend(self.project(self.encoder_attn, x, "q")[0], k, v, memory.visible)
-        return self.feed_forward(self.encoder_attn_layer_norm(x + self.drop(self.encoder_attn.out_proj(read))))
+        q, k, v = self.project(self.self_attn, x, "qkv")
+        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), place, cache)  # [B, H, T, D]
+        y = self.self_attn.out_proj(y.transpose(1, 2).flatten(2))
+        x = self.self_attn_layer_norm(x + self.drop(y))
+
+        # The encoder's output is the same at every decode step, so generation projects it only once.
+        if self in memory.projected:
+            k, v = memory.projected[self]
+        else:
+            k, v = self.project(self.encoder_attn, memory.states, "kv")
+            if cache is not None:
+                memory.projected[self] = [k, v]
+        (q,) = self.project(self.encoder_attn, x, "q")
+        y = self.encoder_attn.out_proj(cross_attend(q, k, v, memory.visible))
+        x = self.encoder_attn_layer_norm(x + self.drop(y))
+
+        return self.feed_forward(x)
 
 
 class Projector(nn.Module):
+    """Turns DaViT's feature map into tokens for BART's encoder."""
+
     def __init__(self, vision: DaViTConfig, width: int) -> None:
         super().__init__()
-        channels, side = vision.embed_dim[-1], vision.max_position_embeddings
+        channels = vision.embed_dim[-1]
+        max_side = vision.max_position_embeddings
         self.image_position_embed = group(
-            column_embeddings=nn.Embedding(side, channels - channels // 2),
-            row_embeddings=nn.Embedding(side, channels // 2),
+            column_embeddings=nn.Embedding(max_side, channels - channels // 2),
+            row_embeddings=nn.Embedding(max_side, channels // 2),
         )
-        self.image_projection, self.image_proj_norm = nn.Linear(channels, width, bias=False), nn.LayerNorm(width)
+        self.image_projection = nn.Linear(channels, width, bias=False)
+        self.image_proj_norm = nn.LayerNorm(width)
 
     def forward(self, grid: Tensor) -> Tensor:
-        """[N, h, w, C] to [N, 1 + h·w, W]: the mean, and then each place."""
-        (h, w, C), tables = grid.shape[1:], self.image_position_embed
-        columns = tables.column_embeddings(torch.arange(w, device=grid.device)).expand(h, -1, -1)
-        rows = tables.row_embeddings(torch.arange(h, device=grid.device))[:, None].expand(-1, w, -1)
-        first_frame = torch.arange(C, device=grid.device) % 2  # sines and cosines of time 0, in turn
-        x = (grid + torch.cat([columns, rows], 2) + first_frame).flatten(1, 2)
-        return self.image_proj_norm(self.image_projection(torch.cat([x.mean(1, keepdim=True), x], 1)))
+        """Return the tokens [N, 1 + h·w, W] for `grid` [N, h, w, C]: the image's mean, and then each position."""
+        _, h, w, C = grid.shape
+        columns = self.image_position_embed.column_embeddings(torch.arange(w, device=grid.device))
+        rows = self.image_position_embed.row_embeddings(torch.arange(h, device=grid.device))
+        columns = columns.expand(h, -1, -1)  # [h, w, C / 2]
+        rows = rows[:, None].expand(-1, w, -1)  # [h, w, C / 2]
+        spatial = torch.cat([columns, rows], dim=2)  # [h, w, C]
+        # An image counts as frame 0 of a video. Its sinusoidal time embedding alternates sin(0) = 0 and cos(0) = 1.
+        temporal = torch.arange(C, device=grid.device) % 2
+
+        x = (grid + spatial + temporal).flatten(1, 2)  # [N, h·w, C]
+        x = torch.cat([x.mean(dim=1, keepdim=True), x], dim=1)
+        return self.image_proj_norm(self.image_projection(x))
+
+
+def bart_stack(layer_class: type[Layer], config: LlamaConfig, positions: int, dropout: float) -> Any:
+    """Return the modules of BART's encoder or decoder, other than the token embedding that the two share."""
+    return group(
+        embed_positions=nn.Embedding(positions + POSITION_OFFSET, config.hidden_size),
+        layernorm_embedding=nn.LayerNorm(config.hidden_size),
+        layers=nn.ModuleList(layer_class(config, dropout) for _ in range(config.num_hidden_layers)),
+    )
 
 
 class Florence(Answerer):
@@ -98,38 +142,49 @@ class Florence(Answerer):
     def __init__(
         self, encoder: LlamaConfig, decoder: LlamaConfig, vision: DaViTConfig, positions: int, dropout: float = 0.0
     ) -> None:
+        """`encoder` and `decoder` give BART's sizes, and `positions` is the most tokens that either one reads."""
         super().__init__()
-        self.config, self.drop, width = decoder, nn.Dropout(dropout), decoder.hidden_size
-        stacks = {
-            name: group(
-                embed_positions=nn.Embedding(positions + OFFSET, width),
-                layernorm_embedding=nn.LayerNorm(width),
-                layers=nn.ModuleList(kind(config, dropout) for _ in range(config.num_hidden_layers)),
-            )
-            for name, kind, config in (("encoder", Layer, encoder), ("decoder", DecoderLayer, decoder))
-        }
+        width = decoder.hidden_size
+        self.config = decoder
+        self.drop = nn.Dropout(dropout)
+        encoder_stack = bart_stack(Layer, encoder, positions, dropout)
+        decoder_stack = bart_stack(DecoderLayer, decoder, positions, dropout)
         self.model = group(
             vision_tower=DaViT(vision),
             multi_modal_projector=Projector(vision, width),
-            language_model=group(shared=nn.Embedding(decoder.vocab_size, width), **stacks),
+            language_model=group(
+                shared=nn.Embedding(decoder.vocab_size, width),
+                encoder=encoder_stack,
+                decoder=decoder_stack,
+            ),
         )
         self.lm_head = make_head(decoder)
 
     def see(self, media: Media) -> Memory:
-        pictures = self.model.multi_modal_projector(self.model.vision_tower(media.pixels))
-        words, encoder = self.model.language_model.shared(media.prompts.clamp(min=0)), self.model.language_model.encoder
-        x = torch.cat([pictures[media.members[media.shown[:, 0], 0]], words], 1)
-        visible = F.pad(media.prompts >= 0, (pictures.shape[1], 0), value=True)[:, None]
-        x = x + encoder.embed_positions(torch.arange(x.shape[1], device=x.device) + OFFSET)
-        x = self.drop(encoder.layernorm_embedding(x))
-        for layer in encoder.layers:
-            x = layer(x, visible)
-        return Memory(x, visible, {})
+        """Run the vision encoder once per image, and then BART's encoder on each row's image and prompt."""
+        bart = self.model.language_model
+        grid = self.model.vision_tower(media.pixels)  # [N, h, w, C]
+        image_tokens = self.model.multi_modal_projector(grid)  # [N, 1 + h·w, W]
+        prompt_tokens = bart.shared(media.prompts.clamp(min=0))  # [B, P, W]. Padding reads as token 0, and is masked
+        image_indices = media.members[media.shown[:, 0], 0]  # [B]: each row shows exactly one image
+        x = torch.cat([image_tokens[image_indices], prompt_tokens], dim=1)  # [B, L, W]
+        mask = F.pad(media.prompts >= 0, (image_tokens.shape[1], 0), value=True)[:, None]  # [B, 1, L]
+
+        positions = torch.arange(x.shape[1], device=x.device)
+        x = x + bart.encoder.embed_positions(positions + POSITION_OFFSET)
+        x = self.drop(bart.encoder.layernorm_embedding(x))
+        for layer in bart.encoder.layers:
+            x = layer(x, mask)
+        return Memory(states=x, visible=mask, projected={})
 
     def decode(self, ids: Tensor, seen: Memory, start: int = 0, cache: KVCache | None = None) -> Tensor:
-        (x, positions), decoder = self.embed(ids, start), self.model.language_model.decoder
-        x = self.drop(decoder.layernorm_embedding(x + decoder.embed_positions(positions + OFFSET)))
-        place = position_info(x, x.new_empty(0), positions, cache)  # no RoPE
-        for number, layer in enumerate(decoder.layers):
-            x = layer(x, seen, place, cache and cache.layers[number])
+        decoder = self.model.language_model.decoder
+        x, positions = self.embed(ids, start)
+        x = x + decoder.embed_positions(positions + POSITION_OFFSET)
+        x = self.drop(decoder.layernorm_embedding(x))
+        no_rope = x.new_empty(0)
+        place = position_info(x, no_rope, positions, cache)
+        for i, layer in enumerate(decoder.layers):
+            layer_cache = None if cache is None else cache.layers[i]
+            x = layer(x, seen, place, layer_cache)
         return x

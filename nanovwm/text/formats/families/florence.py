@@ -1,4 +1,7 @@
-"""Florence-2, under Microsoft's tensor names or transformers'. It is always written under the second."""
+"""Load and save Florence-2, preprocess its images, and expand its task tags into prompts.
+
+A checkpoint may have Microsoft's original tensor names or transformers'. It is always saved with transformers'.
+"""
 
 import re
 from dataclasses import asdict, dataclass, fields, replace
@@ -16,38 +19,55 @@ from ....models.llama import LlamaConfig
 from ...models.davit import DaViTConfig
 from ...models.florence import Florence
 from ..chat import Piece
-from . import Family, Files, normalised, refuse_others, squashed
+from . import Family, Files, normalised, refuse_unsupported, resize_to_square
 
-PROJECTOR, BART = "model.multi_modal_projector.", "model.language_model."
+# Tensor names, as transformers has them.
+PROJECTOR = "model.multi_modal_projector."
+BART = "model.language_model."
+TEMPORAL_EMBEDDING = f"{PROJECTOR}visual_temporal_embed.pos_idx_to_embed"
+EMBEDDING_COPIES = (f"{BART}encoder.embed_tokens", f"{BART}decoder.embed_tokens")  # tied to BART's `shared`
+
+# From Microsoft's names to transformers': regular expression -> replacement, applied in this order.
 RENAMES = {
     r"^language_model\.model\.": BART,
     r"^language_model\.lm_head": "lm_head",
     r"^image_projection$": f"{PROJECTOR}image_projection.weight",
     r"^image_pos_embed": f"{PROJECTOR}image_position_embed",
-    r"^(?=image_proj_norm|visual_temporal_embed)": PROJECTOR,
+    r"^(?=image_proj_norm|visual_temporal_embed)": PROJECTOR,  # this and the next only add a prefix
     r"^(?=vision_tower)": "model.",
     r"(convs\.\d+)\.proj": r"\1.conv",
     r"(window|channel)_attn\.norm": "norm1",
     r"ffn\.norm": "norm2",
     r"\.fn(\.dw|\.net)?(?=\.)": "",
 }
-TIME = f"{PROJECTOR}visual_temporal_embed.pos_idx_to_embed"
-COPIES = f"{BART}encoder.embed_tokens", f"{BART}decoder.embed_tokens"
+
+# Defaults for preprocessor_config.json and generation_config.json.
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 GENERATION = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "num_beams": 3, "no_repeat_ngram_size": 3}
-PAIRS = "<{0}> </{0}>".format
-# The tokens that Microsoft's code appends to BART's, in its order and with its spelling.
-TOKENS = " ".join(
-    [
-        *map(PAIRS, ("od", "ocr")),
-        *(f"<loc_{n}>" for n in range(1000)),
-        *map(PAIRS, ("cap", "ncap", "dcap", "grounding", "seg")),
-        "<sep>",
-        *map(PAIRS, ("region_cap", "region_to_desciption", "proposal", "poly")),
-        "<and>",
-    ]
-).split()
-# The model was trained on these very words.
+
+
+def tag_pair(name: str) -> str:
+    return f"<{name}> </{name}>"
+
+
+def extra_tokens() -> list[str]:
+    """Return the tokens that Microsoft's code appends to BART's vocabulary, in its order and with its spelling."""
+    tokens = []
+    for name in ("od", "ocr"):
+        tokens += tag_pair(name).split()
+    tokens += [f"<loc_{n}>" for n in range(1000)]  # coordinates, in thousandths of the image
+    for name in ("cap", "ncap", "dcap", "grounding", "seg"):
+        tokens += tag_pair(name).split()
+    tokens.append("<sep>")
+    for name in ("region_cap", "region_to_desciption", "proposal", "poly"):
+        tokens += tag_pair(name).split()
+    tokens.append("<and>")
+    return tokens
+
+
+TOKENS = extra_tokens()
+
+# A task's tag -> its prompt, where {} is the rest of the user's text. The model was trained on exactly these words.
 TASKS = {
     "<OCR>": "What is the text in the image?",
     "<OCR_WITH_REGION>": "What is the text in the image, with regions?",
@@ -69,6 +89,8 @@ TASKS = {
 
 @dataclass(frozen=True)
 class BartConfig:
+    """The language model's sizes, named as in a config.json's `text_config`."""
+
     d_model: int = 1024
     encoder_layers: int = 12
     decoder_layers: int = 12
@@ -80,126 +102,214 @@ class BartConfig:
     vocab_size: int = 50265
 
     def sizes(self, stack: str) -> LlamaConfig:
-        inner, layers, heads = (getattr(self, f"{stack}_{key}") for key in ("ffn_dim", "layers", "attention_heads"))
-        return LlamaConfig(self.vocab_size, self.d_model, inner, layers, heads)
+        """Return the sizes of the "encoder" or the "decoder", under LLaMA's names."""
+        return LlamaConfig(
+            vocab_size=self.vocab_size,
+            hidden_size=self.d_model,
+            intermediate_size=getattr(self, f"{stack}_ffn_dim"),
+            num_hidden_layers=getattr(self, f"{stack}_layers"),
+            num_attention_heads=getattr(self, f"{stack}_attention_heads"),
+        )
 
     def model(self, vision: DaViTConfig, dropout: float = 0.0) -> Florence:
-        if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
-            raise ValueError("d_model must be a multiple of the numbers of attention heads")
+        for heads in (self.encoder_attention_heads, self.decoder_attention_heads):
+            if self.d_model % heads != 0:
+                raise ValueError("d_model must be a multiple of the numbers of attention heads")
         return Florence(self.sizes("encoder"), self.sizes("decoder"), vision, self.max_position_embeddings, dropout)
 
 
 @dataclass
 class Square:
-    settings: dict[str, Any]
+    """Florence-2's image preprocessor, which resizes every image to one square."""
+
+    settings: dict[str, Any]  # as in preprocessor_config.json
     vision: DaViTConfig
 
     def __call__(self, media: list[list[Image.Image]], resolution: int | None) -> tuple[list[Piece], list[Tensor]]:
-        side, most = resolution or self.settings["size"]["height"], self.vision.max_position_embeddings
-        if not 0 < (grid := self.vision.grid(side)) <= most:
-            raise InputError(f"the resolution {side} gives {grid} features a side, but this model takes 1 to {most}")
-        mean, std = self.settings["image_mean"], self.settings["image_std"]
-        return [], [normalised(squashed(medium, side), mean, std) for medium in media]
+        """Return no tokens, as images go to the encoder, and each medium's pixels [F, 3, side, side]."""
+        side = self.side(resolution)
+        grid = self.vision.grid(side)
+        max_grid = self.vision.max_position_embeddings
+        if not 0 < grid <= max_grid:
+            raise InputError(
+                f"the resolution {side} gives {grid} features a side, but this model takes 1 to {max_grid}"
+            )
+        mean = self.settings["image_mean"]
+        std = self.settings["image_std"]
+        pixels = [normalised(resize_to_square(medium, side), mean, std) for medium in media]
+        return [], pixels
 
     def vectors(self, resolution: int | None) -> int:
-        return 1 + self.vision.grid(resolution or self.settings["size"]["height"]) ** 2
+        """Return how many encoder tokens an image becomes: its mean, and each position of the feature map."""
+        grid = self.vision.grid(self.side(resolution))
+        return 1 + grid**2
+
+    def side(self, resolution: int | None) -> int:
+        """Return the side of the square in pixels: `resolution` if it is set, or else the model's own."""
+        if resolution:
+            return resolution
+        return self.settings["size"]["height"]
 
 
-def expanded(prompt: str) -> str:
-    """A stock task's tag stands for a sentence. Any other tag, such as <COLOR>, is ordinary text."""
-    if (tag := next((tag for tag in TASKS if tag in prompt), None)) is None:
-        return prompt
-    if (rest := prompt.replace(tag, "").strip()) and "{}" not in TASKS[tag]:
-        raise InputError(f"the task {tag} takes no other text, but the prompt has {rest!r:.60}")
-    return TASKS[tag].format(rest)
+def expand_task_tag(prompt: str) -> str:
+    """Return the sentence that a tag in TASKS stands for. Any other prompt, such as <COLOR>, is returned as it is."""
+    for tag, sentence in TASKS.items():
+        if tag not in prompt:
+            continue
+        rest = prompt.replace(tag, "").strip()
+        if rest and "{}" not in sentence:
+            raise InputError(f"the task {tag} takes no other text, but the prompt has {rest!r:.60}")
+        return sentence.format(rest)
+    return prompt
 
 
 def rename(name: str) -> str:
+    """Return transformers' name for a tensor, given that or Microsoft's."""
     for pattern, replacement in RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name
 
 
+def known_keys(config_class: type, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return those of `settings` that are fields of a dataclass. A published config has many others."""
+    return {field.name: settings[field.name] for field in fields(config_class) if field.name in settings}
+
+
 def configs(config: dict[str, Any]) -> tuple[BartConfig, DaViTConfig]:
-    text, vision = config["text_config"], config["vision_config"]
-    refuse_others(text, activation_function="gelu", scale_embedding=False, decoder_start_token_id=2)
-    refuse_others(vision, activation_function="gelu", image_feature_source=["spatial_avg_pool", "temporal_avg_pool"])
-    if "dim_embed" in vision:
+    """Return the sizes in a config.json, which may have Microsoft's keys or transformers'."""
+    text = config["text_config"]
+    vision = config["vision_config"]
+    refuse_unsupported(text, activation_function="gelu", scale_embedding=False, decoder_start_token_id=2)
+    refuse_unsupported(
+        vision, activation_function="gelu", image_feature_source=["spatial_avg_pool", "temporal_avg_pool"]
+    )
+    if "dim_embed" in vision:  # Microsoft's keys
         positions = vision.get("image_pos_embed", {}).get("max_pos_embeddings", 50)
         vision = vision | {"embed_dim": vision["dim_embed"], "max_position_embeddings": positions}
-    bart = build(BartConfig, {f.name: text[f.name] for f in fields(BartConfig) if f.name in text}, "text_config")
-    keys = [f.name for f in fields(DaViTConfig) if f.name in vision]
-    return bart, build(DaViTConfig, {key: vision[key] for key in keys}, "vision_config")
+    bart = build(BartConfig, known_keys(BartConfig, text), "text_config")
+    davit = build(DaViTConfig, known_keys(DaViTConfig, vision), "vision_config")
+    return bart, davit
+
+
+def convert_tensors(published: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a checkpoint's tensors under transformers' names, without those that the model doesn't hold."""
+    tensors = {}
+    for name, tensor in published.items():
+        if name == "language_model.final_logits_bias":
+            if tensor.any():
+                raise ValueError("its final_logits_bias is not zero, which is not supported")
+            continue
+        if name == "image_projection":  # Microsoft's is a bare matrix, the transpose of a linear layer's weight
+            tensor = tensor.T.contiguous()
+        tensors[rename(name)] = tensor
+
+    # The token embedding is tied to the encoder's, the decoder's and the head's, and a file may have any of the four.
+    shared = f"{BART}shared.weight"
+    for layer in EMBEDDING_COPIES:
+        copy = tensors.pop(f"{layer}.weight", None)
+        if copy is not None:
+            tensors.setdefault(shared, copy)
+    if "lm_head.weight" in tensors:
+        tensors.setdefault(shared, tensors["lm_head.weight"])
+
+    tensors.pop(TEMPORAL_EMBEDDING, None)  # only its first row is used, and that is a constant
+    return tensors
 
 
 def read(files: Files, dropout: float) -> Family:
-    (bart, vision), text = configs(files.config), files.config["text_config"]
-    if (bias := files.tensors.pop("language_model.final_logits_bias", None)) is not None and bias.any():
-        raise ValueError("its final_logits_bias is not zero, which is not supported")
-    tensors = {rename(name): t.T.contiguous() if name == "image_projection" else t for name, t in files.tensors.items()}
-    # Of the tied tables, a file may have any. Only one row of the times is used, and it is a constant.
-    copies = [tensors.pop(f"{name}.weight") for name in COPIES if f"{name}.weight" in tensors]
-    for copy in (*copies, tensors.get("lm_head.weight")):
-        tensors = tensors if copy is None else {f"{BART}shared.weight": copy} | tensors
-    files.tensors = {name: tensor for name, tensor in tensors.items() if name != TIME}
-    if len(files.tokenizer) + len(TOKENS) <= bart.vocab_size or TOKENS[0] in files.tokenizer.ids:
+    bart, vision = configs(files.config)
+    files.tensors = convert_tensors(files.tensors)
+
+    has_room_for_tokens = len(files.tokenizer) + len(TOKENS) <= bart.vocab_size
+    if has_room_for_tokens or TOKENS[0] in files.tokenizer.ids:
         files.tokenizer.add(TOKENS, special=False)  # prompts and labels may use them
-    stated = {key: text[key] for key in (*GENERATION, "early_stopping") if text.get(key) is not None}
-    files.generation = GENERATION | stated | files.generation
+
+    # generation_config.json overrides the generation settings in config.json, which override the defaults.
+    generation = dict(GENERATION)
+    for key in (*GENERATION, "early_stopping"):
+        value = files.config["text_config"].get(key)
+        if value is not None:
+            generation[key] = value
+    files.generation = generation | files.generation
+
     files.processor = IMAGENET | {"size": {"height": 768, "width": 768}} | files.processor
-    square = Square(files.processor, vision)
+    preprocessor = Square(files.processor, vision)
     return Family(
-        bart.model(vision, dropout),
-        "florence",
-        bart.max_position_embeddings,
-        files.config.get("tie_word_embeddings", True),
+        model=bart.model(vision, dropout),
+        format="florence",
+        limit=bart.max_position_embeddings,
+        tied=files.config.get("tie_word_embeddings", True),
         targets=("q_proj", "k_proj", "v_proj", "fc2", "lm_head"),
         vision=r"model\.vision_tower",
         connector=PROJECTOR,
-        show=square,
-        rewrite=expanded,
+        show=preprocessor,
+        rewrite=expand_task_tag,
         rename=rename,
-        picture_tokens=square.vectors,
+        picture_tokens=preprocessor.vectors,
     )
 
 
 def new(text: dict[str, Any], vision: dict[str, Any]) -> Files:
-    """An untrained model of these sizes. Its tokens are bytes."""
+    """Return the files of an untrained model, from the keys of `BartConfig` and `DaViTConfig`. Its tokens are bytes."""
     tokenizer = byte_tokenizer(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
-    bart = replace(build(BartConfig, text, "model.bart"), vocab_size=len(tokenizer))
+    bart = build(BartConfig, text, "model.bart")
+    bart = replace(bart, vocab_size=len(tokenizer))
     davit = build(DaViTConfig, vision, "model.davit")
     model = new_model(lambda: bart.model(davit), "model.bart and model.davit")
-    for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
-        nn.init.normal_(table.weight, std=table.embedding_dim**-0.5)  # the head is one of these
-    tensors = {name: tensor for name, tensor in model.state_dict().items() if name != "lm_head.weight"}
+    # The head is tied to the token embedding, so PyTorch's default std of 1 would give very large logits.
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            nn.init.normal_(module.weight, std=module.embedding_dim**-0.5)
+    tensors = dict(model.state_dict())
+    del tensors["lm_head.weight"]
     config = {"model_type": "florence2", "text_config": asdict(bart), "vision_config": asdict(davit)}
     return Files(config, tensors, tokenizer)
 
 
+def temporal_embedding(channels: int) -> Tensor:
+    """Return the sinusoidal embeddings [100, channels] of a video's frames, which transformers expects in the file."""
+    half = channels // 2
+    frequencies = 1e-4 ** (torch.arange(half) / half)
+    angles = torch.arange(100)[:, None] * frequencies  # [100, half]
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
+
+
 def write(files: Files, vocabulary: int, resolution: int | None) -> None:
-    (bart, vision), tokenizer, tied = configs(files.config), files.tokenizer, files.config["tie_word_embeddings"]
-    # transformers marks a picture's place with a token. One that is never used saves giving the model a new row.
-    stand_in = "<image>" if "<image>" in tokenizer.ids else "<mask>"
-    tokenizer.settings |= {"extra_special_tokens": {"image_token": stand_in}, "tokenizer_class": "BartTokenizer"}
+    """Convert `files` to what transformers loads, with its processor."""
+    bart, vision = configs(files.config)
+    tokenizer = files.tokenizer
+    tied = files.config["tie_word_embeddings"]
+
+    # transformers marks an image's place with a token. Borrowing <mask>, which is never used, saves adding a new one.
+    image_token = "<image>" if "<image>" in tokenizer.ids else "<mask>"
+    tokenizer.settings["extra_special_tokens"] = {"image_token": image_token}
+    tokenizer.settings["tokenizer_class"] = "BartTokenizer"
+
     files.config = {
         "model_type": "florence2",
         "architectures": ["Florence2ForConditionalGeneration"],
         "tie_word_embeddings": tied,
-        "image_token_id": tokenizer.ids.get(stand_in),
+        "image_token_id": tokenizer.ids.get(image_token),
         "text_config": asdict(bart) | {"model_type": "bart", "vocab_size": vocabulary},
         "vision_config": asdict(vision) | {"model_type": "florence_vision", "projection_dim": bart.d_model},
     }
     files.generation |= {"decoder_start_token_id": 2, "bos_token_id": 0, "pad_token_id": 1}
-    side, square = resolution or files.processor["size"]["height"], Square(files.processor, vision)
-    files.processor = {key: files.processor[key] for key in IMAGENET} | {
+
+    preprocessor = Square(files.processor, vision)
+    side = preprocessor.side(resolution)
+    files.processor = {
+        "image_mean": files.processor["image_mean"],
+        "image_std": files.processor["image_std"],
         "image_processor_type": "CLIPImageProcessor",
         "processor_class": "Florence2Processor",
         "size": {"height": side, "width": side},
         "do_center_crop": False,
-        "image_seq_length": square.vectors(side),
+        "image_seq_length": preprocessor.vectors(side),
     }
-    if files.tensors:
-        channels = vision.embed_dim[-1]
-        angles = torch.arange(100)[:, None] * 1e-4 ** (torch.arange(channels // 2) / (channels // 2))
-        files.tensors[TIME] = torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
-        files.tensors |= {} if tied else {f"{name}.weight": files.tensors[f"{BART}shared.weight"] for name in COPIES}
+
+    if not files.tensors:  # only an adapter is being saved
+        return
+    files.tensors[TEMPORAL_EMBEDDING] = temporal_embedding(vision.embed_dim[-1])
+    if not tied:
+        for layer in EMBEDDING_COPIES:
+            files.tensors[f"{layer}.weight"] = files.tensors[f"{BART}shared.weight"]

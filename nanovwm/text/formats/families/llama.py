@@ -1,4 +1,4 @@
-"""LLaMA 1 to 3, SmolLM2, and others with `model_type` llama."""
+"""Load and save LLaMA 1 to 3, SmolLM2, and other LLMs whose `model_type` is llama."""
 
 import re
 
@@ -6,21 +6,42 @@ from ....models.llama import LlamaConfig
 from ...models.answerer import TextOnly
 from . import Family, Files
 
-# We run no model's Jinja. A chat template is known by what it contains.
-TEMPLATES = {"<|start_header_id|>": "llama3", "<|im_start|>": "chatml", "[INST]": "llama2-chat"}
+# A model's Jinja chat template is never run. It is recognised by a marker that it contains: marker -> prompt format.
+TEMPLATES = {
+    "<|start_header_id|>": "llama3",
+    "<|im_start|>": "chatml",
+    "[INST]": "llama2-chat",
+}
+
+
+def prompt_format(template: str) -> str:
+    """Return the name of a chat template's format. It is "" for an unknown one, so that the user is asked for it."""
+    if not template:
+        return "plain"
+    for marker, name in TEMPLATES.items():
+        if marker in template:
+            return name
+    return ""
+
+
+def default_system_prompt(template: str) -> str | None:
+    """Return the system prompt that is written into a ChatML template, if there is one."""
+    match = re.search(r"<\|im_start\|>system(?:\n|\\n)([^{}'\"]+)<\|im_end\|>", template)
+    if match is None:
+        return None
+    return match[1]
 
 
 def read(files: Files, dropout: float) -> Family:
-    config, template = LlamaConfig.from_dict(files.config), str(files.tokenizer.settings.get("chat_template") or "")
-    form = next((name for mark, name in TEMPLATES.items() if mark in template), "" if template else "plain")
-    system = re.search(r"<\|im_start\|>system(?:\n|\\n)([^{}'\"]+)<\|im_end\|>", template)
+    config = LlamaConfig.from_dict(files.config)
+    template = str(files.tokenizer.settings.get("chat_template") or "")
     return Family(
-        TextOnly(config, dropout),
-        form,
-        files.config.get("max_position_embeddings", 2048),
-        config.tie_word_embeddings,
+        model=TextOnly(config, dropout),
+        format=prompt_format(template),
+        limit=files.config.get("max_position_embeddings", 2048),
+        tied=config.tie_word_embeddings,
         targets=("q_proj", "v_proj"),
-        system=system[1] if system else None,
+        system=default_system_prompt(template),
     )
 
 

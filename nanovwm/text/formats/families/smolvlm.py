@@ -1,4 +1,8 @@
-"""SmolVLM, whose `model_type` is idefics3. A picture is enlarged and cut into tiles, and then shown once more whole."""
+"""Load and save SmolVLM, whose `model_type` is idefics3, and cut its images into tiles.
+
+An image is scaled to a fixed size, usually up, and cut into tiles that the vision encoder can take. The model reads the
+tiles row by row, and then the whole image shrunk to one tile.
+"""
 
 import math
 from dataclasses import dataclass
@@ -12,86 +16,146 @@ from ....models.clip import VisionConfig
 from ....models.llama import LlamaConfig
 from ...models.smolvlm import SmolVLM
 from ..chat import Piece
-from . import Family, Files, normalised, token
+from . import Family, Files, normalised, special_token_id
 
+# Defaults for the keys that a vision_config leaves out.
 VISION = {"hidden_size": 1152, "intermediate_size": 3072, "num_attention_heads": 16, "patch_size": 32}
 VISION_MATHS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
-MAX_SIDE = 4096
+
+MAX_SIDE = 4096  # in pixels, before tiling
 
 
 def at_resolution(settings: dict[str, Any], resolution: int | None) -> dict[str, Any]:
-    """A resolution means one tile of that size."""
-    edge = {"longest_edge": resolution}
-    return settings | ({"size": edge, "max_image_size": edge, "do_image_splitting": False} if resolution else {})
+    """Return a copy of the preprocessor's settings. With a `resolution`, each image becomes one tile of that size."""
+    if not resolution:
+        return dict(settings)
+    size = {"longest_edge": resolution}
+    return settings | {"size": size, "max_image_size": size, "do_image_splitting": False}
 
 
 @dataclass
 class Tiles:
-    settings: dict[str, Any]
+    """SmolVLM's image preprocessor."""
+
+    settings: dict[str, Any]  # as in preprocessor_config.json
     vision: VisionConfig
-    scale: int
-    ids: dict[str, int]
+    scale: int  # each square of scale × scale patches becomes one token
+    ids: dict[str, int]  # the tokenizer's
 
     def __call__(self, media: list[list[Image.Image]], resolution: int | None) -> tuple[list[Piece], list[Tensor]]:
-        settings, cell = at_resolution(self.settings, resolution), self.vision.patch_size * self.scale
-        if (side := settings["max_image_size"]["longest_edge"]) % cell or side > self.vision.image_size:
-            raise InputError(f"the resolution is {side}, but must be a multiple of {cell} to {self.vision.image_size}")
+        """Return the tokens and text that stand for `media`, and each image's tiles [tiles, 3, side, side]."""
+        settings = at_resolution(self.settings, resolution)
+        side = settings["max_image_size"]["longest_edge"]  # of a tile
+        token_side = self.vision.patch_size * self.scale  # of the square of pixels that one token covers
+        max_side = self.vision.image_size
+        if side % token_side != 0 or side > max_side:
+            raise InputError(f"the resolution is {side}, but must be a multiple of {token_side} to {max_side}")
+        tokens_per_tile = (side // token_side) ** 2
+
         pieces: list[Piece] = []
-        fake, slots, tensors = self.ids["<fake_token_around_image>"], [self.ids["<image>"]] * (side // cell) ** 2, []
-        for picture in (frame for medium in media for frame in medium):
-            tiles, columns = cut_up(picture, settings, side)
-            for number in range(len(tiles) - 1):
-                name = f"<row_{number // columns + 1}_col_{number % columns + 1}>"
-                pieces += [fake, self.ids.get(name, name), *slots, "\n" * (number % columns == columns - 1)]
-            pieces += ["\n" * (len(tiles) > 1), fake, self.ids.get("<global-img>", "<global-img>"), *slots, fake]
+        tensors = []
+        images = [frame for medium in media for frame in medium]  # each frame of a video counts as an image
+        for image in images:
+            tiles, columns = split_into_tiles(image, settings, side)
+            pieces += self._image_pieces(len(tiles) - 1, columns, tokens_per_tile)
             tensors.append(normalised(tiles, settings["image_mean"], settings["image_std"]))
         return pieces, tensors
 
+    def _image_pieces(self, num_tiles: int, columns: int, tokens_per_tile: int) -> list[Piece]:
+        """Return what stands for one image in the text: a line for each row of tiles, and then the whole image."""
+        separator = self.ids["<fake_token_around_image>"]
+        placeholders = [self.ids["<image>"]] * tokens_per_tile
+        pieces: list[Piece] = []
+        for index in range(num_tiles):
+            row, column = divmod(index, columns)
+            pieces += [separator, self._label(f"<row_{row + 1}_col_{column + 1}>"), *placeholders]
+            if column == columns - 1:
+                pieces.append("\n")
+        if num_tiles > 0:
+            pieces.append("\n")
+        pieces += [separator, self._label("<global-img>"), *placeholders, separator]
+        return pieces
 
-def cut_up(picture: Image.Image, settings: dict[str, Any], side: int) -> tuple[list[Image.Image], int]:
-    """The tiles in rows, if there is more than one, and then the whole; and how many go across."""
-    wide, resample = picture.width >= picture.height, settings["resample"]
+    def _label(self, name: str) -> Piece:
+        """Return a tile's label as one token if the tokenizer has it, or else as plain text."""
+        return self.ids.get(name, name)
 
-    def shorter(long: int) -> int:
-        ratio = picture.width / picture.height
-        return max(1, int(long / ratio if wide else long * ratio))
 
+def scaled_short_side(image: Image.Image, long_side: int, is_wide: bool) -> int:
+    """Return the short side that keeps the image's aspect ratio when its long side becomes `long_side`."""
+    aspect_ratio = image.width / image.height
+    short_side = long_side / aspect_ratio if is_wide else long_side * aspect_ratio
+    return max(1, int(short_side))
+
+
+def split_into_tiles(picture: Image.Image, settings: dict[str, Any], side: int) -> tuple[list[Image.Image], int]:
+    """Return an image's tiles row by row, followed by the whole image as one tile; and the number of columns.
+
+    An image that fits in one tile is returned only once. The sizes are rounded as transformers rounds them.
+    """
+    is_wide = picture.width >= picture.height
+    resample = settings["resample"]
     if settings["do_resize"]:
-        short = shorter(long := min(settings["size"]["longest_edge"], MAX_SIDE))
-        picture = picture.resize((long, short + short % 2)[:: 1 if wide else -1], resample)  # type: ignore[arg-type]
+        long_side = min(settings["size"]["longest_edge"], MAX_SIDE)
+        short_side = scaled_short_side(picture, long_side, is_wide)
+        short_side += short_side % 2  # up to an even number
+        size = (long_side, short_side) if is_wide else (short_side, long_side)
+        picture = picture.resize(size, resample)
+
     tiles = []
     if settings["do_image_splitting"]:
-        short = math.ceil(shorter(long := math.ceil(max(picture.size) / side) * side) / side) * side
-        picture = picture.resize((long, short) if wide else (short, long), resample)
-        corners = [(x, y) for y in range(0, picture.height, side) for x in range(0, picture.width, side)]
-        tiles = [picture.crop((x, y, x + side, y + side)) for x, y in corners if len(corners) > 1]
-    return [*tiles, picture.resize((side, side), resample)], picture.width // side
+        # Stretch each side up to a whole number of tiles.
+        long_side = math.ceil(max(picture.size) / side) * side
+        short_side = scaled_short_side(picture, long_side, is_wide)
+        short_side = math.ceil(short_side / side) * side
+        size = (long_side, short_side) if is_wide else (short_side, long_side)
+        picture = picture.resize(size, resample)
+        if picture.size != (side, side):
+            for top in range(0, picture.height, side):
+                for left in range(0, picture.width, side):
+                    tiles.append(picture.crop((left, top, left + side, top + side)))
+
+    tiles.append(picture.resize((side, side), resample))
+    return tiles, picture.width // side
 
 
 def read(files: Files, dropout: float) -> Family:
-    config, scale = files.config, files.config.get("scale_factor", 2)
+    config = files.config
+    scale = config.get("scale_factor", 2)
     text = LlamaConfig.from_dict(config["text_config"])
     vision = VisionConfig.from_dict(VISION | VISION_MATHS | config["vision_config"])
-    ids = {name: token(files.tokenizer, name) for name in ("<image>", "<fake_token_around_image>")}
-    defaults = {"do_resize": True, "do_image_splitting": True, "resample": Image.Resampling.LANCZOS}
-    sizes = {"size": {"longest_edge": 4 * vision.image_size}, "max_image_size": {"longest_edge": vision.image_size}}
-    settings = defaults | sizes | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3} | files.processor
+    image_id = special_token_id(files.tokenizer, "<image>")
+    special_token_id(files.tokenizer, "<fake_token_around_image>")  # `Tiles` needs it
+    default_settings = {
+        "do_resize": True,
+        "do_image_splitting": True,
+        "resample": Image.Resampling.LANCZOS,
+        "size": {"longest_edge": 4 * vision.image_size},  # of the image, before tiling
+        "max_image_size": {"longest_edge": vision.image_size},  # of a tile
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
     return Family(
-        SmolVLM(text, vision, scale, ids["<image>"], dropout),
-        "smolvlm",
-        config["text_config"].get("max_position_embeddings", 2048),
-        config.get("tie_word_embeddings", False),
+        model=SmolVLM(text, vision, scale, image_id, dropout),
+        format="smolvlm",
+        limit=config["text_config"].get("max_position_embeddings", 2048),
+        tied=config.get("tie_word_embeddings", False),
         targets=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
         vision=r"model\.vision_model",
         connector=r"model\.connector",
-        show=Tiles(settings, vision, scale, files.tokenizer.ids),
-        placeholders=(ids["<image>"],),
+        show=Tiles(default_settings | files.processor, vision, scale, files.tokenizer.ids),
+        placeholders=(image_id,),
     )
 
 
 def write(files: Files, vocabulary: int, resolution: int | None) -> None:
-    config, files.processor = files.config, at_resolution(files.processor, resolution)
-    config["text_config"]["vocab_size"] = config["vocab_size"] = vocabulary
+    config = files.config
+    config["text_config"]["vocab_size"] = vocabulary
+    config["vocab_size"] = vocabulary
+
+    # transformers' processor has to be told how many tokens a tile becomes.
+    files.processor = at_resolution(files.processor, resolution)
     vision = VisionConfig.from_dict(VISION | config["vision_config"])
-    side = files.processor.get("max_image_size", {}).get("longest_edge", vision.image_size)
-    files.processor["image_seq_len"] = (side // vision.patch_size // config.get("scale_factor", 2)) ** 2
+    tile_side = files.processor.get("max_image_size", {}).get("longest_edge", vision.image_size)
+    tokens_per_side = tile_side // vision.patch_size // config.get("scale_factor", 2)
+    files.processor["image_seq_len"] = tokens_per_side**2
