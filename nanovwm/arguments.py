@@ -1,4 +1,7 @@
-"""Checks on what callers hand to the public classes."""
+"""Check and convert the arguments of the public classes: tensors, pixels, counts and seeds.
+
+Each check raises an InputError that calls the argument by `name`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +12,12 @@ from torch import Tensor
 
 from .messages import InputError, brief
 
+PIXEL_TOLERANCE = 1e-3  # rounding may leave a pixel this far outside 0..1
+MAX_SEED = 2**64 - 1
+
 
 def as_tensor(value: Any, name: str) -> Tensor:
+    """Return a tensor, an array or nested lists of numbers as a tensor."""
     try:
         return torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -18,31 +25,56 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 
 def checked_pixels(value: Any, name: str, shape: tuple[int | str, ...]) -> Tensor:
-    """`value` as float32 in 0..1. A letter in `shape` stands for any size."""
+    """Return `value` as float32, after checking that it has `shape` and holds floats in 0..1.
+
+    A letter in `shape`, as in ("B", 3, 64, 64), stands for any size above 0.
+    """
     pixels = as_tensor(value, name)
-    fits = pixels.ndim == len(shape) and all(
-        size > 0 if isinstance(want, str) else size == want for size, want in zip(pixels.shape, shape, strict=True)
-    )
-    if not fits:
-        raise InputError(f"{name} has shape {list(pixels.shape)}, but this model takes [{', '.join(map(str, shape))}]")
+    if not has_shape(pixels, shape):
+        wanted = ", ".join(str(size) for size in shape)
+        raise InputError(f"{name} has shape {list(pixels.shape)}, but this model takes [{wanted}]")
     if not pixels.is_floating_point():
         raise InputError(f"{name} is {pixels.dtype}, but pixels are floats in 0..1. Divide by 255.")
     low, high = pixels.detach().aminmax()
-    if not (low >= -1e-3 and high <= 1 + 1e-3):  # false for NaN too
+    in_range = low >= -PIXEL_TOLERANCE and high <= 1 + PIXEL_TOLERANCE  # false for NaN too
+    if not in_range:
         raise InputError(f"{name} runs from {low:g} to {high:g}, but pixels are floats in 0..1")
     return pixels.float()
 
 
+def has_shape(tensor: Tensor, shape: tuple[int | str, ...]) -> bool:
+    if tensor.ndim != len(shape):
+        return False
+    for size, wanted in zip(tensor.shape, shape, strict=True):
+        fits = size > 0 if isinstance(wanted, str) else size == wanted
+        if not fits:
+            return False
+    return True
+
+
 def checked_count(value: Any, name: str, most: int, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or not least <= value <= most:
+    """Return `value` as an int, after checking that it is an integer from `least` to `most`."""
+    is_integer = hasattr(value, "__index__")  # true of NumPy's integers too, and not of floats
+    if not is_integer or not least <= value <= most:
         raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)
 
 
 def seeded_rngs(seed: Any, rows: int) -> list[np.random.Generator]:
-    """One a row, on the host, so that a seed means the same on any device. `seed` is one integer, or one a row."""
-    seeds = seed.tolist() if isinstance(seed, Tensor | np.ndarray) else seed
-    keys = [(s, 0) for s in seeds] if isinstance(seeds, Sequence) else [(seeds, row) for row in range(rows)]
-    if len(keys) != rows:
-        raise InputError(f"there are {len(keys)} seeds for {rows} rows. Give one, or one a row.")
-    return [np.random.default_rng([row, checked_count(s, "seed", 2**64 - 1, least=0)]) for s, row in keys]
+    """Return an RNG for each of `rows` batch elements. They run on the CPU, so a seed means the same on any device.
+
+    `seed` is one integer for the whole batch, or a sequence with one per element. An element that has its own seed
+    gets the RNG that it would get alone in a batch of one, wherever it stands in this batch.
+    """
+    if isinstance(seed, Tensor | np.ndarray):
+        seed = seed.tolist()
+    if isinstance(seed, Sequence):
+        if len(seed) != rows:
+            raise InputError(f"there are {len(seed)} seeds for {rows} rows. Give one, or one a row.")
+        return [seeded_rng(own_seed, row=0) for own_seed in seed]
+    return [seeded_rng(seed, row) for row in range(rows)]
+
+
+def seeded_rng(seed: Any, row: int) -> np.random.Generator:
+    seed = checked_count(seed, "seed", MAX_SEED, least=0)
+    return np.random.default_rng([row, seed])

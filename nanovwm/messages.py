@@ -1,4 +1,4 @@
-"""What the user is told: the error for a mistake, which the commands print without a traceback, and notes."""
+"""What the user is told: errors for their mistakes, and notes and progress bars, which only rank 0 shows."""
 
 import importlib
 import os
@@ -11,14 +11,18 @@ from tqdm import tqdm
 
 
 class InputError(ValueError):
-    """A file, key or argument is wrong. The message names it, the cause and the mend."""
+    """A file, key or argument is wrong. The message names it, the cause and the fix.
+
+    The commands print it without a traceback, and exit with status 2.
+    """
 
 
 class SetupError(InputError):
-    """The mend is an option or an install, so skipping the file and going on would be wrong."""
+    """An InputError whose fix is an option or an install. Code that skips bad files must stop at this one."""
 
 
 def import_extra(module: str, package: str, purpose: str) -> ModuleType:
+    """Import and return an optional dependency. If it is missing, raise an error that gives the install command."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -26,26 +30,32 @@ def import_extra(module: str, package: str, purpose: str) -> ModuleType:
 
 
 def brief(error: BaseException) -> str:
-    """Another library's message, cut to one line."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+    """Return another library's error message cut to one short line, or the error's type if it has no message."""
+    message = str(error).strip()
+    if not message:
+        message = type(error).__name__
+    first_line = message.splitlines()[0]
+    return first_line[:200]
 
 
 def is_quiet() -> bool:
-    """Under torchrun, only the first rank speaks."""
+    """Return whether this process is a rank other than 0. It reads torchrun's variable, so it needs no torch."""
     return os.environ.get("RANK", "0") != "0"
 
 
 def note(text: str) -> None:
+    """Print a line to stderr, without breaking a progress bar."""
     if not is_quiet():
         tqdm.write(text, sys.stderr)
 
 
 def progress(items: Iterable[Any], label: str, unit: str, **options: Any) -> tqdm:
-    """A bar that shows only for slow work, and seldom redraws in a log file."""
-    pace: dict[str, Any] = {
-        "mininterval": 0.5 if sys.stderr.isatty() else 15,
+    """Return a tqdm progress bar over `items`. `options` are tqdm's, and replace the defaults here."""
+    defaults: dict[str, Any] = {
+        "mininterval": 0.5 if sys.stderr.isatty() else 15,  # seconds between redraws: a log file keeps every one
         "maxinterval": 60,
-        "delay": 2,
+        "delay": 2,  # work that takes less than this many seconds shows no bar
         "leave": False,
     }
-    return tqdm(items, label, unit=unit, dynamic_ncols=True, disable=is_quiet(), **pace | options)
+    options = defaults | options
+    return tqdm(items, label, unit=unit, dynamic_ncols=True, disable=is_quiet(), **options)

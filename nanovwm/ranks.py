@@ -1,4 +1,8 @@
-"""The processes that torchrun starts, and what passes between them. With one process, all of this does nothing."""
+"""Distributed helpers over torch.distributed: the process group, all-reduce, all-gather, and work for rank 0 alone.
+
+A rank is one of the processes that torchrun starts, and the world size is their number. Every rank must make the same
+collective calls in the same order. Without torchrun there is one rank, and each function here does the trivial thing.
+"""
 
 import gc
 import os
@@ -14,7 +18,7 @@ from torch import Tensor
 from .messages import InputError
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=2)  # the others wait while the first rank validates
+TIMEOUT = timedelta(hours=2)  # of a collective call; it is long because the other ranks wait while rank 0 validates
 
 
 def rank() -> int:
@@ -27,36 +31,47 @@ def world_size() -> int:
 
 @contextmanager
 def process_group(device: str | None) -> Iterator[None]:
-    """Join the other ranks. On GPUs, "cuda" then means this rank's own."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+    """Set up torch.distributed for the block, if torchrun started several ranks. "cuda" then means this rank's GPU."""
+    is_alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+    if is_alone or dist.is_initialized():
         yield
         return
     if device not in (None, "cpu", "cuda"):
         raise InputError(f"the device is {device}, but under torchrun each rank picks its own. Use cuda or cpu.")
-    if on_gpu := device != "cpu" and torch.cuda.is_available():
-        if (local := int(os.environ.get("LOCAL_RANK", "0"))) >= (gpus := torch.cuda.device_count()):
-            raise InputError(f"there are more ranks on this machine than its {gpus} GPUs. Lower --nproc_per_node.")
-        torch.cuda.set_device(local)
-    # Counts and messages go by gloo, so that they never make the host wait for a GPU.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=PATIENCE)
+
+    backend = "gloo"
+    if device != "cpu" and torch.cuda.is_available():
+        select_local_gpu()
+        # Counts and messages are CPU tensors and go through gloo, so that they never make the host wait for a GPU.
+        backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, timeout=TIMEOUT)
     try:
         yield
-        # Leave together, and first free the wrappers that hold the group, so that it isn't torn down at Python's exit.
+        # Free the DDP and FSDP wrappers that still refer to the group, or it would be torn down only at Python's exit.
         gc.collect()
-        dist.barrier()
+        dist.barrier()  # all ranks leave together
     finally:
         dist.destroy_process_group()
 
 
+def select_local_gpu() -> None:
+    """Make this rank's GPU the current one. The ranks on a machine take its GPUs in order."""
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    gpus = torch.cuda.device_count()
+    if local_rank >= gpus:
+        raise InputError(f"there are more ranks on this machine than its {gpus} GPUs. Lower --nproc_per_node.")
+    torch.cuda.set_device(local_rank)
+
+
 def all_reduce(x: Tensor) -> Tensor:
-    """Add the other ranks' `x` to this one, in place."""
+    """Sum `x` over all ranks, in place, and return it."""
     if world_size() > 1:
         dist.all_reduce(x)
     return x
 
 
 def all_gather(value: T) -> list[T]:
-    """Every rank's `value`, in their order. It waits for them all."""
+    """Return every rank's `value`, in rank order. It waits for them all, so it also serves as a barrier."""
     values = [value] * world_size()
     if world_size() > 1:
         dist.all_gather_object(values, value)
@@ -64,16 +79,24 @@ def all_gather(value: T) -> list[T]:
 
 
 def on_rank0(work: Callable[[], T]) -> T:
-    """Do `work` on the first rank. Every rank gets its result or its error, so none is left waiting."""
+    """Call `work` on rank 0 while the other ranks wait, and return its result on every rank.
+
+    If it raises an InputError or an OSError, every rank raises that as an InputError, so that none is left waiting.
+    """
     if world_size() == 1:
         return work()
-    outcome: list[Any] = [None, None]
+
+    result: Any = None
+    error_message = None
     if rank() == 0:
         try:
-            outcome[0] = work()
+            result = work()
         except (InputError, OSError) as error:
-            outcome[1] = str(error)
-    dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise InputError(outcome[1])
-    return outcome[0]
+            error_message = str(error)
+
+    outcome = [result, error_message]
+    dist.broadcast_object_list(outcome, src=0)  # overwrites the other ranks' lists with rank 0's
+    result, error_message = outcome
+    if error_message is not None:
+        raise InputError(error_message)
+    return result

@@ -1,4 +1,4 @@
-"""Tell from a model's files which family it belongs to."""
+"""Tell from a model's files which kind it is: a world model, a text-to-image model, or an LLM or VLM."""
 
 from pathlib import Path
 
@@ -7,12 +7,18 @@ from ..formats.weights import find_folder, read_json
 from ..messages import InputError
 from ..world.ivideogpt import TRANSFORMER_FOLDER
 
+# Any of these marks a diffusers pipeline, or a LoRA for one.
 IMAGE_FILES = ("model_index.json", DIFFUSERS_WEIGHTS, "vqvae")
 
 
 def find_configs(source: str | Path) -> Path:
     """Return the model's folder. From the Hub, fetch only the files that tell its family."""
     return find_folder(source, ["*config.json", *IMAGE_FILES])
+
+
+def find_base(name: str) -> Path:
+    """Return the folder of an adapter's base. An adapter may name a world model by its transformer's subfolder."""
+    return find_configs(TRANSFORMER_FOLDER.sub("", name))
 
 
 def kind_of(source: str | Path, depth: int = 0) -> str:
@@ -22,12 +28,12 @@ def kind_of(source: str | Path, depth: int = 0) -> str:
         return "image"
     if (folder / "tokenizer").is_dir() or (folder / "transformer").is_dir():
         return "world"
-    if is_adapter(folder):
-        folders = with_bases(folder, lambda name: find_configs(TRANSFORMER_FOLDER.sub("", name)))
+    if is_adapter(folder):  # a LoRA adapter is of the same kind as the model that it adapts
+        folders = with_bases(folder, find_base)
         return kind_of(folders[-1])
     config = folder / "config.json"
     if not config.exists():
         raise InputError(f"{folder} holds no model: it has no config.json, model_index.json or tokenizer/.")
-    if "task" in read_json(config):
+    if "task" in read_json(config):  # only a run's config.json has this key
         raise InputError(f"{folder} is a run that has no model/ yet. Finish it with train.py --resume.")
     return "text"

@@ -1,10 +1,23 @@
-"""`train.py`: resolve the config, build its task, and hand it to the loop."""
+"""The `train.py` command: read the config, build the task that it names, and run the training loop.
+
+    python train.py --config demo train.steps=500
+    torchrun --nproc_per_node 8 train.py --config demo train.parallel=fsdp
+
+A config file is called a recipe. Its `task` key chooses what to train, and its sections (`data`, `model`, `train` and
+others) hold the settings. Any key can be overridden on the command line as `section.key=value`.
+
+A task supplies the model, the data and the losses. The rest is shared by all tasks: training/loop.py resumes, logs,
+validates and saves, and training/trainer.py makes each optimizer step.
+
+torchrun starts one process (a rank) per GPU, and every rank runs all of this file.
+"""
 
 import argparse
 import importlib
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,36 +30,70 @@ from ..training.logs import check_extras
 from ..training.loop import train
 from ..training.recipe import find_recipe, read_recipe
 
-# A recipe's `task` names one of these modules, each with a Config and a Task.
+# Each task's module defines `Config`, a dataclass with a field for each section of the recipe, and a `Task` class.
+# Only the chosen module is imported, so a world model trains without the image and text code.
 TASKS = {
-    "tokenizer": "nanovwm.world.tasks.tokenizer",
-    "dynamics": "nanovwm.world.tasks.dynamics",
-    "vq": "nanovwm.image.tasks.vq",
-    "amused": "nanovwm.image.tasks.amused",
-    "instruct": "nanovwm.text.task",
+    "tokenizer": "nanovwm.world.tasks.tokenizer",  # a world model's video tokenizer: frames to discrete codes and back
+    "dynamics": "nanovwm.world.tasks.dynamics",  # a world model's transformer: predicts the next frame's codes
+    "vq": "nanovwm.image.tasks.vq",  # an image tokenizer
+    "amused": "nanovwm.image.tasks.amused",  # the aMUSEd text-to-image model
+    "instruct": "nanovwm.text.task",  # instruction tuning of an LLM or a VLM
 }
 
 
 def run(args: argparse.Namespace) -> None:
-    resume, overrides = args.resume, args.overrides
-    if resume and "=" in resume and not Path(resume).exists():  # as in `--resume train.steps=2000`
-        resume, overrides = run_folder.LATEST, [*overrides, resume]
-    path = find_recipe(args.config)
-    table = read_recipe(path, overrides)
-    if (name := table.pop("task", None)) not in tuple(TASKS):
-        raise InputError(f"{args.config}: task is {name!r}. {suggest(str(name), TASKS)}")
-    module = importlib.import_module(TASKS[name])
-    try:
-        config = build(module.Config, table)
-    except InputError as error:
-        raise InputError(f"{args.config}: {error}") from error
-    out = Path(config.train.out or f"runs/{path.stem}").expanduser()
-    config = replace(config, train=replace(config.train, out=str(out)))
-    recipe = json.loads(json.dumps({"task": name, **asdict(config)}))
-    check_extras(config.train.log_to)
+    """Train as the parsed command line says. `args` has `config`, `overrides` and `resume`, from flags.py."""
+    resume, overrides = resume_and_overrides(args)
+    task_name, config = load_config(args.config, overrides)
+    task_module = importlib.import_module(TASKS[task_name])
+    check_extras(config.train.log_to)  # fail now if TensorBoard or wandb is asked for but not installed
 
-    with ranks.process_group(config.train.device):
+    # The run folder and each checkpoint record the recipe with every default filled in. A round trip through JSON
+    # turns its tuples into lists, so that on resuming it compares equal to the saved one.
+    recipe = {"task": task_name, **asdict(config)}
+    recipe = json.loads(json.dumps(recipe))
+
+    with ranks.process_group(config.train.device):  # sets up torch.distributed under torchrun, and else does nothing
         device = checked_device(config.train.device)
-        ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))  # refuse before the slow part
-        torch.manual_seed(config.train.seed)  # every rank builds the same model
-        train(module.Task(config, device), config.train, device, recipe, resume)
+
+        # Building a task can take minutes, so first check that the run can start. `find_start` raises if it would
+        # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. The result
+        # is dropped, since `train` looks again once it has locked the folder.
+        out = Path(config.train.out)
+        ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))
+
+        torch.manual_seed(config.train.seed)  # the same on every rank, so that all start from the same weights
+        task = task_module.Task(config, device)
+        train(task, config.train, device, recipe, resume)
+
+
+def resume_and_overrides(args: argparse.Namespace) -> tuple[str | None, list[str]]:
+    """Return what to resume (None, "latest" or a checkpoint's path) and the `section.key=value` overrides.
+
+    The path after `--resume` is optional, so in `--resume train.steps=2000` argparse mistakes an override for it.
+    """
+    if args.resume and "=" in args.resume and not Path(args.resume).exists():
+        return run_folder.LATEST, [*args.overrides, args.resume]
+    return args.resume, args.overrides
+
+
+def load_config(recipe_name: str, overrides: list[str]) -> tuple[str, Any]:
+    """Return the name of the recipe's task, and that task's `Config`. `recipe_name` is a file or a bundled recipe."""
+    path = find_recipe(recipe_name)
+    settings = read_recipe(path, overrides)  # nested dicts, not yet checked
+
+    task_name = settings.pop("task", None)
+    if not isinstance(task_name, str) or task_name not in TASKS:
+        hint = suggest(str(task_name), TASKS)  # "Did you mean ...?"
+        raise InputError(f"{recipe_name}: task is {task_name!r}. {hint}")
+    task_module = importlib.import_module(TASKS[task_name])
+
+    try:
+        config = build(task_module.Config, settings)  # checks each key's name, type and range, and fills in defaults
+    except InputError as error:
+        raise InputError(f"{recipe_name}: {error}") from error
+
+    # The run folder is runs/<the recipe's name> unless train.out is set. Configs are frozen, so make a new one.
+    out = Path(config.train.out or f"runs/{path.stem}").expanduser()
+    train_config = replace(config.train, out=str(out))
+    return task_name, replace(config, train=train_config)

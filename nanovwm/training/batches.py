@@ -1,10 +1,11 @@
-"""Which examples a step sees, and which rank takes them.
+"""Data loading: which examples each step sees, and how they are split between ranks and micro-batches.
 
-Both follow from the seed and the step's number, and so does every random choice made for an example. So there is
-no loader state to save, and a step's batch is the same with any number of ranks, workers and micro-batches.
+Both follow from the seed and the step's number, and so does every random choice made for an example. So there is no
+loader state to checkpoint, and a step's batch is the same with any number of ranks, workers and micro-batches.
 """
 
 import functools
+import math
 import signal
 from collections.abc import Generator, Iterator
 from typing import Any, Protocol
@@ -16,80 +17,127 @@ from torch.utils.data import DataLoader, Dataset
 from .. import ranks
 from .config import TrainConfig
 
-Counts = dict[str, int]  # by a loss's name, the number of items that it is a mean of. One not listed is as "loss" is
-Share = list[tuple[Any, Counts]]  # micro-batches
+# For each loss, by name, the number of items that it is a mean over. A loss that isn't listed has the count of "loss".
+Counts = dict[str, int]
+# One rank's part of a step: each micro-batch, with its counts.
+MicroBatches = list[tuple[Any, Counts]]
 
 
 class Examples(Protocol):
-    """The training data. It is copied into the loader's workers, so it holds no model."""
+    """A task's data. It is copied into the loader's worker processes, so it must not hold a model."""
 
     def __len__(self) -> int: ...
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Any, int | Counts]:
-        """A NamedTuple of CPU tensors, and its count of scored items, such as tokens. `rngs` has one an example."""
+        """Return a batch, as a NamedTuple of CPU tensors, and its number of scored items, such as tokens.
+
+        `rngs` has one RNG per example, for all of that example's random choices.
+        """
 
 
-def loaded(examples: Examples, indices: list[int], seeds: list[list[int]], spare: bool) -> tuple[Any, Counts]:
-    """Ranks must make the same number of passes. One that has run out takes a `spare` example, which counts for 0."""
-    batch, counts = examples.load(indices, [np.random.default_rng(seed) for seed in seeds])
-    named = counts if isinstance(counts, dict) else {"loss": counts}
-    return batch, {name: 0 if spare else count for name, count in named.items()}
+def load_micro_batch(examples: Examples, indices: list[int], seeds: list[list[int]], spare: bool) -> tuple[Any, Counts]:
+    """Return the batch of `indices` and its counts. `seeds` has one seed per example.
+
+    Every rank must make the same number of passes, or the others would wait for it. A rank that has run out of
+    examples loads a `spare` one. Its counts are 0, so it adds nothing to the loss.
+    """
+    rngs = [np.random.default_rng(seed) for seed in seeds]
+    batch, counts = examples.load(indices, rngs)
+    if not isinstance(counts, dict):
+        counts = {"loss": counts}
+    if spare:
+        counts = dict.fromkeys(counts, 0)
+    return batch, counts
 
 
-def own_parts(places: np.ndarray, most: int, rank: int, count: int) -> list[list[int]]:
-    """This rank's `places`, in parts of at `most`. Every rank gets as many parts, so some may be empty."""
-    shares = np.array_split(places, count)
-    return [part.tolist() for part in np.array_split(shares[rank], -(-len(shares[0]) // most))]
+def split_for_rank(places: np.ndarray, most: int, rank: int, count: int) -> list[list[int]]:
+    """Split `places` between `count` ranks, and return the part of `rank` in micro-batches of at most `most`.
+
+    Every rank gets the same number of micro-batches, so some may be empty.
+    """
+    by_rank = np.array_split(places, count)
+    largest = len(by_rank[0])  # array_split gives the remainder to the first parts
+    micro_batches = np.array_split(by_rank[rank], math.ceil(largest / most))
+    return [micro_batch.tolist() for micro_batch in micro_batches]
 
 
 def load_once(examples: Examples, config: TrainConfig) -> Iterator[tuple[Any, Counts]]:
-    """This rank's part of one pass over `examples`."""
-    most = config.micro_batch_size or -(-config.batch_size // ranks.world_size())
-    for part in own_parts(np.arange(len(examples)), most, ranks.rank(), ranks.world_size()):
-        yield loaded(examples, part or [0], [[index] for index in part or [0]], spare=not part)
+    """Yield this rank's micro-batches of one unshuffled pass over `examples`, for validation."""
+    micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / ranks.world_size())
+    for indices in split_for_rank(np.arange(len(examples)), micro_batch_size, ranks.rank(), ranks.world_size()):
+        spare = not indices
+        if spare:
+            indices = [0]
+        seeds = [[index] for index in indices]
+        yield load_micro_batch(examples, indices, seeds, spare)
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=2)  # a step can straddle two epochs
 def epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
+    """Return that epoch's shuffle of `size` example indices."""
     return np.random.default_rng([seed, epoch, 0]).permutation(size)
 
 
-class Shares(Dataset):
-    """This rank's part of each step. Shuffled epochs are laid end to end, and a step takes the next stretch."""
+class StepDataset(Dataset):
+    """Maps a step's number, counted from 1, to this rank's micro-batches.
+
+    The shuffled epochs are laid end to end in one stream, and each step takes the next `batch_size` positions of it.
+    """
 
     def __init__(self, examples: Examples, config: TrainConfig) -> None:
-        self.examples, self.config, self.rank, self.ranks = examples, config, ranks.rank(), ranks.world_size()
+        self.examples = examples
+        self.config = config
+        # Read these now, since a worker process may not be in the process group.
+        self.rank = ranks.rank()
+        self.world_size = ranks.world_size()
 
-    def __getitem__(self, step: int) -> Share:
-        batch_size, size, seed = self.config.batch_size, len(self.examples), self.config.seed
-        places = np.arange((step - 1) * batch_size, step * batch_size)
-        share = []
-        for part in own_parts(places, self.config.micro_batch_size or batch_size, self.rank, self.ranks):
-            taken = part or places[:1].tolist()
-            indices = [int(epoch_order(size, seed, place // size)[place % size]) for place in taken]
-            share.append(loaded(self.examples, indices, [[seed, place, 1] for place in taken], spare=not part))
-        return share
+    def __getitem__(self, step: int) -> MicroBatches:
+        batch_size = self.config.batch_size
+        micro_batch_size = self.config.micro_batch_size or batch_size
+        step_positions = np.arange((step - 1) * batch_size, step * batch_size)
+
+        micro_batches = []
+        for positions in split_for_rank(step_positions, micro_batch_size, self.rank, self.world_size):
+            spare = not positions
+            if spare:
+                positions = step_positions[:1].tolist()
+            indices = [self._index_at(position) for position in positions]
+            # The final 1 keeps these seeds apart from those of `epoch_order`.
+            seeds = [[self.config.seed, position, 1] for position in positions]
+            micro_batches.append(load_micro_batch(self.examples, indices, seeds, spare))
+        return micro_batches
+
+    def _index_at(self, position: int) -> int:
+        """Return the index of the example at that position in the stream."""
+        size = len(self.examples)
+        epoch, offset = divmod(position, size)
+        return int(epoch_order(size, self.config.seed, epoch)[offset])
 
 
 def ignore_signals(_: int) -> None:
-    """Ctrl-C and schedulers signal every process. Workers must outlive that, until their rank has saved."""
+    """Make a worker ignore Ctrl-C and SIGTERM. They go to every process, but it must live until its rank has saved."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
 
-def load_shares(examples: Examples, config: TrainConfig, steps: range, pinned: bool) -> Generator[Share, None, None]:
+def load_steps(
+    examples: Examples, config: TrainConfig, steps: range, pinned: bool
+) -> Generator[MicroBatches, None, None]:
+    """Yield this rank's micro-batches for each step, in pinned memory if `pinned`. Closing it ends the workers."""
     loader = DataLoader(
-        Shares(examples, config),
-        batch_size=None,
+        StepDataset(examples, config),
+        batch_size=None,  # each item of the dataset is already a whole step
         sampler=steps,
         num_workers=config.workers,
         collate_fn=list,
         pin_memory=pinned,
         worker_init_fn=ignore_signals,
-        generator=torch.Generator(),
+        generator=torch.Generator(),  # so that starting the loader doesn't advance the global RNG
     )
-    shares = iter(loader)
+    iterator = iter(loader)
     try:
-        yield from shares
-    finally:  # left to Python's exit, the workers would get a SIGTERM and be waited for
-        getattr(shares, "_shutdown_workers", lambda: None)()
+        yield from iterator
+    finally:
+        # At exit Python would send the workers a SIGTERM, which they ignore, and then wait for them.
+        if hasattr(iterator, "_shutdown_workers"):
+            iterator._shutdown_workers()

@@ -1,7 +1,10 @@
-"""Checkpoints on torch.distributed.checkpoint (DCP): each rank writes its shards, and any number of ranks reads them.
+"""Save and load training checkpoints with torch.distributed.checkpoint (DCP).
 
-A checkpoint is written under a hidden name and renamed once whole, so every `step-*` folder can be resumed.
-Tensors are named after their parameter, never by position, and everything else is in state.json.
+Each rank writes its own shards, and any number of ranks can read them back. Saving is atomic: a checkpoint is written
+under a hidden name and renamed once it is complete, so every `step-*` folder can be resumed.
+
+Tensors are keyed by their parameter's name, never by position: "model/NAME" and "optimizer/NAME/STATE", plus any that
+the caller adds. Everything that is not a tensor is in state.json.
 """
 
 import os
@@ -21,40 +24,61 @@ from torch import Tensor, nn
 from .. import ranks
 from ..formats.weights import read_json, write_json
 from ..messages import InputError, brief
-from .optim import trained
+from .optim import trainable_parameters
 
 FORMAT_VERSION = 1
 Optimizers = Sequence[torch.optim.Optimizer]
 
 
 def listed(out: Path) -> list[Path]:
-    """The run's checkpoints, oldest first."""
-    found = [path for path in (out / "checkpoints").glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    """Return the checkpoints in the run folder `out`, oldest first."""
+    candidates = (out / "checkpoints").glob("step-*")
+    found = [path for path in candidates if re.fullmatch(r"step-[0-9]+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    if not (path / "state.json").is_file():
+    """Return the checkpoint's state.json, after checking its format."""
+    file = path / "state.json"
+    if not file.is_file():
         raise InputError(f"{path} is not a checkpoint. Give a folder such as runs/NAME/checkpoints/step-001000.")
-    state = read_json(path / "state.json")
-    if (version := state.get("format_version")) != FORMAT_VERSION:
+    state = read_json(file)
+    version = state.get("format_version")
+    if version != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade nanovwm.")
-    if not all(isinstance(state.get(key), dict) for key in ("progress", "recipe", "inputs")):
-        raise InputError(f"{path}/state.json is damaged. Remove that checkpoint to resume from the one before it.")
+    for key in ("progress", "recipe", "inputs"):
+        if not isinstance(state.get(key), dict):
+            raise InputError(f"{path}/state.json is damaged. Remove that checkpoint to resume from the one before it.")
     return state
 
 
 def weights(model: nn.Module) -> dict[str, Tensor]:
-    return {f"model/{name}": parameter.detach() for name, parameter in trained(model).items()}
+    """Return the trainable weights by their keys in a checkpoint. Frozen ones never change, so they aren't saved."""
+    return {f"model/{name}": parameter.detach() for name, parameter in trainable_parameters(model).items()}
+
+
+def optimizer_tensors(model: nn.Module, optimizers: Optimizers) -> dict[str, Tensor]:
+    """Return the optimizers' state, such as Adam's moments and step counts, by its keys in a checkpoint."""
+    names: dict[Tensor, str] = {parameter: name for name, parameter in trainable_parameters(model).items()}
+    tensors = {}
+    for optimizer in optimizers:
+        for parameter, parameter_state in optimizer.state.items():
+            for state_name, value in parameter_state.items():
+                tensors[f"optimizer/{names[parameter]}/{state_name}"] = torch.as_tensor(value)
+    return tensors
 
 
 def save(out: Path, step: int, model: nn.Module, optimizers: Optimizers, more: dict[str, Tensor], state: dict) -> Path:
-    names: dict[Tensor, str] = {p: name for name, p in trained(model).items()}
-    tensors = weights(model) | more
-    for optimizer in optimizers:
-        for parameter, moments in optimizer.state.items():
-            tensors |= {f"optimizer/{names[parameter]}/{key}": torch.as_tensor(value) for key, value in moments.items()}
-    partial, final = out / "checkpoints/.partial", out / f"checkpoints/step-{step:06d}"
+    """Write a checkpoint in the run folder `out`, and return its path. All ranks must call this.
+
+    `more` is any other tensors to save, and `state` goes in state.json.
+    """
+    tensors = weights(model) | more | optimizer_tensors(model, optimizers)
+    partial = out / "checkpoints/.partial"
+    final = out / f"checkpoints/step-{step:06d}"
+
+    def remove_partial() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
 
     def publish() -> None:
         write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **state})
@@ -62,79 +86,107 @@ def save(out: Path, step: int, model: nn.Module, optimizers: Optimizers, more: d
         partial.rename(final)
         flush(final.parent)
 
-    ranks.on_rank0(lambda: shutil.rmtree(partial, ignore_errors=True))
+    ranks.on_rank0(remove_partial)  # a killed run may have left one
     try:
         with plain_errors():
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial))
         ranks.on_rank0(publish)
     except (InputError, OSError) as error:
-        ranks.on_rank0(lambda: shutil.rmtree(partial, ignore_errors=True))
-        earlier = f"{found[-1]} is whole" if (found := listed(out)) else "There is no earlier one"
+        ranks.on_rank0(remove_partial)
+        found = listed(out)
+        earlier = f"{found[-1]} is whole" if found else "There is no earlier one"
         raise InputError(f"{final} could not be saved: {error}. {earlier}. Free some space, then --resume.") from error
     return final
 
 
 def load(path: Path, model: nn.Module, optimizers: Optimizers, more: dict[str, Tensor]) -> None:
-    """Fill the model, the optimizers' states and `more`, in place."""
-    tensors, parameters, reader = weights(model) | more, trained(model), Reader(path)
-    states = {p: optimizer.state for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]}
+    """Fill the model, the optimizers' state and the tensors of `more` from a checkpoint. All ranks must call this."""
+    parameters = trainable_parameters(model)
+    tensors = weights(model) | more
+    reader = Reader(path)
     try:
         with plain_errors():
-            stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
-            moments = {key: key.split("/")[1:] for key in stored if key.startswith("optimizer/")}
-            if odd := tensors.keys() ^ (stored.keys() - moments.keys()):
-                raise InputError(f"only one of it and this run has {min(odd)}")
-            for key, (name, _) in moments.items():
-                like, size, dtype = parameters[name], stored[key].size, stored[key].properties.dtype
-                # A moment with its parameter's shape is sharded as that is.
-                tensors[key] = torch.empty_like(like) if size == like.shape else torch.empty(size, device=like.device)
-                tensors[key] = tensors[key].to(dtype)
+            stored: dict[str, Any] = reader.read_metadata().state_dict_metadata  # each key's shape and dtype
+            optimizer_keys = [key for key in stored if key.startswith("optimizer/")]
+            other_keys = stored.keys() - optimizer_keys
+            mismatched = tensors.keys() ^ other_keys
+            if mismatched:
+                raise InputError(f"only one of it and this run has {min(mismatched)}")
+
+            # DCP loads in place, and a new optimizer has no state yet, so make a tensor for each that was saved.
+            for key in optimizer_keys:
+                _, name, _ = key.split("/")
+                tensors[key] = empty_state(parameters[name], stored[key].size, stored[key].properties.dtype)
             dcp.load(tensors, storage_reader=reader)
     except Exception as error:  # a damaged index can fail in any way
         raise InputError(f"{path} can't be resumed: {brief(error)}. Remove it to use the one before it.") from error
-    for key, (name, moment) in moments.items():
-        value = tensors[key]
-        states[parameters[name]][parameters[name]][moment] = value.item() if value.dtype == torch.int64 else value
+
+    optimizer_of = {}
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                optimizer_of[parameter] = optimizer
+    for key in optimizer_keys:
+        _, name, state_name = key.split("/")
+        parameter = parameters[name]
+        value: Any = tensors[key]
+        if value.dtype == torch.int64:  # it was a Python int, such as the step count of 8-bit AdamW
+            value = value.item()
+        optimizer_of[parameter].state[parameter][state_name] = value
+
+
+def empty_state(parameter: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Return an empty tensor to load some of `parameter`'s optimizer state into."""
+    if shape == parameter.shape:  # a moment, which is sharded as its parameter is
+        return torch.empty_like(parameter).to(dtype)
+    return torch.empty(shape, dtype=dtype, device=parameter.device)
 
 
 def prune(out: Path, keep: int) -> None:
+    """Delete all but the newest `keep` checkpoints in the run folder `out`."""
+    hidden = out / "checkpoints/.removed"
     for path in listed(out)[:-keep]:
-        shutil.rmtree(hidden := path.with_name(".removed"), ignore_errors=True)
-        shutil.rmtree(path.rename(hidden))  # renamed first, so that a crash leaves no half of it in sight
+        shutil.rmtree(hidden, ignore_errors=True)
+        path.rename(hidden)  # first, so that a crash can't leave half of a checkpoint under its name
+        shutil.rmtree(hidden)
 
 
 def flush(folder: Path) -> None:
-    """Put the folder's list of names on the disk, so that a power cut can't undo a rename."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    """Write the folder's entries to the disk (fsync), so that a power cut can't undo a rename."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """DCP gathers all ranks' errors and tracebacks into one. Raise the first cause alone."""
+    """Turn DCP's exception, which holds every rank's traceback, into an InputError that gives only the first cause."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             yield
     except dcp.CheckpointException as errors:
-        cause: BaseException = next(iter(errors.failures.values()))[0]
+        cause: BaseException
+        cause, _traceback = next(iter(errors.failures.values()))
         while cause.__context__ is not None:  # torch.save hides a full disk behind an error of its own
             cause = cause.__context__
         raise InputError(brief(cause)) from errors
 
 
 class IndexUnpickler(pickle.Unpickler):
-    """DCP's index is a pickle, which could run any code. This one can only build the records of an index."""
+    """Reads DCP's index, the file .metadata. That is a pickle, which could run any code, so allow only its records."""
 
-    ALLOWED = re.compile(
+    ALLOWED = re.compile(  # matched against "module name"
         r"torch\.distributed\.checkpoint\.metadata "
         r"(\w*Metadata|MetadataIndex|StorageMeta|TensorProperties|_MEM_FORMAT_ENCODING)"
-        r"|torch\.distributed\.checkpoint\.filesystem _StorageInfo|torch\.serialization _get_layout"
-        r"|torch (Size|bool|u?int\d+|b?float\d+)|pathlib(\._local)? (Posix|Windows)Path"
+        r"|torch\.distributed\.checkpoint\.filesystem _StorageInfo"
+        r"|torch\.serialization _get_layout"
+        r"|torch (Size|bool|u?int\d+|b?float\d+)"
+        r"|pathlib(\._local)? (Posix|Windows)Path"
     )
 
     def find_class(self, module: str, name: str) -> Any:
@@ -144,9 +196,12 @@ class IndexUnpickler(pickle.Unpickler):
 
 
 class Reader(dcp.FileSystemReader):
+    """DCP's reader, with an index that can't run code or name a file outside the checkpoint."""
+
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         with (Path(self.path) / ".metadata").open("rb") as file:
             index = IndexUnpickler(file).load()
-        if any(Path(entry.relative_path).name != entry.relative_path for entry in index.storage_data.values()):
-            raise InputError("its index names a file outside its folder")
+        for entry in index.storage_data.values():
+            if Path(entry.relative_path).name != entry.relative_path:
+                raise InputError("its index names a file outside its folder")
         return index

@@ -1,7 +1,8 @@
-"""Keep codebooks in use, and measure how far they are.
+"""Prevent codebook collapse in a VQ tokenizer by restarting dead codes, and measure codebook usage and perplexity.
 
-A code that is never nearest gets no gradient, and a codebook left alone shrinks to a handful. So the codes start on
-real latents, and those that go unused are moved onto latents again.
+A code that is never the nearest one gets no gradient, so a codebook that is left alone shrinks to a handful of codes.
+To prevent that, a new model's codes start on real latents, and codes that go unused are moved onto latents again.
+Names here call such a restart a revival, as the config key `loss.revive_every` does.
 """
 
 from collections.abc import Callable
@@ -14,42 +15,65 @@ from .. import ranks
 from ..models.vq import VectorQuantizer
 from .parallel import editing
 
-REVIVAL_SHARE = 0.8  # of the run: a code moved later would have no time to settle
-REVIVAL_EXAMPLES, EXAMPLES_A_PASS = 16, 4
+REVIVAL_SHARE = 0.8  # restarts end after this fraction of the run: a code moved later would have no time to settle
+REVIVAL_EXAMPLES = 16  # the examples whose latents a restart chooses from
+EXAMPLES_PER_PASS = 4  # how many of them are encoded at once, which bounds the memory
 
 
 def revival_is_due(step: int, steps: int, every: int, new: bool) -> bool:
-    """Before the first step of a `new` model no code has been used yet, so all of them move."""
-    return new if step == 1 else bool(every) and (step - 1) % every == 0 and step <= REVIVAL_SHARE * steps
+    """Return whether to restart dead codes before step `step` of `steps`. An `every` of 0 turns periodic ones off.
+
+    Before the first step no code has been used, so all of them would move. That initialises a `new` model's codebook,
+    and would destroy a pretrained one.
+    """
+    if step == 1:
+        return new
+    if not every:
+        return False
+    return (step - 1) % every == 0 and step <= REVIVAL_SHARE * steps
 
 
 class Codebooks:
+    """Tracks which codes of each named quantizer are in use, and restarts the others. All ranks call each method."""
+
     def __init__(self, quantizers: dict[str, VectorQuantizer], device: torch.device) -> None:
         self.quantizers = quantizers
-        self.uses = {  # above 0 for each code that any rank has chosen since the last revival
-            name: torch.zeros(q.embedding.num_embeddings, dtype=torch.int64, device=device)
-            for name, q in quantizers.items()
-        }
+        # For each quantizer, [codebook size]: above 0 for each code that any rank has chosen since the last restart.
+        self.uses: dict[str, Tensor] = {}
+        for name, quantizer in quantizers.items():
+            self.uses[name] = torch.zeros(quantizer.embedding.num_embeddings, dtype=torch.int64, device=device)
 
     def count(self, name: str, codes: Tensor) -> None:
-        self.uses[name] += ranks.all_reduce(torch.zeros_like(self.uses[name]).index_fill_(0, codes.flatten(), 1))
+        """Mark `codes`, of any shape, as used in the codebook `name`."""
+        chosen = torch.zeros_like(self.uses[name])
+        chosen.index_fill_(0, codes.flatten(), 1)
+        self.uses[name] += ranks.all_reduce(chosen)
 
     @torch.no_grad()
     def revive(
         self, model: nn.Module, examples: Tensor, latents_of: Callable[[Tensor], list[Tensor]], rng: np.random.Generator
     ) -> None:
-        """`examples` are the same on every rank, and not a step's own, so no sharing of a batch changes them."""
+        """Move the unused codes onto latents of `examples`. `latents_of` returns one tensor of latents per quantizer.
+
+        `examples` must be the same on every rank. They are not a step's own batch, so that the result doesn't depend
+        on how batches are split.
+        """
         model.eval()
-        latents = zip(*map(latents_of, examples.split(EXAMPLES_A_PASS)), strict=True)
+        latents_by_pass = [latents_of(some) for some in examples.split(EXAMPLES_PER_PASS)]
         model.train()
+        latents_by_quantizer = zip(*latents_by_pass, strict=True)
+
         generator = torch.Generator().manual_seed(int(rng.integers(1 << 32)))
-        for (name, quantizer), pieces in zip(self.quantizers.items(), latents, strict=True):
+        for (name, quantizer), latents in zip(self.quantizers.items(), latents_by_quantizer, strict=True):
+            dead = self.uses[name] == 0
             with editing(quantizer.embedding):
-                quantizer.revive(self.uses[name] == 0, torch.cat(pieces), generator)
+                quantizer.revive(dead, torch.cat(latents), generator)
             self.uses[name].zero_()
 
 
 def usage(counts: Tensor, prefix: str = "") -> dict[str, float]:
-    """From how often each code was chosen."""
-    perplexity = torch.special.entr(counts / counts.sum()).sum().exp()
-    return {f"{prefix}code_usage": (counts > 0).float().mean().item(), f"{prefix}code_perplexity": perplexity.item()}
+    """Return the fraction of codes in use and the codebook's perplexity, given how often each code was chosen."""
+    used_fraction = (counts > 0).float().mean()
+    probs = counts / counts.sum()
+    entropy = torch.special.entr(probs).sum()
+    return {f"{prefix}code_usage": used_fraction.item(), f"{prefix}code_perplexity": entropy.exp().item()}

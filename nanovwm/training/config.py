@@ -1,4 +1,7 @@
-"""The `[train]` table, which every task shares. docs/configs.md explains each key."""
+"""The training hyperparameters: the `[train]` section of a config, which every task shares.
+
+docs/configs.md explains each key. A key that ends in `_share` is a fraction, from 0 to 1.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,48 +14,54 @@ DEFAULT_STEPS = 1000
 
 @dataclass(frozen=True)
 class TrainConfig:
-    out: str = ""  # runs/<the config's name> if empty
+    # The run
+    out: str = ""  # the run folder; runs/<the config's name> if empty
     steps: int | None = None
-    epochs: float | None = None  # in place of steps
-    batch_size: int = 16  # examples a step, over all ranks
-    micro_batch_size: int | None = None  # the most that a rank takes at once
+    epochs: float | None = None  # the length in passes over the data, instead of steps
+    batch_size: int = 16  # examples per step, over all ranks
+    micro_batch_size: int | None = None  # the most examples per forward pass; gradients accumulate over passes
     seed: int = 0
 
-    device: str | None = None  # a GPU if there is one
+    # The hardware
+    device: str | None = None  # None picks a GPU if there is one
     parallel: Literal["ddp", "fsdp"] = "ddp"
-    precision: Literal["fp32", "bf16", "fp16"] | None = None  # bf16 on a GPU that has it, else fp32
+    precision: Literal["fp32", "bf16", "fp16"] | None = None  # None picks bf16 on a GPU that has it, else fp32
     tf32: bool = True
     compile: bool = False
     gradient_checkpointing: bool = False
-    workers: int = 0  # loader processes a rank
+    workers: int = 0  # data loader processes per rank
 
+    # The optimizer
     optimizer: Literal["adamw", "adamw8bit", "muon"] = "adamw"
     lr: float = 1e-4
-    lr_batch_size: int | None = None  # the batch size that lr was tuned for; it is scaled in proportion
+    lr_batch_size: int | None = None  # the batch size that lr was tuned for; lr is scaled linearly to batch_size
     betas: tuple[float, ...] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.01
-    decay_only: tuple[str, ...] = ()  # if set, only parameters with one of these in their names decay
-    clip_norm: float = 1.0  # 0 turns clipping off
-    ema_decay: float = 0.0  # 0 turns the average off
-    ema_start: int = 0  # the average follows the weights exactly for this many updates
+    decay_only: tuple[str, ...] = ()  # if set, weight decay applies only to parameters whose names contain one
+    clip_norm: float = 1.0  # the largest gradient norm; 0 turns clipping off
+    ema_decay: float = 0.0  # of the exponential moving average (EMA) of the weights; 0 turns it off
+    ema_start: int = 0  # for this many updates, the EMA is a copy of the weights
 
+    # The learning-rate schedule
     warmup_steps: int = 0
-    warmup_share: float = 0.0  # of the steps, if that is more
+    warmup_share: float = 0.0  # the warm-up as a fraction of the steps; the longer of the two is used
     schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"
-    decay_share: float = 1.0  # the rate holds after the warm-up, and decays over this last share of the steps
-    final_lr_share: float = 0.0  # of lr, where the decay ends
+    decay_share: float = 1.0  # the rate holds after the warm-up, then decays over this last fraction of the steps
+    final_lr_share: float = 0.0  # the decay ends at this fraction of lr
     cycles: int = 2  # of cosine_with_restarts
     power: float = 2.0  # of polynomial
 
+    # Logging, validation and checkpoints
     log_every: int = 10
-    log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()  # beside metrics.jsonl
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()  # in addition to metrics.jsonl
     validate_every: int = 1000  # and after the last step
     save_every: int = 1000  # and after the last step
     keep_checkpoints: int = 2
-    max_skipped_steps: int = 10  # non-finite steps in a row
+    max_skipped_steps: int = 10  # the run stops after this many non-finite steps in a row
 
     def __post_init__(self) -> None:
+        # `require` takes a minimum, then the keys that it applies to. It lets a key be None.
         require(self, 1, "steps", "lr_batch_size", "cycles", "keep_checkpoints", "max_skipped_steps")
         require(self, 1, "log_every", "validate_every", "save_every")
         require(self, 1, "batch_size", "micro_batch_size", maximum=1 << 20)
@@ -68,6 +77,7 @@ class TrainConfig:
             raise ValueError("optimizer adamw8bit can't work on FSDP's shards. Use adamw, or train.parallel=ddp.")
 
     def total_steps(self, examples: int) -> int:
+        """Return the length of the run in steps, for a training set of `examples` examples."""
         if self.epochs is None:
             return self.steps or DEFAULT_STEPS
         return max(1, math.ceil(self.epochs * examples / self.batch_size))

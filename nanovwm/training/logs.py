@@ -1,6 +1,5 @@
-"""metrics.jsonl, and the same figures and pictures in TensorBoard and wandb. Only the first rank logs."""
+"""Log metrics to metrics.jsonl, and metrics and sample images to TensorBoard and wandb. Only rank 0 logs."""
 
-import contextlib
 import json
 import sys
 import uuid
@@ -15,35 +14,48 @@ from ..messages import InputError, brief, import_extra
 
 
 def check_extras(log_to: tuple[str, ...]) -> None:
+    """Raise an error that gives the install command, if a logger in `log_to` is not installed."""
     for name in log_to:
         import_extra(name, name, "train.log_to")
 
 
 def peak_gigabytes(device: torch.device) -> float:
+    """Return this process's peak memory in GB: that of the GPU if it uses one, or else its peak resident set."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
-    if sys.platform == "win32":
+    if sys.platform == "win32":  # it has no `resource` module
         return 0.0
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return peak * bytes_per_unit / 1e9
 
 
 def rewind(path: Path, step: int) -> None:
-    """Drop the rows after `step`, which are about to be made again, and a row that a crash cut short."""
-    rows = []
-    for line in path.read_text().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError):
-            rows += [f"{line}\n"] * (json.loads(line)["step"] <= step)
+    """Cut the JSON Lines file `path` back to `step`, since a resumed run will log the later steps again."""
+    lines = []
+    if path.exists():
+        lines = path.read_text().splitlines()
+    kept = []
+    for line in lines:
+        try:
+            row = json.loads(line)
+        except ValueError:  # a crash cut this row short
+            continue
+        if row["step"] <= step:
+            kept.append(f"{line}\n")
     with replacing(path) as partial:
-        partial.write_text("".join(rows))
+        partial.write_text("".join(kept))
 
 
 class Logs:
+    """Writes the logs of the run folder `out`. Anything that was logged after `step` is dropped."""
+
     def __init__(self, out: Path, step: int, log_to: tuple[str, ...], recipe: dict[str, Any]) -> None:
         self.out = out
-        self.board: Any = None
-        self.wandb: Any = None
+        self.board: Any = None  # TensorBoard's writer
+        self.wandb: Any = None  # the wandb run
         rewind(out / "metrics.jsonl", step)
         if "tensorboard" in log_to:
             from torch.utils.tensorboard import SummaryWriter
@@ -53,21 +65,20 @@ class Logs:
             self.wandb = start_wandb(out, recipe)
 
     def write(self, step: int, values: dict[str, float], pictures: list[Path]) -> None:
+        """Log one row of metrics, and the image files `pictures`."""
         with (self.out / "metrics.jsonl").open("a") as file:
             print(json.dumps({"step": step, **values}), file=file)
+
         if self.board is not None:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
-            for number, picture in enumerate(pictures):
-                self.board.file_writer.add_summary(image_summary(f"samples/{number}", picture), step)
-        if self.wandb is not None:
-            import wandb
+            for number, path in enumerate(pictures):
+                summary = image_summary(f"samples/{number}", path)
+                self.board.file_writer.add_summary(summary, step)
 
-            shown = {
-                f"samples/{number}": wandb.Video(str(p), format="gif") if p.suffix == ".gif" else wandb.Image(str(p))
-                for number, p in enumerate(pictures)
-            }
-            self.wandb.log({"step": step, **values, **shown})
+        if self.wandb is not None:
+            media = {f"samples/{number}": wandb_media(path) for number, path in enumerate(pictures)}
+            self.wandb.log({"step": step, **values, **media})
 
     def close(self) -> None:
         if self.board is not None:
@@ -77,7 +88,10 @@ class Logs:
 
 
 def image_summary(tag: str, picture: Path) -> Any:
-    """TensorBoard plays a GIF that it is given whole. torch's `add_video` would need moviepy to make one."""
+    """Return a TensorBoard summary that holds the image file as it is.
+
+    TensorBoard plays a GIF that it is given this way. torch's `add_video` would need moviepy to make one.
+    """
     from tensorboard.compat.proto.summary_pb2 import Summary
 
     with Image.open(picture) as opened:
@@ -85,18 +99,30 @@ def image_summary(tag: str, picture: Path) -> Any:
     return Summary(value=[Summary.Value(tag=tag, image=image)])
 
 
-def start_wandb(out: Path, recipe: dict[str, Any]) -> Any:
-    """A resumed run goes on in the same wandb run. WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE apply."""
+def wandb_media(path: Path) -> Any:
     import wandb
 
-    if not (saved := out / "wandb-id").exists():
-        with replacing(saved) as partial:
+    if path.suffix == ".gif":
+        return wandb.Video(str(path), format="gif")
+    return wandb.Image(str(path))
+
+
+def start_wandb(out: Path, recipe: dict[str, Any]) -> Any:
+    """Return the wandb run of the run folder `out`. WANDB_PROJECT, WANDB_ENTITY and WANDB_MODE apply.
+
+    Its id is kept in the folder, so that a resumed run continues the same wandb run.
+    """
+    import wandb
+
+    id_file = out / "wandb-id"
+    if not id_file.exists():
+        with replacing(id_file) as partial:
             partial.write_text(uuid.uuid4().hex[:12])
+    run_id = id_file.read_text().strip()
     try:
-        run = wandb.init(name=out.name, dir=out, id=saved.read_text().strip(), resume="allow", config=recipe)
+        run = wandb.init(name=out.name, dir=out, id=run_id, resume="allow", config=recipe)
     except wandb.Error as error:
-        raise InputError(
-            f"wandb didn't start: {brief(error)}. Run `wandb login`, or set WANDB_MODE=offline."
-        ) from error
-    run.define_metric("*", step_metric="step")  # wandb's own counter can't go back to a checkpoint
+        message = f"wandb didn't start: {brief(error)}. Run `wandb login`, or set WANDB_MODE=offline."
+        raise InputError(message) from error
+    run.define_metric("*", step_metric="step")  # plot against our step: wandb's own can't go back to a checkpoint
     return run

@@ -1,4 +1,14 @@
-"""The one training loop: resume, step, log, validate, save, and stop cleanly when asked to."""
+"""The training loop that every task shares: resume, step, log, validate, save checkpoints, and export the model.
+
+The loop knows no model. A `Task` supplies the model, the data and the losses, and a `Trainer` makes each optimizer
+step. Both are defined in trainer.py.
+
+Under torchrun, every process (a rank) runs all of this file in lockstep. Work that must happen only once, such as
+writing a log, goes through `ranks.on_rank0`. Every rank calls that: rank 0 does the work while the others wait, and
+then all of them get its result or its error. With one process it is an ordinary call.
+
+The run folder, `config.out`, ends up with config.json, preview.png, metrics.jsonl, samples/, checkpoints/ and model/.
+"""
 
 import signal
 import statistics
@@ -7,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,7 +26,7 @@ from .. import ranks
 from ..formats.weights import digest
 from ..messages import InputError, note, progress
 from . import checkpoints, run_folder
-from .batches import load_shares
+from .batches import MicroBatches, load_steps
 from .config import TrainConfig
 from .logs import Logs, peak_gigabytes
 from .optim import learning_rate
@@ -23,121 +34,248 @@ from .trainer import Progress, Task, Trainer
 
 
 def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[str, Any], resume: str | None) -> None:
-    """`recipe` is the whole config as JSON holds it. `resume` is None, run_folder.LATEST or a checkpoint."""
+    """Train the task's model to the last step, and export it to the run folder.
+
+    `recipe` is the run's whole config as a JSON object, and `config` is its `train` section. `resume` is None for a
+    new run, "latest" for this run's newest checkpoint, or the path of a checkpoint.
+    """
     out = Path(config.out)
-    frozen = {name: p for name, p in task.model.named_parameters() if not p.requires_grad}
-    identity = {"recipe": recipe, "inputs": task.inputs | {"frozen weights": digest(frozen)}}
-    del frozen  # or FSDP could not free them
+    # Each checkpoint records the run's identity, so that it can't be resumed with another config or other data.
+    identity = {"recipe": recipe, "inputs": hash_inputs(task)}
     trainer = Trainer(task, config, device)
-    with ExitStack() as stack:
-        ranks.on_rank0(lambda: stack.enter_context(run_folder.locked(out)))
-        if start := ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe)):
-            restore(trainer, start, identity)
+
+    with ExitStack() as cleanup:  # releases the lock, closes the logs and restores the signal handlers
+        ranks.on_rank0(lambda: cleanup.enter_context(run_folder.locked(out)))  # keeps a second run out of the folder
+
+        checkpoint = ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))
+        if checkpoint is not None:
+            restore(trainer, checkpoint, identity)
         elif resume:
             note(f"{out} has no checkpoint yet, so training starts at step 0")
-        logs: list[Logs] = []  # one on the first rank, none on the others
 
-        def open_folder() -> None:
-            run_folder.record(out, recipe, trainer.progress.step)
+        logs: list[Logs] = []  # rank 0's log writer; the list stays empty on the other ranks
+
+        def start_writing() -> None:
+            first_step = trainer.progress.step
+            run_folder.record(out, recipe, first_step)  # config.json
             task.preview(out / "preview.png")
-            logs.append(stack.enter_context(closing(Logs(out, trainer.progress.step, config.log_to, recipe))))
+            writer = Logs(out, first_step, config.log_to, recipe)
+            cleanup.callback(writer.close)
+            logs.append(writer)
 
-        ranks.on_rank0(open_folder)
-        run_steps(trainer, logs, identity, stack.enter_context(caught_signals()))
-        model = trainer.plain_model()
-        ranks.on_rank0(lambda: run_folder.publish(out, lambda folder: task.export(model, folder)))
-        ranks.on_rank0(lambda: checkpoints.prune(out, config.keep_checkpoints))
+        ranks.on_rank0(start_writing)
+        signals = cleanup.enter_context(caught_signals())
+        run_steps(trainer, logs, identity, signals)
+
+        model = trainer.plain_model()  # unsharded, with the EMA's weights if any; None except on rank 0
+
+        def export(folder: Path) -> None:
+            task.export(model, folder)
+
+        # `publish` exports to a hidden folder and then renames it, so a crash never leaves half a model.
+        ranks.on_rank0(lambda: run_folder.publish(out, export))
+        prune_checkpoints(config)
+
+
+def hash_inputs(task: Task) -> dict[str, str]:
+    """Return hashes of what a run depends on but its checkpoints leave out, such as the data and the frozen weights."""
+    frozen = {name: parameter for name, parameter in task.model.named_parameters() if not parameter.requires_grad}
+    return task.inputs | {"frozen weights": digest(frozen)}
 
 
 def restore(trainer: Trainer, start: Path, identity: dict[str, Any]) -> None:
-    state = checkpoints.read_state(start)
+    """Load the checkpoint `start` into the trainer, after checking that this run can continue from it."""
+    saved = checkpoints.read_state(start)
     for name, fingerprint in identity["inputs"].items():
-        if state["inputs"].get(name, fingerprint) != fingerprint:
+        if name in saved["inputs"] and saved["inputs"][name] != fingerprint:
             raise InputError(f"{start} was trained with other {name}. Put those back, or start a new run.")
-    if bool(state["recipe"]["train"]["ema_decay"]) != bool(trainer.config.ema_decay):
+    had_ema = bool(saved["recipe"]["train"]["ema_decay"])
+    has_ema = bool(trainer.config.ema_decay)
+    if had_ema != has_ema:
         raise InputError(f"train.ema_decay can't be turned on or off in a run, and {start} has the other setting")
-    trainer.progress = Progress(**state["progress"])
+
+    trainer.progress = Progress(**saved["progress"])
     if trainer.progress.step > trainer.steps:
         raise InputError(f"{start} is past the run's end at step {trainer.steps}. Raise train.steps.")
     checkpoints.load(start, trainer.task.model, trainer.optimizers, trainer.other_tensors())
-    note("; ".join([f"resuming from {start}", *run_folder.changes(state["recipe"], identity["recipe"], start)]))
+
+    config_changes = run_folder.changes(saved["recipe"], identity["recipe"], start)  # such as a new train.lr
+    note("; ".join([f"resuming from {start}", *config_changes]))
 
 
 def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], signals: list[int]) -> None:
-    config, state, out = trainer.config, trainer.progress, Path(trainer.config.out)
-    steps, pruned = range(state.step + 1, trainer.steps + 1), False
-    shares = load_shares(trainer.task.examples, config, steps, pinned=trainer.device.type == "cuda")
-    bar = progress(steps, out.name, "step", initial=state.step, total=trainer.steps, leave=True, delay=0)
-    with closing(shares), bar:
-        for step in bar:
-            began = time.perf_counter()
-            share = next(shares)
-            waited = time.perf_counter() - began
-            values = trainer.step(share)
-            state.seconds += (seconds := time.perf_counter() - began)
-            for name, value in (values | {"step_seconds": seconds, "data_wait_seconds": waited}).items():
-                state.unlogged.setdefault(name, []).append(value)
-            if values:
-                bar.set_postfix(loss=f"{values['loss']:.4g}", refresh=False)
-            elif state.failures:
-                note(f"step {step} was skipped: its loss or gradient is not finite")
-            if values and not pruned:  # only now is the newest checkpoint known to have weights that work
-                ranks.on_rank0(lambda: checkpoints.prune(out, config.keep_checkpoints))
-                pruned = True
+    """Run the remaining steps, and log, validate and save as the config says.
 
-            last, stopping = step == trainer.steps, ranks.all_reduce(torch.tensor(len(signals))).item() > 0
-            diverged = state.failures >= config.max_skipped_steps or (last and state.failures > 1)
-            validating = not diverged and (last or not (step % config.validate_every or stopping or state.failures))
-            if validating or diverged or step % config.log_every == 0:
-                report(trainer, logs, validating)
-            if diverged:
-                good = f"The last good checkpoint is {found[-1]}. " if (found := checkpoints.listed(out)) else ""
-                raise InputError(
-                    f"training diverged: {state.failures} steps in a row weren't finite. {good}Lower train.lr."
-                )
-            if (last or stopping or step % config.save_every == 0) and not state.failures:
-                saved = identity | {"progress": asdict(state)}
-                checkpoints.save(out, step, trainer.task.model, trainer.optimizers, trainer.other_tensors(), saved)
-                pruned = False
-            if stopping and not last:
+    `signals` gains an entry when this process is asked to stop. The current step then finishes and is saved, and
+    this raises SystemExit. If training diverges, it raises InputError.
+    """
+    config = trainer.config
+    counters = trainer.progress
+    steps = range(counters.step + 1, trainer.steps + 1)
+    # For each step, the loader yields this rank's part of the batch, as a list of micro-batches.
+    loader = load_steps(trainer.task.examples, config, steps, pinned=trainer.device.type == "cuda")
+    run_name = Path(config.out).name
+    bar = progress(steps, run_name, "step", initial=counters.step, total=trainer.steps, leave=True, delay=0)  # tqdm
+    prune_is_due = True
+
+    with closing(loader), bar:
+        for step in bar:
+            metrics = timed_step(trainer, loader)
+            updated = bool(metrics)  # the trainer skips a step whose loss or gradient isn't finite
+            failing = counters.failures > 0  # a skip counts as a failure unless fp16 loss scaling caused it
+            if updated:
+                bar.set_postfix(loss=f"{metrics['loss']:.4g}", refresh=False)
+            elif failing:
+                note(f"step {step} was skipped: its loss or gradient is not finite")
+
+            # Older checkpoints are deleted only once a good step has shown that the newest one's weights work.
+            if updated and prune_is_due:
+                prune_checkpoints(config)
+                prune_is_due = False
+
+            is_last = step == trainer.steps
+            stopping = any_rank_was_signalled(signals)
+            if has_diverged(trainer):
+                report(trainer, logs, validating=False)
+                raise divergence_error(trainer)
+
+            validation_is_due = step % config.validate_every == 0 and not stopping and not failing
+            if is_last or validation_is_due:
+                report(trainer, logs, validating=True)
+            elif step % config.log_every == 0:
+                report(trainer, logs, validating=False)
+
+            save_is_due = is_last or stopping or step % config.save_every == 0
+            if save_is_due and not failing:  # weights that just gave a NaN may be broken
+                save_checkpoint(trainer, identity)
+                prune_is_due = True
+
+            if stopping and not is_last:
                 note(f"stopped at step {step}. To go on, run the same command with --resume.")
-                raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
+                number = signals[0] if signals else signal.SIGTERM  # empty if only another rank was signalled
+                raise SystemExit(128 + number)  # the status that a shell gives a process killed by that signal
+
+
+def timed_step(trainer: Trainer, loader: Iterator[MicroBatches]) -> dict[str, float]:
+    """Make one step and return its metrics. Keep them, with the step's timings, until the next `report`."""
+    began = time.perf_counter()
+    micro_batches = next(loader)
+    data_wait_seconds = time.perf_counter() - began
+    metrics = trainer.step(micro_batches)
+    step_seconds = time.perf_counter() - began
+
+    counters = trainer.progress
+    counters.seconds += step_seconds
+    timings = {"step_seconds": step_seconds, "data_wait_seconds": data_wait_seconds}
+    for name, value in (metrics | timings).items():
+        counters.unlogged.setdefault(name, []).append(value)
+    return metrics
+
+
+def has_diverged(trainer: Trainer) -> bool:
+    """Return whether so many steps in a row were not finite that the run must stop."""
+    failures = trainer.progress.failures
+    if failures >= trainer.config.max_skipped_steps:
+        return True
+    # At the end, no later step can show that the weights still work. One failure may be a bad batch, but after two
+    # in a row the model is not exported.
+    is_last = trainer.progress.step == trainer.steps
+    return is_last and failures > 1
+
+
+def divergence_error(trainer: Trainer) -> InputError:
+    message = f"training diverged: {trainer.progress.failures} steps in a row weren't finite. "
+    saved = checkpoints.listed(Path(trainer.config.out))
+    if saved:
+        message += f"The last good checkpoint is {saved[-1]}. "
+    return InputError(message + "Lower train.lr.")
+
+
+def save_checkpoint(trainer: Trainer, identity: dict[str, Any]) -> None:
+    """Save all that is needed to resume after the current step. Each rank writes its own part of the tensors."""
+    out = Path(trainer.config.out)
+    state = identity | {"progress": asdict(trainer.progress)}
+    checkpoints.save(out, trainer.progress.step, trainer.task.model, trainer.optimizers, trainer.other_tensors(), state)
+
+
+def prune_checkpoints(config: TrainConfig) -> None:
+    """Delete all but the newest `config.keep_checkpoints` checkpoints."""
+    ranks.on_rank0(lambda: checkpoints.prune(Path(config.out), config.keep_checkpoints))
 
 
 def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
-    """Log the means since the last report."""
-    config, state = trainer.config, trainer.progress
-    values = {name: statistics.fmean(history) for name, history in state.unlogged.items()}
-    state.unlogged = {}
-    values |= {
-        "lr": learning_rate(state.step, trainer.steps, config),
-        "skipped_steps": state.step - state.updates,
-        "epochs": state.step * config.batch_size / len(trainer.task.examples),
-        "examples_per_second": config.batch_size / values.pop("step_seconds"),
-        "peak_memory_gb": peak_gigabytes(trainer.device),
-        "seconds": state.seconds,
-    }
-    model = trainer.plain_model() if validating and not trainer.stays_sharded else None
-    losses = trainer.held_out_losses() if validating else {}
-    picture = Path(config.out, f"samples/step-{state.step:06d}")
+    """Write one row of metrics to the logs. If `validating`, validate first, and add the scores and sample images.
+
+    A task can validate in two ways, and may use both. All ranks together compute the losses on its `held_out`
+    examples. Then rank 0 alone calls its `validate` with an unsharded copy of the model, which can generate samples.
+    """
+    step = trainer.progress.step
+    row = take_training_metrics(trainer)
+
+    model = None  # stays None on all ranks but 0, and for a model that is too large to gather
+    scores: dict[str, float] = {}
+    if validating:
+        if not trainer.stays_sharded:
+            model = trainer.plain_model()
+        scores = trainer.held_out_losses()
 
     @torch.no_grad()
-    def write() -> None:
-        if scores := losses | ({} if model is None else trainer.task.validate(model, picture)):
-            note(f"step {state.step}, validation: " + ", ".join(f"{name} {x:.4g}" for name, x in scores.items()))
-        pictures = sorted(picture.parent.glob(f"{picture.name}.*")) if model else []
-        logs[0].write(state.step, values | {f"val_{name}": value for name, value in scores.items()}, pictures)
+    def validate_and_write() -> None:
+        images = []
+        if model is not None:
+            image_path = Path(trainer.config.out, f"samples/step-{step:06d}")  # the task adds a suffix, such as .gif
+            scores.update(trainer.task.validate(model, image_path))
+            images = sorted(image_path.parent.glob(f"{image_path.name}.*"))
+        if scores:
+            summary = ", ".join(f"{name} {score:.4g}" for name, score in scores.items())
+            note(f"step {step}, validation: {summary}")
+        for name, score in scores.items():
+            row[f"val_{name}"] = score
+        logs[0].write(step, row, images)
 
-    ranks.on_rank0(write)
+    ranks.on_rank0(validate_and_write)
+
+
+def take_training_metrics(trainer: Trainer) -> dict[str, float]:
+    """Return the means of the steps' metrics since the last call, with the run's totals so far."""
+    config = trainer.config
+    counters = trainer.progress
+    means = {name: statistics.fmean(history) for name, history in counters.unlogged.items()}
+    counters.unlogged = {}
+
+    step_seconds = means.pop("step_seconds")
+    return means | {
+        "lr": learning_rate(counters.step, trainer.steps, config),
+        "skipped_steps": counters.step - counters.updates,
+        "epochs": counters.step * config.batch_size / len(trainer.task.examples),
+        "examples_per_second": config.batch_size / step_seconds,
+        "peak_memory_gb": peak_gigabytes(trainer.device),
+        "seconds": counters.seconds,
+    }
 
 
 @contextmanager
 def caught_signals() -> Iterator[list[int]]:
-    """Yields the list of SIGINTs and SIGTERMs so far. They no longer interrupt, so a step or a save always ends."""
+    """Yield a list that collects each SIGINT (Ctrl-C) and SIGTERM that this process gets.
+
+    Inside the block they don't interrupt, so a step or a save always runs to its end.
+    """
     signals: list[int] = []
-    before = {s: signal.signal(s, lambda number, _: signals.append(number)) for s in (signal.SIGINT, signal.SIGTERM)}
+
+    def collect(number: int, _frame: FrameType | None) -> None:
+        signals.append(number)
+
+    old_handlers = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        old_handlers[number] = signal.signal(number, collect)
     try:
         yield signals
     finally:
-        for number, handler in before.items():
+        for number, handler in old_handlers.items():
             signal.signal(number, handler)
+
+
+def any_rank_was_signalled(signals: list[int]) -> bool:
+    """Return whether any rank was asked to stop. All must stop at the same step, or the others would wait for it."""
+    signal_count = ranks.all_reduce(torch.tensor(len(signals)))
+    return signal_count.item() > 0

@@ -1,4 +1,4 @@
-"""Optimizers, the learning-rate schedule, and the moving average of the weights."""
+"""Optimizers (AdamW, 8-bit AdamW and Muon), the learning-rate schedule, and the EMA of the weights."""
 
 import math
 
@@ -9,27 +9,56 @@ from ..messages import import_extra
 from .config import TrainConfig
 from .muon import Muon
 
+# Position embeddings and normalisation parameters. They can have several dimensions, but they are not weight matrices.
+NOT_MATRICES = ("pos_emb", "gamma", "beta")
 
-def trained(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def group_parameters(model: nn.Module, config: TrainConfig) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """Return the trainable parameters in three lists: for Muon, for AdamW with weight decay, and for AdamW without.
+
+    Only weight matrices decay. Muon, if the config asks for it, takes those inside repeated blocks, which leaves the
+    embeddings and the output heads to AdamW.
+    """
+    embeddings = set()
+    in_blocks: set[Tensor] = set()
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            embeddings.add(module.weight)
+        if isinstance(module, nn.ModuleList):
+            in_blocks.update(module.parameters())
+
+    for_muon: list[Tensor] = []
+    decayed: list[Tensor] = []
+    undecayed: list[Tensor] = []
+    for name, parameter in trainable_parameters(model).items():
+        is_matrix = parameter.ndim >= 2 and parameter not in embeddings and not name.endswith(NOT_MATRICES)
+        may_decay = not config.decay_only or any(part in name for part in config.decay_only)
+        if is_matrix and config.optimizer == "muon" and parameter in in_blocks:
+            for_muon.append(parameter)
+        elif is_matrix and may_decay:
+            decayed.append(parameter)
+        else:
+            undecayed.append(parameter)
+    return for_muon, decayed, undecayed
 
 
 def make_optimizers(model: nn.Module, config: TrainConfig) -> list[torch.optim.Optimizer]:
-    """AdamW, and Muon if asked for. Muon takes the matrices inside repeated blocks, never embeddings or heads."""
-    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and config.optimizer == "muon"]
-    stacked = {p for stack in stacks for p in stack.parameters()}
-    hidden: list[Tensor] = []
-    decayed: list[Tensor] = []
-    undecayed: list[Tensor] = []
-    for name, p in trained(model).items():
-        is_matrix = p.ndim >= 2 and p not in tables and not name.endswith(("pos_emb", "gamma", "beta"))
-        decays = is_matrix and any(part in name for part in config.decay_only or [""])
-        (hidden if is_matrix and p in stacked else decayed if decays else undecayed).append(p)
+    """Return the optimizers that share the trainable parameters: Muon if the config asks for it, and AdamW."""
+    for_muon, decayed, undecayed = group_parameters(model, config)
+    optimizers: list[torch.optim.Optimizer] = []
+    if for_muon:
+        optimizers.append(Muon(for_muon, config.lr, config.weight_decay))
 
-    groups = [{"params": decayed, "weight_decay": config.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
-    groups, betas = [group for group in groups if group["params"]], (config.betas[0], config.betas[1])
-    optimizers: list[torch.optim.Optimizer] = [Muon(hidden, config.lr, config.weight_decay)] if hidden else []
+    groups = []
+    if decayed:
+        groups.append({"params": decayed, "weight_decay": config.weight_decay})
+    if undecayed:
+        groups.append({"params": undecayed, "weight_decay": 0.0})
+    betas = (config.betas[0], config.betas[1])
     if config.optimizer == "adamw8bit":
         bitsandbytes = import_extra("bitsandbytes", "bitsandbytes", "train.optimizer=adamw8bit")
         optimizers.append(bitsandbytes.optim.AdamW8bit(groups, config.lr, betas, config.eps))
@@ -39,25 +68,45 @@ def make_optimizers(model: nn.Module, config: TrainConfig) -> list[torch.optim.O
 
 
 def learning_rate(step: int, steps: int, config: TrainConfig) -> float:
-    """The rate of update `step` of `steps`, counted from 1."""
-    peak = config.lr * config.batch_size / (config.lr_batch_size or config.batch_size)
-    if step <= (warmup := max(config.warmup_steps, round(config.warmup_share * steps))):
-        return peak * step / warmup
-    start = max(warmup, steps * (1 - config.decay_share))
-    done = max(step - 1 - start, 0) / max(steps - start, 1)
-    left = {
-        "constant": 1.0,
-        "linear": 1 - done,
-        "polynomial": (1 - done) ** config.power,
-        "cosine": (1 + math.cos(math.pi * done)) / 2,
-        "cosine_with_restarts": (1 + math.cos(math.pi * (done * config.cycles % 1))) / 2,
-    }[config.schedule]
-    return peak * (left + (1 - left) * config.final_lr_share)
+    """Return the learning rate of step `step` of `steps`, counted from 1: a linear warm-up, a hold, then a decay."""
+    tuned_batch_size = config.lr_batch_size or config.batch_size
+    peak = config.lr * config.batch_size / tuned_batch_size
+
+    warmup_steps = max(config.warmup_steps, round(config.warmup_share * steps))
+    if step <= warmup_steps:
+        return peak * step / warmup_steps
+
+    decay_start = max(warmup_steps, steps * (1 - config.decay_share))
+    decay_steps = max(steps - decay_start, 1)
+    decayed_steps = max(step - 1 - decay_start, 0)
+    factor = decay_factor(decayed_steps / decay_steps, config)
+    return peak * (factor + (1 - factor) * config.final_lr_share)
+
+
+def decay_factor(done: float, config: TrainConfig) -> float:
+    """Return the schedule's curve, which falls from 1 to 0 as `done`, the fraction of the decay so far, rises to 1."""
+    if config.schedule == "constant":
+        return 1.0
+    if config.schedule == "linear":
+        return 1 - done
+    if config.schedule == "polynomial":
+        return (1 - done) ** config.power
+    if config.schedule == "cosine_with_restarts":
+        done = (done * config.cycles) % 1  # the fraction of the current cycle
+    return (1 + math.cos(math.pi * done)) / 2
 
 
 @torch.no_grad()
 def update_ema(average: dict[str, Tensor], model: nn.Module, updates: int, decay: float) -> None:
-    """Early on the decay is held down, so that the average soon forgets the initial weights."""
-    weight = 1 - min(decay, (1 + updates) / (10 + updates) if updates > 0 else 0)
-    for name, parameter in trained(model).items():
-        average[name].lerp_(parameter, weight)
+    """Move `average`, the exponential moving average (EMA) of the trainable weights, towards them, in place.
+
+    `updates` counts the optimizer's updates since the EMA began. Until it is positive, the EMA is a copy of the
+    weights. After that the decay warms up, so that the EMA soon forgets the initial weights.
+    """
+    if updates > 0:
+        warmup_decay = (1 + updates) / (10 + updates)
+        decay = min(decay, warmup_decay)
+    else:
+        decay = 0.0
+    for name, parameter in trainable_parameters(model).items():
+        average[name].lerp_(parameter, 1 - decay)

@@ -1,10 +1,11 @@
-"""Apply DDP or FSDP2, gradient checkpointing and torch.compile from outside a model.
+"""Apply DDP or FSDP2, gradient checkpointing and torch.compile to a model, from outside it.
 
-All of them leave the model's parameters their names, so what is saved never depends on how it was trained.
-Under FSDP a parameter is a DTensor, of which a rank holds some rows.
+None of them changes the names of the model's parameters, so what is saved never depends on how it was trained.
+Under FSDP each parameter is a DTensor that is sharded along its first dimension: a rank holds some of its rows.
 """
 
 import functools
+import math
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -25,32 +26,17 @@ from .config import TrainConfig
 
 
 def is_sharded(config: TrainConfig) -> bool:
+    """Return whether the run uses FSDP. With one rank there is nothing to shard, whatever the config says."""
     return config.parallel == "fsdp" and ranks.world_size() > 1
 
 
-def shard(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
-    """Shard on the meta device, and then read only this rank's rows: the weights may be mapped from a large file."""
-    stored = {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    for p in model.parameters():  # swapped in place, so that tied ones stay tied
-        torch.utils.swap_tensors(p, nn.Parameter(torch.empty(p.shape, device="meta"), p.requires_grad))
-    # The warning is about changing a model's outputs in place, which no task does.
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    mesh = init_device_mesh(device.type, (ranks.world_size(),))
-    for module in (*blocks, model):
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
-    model.to_empty(device=device)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        own = tensor.detach()
-        if isinstance(own, DTensor):
-            own, first = own.to_local(), ranks.rank() * -(-len(stored[name]) // ranks.world_size())
-            stored[name] = stored[name][first : first + len(own)]
-        own.copy_(stored.pop(name))
-
-
 def parallelise(model: nn.Module, blocks: Sequence[nn.Module], config: TrainConfig, device: torch.device) -> nn.Module:
-    """Change `model` in place and move it to `device`. Returns what to call: `model`, or a wrapper around it."""
+    """Prepare `model` for training on `device`, in place. Return the module to call: `model`, or its DDP wrapper.
+
+    `blocks` are the units of FSDP's sharding and of gradient checkpointing.
+    """
     sharded = is_sharded(config)
-    if sharded or config.optimizer == "adamw8bit":  # neither takes channels-last weights
+    if sharded or config.optimizer == "adamw8bit":  # neither supports channels-last weights
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     if config.gradient_checkpointing:
         for block in blocks:
@@ -65,35 +51,75 @@ def parallelise(model: nn.Module, blocks: Sequence[nn.Module], config: TrainConf
     return model
 
 
+def shard(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
+    """Apply FSDP to `model` in place.
+
+    The weights may be memory-mapped from a file that is larger than memory. So the model is sharded while it is empty,
+    on the meta device, and then each rank copies in only its own rows.
+    """
+    full_tensors = {name: tensor.detach() for name, tensor in parameters_and_buffers(model)}
+    for parameter in model.parameters():
+        empty = nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad)
+        torch.utils.swap_tensors(parameter, empty)  # in place, so that tied weights stay tied
+
+    # The warning is about changing a model's outputs in place, which no task does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    mesh = init_device_mesh(device.type, (ranks.world_size(),))
+    for module in (*blocks, model):  # the model comes last, and takes the parameters that are in no block
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    model.to_empty(device=device)
+
+    for name, tensor in parameters_and_buffers(model):
+        source = full_tensors.pop(name)  # popped, so that each is freed once it has been copied
+        target = tensor.detach()
+        if isinstance(target, DTensor):  # buffers are not sharded
+            target = target.to_local()
+            rows_per_rank = math.ceil(len(source) / ranks.world_size())
+            first_row = ranks.rank() * rows_per_rank
+            source = source[first_row : first_row + len(target)]
+        target.copy_(source)
+
+
+def parameters_and_buffers(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
 def unsharded(x: Tensor) -> Tensor:
-    """All of `x`. If it is sharded, every rank must call this."""
-    return x.full_tensor() if isinstance(x, DTensor) else x
-
-
-def on_disk(x: Tensor, folder: Path) -> Tensor:
-    """`x`, mapped from a nameless file in `folder`, so that it needs no memory."""
-    with tempfile.NamedTemporaryFile(dir=folder, prefix=".gathered-") as file:
-        file.write(x.cpu().contiguous().numpy().data)
-        file.flush()
-        return torch.from_file(file.name, False, x.numel(), dtype=x.dtype).view(x.shape)
+    """Return all of `x`. If it is sharded this is an all-gather, so every rank must call it."""
+    if isinstance(x, DTensor):
+        return x.full_tensor()
+    return x
 
 
 def local_shard(x: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `whole`: the part of `x` that this rank holds of `like`."""
-    return (
-        distribute_tensor(x, like.device_mesh, like.placements, src_data_rank=None) if isinstance(like, DTensor) else x
-    )
+    """Return `x` sharded in the same way as `like`. This is the inverse of `unsharded`, and needs no communication."""
+    if isinstance(like, DTensor):
+        return distribute_tensor(x, like.device_mesh, like.placements, src_data_rank=None)
+    return x
+
+
+def on_disk(x: Tensor, folder: Path) -> Tensor:
+    """Return a copy of `x` that is memory-mapped from a temporary file in `folder`, so that it needs no memory.
+
+    The file's name is removed at once. Its data lasts for as long as the returned tensor does.
+    """
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".gathered-") as file:
+        file.write(x.cpu().contiguous().numpy().data)
+        file.flush()
+        flat = torch.from_file(file.name, shared=False, size=x.numel(), dtype=x.dtype)
+        return flat.view(x.shape)
 
 
 @contextmanager
 def editing(layer: nn.Embedding) -> Iterator[None]:
-    """Inside, `layer.weight` is whole. Afterwards every rank has the first rank's changes to it."""
-    kept = layer.weight
-    layer.weight = nn.Parameter(edited := unsharded(kept.detach()).clone())
+    """Let the caller edit `layer.weight` unsharded. Afterwards every rank has the changes that rank 0 made."""
+    parameter = layer.weight
+    edited = unsharded(parameter.detach()).clone()
+    layer.weight = nn.Parameter(edited)
     try:
         yield
     finally:
-        layer.weight = kept
+        layer.weight = parameter  # the optimizer, DDP and FSDP all refer to this object
     if ranks.world_size() > 1:
-        dist.broadcast(edited, 0)
-    kept.detach().copy_(local_shard(edited, kept))
+        dist.broadcast(edited, src=0)
+    parameter.detach().copy_(local_shard(edited, parameter))

@@ -1,4 +1,4 @@
-"""What the tasks share when they start from a pretrained model."""
+"""Fine-tuning, as every task does it: check a pretrained model's sizes against the config, and add LoRA."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,10 +12,15 @@ from ..models.lora import LoRAConfig, add_lora
 
 
 def check_architecture(table: dict[str, Any], pretrained: Any, name: str) -> None:
-    """A pretrained model brings its own sizes. Refuse a `table` that asks for others."""
-    asked = build(type(pretrained), asdict(pretrained) | table, name)
+    """Raise if `table`, the config section called `name`, asks for other sizes than the pretrained model has.
+
+    `pretrained` is that model's config dataclass.
+    """
+    # Building a config gives each value its field's type, so that an override typed as text can be compared.
+    requested = build(type(pretrained), asdict(pretrained) | table, name)
     for key in table:
-        if (found := getattr(pretrained, key)) != getattr(asked, key):
+        found = getattr(pretrained, key)
+        if found != getattr(requested, key):
             raise InputError(f"{name}.{key} is {table[key]}, but model.pretrained has {found}. Remove the key.")
 
 
@@ -27,7 +32,11 @@ def adapt(
     is_adapter: bool,
     name: str = "lora",
 ) -> LoRAConfig:
-    """Add LoRA to `model` if `config` has a rank. Returns `config`, with the default `targets` if it had none."""
+    """Add LoRA to `model` in place, unless the rank is 0, and return the config that was used.
+
+    `targets` are the layers to adapt if `config` names none. `pretrained` is where the model came from, and
+    `is_adapter` says whether that is itself an adapter. `name` is the config's section, for error messages.
+    """
     if not config.rank:
         return config
     if not pretrained:
@@ -35,12 +44,20 @@ def adapt(
     if is_adapter:
         raise InputError(f"{pretrained} is an adapter, so it can't be another's base. Use its run's merged model/.")
     try:
-        add_lora(model, config := replace(config, targets=config.targets or targets))
+        if not config.targets:
+            config = replace(config, targets=targets)
+        add_lora(model, config)
     except ValueError as error:
         raise InputError(f"{name}.{error}") from error
     return config
 
 
 def base_name(pretrained: str, folder: Path) -> str:
-    """How an adapter names its base: a Hub id as it is, and a folder so that it is found from anywhere."""
-    return str(folder.resolve()) if Path(pretrained).expanduser().exists() else pretrained
+    """Return the name that an adapter records for its base model, which the user called `pretrained`.
+
+    A Hub id stays as it is. A local model becomes the absolute path of `folder`, so that it is found from anywhere.
+    """
+    is_local = Path(pretrained).expanduser().exists()
+    if is_local:
+        return str(folder.resolve())
+    return pretrained

@@ -1,4 +1,7 @@
-"""A run's folder: that it is ours to write, which checkpoint it resumes, and putting the result in place."""
+"""Manage a run's folder: lock it, choose the checkpoint to resume, record the config, and put the export in place.
+
+One rule shapes all of it: a run never overwrites another run's work. Only rank 0 writes here.
+"""
 
 import errno
 import re
@@ -15,70 +18,121 @@ from ..formats.weights import read_json, write_json
 from ..messages import InputError, note
 from . import checkpoints
 
-LATEST = "latest"
-# On resuming, these keys of [train] can't change, and nor can any key outside it but those in MOVABLE.
+LATEST = "latest"  # as the checkpoint to resume, this means the run's newest
+
+# When a run is resumed, any key of [train] may change except these.
 FIXED = ("train.seed", "train.batch_size", "train.optimizer")
+# Outside [train], only these may change. Most of them say where files are, and hashes check what those files hold.
 MOVABLE = re.compile(
     r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples)"
-    r"|model\.(pretrained|tokenizer|merge)|.*_weights"
+    r"|model\.(pretrained|tokenizer|merge)"
+    r"|.*_weights"
 )
 
 
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the values of nested dicts by their dotted keys, such as "train.lr" and "data.mixture.0.path"."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):  # such as data.mixture
+        is_list_of_tables = isinstance(value, list) and len(value) > 0 and isinstance(value[0], dict)
+        if is_list_of_tables:
             value = dict(enumerate(value))
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
+def may_change(key: str) -> bool:
+    """Return whether a resumed run may give this dotted key a new value."""
+    if key.startswith("train."):
+        return key not in FIXED
+    return MOVABLE.fullmatch(key) is not None
+
+
 def changes(saved: dict[str, Any], recipe: dict[str, Any], source: Path) -> list[str]:
-    """How `recipe` differs from the one that a run had. Refuses a change that would make it another run."""
-    then, now = flattened(saved), flattened(recipe)
-    # A key that a later release added counts as unchanged; one that a user added to a table of sizes doesn't.
-    keys = [key for key in then | now if key in then or key.count(".") > 1]
-    found = {key: f"{key} was {then.get(key)} and is {now.get(key)}" for key in keys if then.get(key) != now.get(key)}
-    for key, change in found.items():
-        if key in FIXED or not (key.startswith("train.") or MOVABLE.fullmatch(key)):
+    """Return a sentence for each key in which `recipe` differs from `saved`, the recipe that was found in `source`.
+
+    Raises if a change would make it a different run.
+    """
+    old = flattened(saved)
+    new = flattened(recipe)
+    found = []
+    for key in old | new:
+        # A new `section.key` was added by a later release, so it counts as unchanged. A new key that is nested deeper,
+        # such as model.llama.hidden_size, was added by the user.
+        if key not in old and key.count(".") <= 1:
+            continue
+        if old.get(key) == new.get(key):
+            continue
+        change = f"{key} was {old.get(key)} and is {new.get(key)}"
+        if not may_change(key):
             raise InputError(f"{source} is of another run: {change}. Use its config.json, or a new train.out.")
-    return list(found.values())
+        found.append(change)
+    return found
 
 
 def find_start(out: Path, resume: str | None, recipe: dict[str, Any]) -> Path | None:
-    """The checkpoint to start from, if any. Refuses whatever would write over another run's work."""
-    used = out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
-    own = checkpoints.listed(out)
+    """Return the checkpoint that a run in `out` starts from, or None to start at step 0.
+
+    `resume` is None, LATEST, or the path of a checkpoint or of a run folder. Raises if starting would overwrite other
+    work, or if the checkpoint's recipe differs in a way that would make this a different run.
+    """
     if resume is None:
-        if used:
-            raise InputError(
-                f"{out} already exists, and a run never overwrites. Add --resume, or set train.out=FOLDER."
-            )
+        if is_used(out):
+            message = f"{out} already exists, and a run never overwrites. Add --resume, or set train.out=FOLDER."
+            raise InputError(message)
         return None
+
+    own_checkpoints = checkpoints.listed(out)
     if resume != LATEST:
-        named = Path(resume).expanduser()
-        start = (checkpoints.listed(named) or [named])[-1]  # a run's folder means its latest
-        checkpoints.read_state(start)
-        if used and not (own and own[-1].samefile(start)):
+        start = named_checkpoint(resume)
+        is_own_newest = len(own_checkpoints) > 0 and own_checkpoints[-1].samefile(start)
+        if is_used(out) and not is_own_newest:
             raise InputError(f"{out} holds other or later work than {start}. Branch from it with a new train.out.")
-    elif own:
-        start = own[-1]
+    elif own_checkpoints:
+        start = own_checkpoints[-1]
     else:
-        if used:  # then it must be this run, stopped before its first checkpoint
-            if (out / "model").exists() or not (out / "config.json").is_file():
-                raise InputError(f"{out} has no checkpoint to resume. Set train.out=FOLDER for a new run.")
-            changes({k: v for k, v in read_json(out / "config.json").items() if k != "origin"}, recipe, out)
+        if is_used(out):
+            check_unsaved_run(out, recipe)
         return None
-    changes(checkpoints.read_state(start)["recipe"], recipe, start)
+
+    saved_recipe = checkpoints.read_state(start)["recipe"]
+    changes(saved_recipe, recipe, start)  # raises if it is a different run's
     return start
+
+
+def is_used(out: Path) -> bool:
+    """Return whether `out` is a file, or a folder that holds anything but hidden files such as the lock."""
+    return out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
+
+
+def named_checkpoint(name: str) -> Path:
+    """Return the checkpoint that `--resume name` means. A run folder means its newest checkpoint."""
+    path = Path(name).expanduser()
+    inside = checkpoints.listed(path)
+    if inside:
+        path = inside[-1]
+    checkpoints.read_state(path)  # raises if it is not a checkpoint
+    return path
+
+
+def check_unsaved_run(out: Path, recipe: dict[str, Any]) -> None:
+    """Raise unless `out` holds this same run, stopped before its first checkpoint. That is safe to start again."""
+    if (out / "model").exists() or not (out / "config.json").is_file():
+        raise InputError(f"{out} has no checkpoint to resume. Set train.out=FOLDER for a new run.")
+    saved_recipe = read_json(out / "config.json")
+    saved_recipe.pop("origin", None)
+    changes(saved_recipe, recipe, out)
 
 
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """Keep other processes out of `out`. The system drops the lock when its owner dies, however that happens."""
+    """Create `out` and keep other runs out of it. The system drops the lock when its owner dies, even by a kill."""
     out.mkdir(parents=True, exist_ok=True)
     with (out / ".lock").open("w") as file:
-        if sys.platform != "win32":
+        if sys.platform != "win32":  # it has no `fcntl` module
             import fcntl
 
             try:
@@ -91,7 +145,7 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def commit() -> str | None:
-    """The commit of this code, if it runs from a checkout."""
+    """Return the git commit of this code, or None if it doesn't run from a checkout."""
     root = Path(__file__).parents[2]
     if not (root / ".git").exists() or not shutil.which("git"):
         return None
@@ -100,24 +154,32 @@ def commit() -> str | None:
 
 
 def record(out: Path, recipe: dict[str, Any], step: int) -> None:
-    """Write config.json, which is a recipe too. Its `origin` lists each time that the run was started."""
-    earlier = read_json(path).get("origin", []) if (path := out / "config.json").exists() else []
-    start = {"step": step, "command": shlex.join(sys.argv), "commit": commit()}
-    write_json(path, recipe | {"origin": [*earlier, start]})
+    """Write config.json, which works as a recipe. Its "origin" has the step, command and commit of every start."""
+    path = out / "config.json"
+    earlier_starts = []
+    if path.exists():
+        earlier_starts = read_json(path).get("origin", [])
+    this_start = {"step": step, "command": shlex.join(sys.argv), "commit": commit()}
+    write_json(path, recipe | {"origin": [*earlier_starts, this_start]})
 
 
 def publish(out: Path, export: Callable[[Path], None]) -> None:
-    """Have `export` write model/ and the like out of sight, then move them in, so that those always load."""
-    staging, old = out / ".partial", out / ".removed"
+    """Call `export` on a hidden folder, then move what it wrote, such as model/ and adapter/, into `out`.
+
+    Each move is one rename, so a folder that can be seen in `out` is always complete.
+    """
+    staging = out / ".partial"
+    replaced = out / ".removed"
     shutil.rmtree(staging, ignore_errors=True)
     try:
         export(staging)
         for folder in sorted(staging.iterdir()):
-            shutil.rmtree(old, ignore_errors=True)
-            if (out / folder.name).exists():  # from before the run was made longer
-                (out / folder.name).rename(old)
-            folder.rename(out / folder.name)
-            note(f"wrote {out / folder.name}")
+            target = out / folder.name
+            shutil.rmtree(replaced, ignore_errors=True)
+            if target.exists():  # a finished run has been extended, and this is its earlier export
+                target.rename(replaced)
+            folder.rename(target)
+            note(f"wrote {target}")
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+    shutil.rmtree(replaced, ignore_errors=True)

@@ -1,9 +1,22 @@
-"""One optimizer step, and the state that it changes. It knows no model: a `Task` gives it one, with its losses."""
+"""One optimizer step: gradient accumulation, mixed precision, loss scaling, gradient clipping and the EMA of weights.
+
+The `Trainer` knows no model. A `Task` gives it the model, the data and the losses, and loop.py calls `Trainer.step`
+once per step.
+
+On several GPUs each process (a rank) has its own `Trainer`. With DDP every rank holds the whole model. With FSDP it
+holds a shard of each weight, and gathers the rest for each pass. Either way `backward` averages the gradients over
+the ranks. Every method of `Trainer` runs on all ranks together. With one process, an all-reduce does nothing.
+
+A step's batch is split between the ranks, and a rank's part, called `share`, is split into micro-batches that fit in
+memory. A loss is a mean over items: whatever the task counts, such as clips or answer tokens. Micro-batches may hold
+different numbers of items, so each is weighted by its count. The gradient then doesn't depend on how the batch is
+split, up to rounding and dropout.
+"""
 
 import copy
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,197 +28,358 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import ranks
 from ..devices import fastest_dtype
-from .batches import Examples, Share, load_once
+from .batches import Counts, Examples, MicroBatches, load_once
 from .config import TrainConfig
-from .optim import learning_rate, make_optimizers, trained, update_ema
+from .optim import learning_rate, make_optimizers, trainable_parameters, update_ema
 from .parallel import is_sharded, on_disk, parallelise, unsharded
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-FIRST_LOSS_SCALE, SCALE_GROWTH_STEPS = 2.0**16, 2000
+
+# Dynamic loss scaling, as in torch.amp.GradScaler. Small gradients round to zero in fp16, so the loss is multiplied by
+# a scale before the backward pass, and the gradients are divided by it afterwards. The scale is halved whenever they
+# overflow, and doubled after SCALE_GROWTH_STEPS updates with no overflow. bf16 has fp32's range, and needs no scale.
+FIRST_LOSS_SCALE = 2.0**16
+SCALE_GROWTH_STEPS = 2000
 
 
 class Task(Protocol):
+    """What to train. Every rank builds its own task, from the same seed. world/tasks/dynamics.py is an example."""
+
     @property
     def model(self) -> nn.Module:
-        """What is trained, on the CPU or mapped from files. Its parameters that require no gradient are frozen."""
+        """The model, on the CPU or memory-mapped from files. Parameters that require no gradient are frozen."""
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
-        """The parts of it to shard and to recompute one at a time."""
+        """The model's repeated layers. FSDP gathers one at a time, and gradient checkpointing recomputes each."""
 
     @property
-    def examples(self) -> Examples: ...
+    def examples(self) -> Examples:
+        """The training data."""
 
     @property
     def held_out(self) -> Examples | None:
-        """If there are any, all ranks score them by `losses`. Under FSDP no rank then holds the whole model."""
+        """Validation data that all ranks score together with `losses`, or None to leave validation to `validate`.
+
+        Under FSDP, a task that has this is assumed too large for one rank. Its `validate` is then not called.
+        """
 
     @property
     def state(self) -> dict[str, Tensor]:
-        """Anything else to checkpoint. It is the same on every rank."""
+        """Any other tensors to save in a checkpoint, such as codebook usage. They must be the same on every rank."""
 
     @property
     def inputs(self) -> dict[str, str]:
-        """Fingerprints of what a checkpoint leaves out, such as the data. A resumed run must have the same."""
+        """Hashes, by name, of what a checkpoint leaves out, such as the data. A resumed run must have the same ones."""
 
     def preview(self, picture: Path) -> None:
-        """Draw some training examples, as the model will get them."""
+        """Write an image of some training examples, as the model will get them, to the file `picture`. Rank 0 only."""
 
     def before_step(self, step: int, steps: int) -> None:
-        """Called on every rank."""
+        """Do any work that is due before step `step` of `steps`, such as restarting dead codes. Runs on every rank."""
 
     def losses(self, model: Any, batch: Any) -> dict[str, Tensor]:
-        """`loss`, and other figures to log, each a mean over the batch's items. `model` can only be called.
+        """Return "loss", which is minimised, and any other metrics to log. Each is a mean over the batch's items.
 
-        If there is no `loss`, it is the mean of those named `loss_*`, each taken over the whole step.
+        `model` may be a DDP wrapper, so call it but don't use its attributes. A task may leave "loss" out and return
+        several "loss_*" terms, each with its own item count. The loss is then the mean of those terms, after each has
+        been averaged over the whole step.
         """
 
     def validate(self, model: Any, picture: Path) -> dict[str, float]:
-        """Score the held-out data with a plain copy of the model, and draw some of it to `picture` plus a suffix."""
+        """Return validation metrics, and write any sample images to the path `picture` plus a suffix. Rank 0 only.
+
+        `model` is the unwrapped copy that `Trainer.plain_model` returns.
+        """
 
     def export(self, model: Any, folder: Path) -> None:
-        """Write a plain copy of the model to `folder`/model."""
+        """Write the finished model to `folder`/model. Rank 0 only. `model` is an unwrapped copy, as in `validate`."""
 
 
 @dataclass
 class Progress:
-    step: int = 0
-    updates: int = 0  # steps that weren't skipped
-    failures: int = 0  # non-finite steps since the last good one
-    loss_scale: float = FIRST_LOSS_SCALE  # for fp16
-    scale_age: int = 0
-    seconds: float = 0.0
-    unlogged: dict[str, list[float]] = field(default_factory=dict)
+    """The counters of a run. Each checkpoint saves them."""
+
+    step: int = 0  # steps begun, including skipped ones; the first step is 1
+    updates: int = 0  # steps that changed the weights
+    failures: int = 0  # steps with a NaN or infinity since the last update, not counting fp16 overflows
+    loss_scale: float = FIRST_LOSS_SCALE  # used only with fp16
+    scale_age: int = 0  # updates since the loss scale last changed
+    seconds: float = 0.0  # spent in steps, without validation and saving
+    unlogged: dict[str, list[float]] = field(default_factory=dict)  # each metric's values since the last log row
 
 
 class Trainer:
+    """Holds the model, the optimizers, the EMA and the counters, and advances them one step at a time."""
+
     def __init__(self, task: Task, config: TrainConfig, device: torch.device) -> None:
-        self.task, self.config, self.device, self.progress = task, config, device, Progress()
+        self.task = task
+        self.config = config
+        self.device = device
+        self.progress = Progress()
         self.steps = config.total_steps(len(task.examples))
+
+        # The dtype is that of autocast. The weights and their gradients stay in float32.
         self.dtype = DTYPES[config.precision] if config.precision else fastest_dtype(device)
         if device.type == "cuda":
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+            torch.backends.cuda.matmul.allow_tf32 = config.tf32
+            torch.backends.cudnn.allow_tf32 = config.tf32
 
-        self.blank = with_weights(task.model, {name: p.to("meta") for name, p in task.model.named_parameters()})
+        # `parallelise` changes the model in place, so first keep what `plain_model` needs to rebuild an unchanged
+        # one: a copy of the modules with weights on the meta device, where they take no memory.
+        meta_weights = {name: parameter.to("meta") for name, parameter in task.model.named_parameters()}
+        self.meta_model = with_weights(task.model, meta_weights)
+
+        # A model that stays sharded, such as a large LLM, is never held whole in one rank's memory, even for export.
+        # Its frozen weights are memory-mapped from their files, so keep those and they will need no gathering.
         self.stays_sharded = is_sharded(config) and task.held_out is not None
-        parameters = task.model.named_parameters() if self.stays_sharded else ()
-        self.frozen = {name: p.detach() for name, p in parameters if not p.requires_grad}  # still mapped from files
-        self.model = parallelise(task.model.train(), task.blocks, config, device)
-        self.optimizers = make_optimizers(task.model, config)
-        self.average = {name: p.detach().clone() for name, p in trained(task.model).items() if config.ema_decay}
-        # DDP regroups its gradients after a process's first step, and with three ranks or more that changes how
-        # sums round. So the first step is made twice, and a resumed run adds up as an unbroken one does.
-        self.rehearse = isinstance(self.model, DistributedDataParallel) and ranks.world_size() > 2
+        self.frozen: dict[str, Tensor] = {}
+        if self.stays_sharded:
+            for name, parameter in task.model.named_parameters():
+                if not parameter.requires_grad:
+                    self.frozen[name] = parameter.detach()
 
-    def step(self, share: Share) -> dict[str, float]:
-        """Update the weights, and return the figures to log. Those are empty if the step had to be skipped."""
-        config, progress, model = self.config, self.progress, self.task.model
-        progress.step += 1
-        self.task.before_step(progress.step, self.steps)
-        scale = progress.loss_scale if self.dtype == torch.float16 else 1.0
-        if self.rehearse:
+        # Forward passes go through `self.model`, which may be a DDP wrapper around `task.model`. Everything else uses
+        # `task.model`, which has the same parameters under their original names.
+        task.model.train()
+        self.model = parallelise(task.model, task.blocks, config, device)
+        self.optimizers = make_optimizers(task.model, config)  # AdamW, and perhaps Muon for some of the parameters
+
+        # The exponential moving average (EMA) of the weights. If there is one, it is what `plain_model` returns.
+        self.ema: dict[str, Tensor] = {}
+        if config.ema_decay:
+            for name, parameter in trainable_parameters(task.model).items():
+                self.ema[name] = parameter.detach().clone()
+
+        # DDP regroups its gradient buckets after a process's first pass. With three ranks or more, that changes the
+        # order of the all-reduce's sums, and so their rounding. A warm-up pass, whose gradients are thrown away, makes
+        # the first step after resuming round as it would have in an uninterrupted run.
+        self.needs_ddp_warmup = isinstance(self.model, DistributedDataParallel) and ranks.world_size() > 2
+
+    def step(self, share: MicroBatches) -> dict[str, float]:
+        """Make one optimizer step from this rank's micro-batches, and return the metrics to log.
+
+        If a loss or the gradient isn't finite, the weights are left as they were and the result is empty.
+        """
+        self.progress.step += 1
+        self.task.before_step(self.progress.step, self.steps)
+        uses_fp16 = self.dtype == torch.float16
+        scale = self.progress.loss_scale if uses_fp16 else 1.0
+
+        if self.needs_ddp_warmup:
             self.accumulate(share, scale)
-            model.zero_grad()
-            self.rehearse = False
+            self.task.model.zero_grad()
+            self.needs_ddp_warmup = False
+
         losses = self.accumulate(share, scale)
-        gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        norm = unsharded(nn.utils.get_total_norm(gradients)) / scale
-        # The step's one wait for the device. Every rank gets the same numbers, and so makes the same choice below.
-        totals = ranks.all_reduce(torch.stack([*losses.values(), norm / ranks.world_size()])).tolist()
-        values = dict(zip([*losses, "grad_norm"], totals, strict=True))
+        gradients = [parameter.grad for parameter in self.task.model.parameters() if parameter.grad is not None]
+        scaled_norm = unsharded(nn.utils.get_total_norm(gradients))  # under FSDP, this combines the shards' norms
+        metrics = metrics_of_all_ranks(losses, scaled_norm / scale)
 
-        if not all(map(math.isfinite, totals)):
-            model.zero_grad()
-            if scale > 1 and math.isfinite(values["loss"]):  # only fp16's gradients overflowed, which is routine
-                progress.loss_scale, progress.scale_age = scale / 2, 0
-            else:
-                progress.failures += 1
+        # Every rank has the same metrics, so either all of them skip the step or none does.
+        if not all(math.isfinite(value) for value in metrics.values()):
+            self._skip_update(metrics["loss"], scale)
             return {}
-        clipping = min(1.0, (config.clip_norm or math.inf) / (values["grad_norm"] + 1e-6))
-        if clipping / scale != 1:
-            torch._foreach_mul_(gradients, clipping / scale)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(progress.step, self.steps, config)
-            optimizer.step()
-        model.zero_grad()
-        progress.updates, progress.failures = progress.updates + 1, 0
-        if self.average:
-            update_ema(self.average, model, progress.updates - config.ema_start, config.ema_decay)
-        if self.dtype == torch.float16:
-            values["loss_scale"], progress.scale_age = scale, (progress.scale_age + 1) % SCALE_GROWTH_STEPS
-            progress.loss_scale *= 1 if progress.scale_age else 2
-        return values
 
-    def accumulate(self, share: Share, scale: float) -> dict[str, Tensor]:
-        """Gradients of the mean loss over the items of all ranks' micro-batches. Returns this rank's part of it."""
-        names = list(share[0][1])
-        sums = ranks.all_reduce(torch.tensor([sum(counts[name] for _, counts in share) for name in names]))
-        items = dict(zip(names, sums.tolist(), strict=True))
+        self._unscale_and_clip(gradients, metrics["grad_norm"], scale)
+        self._update_weights()
+        if uses_fp16:
+            metrics["loss_scale"] = scale
+            self._grow_loss_scale()
+        return metrics
+
+    def accumulate(self, share: MicroBatches, scale: float) -> dict[str, Tensor]:
+        """Run the forward and backward pass of each micro-batch, and return this rank's part of each mean loss.
+
+        Summed over the ranks, those parts are the means over all the step's items. Afterwards each `.grad` holds the
+        gradient of that whole mean loss, times `scale`.
+        """
+        step_counts = count_step_items(share)
         totals: dict[str, Tensor] = {}
-        for number, (batch, counts) in enumerate(share, 1):
-            # Dropout follows from the step too, so there is no random state to save.
-            entropy = np.random.SeedSequence([self.config.seed, self.progress.step, ranks.rank(), number])
-            torch.manual_seed(int(entropy.generate_state(1)[0]))
-            # DDP needs to sum only after the last pass. FSDP sums after each, or it would hold whole gradients.
-            model = self.model
-            with (
-                model.no_sync() if isinstance(model, DistributedDataParallel) and number < len(share) else nullcontext()
-            ):
-                shares = {name: counts[name] / max(items[name], 1) for name in names}
-                losses = {name: x * shares.get(name, shares["loss"]) for name, x in self.losses(batch).items()}
+        for number, (batch, counts) in enumerate(share, start=1):
+            self._seed_dropout(number)
+            with self._gradient_sync(is_last=number == len(share)):
+                losses = self.losses(batch)
+                losses = weight_by_items(losses, counts, step_counts)
                 losses = with_total(losses)
-                (losses["loss"] * (scale * ranks.world_size())).backward()  # both average over ranks
+                # The weighted losses must be summed over the ranks, but DDP and FSDP average their gradients.
+                # Multiplying by the world size turns that average back into a sum.
+                scaled_loss = losses["loss"] * (scale * ranks.world_size())
+                scaled_loss.backward()
             for name, loss in losses.items():
                 totals[name] = totals.get(name, 0) + loss.detach().float()
-        return {name: total for name, total in totals.items() if name == "loss" or items.get(name, 1)}
+
+        # A term that had no items in this step has no mean to log.
+        for name, count in step_counts.items():
+            if count == 0 and name != "loss":
+                totals.pop(name, None)
+        return totals
 
     def losses(self, batch: Any) -> dict[str, Tensor]:
+        """Return the task's losses for one micro-batch, from a forward pass under autocast."""
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return self.task.losses(self.model, moved(batch, self.device))
 
+    def _seed_dropout(self, micro_batch_number: int) -> None:
+        """Seed torch's RNG from the position in the run, so that a checkpoint needs no RNG state."""
+        seeds = np.random.SeedSequence([self.config.seed, self.progress.step, ranks.rank(), micro_batch_number])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
+
+    def _gradient_sync(self, is_last: bool) -> AbstractContextManager:
+        """Return the context for one micro-batch. It makes DDP all-reduce the gradients only after the last one.
+
+        FSDP reduces them after every micro-batch, since it would otherwise have to hold them unsharded.
+        """
+        if isinstance(self.model, DistributedDataParallel) and not is_last:
+            return self.model.no_sync()
+        return nullcontext()
+
+    def _skip_update(self, loss: float, scale: float) -> None:
+        """Drop a step that wasn't finite. Either the loss scale was too high, or the step counts as a failure."""
+        self.task.model.zero_grad()
+        if scale > 1 and math.isfinite(loss):  # only the scaled fp16 gradients overflowed, which is routine
+            self.progress.loss_scale = scale / 2
+            self.progress.scale_age = 0
+        else:
+            self.progress.failures += 1  # loop.py stops the run after too many of these in a row
+
+    def _unscale_and_clip(self, gradients: list[Tensor], grad_norm: float, scale: float) -> None:
+        """Divide the gradients by the loss scale and clip their norm, in one pass. `grad_norm` is already unscaled."""
+        clip_factor = 1.0
+        if self.config.clip_norm:
+            clip_factor = min(1.0, self.config.clip_norm / (grad_norm + 1e-6))
+        factor = clip_factor / scale
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+
+    def _update_weights(self) -> None:
+        """Step the optimizers at the scheduled learning rate, and move the EMA towards the new weights."""
+        lr = learning_rate(self.progress.step, self.steps, self.config)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+        self.task.model.zero_grad()
+        self.progress.updates += 1
+        self.progress.failures = 0
+
+        if self.ema:
+            ema_updates = self.progress.updates - self.config.ema_start  # until this is positive, the EMA is a copy
+            update_ema(self.ema, self.task.model, ema_updates, self.config.ema_decay)
+
+    def _grow_loss_scale(self) -> None:
+        """Count an update with no overflow, and double the loss scale after enough of them."""
+        self.progress.scale_age += 1
+        if self.progress.scale_age == SCALE_GROWTH_STEPS:
+            self.progress.loss_scale *= 2
+            self.progress.scale_age = 0
+
     @torch.no_grad()
     def held_out_losses(self) -> dict[str, float]:
-        """With the weights as they are, not their average. All ranks must call."""
+        """Return the mean losses over `task.held_out`, if any. Each rank scores a part of it, so all must call this.
+
+        It scores the model that is being trained, not the EMA.
+        """
         if not self.task.held_out:
             return {}
-        sums: dict[str, Tensor] = {}
+        sums: dict[str, Tensor] = {}  # for each loss, [its sum over the items, the number of items]
         self.model.eval()
         for batch, counts in load_once(self.task.held_out, self.config):
             for name, loss in self.losses(batch).items():
                 count = counts.get(name, counts["loss"])
                 sums[name] = sums.get(name, 0) + torch.tensor([loss.item() * count, count])
         self.model.train()
-        means = {name: torch.div(*ranks.all_reduce(pair)) for name, pair in sums.items()}
-        return {name: mean.item() for name, mean in with_total(means).items() if mean.isfinite()}
+
+        means = {}
+        for name, sum_and_count in sums.items():
+            total, items = ranks.all_reduce(sum_and_count)
+            means[name] = total / items  # NaN for a term with no items, which is left out below
+        means = with_total(means)
+        return {name: mean.item() for name, mean in means.items() if mean.isfinite()}
 
     def other_tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint holds beside the model and its optimizers."""
-        groups = {"average": self.average, "task": self.task.state}
-        return {f"{group}/{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()}
+        """Return what a checkpoint holds besides the model and the optimizers: the EMA and the task's state."""
+        ema = {f"average/{name}": tensor for name, tensor in self.ema.items()}
+        task_state = {f"task/{name}": tensor for name, tensor in self.task.state.items()}
+        return ema | task_state
 
     def plain_model(self) -> nn.Module | None:
-        """On the first rank, the model with its averaged weights: whole, unwrapped and not compiled. All must call."""
+        """Return a copy of the model to validate or export on rank 0, and None on the other ranks.
+
+        The copy is unsharded, unwrapped and not compiled, and has the EMA's weights if there are any. All ranks must
+        call this, because under FSDP each weight is gathered from all of them.
+        """
         weights = dict(self.frozen)
         for name, parameter in self.task.model.named_parameters():
-            if name not in self.frozen:
-                weight = unsharded(self.average.get(name, parameter).detach())
-                if ranks.rank() == 0:
-                    weights[name] = on_disk(weight, Path(self.config.out)) if self.stays_sharded else weight
-        return with_weights(self.blank, weights).eval() if ranks.rank() == 0 else None
+            if name in self.frozen:
+                continue
+            weight = self.ema.get(name, parameter)
+            weight = unsharded(weight.detach())
+            if ranks.rank() != 0:
+                continue
+            if self.stays_sharded:
+                weight = on_disk(weight, Path(self.config.out))  # memory-mapped, so only one is in memory at a time
+            weights[name] = weight
+
+        if ranks.rank() != 0:
+            return None
+        return with_weights(self.meta_model, weights).eval()
+
+
+def count_step_items(share: MicroBatches) -> Counts:
+    """Return each loss's number of items in the whole step, over every micro-batch of every rank."""
+    counts_by_micro_batch = [counts for _, counts in share]
+    names = list(counts_by_micro_batch[0])
+    rank_counts = []
+    for name in names:
+        rank_counts.append(sum(counts[name] for counts in counts_by_micro_batch))
+    step_counts = ranks.all_reduce(torch.tensor(rank_counts)).tolist()
+    return dict(zip(names, step_counts, strict=True))
+
+
+def weight_by_items(losses: dict[str, Tensor], counts: Counts, step_counts: Counts) -> dict[str, Tensor]:
+    """Return a micro-batch's mean losses, each multiplied by the micro-batch's fraction of the step's items."""
+    weighted = {}
+    for name, loss in losses.items():
+        counted_as = name if name in step_counts else "loss"  # most metrics have no count of their own
+        fraction = counts[counted_as] / max(step_counts[counted_as], 1)
+        weighted[name] = loss * fraction
+    return weighted
 
 
 def with_total(losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return `losses` with a "loss" entry. If the task gave none, it is the mean of the "loss_*" terms."""
     if "loss" in losses:
         return losses
-    return {"loss": torch.stack([x for name, x in losses.items() if name.startswith("loss_")]).mean()} | losses
+    terms = [loss for name, loss in losses.items() if name.startswith("loss_")]
+    return {"loss": torch.stack(terms).mean()} | losses
+
+
+def metrics_of_all_ranks(losses: dict[str, Tensor], grad_norm: Tensor) -> dict[str, float]:
+    """Return the step's losses, summed over the ranks, and its "grad_norm". Every rank gets the same numbers.
+
+    They all go in one tensor, so that a step makes one all-reduce for its metrics and waits for the GPU only once.
+    """
+    # Every rank already has the whole gradient's norm, so divide it first, and the sum gives it back.
+    parts = losses | {"grad_norm": grad_norm / ranks.world_size()}
+    totals = ranks.all_reduce(torch.stack(list(parts.values())))
+    return dict(zip(parts, totals.tolist(), strict=True))
 
 
 def with_weights(model: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
-    """New modules like `model`, around `weights` themselves."""
-    memo = {id(p): nn.Parameter(weights[name].detach(), p.requires_grad) for name, p in model.named_parameters()}
+    """Return a copy of `model` whose parameters are `weights`, by name. It shares their memory."""
+    # deepcopy looks each object up in `memo` by its id, and uses what it finds there instead of making a copy.
+    memo = {}
+    for name, parameter in model.named_parameters():
+        memo[id(parameter)] = nn.Parameter(weights[name].detach(), parameter.requires_grad)
     return copy.deepcopy(model, memo)
 
 
 def moved(batch: Any, device: torch.device) -> Any:
-    return type(batch)(*(x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in batch))
+    """Return `batch`, which is a NamedTuple, with its tensors on `device`."""
+    values = []
+    for value in batch:
+        if isinstance(value, Tensor):
+            value = value.to(device, non_blocking=True)
+        values.append(value)
+    return type(batch)(*values)

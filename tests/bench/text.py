@@ -16,7 +16,7 @@ from nanovwm import TextModel
 from nanovwm.formats.schema import build
 from nanovwm.text.formats.chat import padded
 from nanovwm.text.task import Config, Task
-from nanovwm.training.batches import Shares
+from nanovwm.training.batches import StepDataset
 from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.training.trainer import Trainer
 from tiny_families import chat, write_lines
@@ -69,7 +69,7 @@ def generation():
 def lora_step(folder):
     data = write_lines(folder / "chat.jsonl", [chat(f"{n}. {STORY * 2}", STORY * 3) for n in range(BATCH)])
     trainer = make_trainer("instruct", f"data.path={data}", f"train.batch_size={BATCH}")
-    batch = Shares(trainer.task.examples, trainer.config)[1][0][0]
+    batch = StepDataset(trainer.task.examples, trainer.config)[1][0][0]
     labels = torch.full_like(batch.ids, -100).flatten().index_copy(0, batch.scored + 1, batch.labels).view_as(batch.ids)
     base = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     theirs = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "v_proj"]))

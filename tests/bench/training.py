@@ -14,7 +14,7 @@ import torch
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import ranks
 from nanovwm.formats.schema import build
-from nanovwm.training.batches import Shares
+from nanovwm.training.batches import StepDataset
 from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.training.trainer import Trainer
 from nanovwm.world.tasks.dynamics import Config, Task
@@ -33,7 +33,7 @@ def make_trainer(folder, *overrides):
 
 
 def stepper(trainer):
-    shares, steps = Shares(trainer.task.examples, trainer.config), itertools.count(1)
+    shares, steps = StepDataset(trainer.task.examples, trainer.config), itertools.count(1)
     return lambda: trainer.step(shares[next(steps)])
 
 

@@ -6,7 +6,7 @@ import transformers
 from nanovwm.models.llama import Llama, LlamaConfig
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.muon import Muon
-from nanovwm.training.optim import learning_rate, make_optimizers, trained, update_ema
+from nanovwm.training.optim import learning_rate, make_optimizers, trainable_parameters, update_ema
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_the_average_matches_diffusers():
     model = torch.nn.Linear(3, 3)
     theirs = diffusers.training_utils.EMAModel(model.parameters(), decay=0.7)
     theirs.step(model.parameters())  # its first step only copies
-    ours = {name: p.clone() for name, p in trained(model).items()}
+    ours = {name: p.clone() for name, p in trainable_parameters(model).items()}
     for update in range(1, 40):
         model.weight.normal_()
         theirs.step(model.parameters())

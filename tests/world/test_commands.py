@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from nanovwm import WorldModel
-from nanovwm.cli.main import DEMO_MODEL
+from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
 from tiny_runs import ROOT
 

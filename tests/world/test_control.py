@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 from PIL import Image
 
 from nanovwm import WorldEnv, WorldModel, WorldVectorEnv, plan
-from nanovwm.cli.main import DEMO_MODEL
+from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
 from nanovwm.messages import InputError
 from nanovwm.world.ivideogpt import DatasetInfo

@@ -1,0 +1,159 @@
+"""The command-line flags of train.py, eval.py and sample.py. Nothing here imports torch, so `--help` answers at once.
+
+eval.py and sample.py serve three kinds of model: "world", "image" and "text". A flag that only some kinds take is
+added through `Parser.flags_for`, so that main.py can refuse it for the others.
+"""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..training.recipe import bundled
+
+DEMO_MODEL = Path(__file__).parents[1] / "demo_model"
+COMMANDS = {
+    "train": "Train a world model, a text-to-image model, the tokenizer of either, or an LLM or VLM.",
+    "eval": "Score a world model's rollouts against three baselines, or its planning; or an LLM's or VLM's answers.",
+    "sample": "Roll a world model out, or play it; generate images from a prompt; or answer a prompt.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that knows which kinds of model each flag is for, and reports a mistake in one line."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # The kinds of model that take each flag, by the flag's `dest`. A flag that isn't listed is for every kind.
+        self.kinds: dict[str, tuple[str, ...]] = {}
+
+    def flags_for(self, title: str, *kinds: str) -> Callable[..., None]:
+        """Start a section of the help, and return an `add_argument` for flags that only these `kinds` take."""
+        group = self.add_argument_group(title)
+
+        def add(*names: str, **options: Any) -> None:
+            action = group.add_argument(*names, **options)
+            self.kinds[action.dest] = kinds
+
+        return add
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See {self.prog} --help\n")
+
+
+def integer(least: int, most: int) -> Callable[[str], int]:
+    """Return an argparse `type` that accepts the integers from `least` to `most`."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be an integer from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+COUNT = integer(1, 100_000)
+
+
+def make_parser(command: str, prog: str | None) -> Parser:
+    """Return the parser of `command`. `prog` is the program's name in the help; None means the script's name."""
+    parser = Parser(prog, description=COMMANDS[command], allow_abbrev=False)
+    if command == "train":
+        add_train_flags(parser)
+        return parser
+
+    add_shared_flags(parser, command)
+    add_maskgit_flags(parser)
+    add_world_flags(parser, command)
+    if command == "sample":
+        add_prompt_flags(parser)
+        add_image_flags(parser)
+    add_text_flags(parser, command)
+    return parser
+
+
+def add_train_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--config", required=True, metavar="NAME_OR_FILE", help=f"a TOML or JSON file, or: {', '.join(bundled())}")
+    add("--resume", nargs="?", const="latest", metavar="CHECKPOINT", help="continue from it (default: the latest)")
+    add("overrides", nargs="*", default=[], metavar="section.key=value", help="such as train.steps=500")
+
+
+def add_shared_flags(parser: Parser, command: str) -> None:
+    """Add the flags that every kind of model takes."""
+    add = parser.add_argument
+    add("--model", default=str(DEMO_MODEL), help="a model folder, a run folder or a Hub id (default: the demo model)")
+    add("--temperature", type=float, help="the sampling temperature; 0 is greedy (default: 1; for text, 0)")
+    add("--top-k", type=integer(0, 1 << 30), metavar="K", help="0 keeps all (default: 0; for a world model, 100)")
+    add("--seed", type=integer(0, 2**32 - 1), default=0)
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    if command == "eval":
+        add("--examples", type=COUNT, default=256, metavar="N", help="the most clips or records (default: 256)")
+        add("--all", action="store_true", help="also score the part of the data that the model trained on")
+        add("--data", metavar="PATH", help="episodes or conversations in any format, or 'pushing'")
+        add("--out", type=Path, default=Path("runs/eval"), metavar="DIR", help="for the report (default: runs/eval)")
+    else:
+        add("--samples", type=COUNT, metavar="S", help="rollouts, images or answers per input (default: 1)")
+        add("--out", type=Path, help=".gif, .mp4, .png, .npz or .jsonl (default: rollout.gif, image.png or stdout)")
+
+
+def add_maskgit_flags(parser: Parser) -> None:
+    add = parser.flags_for("MaskGIT", "world", "image")
+    add("--steps", type=integer(1, 1024), metavar="N", help="decoding passes per image (default: 12) or per frame")
+    add("--confidence-noise", type=float, metavar="X", help="randomness in the order in which codes are unmasked")
+
+
+def add_world_flags(parser: Parser, command: str) -> None:
+    add = parser.flags_for("world models", "world")
+    if command == "eval":
+        add("--samples", type=COUNT, metavar="S", help="rollouts from each context (default: 1)")
+        add("--protocol", choices=("default", "ivideogpt"), default="default", help="ivideogpt: that paper's rules")
+        add("--start-before", type=COUNT, metavar="STEP", help="score only clips that start before this step")
+        add("--goal", action="store_true", help="give each clip's last frame as its goal, if the model doesn't ask")
+        add("--lpips", metavar="WEIGHTS", help="a folder, a Hub id, or 'off' (default: the published weights)")
+        add("--fvd", metavar="WEIGHTS", help="a TorchScript file, a Hub id, or 'off' (default: the published weights)")
+        add("--cache", type=Path, default=Path("runs/cache"), metavar="DIR", help="for decoded episodes")
+        add("--plan", action="store_true", help="score planning in the real pushing world, instead of rollouts")
+        add("--starts", type=integer(1, 1000), default=50, help="episodes per --plan task (default: 50)")
+    else:
+        add("--input", metavar="EPISODE", help="in any format, or 'pushing' (the default for a model of that world)")
+        add("--episode", type=integer(0, 10**9), metavar="N", help="which one, from 0, if the input holds several")
+        add("--start", type=integer(0, 10**9), default=0, metavar="STEP", help="the first context frame (default: 0)")
+        add("--goal", nargs="?", const="", metavar="IMAGE", help="the frame to reach (default: the clip's last frame)")
+        add("--play", action="store_true", help="steer the model yourself, in a browser")
+        add("--port", type=integer(0, 65535), default=0, help="for --play, on 127.0.0.1 (default: any free one)")
+    add("--frames", type=COUNT, metavar="F", help="frames to predict (default: the trained horizon)")
+    add("--dataset", metavar="NAME", help="whose stride and actions to use, if the model trained on a mixture")
+    add("--camera", metavar="KEY", help="which camera, if the episodes have several")
+    add("--alignment", choices=("leads_from", "led_to"), help="whether action t leads from frame t, or led to it")
+    add("--upside-down", action=argparse.BooleanOptionalAction, help="the frames are stored upside down")
+    add("--center-crop", action=argparse.BooleanOptionalAction, help="crop the frames to a square, don't squash them")
+
+
+def add_prompt_flags(parser: Parser) -> None:
+    add = parser.flags_for("models that take a prompt", "image", "text")
+    add("--prompt", action="append", metavar="TEXT", help="repeat it for a batch")
+    add("--image", action="append", type=Path, metavar="FILE", help="an image to start from or ask about, or a folder")
+
+
+def add_image_flags(parser: Parser) -> None:
+    add = parser.flags_for("text-to-image models", "image")
+    add("--negative-prompt", metavar="TEXT", help="what to steer away from (default: the empty prompt)")
+    add("--guidance", type=float, metavar="X", help="the CFG scale; 1 or less is off (default: the model's, or 10)")
+    add("--size", type=COUNT, nargs=2, metavar=("WIDTH", "HEIGHT"), help="default: the trained size")
+    add("--mask", type=Path, metavar="FILE", help="inpaint only where this is white")
+    add("--strength", type=float, metavar="X", help="the fraction of the steps to run (default: 0.5; with a mask, 1)")
+    add("--adapter", metavar="LORA", help="a LoRA file that diffusers saved, or its folder or Hub id")
+
+
+def add_text_flags(parser: Parser, command: str) -> None:
+    add = parser.flags_for("LLMs and VLMs", "text")
+    if command == "eval":
+        add("--config", metavar="NAME_OR_FILE", help="instead of --data: a recipe, whose held-out data is scored")
+    else:
+        add("--video", type=Path, metavar="FILE", help="a video file, or any other episode, to ask about")
+        add("--system", metavar="TEXT", help="the system prompt (default: the model's, if any)")
+    add("--max-tokens", type=COUNT, metavar="N", help="per answer (default: 256; in eval.py, twice the true answer's)")
+    add("--beams", type=integer(1, 64), metavar="N", help="1 turns beam search off (default: the model's)")
+    add("--format", metavar="NAME", help="the prompt format, if the model's files don't say")
+    add("--resolution", type=integer(1, 4096), metavar="PIXELS", help="give each image as one square of this side")
