@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import types
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from nanovwm.cli import train
 from nanovwm.cli.main import main
 from nanovwm.formats.weights import stored_tensors
 from nanovwm.models.llama import Llama, LlamaConfig
+from nanovwm.training import checkpoints
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.trainer import Trainer
 
@@ -125,11 +126,35 @@ class TextConfig:
 
 
 def perform(argv, stop_at=None):
-    """Run train.py in this process, which then also knows the task "text"."""
+    """Run train.py in this process, which then also knows the task "text". Fail unless it ends as it should.
+
+    Without `stop_at`, it must finish with status 0. With it, a SIGTERM arrives during that step, which must not be the
+    last. The run must then save that step and exit with SIGTERM's status.
+    """
     text = {"text_task": types.SimpleNamespace(Config=TextConfig, Task=TextTask)}
     sys.modules.update(text)
-    with mock.patch.dict(train.TASKS, text="text_task"), at_step(stop_at, terminate), suppress(SystemExit):
-        assert main("train", [str(word) for word in argv]) == 0
+    signalled = []
+
+    def stop(trainer):
+        signalled.append(trainer)
+        terminate(trainer)
+
+    with mock.patch.dict(train.TASKS, text="text_task"), at_step(stop_at, stop):
+        try:
+            status = main("train", [str(word) for word in argv])
+        except SystemExit as error:
+            assert signalled, f"train.py exited with status {error.code}, but nothing had asked it to stop"
+            assert_stopped(signalled[0], stop_at, error.code)
+            return
+    assert status == 0, f"train.py failed with status {status}"
+    assert stop_at is None, f"train.py ran to its end, but should have stopped at step {stop_at}"
+
+
+def assert_stopped(trainer, step, status):
+    assert status == 128 + signal.SIGTERM, f"a SIGTERM made train.py exit with status {status}"
+    assert trainer.progress.step == step, f"train.py stopped at step {trainer.progress.step}, not {step}"
+    saved = [path.name for path in checkpoints.listed(Path(trainer.config.out))]
+    assert saved[-1:] == [f"step-{step:06d}"], f"train.py stopped without saving step {step}"
 
 
 def torchrun(processes, *argv, cwd):
