@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from bench.timing import header, peak_gigabytes, race, row
-from nanovwm.cli.main import DEMO_MODEL, main
+from nanovwm.cli.flags import DEMO_MODEL
+from nanovwm.cli.main import main
 from nanovwm.data import pushing
-from nanovwm.training.batches import Shares
+from nanovwm.training.batches import StepDataset
 from nanovwm.training.config import TrainConfig
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.datasets import Mixture
@@ -35,7 +36,7 @@ def loader(folder, augment):
     """What one worker does for a run of the dynamics task."""
     with contextlib.redirect_stderr(io.StringIO()):
         mixture = Mixture(DataConfig(str(folder), augment=augment, cache=str(folder.parent / "cache")), 64)
-    shares = Shares(Examples(mixture, {folder.name: DatasetInfo()}, 1, 2), TrainConfig(batch_size=BATCH))
+    shares = StepDataset(Examples(mixture, {folder.name: DatasetInfo()}, 1, 2), TrainConfig(batch_size=BATCH))
     return lambda: [len(shares[step]) for step in range(1, CLIPS // BATCH + 1)]
 
 

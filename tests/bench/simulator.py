@@ -11,7 +11,7 @@ from selenium.webdriver.common.keys import Keys
 from bench.timing import peak_gigabytes
 from browser import chromium, playing, steps
 from nanovwm import WorldModel
-from nanovwm.cli.main import DEMO_MODEL
+from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.metrics.frames import score
 from nanovwm.world.data.clips import Clips
 from nanovwm.world.data.sources import pushing_sources
