@@ -94,6 +94,18 @@ MOVED: dict[str, str | None] = {
     "models.llama:locate": "models.llama:position_info",
     # formats
     # data and metrics
+    "data.find:in_order": "data.find:natural_sort_key",
+    "data.find:listed": "data.find:entries_in_container",
+    "data.find:in_file": "data.find:entries_in_file",
+    "data.find:under": "data.find:entries_under",
+    "data.shapes:LEAST_OVERLAP": "data.shapes:MIN_IOU",
+    "data.layouts.action_table:ACTION": "data.layouts.action_table:ACTION_COLUMN",
+    "data.layouts.action_table:COUNTER": "data.layouts.action_table:COUNTER_COLUMN",
+    "data.layouts.action_table:OTHER": "data.layouts.action_table:IGNORED_COLUMN",
+    "data.layouts.hdf5:opened": "data.layouts.hdf5:open_file",
+    "data.layouts.hdf5:member": "data.layouts.hdf5:find_member",
+    "data.layouts.hdf5:read": "data.layouts.hdf5:load_array",
+    "data.layouts.videos:numbered": "data.layouts.videos:camera_and_number",
     # training
     "training.parallel:share_of": "training.parallel:local_shard",
     "training.optim:update_average": "training.optim:update_ema",
@@ -119,6 +131,11 @@ MOVED: dict[str, str | None] = {
     "world.fast:tune_tokenizer": "world.fast:fast_tokenizer",
     "world.fast:tune_sampler": "world.fast:fast_sampler",
     # world.data
+    "world.data.clips:columns": "world.data.clips:describe_steps",
+    "world.data.config:Ingredient": "world.data.config:MixtureEntry",
+    "world.data.datasets:MOST_NAMED": "world.data.datasets:MAX_SKIPPED_SHOWN",
+    "world.data.sources:mapped": "world.data.sources:read_mapped",
+    "world.data.sources:cached": "world.data.sources:load_source",
     "world.data.clips:evenly": "data.episodes:evenly",
     # world.metrics and world.cli
     # world.tasks

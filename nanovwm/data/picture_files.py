@@ -1,4 +1,7 @@
-"""Find pictures: in a folder, or in a table's column, as paths from the table's folder or as bytes in parquet."""
+"""Find the images of an image or VLM data set: files in a folder, or a column of a CSV, JSONL or parquet table.
+
+A table's cell holds either a path relative to the table's folder or, in parquet, the image's bytes.
+"""
 
 import io
 import os
@@ -13,9 +16,10 @@ from ..messages import InputError
 
 
 def find_root(path: str, advice: str) -> Path:
-    """A file, a folder, or that of a data set on the Hub."""
-    root, files = Path(path).expanduser(), (*PICTURES, *tables.SUFFIXES, ".json", ".yaml", ".yml")
-    if not root.exists() and is_hub_id(path) and root.suffix.lower() not in files:
+    """Return the local file or folder that `path` stands for, downloading it if it is a Hub data set's id."""
+    root = Path(path).expanduser()
+    has_file_suffix = root.suffix.lower() in (*PICTURES, *tables.SUFFIXES, ".json", ".yaml", ".yml")
+    if not root.exists() and is_hub_id(path) and not has_file_suffix:
         root = download(path, repo_type="dataset")
     if not root.exists():
         raise InputError(f"{root}: no such file or folder. {advice}")
@@ -23,10 +27,17 @@ def find_root(path: str, advice: str) -> Path:
 
 
 def visible_files(root: Path) -> list[Path]:
+    """Return the sorted files under `root` that are not hidden, or `root` itself if it is a file."""
     if not root.is_dir():
         return [root]
-    files = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
-    return sorted(f for f in files if not any(part.startswith((".", "__MACOSX")) for part in f.relative_to(root).parts))
+    files = []
+    for folder, _, names in os.walk(root):
+        for name in names:
+            file = Path(folder, name)
+            parts = file.relative_to(root).parts
+            if not any(part.startswith((".", "__MACOSX")) for part in parts):
+                files.append(file)
+    return sorted(files)
 
 
 def find_pictures(root: Path) -> list[Path]:
@@ -34,17 +45,35 @@ def find_pictures(root: Path) -> list[Path]:
 
 
 def find_tables(root: Path) -> list[Path]:
-    """In a folder, only the tables of a Hub data set count, and of its splits only the one to train on."""
-    found = [file for file in visible_files(root) if file.suffix.lower() in tables.SUFFIXES]
-    found = [file for file in found if file == root or file.suffix == ".parquet" or file.stem == "metadata"]
-    return [file for file in found if "train" in file.relative_to(root).as_posix()] or found
+    """Return the tables to read: `root` itself if it is one, or those of the Hub data set in the folder `root`.
+
+    A Hub data set's tables are parquet files or are named `metadata`. If it has a training split, only that is used.
+    """
+    found = []
+    for file in visible_files(root):
+        is_table = file.suffix.lower() in tables.SUFFIXES
+        is_hub_table = file.suffix == ".parquet" or file.stem == "metadata"
+        if is_table and (file == root or is_hub_table):
+            found.append(file)
+    train_split = [file for file in found if "train" in file.relative_to(root).as_posix()]
+    if train_split:
+        return train_split
+    return found
 
 
 def picture_column(columns: dict[str, Sequence[Any]], name: str, table: Path) -> Sequence[Any]:
-    return tables.column(columns, "file_name" if name == "image" and "file_name" in columns else name, table)
+    """Return the column of images. The Hub's image folders call the `image` column `file_name`."""
+    if name == "image" and "file_name" in columns:
+        name = "file_name"
+    return tables.column(columns, name, table)
 
 
 def picture_file(cell: Any, folder: Path) -> Path | io.BytesIO:
+    """Return the image in a table's cell as something that `read_picture` can open."""
     value = tables.plain_value(cell)
-    value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
-    return io.BytesIO(value) if isinstance(value, bytes) else folder / str(value or "").replace("\\", "/")
+    if isinstance(value, dict):  # the Hub's parquet files hold {"bytes": ..., "path": ...}
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, bytes):
+        return io.BytesIO(value)
+    relative_path = str(value or "").replace("\\", "/")  # the table may have been written on Windows
+    return folder / relative_path

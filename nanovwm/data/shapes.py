@@ -1,4 +1,7 @@
-"""Generated pictures of one coloured shape, with prompts such as "red circle", and a pixel rule that judges them."""
+"""A toy text-to-image data set: one coloured shape per image, with prompts such as "red circle".
+
+`judge` reads the prompt back from an image's pixels, so generated images can be scored without a learned model.
+"""
 
 import numpy as np
 
@@ -6,45 +9,72 @@ SHAPES = ("circle", "square", "triangle", "cross")
 COLOURS = {"red": (235, 60, 50), "green": (70, 205, 80), "blue": (60, 110, 245), "yellow": (240, 220, 60)}
 BACKGROUND = np.array([24, 24, 28])
 PROMPTS = [f"{colour} {shape}" for colour in COLOURS for shape in SHAPES]
-LEAST_OVERLAP = 0.75
+SUPERSAMPLING = 4
+MIN_IOU = 0.75
+MIN_COLOUR_FRACTION = 0.9
 
 
 def inside(shape: str, centre: np.ndarray, area: float, size: int) -> np.ndarray:
-    """[size, size], true within the `shape` that has this centre of mass and this share of the picture."""
-    x, y = ((np.arange(size) + 0.5) / size - centre[:, None]) / np.sqrt(area)  # so that each shape has area 1
-    x, y = np.abs(x), y[:, None]
+    """Return the boolean mask [size, size] of a shape, given its centre of mass (x, y) and its area.
+
+    Both are fractions of the image.
+    """
+    pixel_centres = (np.arange(size) + 0.5) / size
+    offsets = (pixel_centres - centre[:, None]) / np.sqrt(area)  # [2, size], in units that give the shape area 1
+    x = np.abs(offsets[0])  # [size]: every shape is symmetric from left to right
+    y = offsets[1][:, None]  # [size, 1]
     if shape == "circle":
         return x**2 + y**2 < 1 / np.pi
     if shape == "triangle":  # equilateral, with its sides 0.439 from the centre
         return np.maximum(y, x * 0.866 - y * 0.5) < 0.439
-    far, near = np.maximum(x, np.abs(y)), np.minimum(x, np.abs(y))
-    return far < 0.5 if shape == "square" else (far < 1.5 / np.sqrt(5)) & (near < 0.5 / np.sqrt(5))
+    far = np.maximum(x, np.abs(y))
+    if shape == "square":
+        return far < 0.5
+    near = np.minimum(x, np.abs(y))
+    return (far < 1.5 / np.sqrt(5)) & (near < 0.5 / np.sqrt(5))  # a cross of five equal squares
 
 
 def picture(number: int, size: int) -> tuple[np.ndarray, str]:
-    """uint8 [size, size, 3], and its prompt."""
-    rng, prompt = np.random.default_rng(number), PROMPTS[number % len(PROMPTS)]
+    """Return image `number` of the data set as uint8 [size, size, 3], and its prompt."""
+    prompt = PROMPTS[number % len(PROMPTS)]
     colour, shape = prompt.split()
-    fine = inside(shape, rng.uniform(0.41, 0.59, 2), rng.uniform(0.15, 0.22), 4 * size)
-    cover = fine.reshape(size, 4, size, 4).mean((1, 3))[..., None]
-    return np.rint(BACKGROUND + cover * (COLOURS[colour] - BACKGROUND)).astype(np.uint8), prompt
+    rng = np.random.default_rng(number)
+    centre = rng.uniform(0.41, 0.59, 2)
+    area = rng.uniform(0.15, 0.22)
+
+    fine_mask = inside(shape, centre, area, SUPERSAMPLING * size)
+    cover = fine_mask.reshape(size, SUPERSAMPLING, size, SUPERSAMPLING).mean(axis=(1, 3))  # [size, size]
+    pixels = BACKGROUND + cover[..., None] * (COLOURS[colour] - BACKGROUND)
+    return np.rint(pixels).astype(np.uint8), prompt
 
 
 def judge(pixels: np.ndarray) -> str | None:
-    """The prompt that uint8 [size, size, 3] shows, if any.
+    """Return the prompt that an image uint8 [size, size, 3] shows, or None if it shows none clearly.
 
-    What stands out from the background is compared with each shape of the same centre and area. The best must
-    overlap it by 75%, and 90% of it must be nearest to one colour.
+    The foreground is compared with each shape of the same centre and area. The best shape must have an intersection
+    over union (IoU) of at least 75%, and 90% of the foreground's pixels must be nearest to one colour.
     """
-    size, palette = len(pixels), np.array(list(COLOURS.values()))
-    bright = np.abs(pixels - BACKGROUND).max(2) > 100
-    if not 0.08 < bright.mean() < 0.4:
+    size = len(pixels)
+    foreground = np.abs(pixels - BACKGROUND).max(axis=2) > 100  # [size, size]
+    area = foreground.mean()
+    if not 0.08 < area < 0.4:
         return None
-    centre = (np.argwhere(bright).mean(0)[::-1] + 0.5) / size
-    fits = [inside(shape, centre, bright.mean(), size) for shape in SHAPES]
-    overlaps = [(fit & bright).sum() / (fit | bright).sum() for fit in fits]
-    hues = (palette - BACKGROUND) / np.linalg.norm(palette - BACKGROUND, axis=1, keepdims=True)
-    votes = np.bincount(((pixels[bright] - BACKGROUND) @ hues.T).argmax(1)) / bright.sum()
-    if max(overlaps) < LEAST_OVERLAP or votes.max() < 0.9:
+
+    row_and_column = np.argwhere(foreground).mean(axis=0)
+    centre = (row_and_column[::-1] + 0.5) / size
+    ious = []
+    for shape in SHAPES:
+        mask = inside(shape, centre, area, size)
+        ious.append((mask & foreground).sum() / (mask | foreground).sum())
+
+    # Colours are compared by their direction from the background, so that a dim edge pixel still votes correctly.
+    palette = np.array(list(COLOURS.values())) - BACKGROUND  # [colours, 3]
+    directions = palette / np.linalg.norm(palette, axis=1, keepdims=True)
+    similarity = (pixels[foreground] - BACKGROUND) @ directions.T  # [foreground pixels, colours]
+    votes = np.bincount(similarity.argmax(axis=1)) / foreground.sum()
+
+    if max(ious) < MIN_IOU or votes.max() < MIN_COLOUR_FRACTION:
         return None
-    return f"{list(COLOURS)[votes.argmax()]} {SHAPES[np.argmax(overlaps)]}"
+    colour = list(COLOURS)[votes.argmax()]
+    shape = SHAPES[np.argmax(ious)]
+    return f"{colour} {shape}"

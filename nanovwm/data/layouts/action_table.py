@@ -1,4 +1,4 @@
-"""The table that goes with a video or a folder of pictures: an .npy of actions, or a CSV that may add rewards."""
+"""Read the action table of a video or a folder of images: an .npy of actions, or a CSV that may also have rewards."""
 
 import re
 from pathlib import Path
@@ -11,45 +11,101 @@ from ..episodes import REWARD_KEYS, find_key
 from .npz import read_array
 
 SUFFIXES = (".npy", ".csv", ".tsv")
-ACTION = re.compile(r"(actions?|act)(?![a-z]).*|a_?\d+")
-COUNTER = re.compile(r"|#|t|(frame|step|time_?step|row)?_?(index|idx|id|no|number)?|time(stamp)?(_s)?|unnamed:_0")
-OTHER = re.compile(r"(file|image)_?(name|path)?|episode.*|done|terminal|terminated|truncated|discount|is_.*|success")
+
+# These match whole column names, in lower case and with underscores for spaces.
+ACTION_COLUMN = re.compile(r"(actions?|act)(?![a-z]).*|a_?\d+")
+COUNTER_COLUMN = re.compile(
+    r"|#|t|(frame|step|time_?step|row)?_?(index|idx|id|no|number)?|time(stamp)?(_s)?|unnamed:_0"
+)
+IGNORED_COLUMN = re.compile(
+    r"(file|image)_?(name|path)?|episode.*|done|terminal|terminated|truncated|discount|is_.*|success"
+)
 
 
 def read_action_table(path: Path) -> tuple[np.ndarray, np.ndarray | None, str]:
-    """Actions, rewards, and the actions' names. They are the columns named so, or else all with no other use."""
+    """Return the actions, the rewards or None, and the action columns' names ("" if the table has no header).
+
+    The actions are the columns that are named like actions. If there are none, they are all columns with no other use.
+    """
     if path.suffix.lower() == ".npy":
         with path.open("rb") as file:
             return read_array(file, path.name, path.stat().st_size), None, ""
+
     rows = read_rows(path)
-    names = [f"action_{i}" for i in range(len(rows[0].cells))]
-    if named := has_header(rows):
-        names = [re.sub(r"\s+", "_", cell.lower().removeprefix("# ")) for cell in rows.pop(0).cells]
+    has_names = has_header(rows)
+    if has_names:
+        header = rows.pop(0)
+        names = [_column_name(cell) for cell in header.cells]
+    else:
+        names = [f"action_{i}" for i in range(len(rows[0].cells))]
+    _check_row_order(rows, names, path)
 
-    def columns(wanted: list[int]) -> np.ndarray:
-        picked = [Row(line, [cells[i] for i in wanted]) for line, cells in rows]
-        numbers = np.array(read_numbers(picked, path)).reshape(len(rows), len(wanted))
-        whole = all(re.fullmatch(r"\d{1,9}", cell) for _, cells in picked for cell in cells)
-        return numbers.astype(np.int64) if whole else numbers
-
-    counters = [i for i, name in enumerate(names) if COUNTER.fullmatch(name)]
-    for i in counters:  # sorted by another column, or with totals below, the rows would go to the wrong frames
-        if rows and is_number(rows[0].cells[i]) and len(bad := np.flatnonzero(~(np.diff(columns([i])[:, 0]) >= 0))):
-            raise InputError(f"{path}, line {rows[bad[0] + 1].line}: the column {names[i]!r} is out of order")
-    reward = find_key(names, REWARD_KEYS)
-    unclaimed = [i for i, name in enumerate(names) if not (i in counters or name == reward or OTHER.fullmatch(name))]
-    if not (actions := [i for i in unclaimed if ACTION.fullmatch(names[i])] or unclaimed):
+    reward_name = find_key(names, REWARD_KEYS)
+    unclaimed = []
+    for column, name in enumerate(names):
+        has_other_use = name == reward_name or COUNTER_COLUMN.fullmatch(name) or IGNORED_COLUMN.fullmatch(name)
+        if not has_other_use:
+            unclaimed.append(column)
+    action_columns = [column for column in unclaimed if ACTION_COLUMN.fullmatch(names[column])]
+    if not action_columns:
+        action_columns = unclaimed
+    if not action_columns:
         raise InputError(f"{path} has no column of actions, only {', '.join(names):.200}")
-    rewards = None if reward is None else columns([names.index(reward)])
-    return columns(actions), rewards, " ".join(names[i] for i in actions)[:1000] * named
+
+    rewards = None
+    if reward_name is not None:
+        rewards = _read_columns(rows, [names.index(reward_name)], path)
+    actions = _read_columns(rows, action_columns, path)
+    action_names = ""
+    if has_names:
+        action_names = " ".join(names[column] for column in action_columns)
+    return actions, rewards, action_names[:1000]
 
 
 def has_header(rows: list[Row]) -> bool:
+    """Return whether the first row holds column names."""
     first = rows[0].cells
-    if not any(map(is_number, first)):
+    if not any(is_number(cell) for cell in first):
         return any(first)
-    # pandas numbers the columns that have no names, and leaves the corner above its index empty.
-    if first == ["", *map(str, range(len(first) - 1))]:
+
+    # pandas names unnamed columns 0, 1, 2..., and leaves the cell above its index empty.
+    numbering = [str(i) for i in range(len(first))]
+    if first == ["", *numbering[:-1]]:
         return True
-    fractions = any(re.search(r"[.,]", cell) for row in rows[1:] for cell in row.cells)
-    return first == [str(i) for i in range(len(first))] and fractions
+    # Without that index, 0, 1, 2... might be a row of integer actions. It is a header if the rest has fractions.
+    if first != numbering:
+        return False
+    return any(re.search(r"[.,]", cell) for row in rows[1:] for cell in row.cells)
+
+
+def _column_name(cell: str) -> str:
+    name = cell.lower().removeprefix("# ")  # numpy.savetxt writes its header as a comment
+    return re.sub(r"\s+", "_", name)
+
+
+def _read_columns(rows: list[Row], columns: list[int], path: Path) -> np.ndarray:
+    """Return [rows, columns]. It is int64 if every cell is a plain whole number, which may mean discrete actions."""
+    selected = []
+    for line, cells in rows:
+        selected.append(Row(line, [cells[column] for column in columns]))
+    numbers = np.array(read_numbers(selected, path)).reshape(len(rows), len(columns))
+    if all(re.fullmatch(r"\d{1,9}", cell) for row in selected for cell in row.cells):
+        return numbers.astype(np.int64)
+    return numbers
+
+
+def _check_row_order(rows: list[Row], names: list[str], path: Path) -> None:
+    """Refuse a table whose frame numbers or times ever decrease.
+
+    If it was sorted by another column, or has totals at the bottom, its rows would be paired with the wrong frames.
+    """
+    if not rows:
+        return
+    for column, name in enumerate(names):
+        if not COUNTER_COLUMN.fullmatch(name) or not is_number(rows[0].cells[column]):
+            continue
+        counter = _read_columns(rows, [column], path)[:, 0]
+        in_order = np.diff(counter) >= 0  # false next to an empty cell too, which is NaN
+        if not in_order.all():
+            bad_row = rows[np.flatnonzero(~in_order)[0] + 1]
+            raise InputError(f"{path}, line {bad_row.line}: the column {name!r} is out of order")

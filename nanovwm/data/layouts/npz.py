@@ -1,4 +1,8 @@
-"""One episode an .npz: iVideoGPT's files, and the replay buffers of DrQ-v2 and Dreamer."""
+"""Read an episode from an .npz file: iVideoGPT's data sets, and the replay buffers of DrQ-v2 and Dreamer.
+
+An .npz is a zip archive of .npy files. We read their headers first and load only the arrays that we need, so a
+pickled or oversized array beside them does no harm.
+"""
 
 import math
 import zipfile
@@ -8,17 +12,23 @@ from typing import IO
 import numpy as np
 
 from ...messages import InputError
-from ..episodes import ACTION_KEYS, REWARD_KEYS, Stored, check_array, choose_camera, find_key, is_pictures
+from ..episodes import ACTION_KEYS, REWARD_KEYS, Alignment, Stored, check_array, choose_camera, find_key, is_pictures
+
+MAX_DEFLATE_RATIO = 1032  # zip's deflate can't compress anything by more than this
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    old = np.lib.format.read_magic(file) == (1, 0)
-    shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    """Return the shape and dtype of an .npy file."""
+    version = np.lib.format.read_magic(file)
+    if version == (1, 0):
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = np.lib.format.read_array_header_2_0(file)
     return shape, dtype
 
 
 def read_array(file: IO[bytes], key: str, size: int) -> np.ndarray:
-    """An .npy of `size` bytes. Its header is checked first, so a false one can't take any memory."""
+    """Load an .npy file of `size` bytes. The header is checked first, so a false shape can't allocate any memory."""
     shape, dtype = read_header(file)
     check_array(key, shape, dtype)
     if math.prod(shape) * dtype.itemsize > size:
@@ -27,8 +37,17 @@ def read_array(file: IO[bytes], key: str, size: int) -> np.ndarray:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
+def _read_member(archive: zipfile.ZipFile, key: str, archive_size: int) -> np.ndarray:
+    info = archive.getinfo(f"{key}.npy")
+    size = info.file_size
+    if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the archive's record may be false too
+        size = min(size, MAX_DEFLATE_RATIO * archive_size)
+    with archive.open(info) as file:
+        return read_array(file, key, size)
+
+
 def open_npz(path: Path, camera: str | None) -> Stored:
-    """Only the arrays in use are loaded, so a pickled one beside them does no harm."""
+    """Load one camera of the episode, with its actions and rewards."""
     with zipfile.ZipFile(path) as archive:
         headers = {}
         for name in archive.namelist():
@@ -36,19 +55,24 @@ def open_npz(path: Path, camera: str | None) -> Stored:
                 with archive.open(name) as file:
                     headers[name.removesuffix(".npy")] = read_header(file)
 
-        def read(key: str) -> np.ndarray:
-            info = archive.getinfo(f"{key}.npy")
-            # The archive may lie about the size too, but deflating shrinks nothing more than 1,032 times.
-            possible = 1032 * path.stat().st_size if info.compress_type <= zipfile.ZIP_DEFLATED else info.file_size
-            with archive.open(info) as file:
-                return read_array(file, key, min(info.file_size, possible))
-
-        if not (cameras := [key for key, header in headers.items() if is_pictures(*header)]):
+        cameras = [key for key, (shape, dtype) in headers.items() if is_pictures(shape, dtype)]
+        if not cameras:
             found = ", ".join(f"{key} {list(shape)}" for key, (shape, _) in headers.items()) or "nothing"
             raise InputError(f"has no frames such as [T, H, W, 3] or [T, 3, H, W]. It holds {found:.200}.")
         camera = choose_camera(cameras, camera)
-        keys = find_key(headers, ACTION_KEYS), find_key(headers, REWARD_KEYS)
-        actions, rewards = (None if key is None else read(key) for key in keys)
-        # A replay buffer stores with each frame what led to it, so its row 0 is a dummy.
-        replay_buffer = any(key.lower() in ("discount", "is_first") for key in headers)
-        return Stored([read(camera)], actions, rewards, camera, "led_to" if replay_buffer else "leads_from")
+        action_key = find_key(headers, ACTION_KEYS)
+        reward_key = find_key(headers, REWARD_KEYS)
+
+        archive_size = path.stat().st_size
+        actions = None
+        if action_key is not None:
+            actions = _read_member(archive, action_key, archive_size)
+        rewards = None
+        if reward_key is not None:
+            rewards = _read_member(archive, reward_key, archive_size)
+        frames = _read_member(archive, camera, archive_size)
+
+    # A replay buffer stores with each frame the action that led to it, so its row 0 is a dummy.
+    is_replay_buffer = any(key.lower() in ("discount", "is_first") for key in headers)
+    alignment: Alignment = "led_to" if is_replay_buffer else "leads_from"
+    return Stored([frames], actions, rewards, camera, alignment)

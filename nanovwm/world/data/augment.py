@@ -1,4 +1,7 @@
-"""iVideoGPT's augmentation: one random crop and one change of colour for all of a clip's frames [T, 3, H, W]."""
+"""Video data augmentation, as in iVideoGPT: a random resized crop, then colour jitter.
+
+All frames of a clip get the same crop and the same jitter. A clip is [T, 3, H, W], with values in 0..1.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,25 +10,34 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-LUMA = (0.299, 0.587, 0.114)
+LUMA = (0.299, 0.587, 0.114)  # the weights of R, G and B in a grey value
 
 
 class Level(NamedTuple):
-    area: float  # the crop's least share of the frame
-    ratios: tuple[float, float]  # of its width to its height
-    colour: float  # brightness, contrast and saturation are scaled by up to 1 ± this
-    hue: float  # in turns
+    """How strong the augmentation is."""
+
+    area: float  # the smallest fraction of the frame that a crop covers
+    ratios: tuple[float, float]  # the range of a crop's width / height
+    colour: float  # brightness, contrast and saturation are scaled by a factor within 1 ± this
+    hue: float  # the largest hue shift, as a fraction of the colour wheel
 
     def side(self, size: int) -> int:
-        """The pixels a side to keep of a frame, so that no crop of it has to be enlarged to `size`."""
-        return math.ceil(size / math.sqrt(self.area * self.ratios[0]))
+        """Return the resolution to cache frames at, so that no crop has to be enlarged to reach `size`."""
+        shortest_crop_side = math.sqrt(self.area * self.ratios[0])  # as a fraction of the frame's side
+        return math.ceil(size / shortest_crop_side)
 
 
-LEVELS = {"weak": Level(0.8, (0.9, 1.1), 0.1, 0.05), "strong": Level(0.6, (0.75, 1.33), 0.4, 0.5)}
+LEVELS = {
+    "weak": Level(area=0.8, ratios=(0.9, 1.1), colour=0.1, hue=0.05),
+    "strong": Level(area=0.6, ratios=(0.75, 1.33), colour=0.4, hue=0.5),
+}
 
 
 def grey(clip: Tensor) -> Tensor:
-    return (clip.new_tensor(LUMA) @ clip.flatten(2)).view(len(clip), 1, *clip.shape[2:])
+    """Return the clip in greyscale, as [T, 1, H, W]."""
+    T, _, H, W = clip.shape
+    luma = clip.new_tensor(LUMA) @ clip.flatten(2)  # [T, H * W]
+    return luma.view(T, 1, H, W)
 
 
 def brightness(clip: Tensor, factor: float) -> Tensor:
@@ -33,7 +45,8 @@ def brightness(clip: Tensor, factor: float) -> Tensor:
 
 
 def contrast(clip: Tensor, factor: float) -> Tensor:
-    return grey(clip).mean((2, 3), keepdim=True).lerp(clip, factor)
+    mean_grey = grey(clip).mean(dim=(2, 3), keepdim=True)  # [T, 1, 1, 1]
+    return mean_grey.lerp(clip, factor)
 
 
 def saturation(clip: Tensor, factor: float) -> Tensor:
@@ -41,27 +54,61 @@ def saturation(clip: Tensor, factor: float) -> Tensor:
 
 
 def hue(clip: Tensor, turns: float) -> Tensor:
-    """Turn each pixel around HSV's hexagon, which keeps its largest and smallest channel values."""
-    r, g, b = clip.split(1, 1)
-    high, low = r.maximum(g).maximum(b), r.minimum(g).minimum(b)
+    """Shift each pixel's HSV hue by `turns` of the colour wheel.
+
+    A hue shift keeps a pixel's largest and smallest channel values, so no full conversion to HSV and back is needed.
+    """
+    r, g, b = clip.split(1, dim=1)  # each [T, 1, H, W]
+    high = r.maximum(g).maximum(b)
+    low = r.minimum(g).minimum(b)
     chroma = high - low
-    angle = (1 + (g + b - r - low) / chroma.clamp(min=1e-9)).copysign(g - b)  # from red, in sixths of a turn
-    away = angle / 6 + clip.new_tensor([turns, turns - 1 / 3, turns - 2 / 3])[:, None, None]  # from R, G and B
-    return high.addcmul(away.sub_(away.round()).abs_().mul_(6).sub_(1).clamp_(0, 1), chroma, value=-1)
+
+    # The hue in sixths of a turn from red: positive towards green, and negative towards blue.
+    from_red = 1 + (g + b - r - low) / chroma.clamp(min=1e-9)
+    sixths = from_red.copysign(g - b)
+
+    # How far the shifted hue is from pure red, green and blue, in turns.
+    offsets = clip.new_tensor([turns, turns - 1 / 3, turns - 2 / 3])
+    distance = sixths / 6 + offsets[:, None, None]  # [T, 3, H, W]
+    distance.sub_(distance.round()).abs_()  # the shorter way around the wheel
+
+    # A channel is `high` within a sixth of a turn of its own hue, and falls linearly to `low` at a third of a turn.
+    fall = distance.mul_(6).sub_(1).clamp_(0, 1)
+    return high.addcmul(fall, chroma, value=-1)  # high - fall * chroma
 
 
 def augment(clip: Tensor, level: Level, size: int, rng: np.random.Generator) -> Tensor:
-    """To [T, 3, size, size]. The crop's ratio is taken on the frame as the model sees it, which is square."""
-    height = width = math.inf
-    while max(height, width) > 1:
-        area, ratio = rng.uniform(level.area, 1), math.exp(rng.uniform(*np.log(level.ratios)))
-        height, width = math.sqrt(area / ratio), math.sqrt(area * ratio)
-    H, W = clip.shape[2:]
-    h, w = round(height * H), round(width * W)
-    top, left = rng.integers(H - h + 1), rng.integers(W - w + 1)
-    crop = clip[..., top : top + h, left : left + w]
-    clip = F.interpolate(crop, (size, size), mode="bilinear", antialias=max(h, w) > size).contiguous()
-    for number in rng.permutation(4):
-        amount = rng.uniform(-level.hue, level.hue) if number == 3 else 1 + rng.uniform(-level.colour, level.colour)
-        clip = (brightness, contrast, saturation, hue)[number](clip, amount).clamp_(0, 1)
+    """Return the clip randomly cropped, resized to [T, 3, size, size], and with its colours jittered."""
+    clip = _random_resized_crop(clip, level, size, rng)
+    adjustments = (brightness, contrast, saturation, hue)
+    for index in rng.permutation(len(adjustments)):
+        adjust = adjustments[index]
+        if adjust is hue:
+            turns = rng.uniform(-level.hue, level.hue)
+            clip = hue(clip, turns)
+        else:
+            factor = 1 + rng.uniform(-level.colour, level.colour)
+            clip = adjust(clip, factor)
+        clip.clamp_(0, 1)
     return clip
+
+
+def _random_resized_crop(clip: Tensor, level: Level, size: int, rng: np.random.Generator) -> Tensor:
+    """Return a random crop as [T, 3, size, size]. Its aspect ratio is measured on the square frame the model sees."""
+    min_log_ratio, max_log_ratio = np.log(level.ratios)
+    while True:  # rejection sampling, until the crop fits in the frame
+        area = rng.uniform(level.area, 1)
+        ratio = math.exp(rng.uniform(min_log_ratio, max_log_ratio))
+        height_fraction = math.sqrt(area / ratio)
+        width_fraction = math.sqrt(area * ratio)
+        if height_fraction <= 1 and width_fraction <= 1:
+            break
+
+    H, W = clip.shape[2:]
+    height = round(height_fraction * H)
+    width = round(width_fraction * W)
+    top = rng.integers(H - height + 1)
+    left = rng.integers(W - width + 1)
+    crop = clip[..., top : top + height, left : left + width]
+    shrinks = max(height, width) > size
+    return F.interpolate(crop, (size, size), mode="bilinear", antialias=shrinks).contiguous()

@@ -1,6 +1,6 @@
-"""Cut windows of frames from episodes, with the actions and rewards between them.
+"""Cut episodes into clips: sliding windows of frames, with the actions and rewards between them.
 
-Shapes: B clips, T frames a clip, A action size, k stride.
+Shapes: B clips, T frames per clip, A action size, k stride.
 """
 
 from collections.abc import Sequence
@@ -15,19 +15,42 @@ from .sources import Source
 
 
 def span(frames: int, stride: int, goal: bool = False) -> int:
-    """The frames of an episode that one clip covers."""
-    return (frames - goal - 1) * stride + 1
+    """Return how many consecutive frames of an episode one clip covers."""
+    if goal:
+        frames -= 1  # the goal is a copy of the last frame
+    return (frames - 1) * stride + 1
 
 
-def columns(source: Source) -> str:
+def describe_steps(source: Source) -> str:
+    """Return what an episode's steps hold, such as "actions of size 4 and no rewards"."""
     actions = f"actions of size {source.action_size}" if source.action_size else "no actions"
-    return f"{actions} and {'no ' * (not source.has_rewards)}rewards"
+    rewards = "rewards" if source.has_rewards else "no rewards"
+    return f"{actions} and {rewards}"
+
+
+def _check_same_steps(sources: Sequence[Source]) -> None:
+    """Refuse episodes that differ in their action size, in having rewards, or in the order of their action columns."""
+    first = sources[0]
+    for source in sources:
+        if describe_steps(source) != describe_steps(first):
+            raise InputError(
+                f"{source.name} has {describe_steps(source)}, but {first.name} has {describe_steps(first)}."
+                " Keep them apart, as data sets of a mixture."
+            )
+
+    episode_by_header = {source.action_names: source.name for source in sources if source.action_names}
+    unordered_headers = {frozenset(header.split()) for header in episode_by_header}
+    if len(unordered_headers) < len(episode_by_header):
+        found = "; ".join(f"{name} has {header}" for header, name in episode_by_header.items())
+        raise InputError(f"the action tables have their columns in different orders: {found:.400}")
 
 
 class Clips:
-    """Every window of `frames` frames, `stride` steps apart. A step's k actions are joined and its rewards summed.
+    """Every window of `frames` frames, `stride` steps apart, in some episodes. Clips are numbered episode by episode.
 
-    With `goal`, a clip's last frame is also its first, and counts among its `frames`.
+    At stride k, a step's action is its k actions concatenated, and its reward is the sum of its k rewards. With
+    `goal`, a copy of a clip's last frame is put first, and counts among its `frames`. With `start_before`, only the
+    windows that start before that frame are used.
     """
 
     def __init__(
@@ -38,60 +61,102 @@ class Clips:
         start_before: int | None = None,
         goal: bool = False,
     ) -> None:
-        self.sources, self.frames, self.stride, self.goal = sources, frames, stride, goal
-        self.span, first = span(frames, stride, goal), sources[0]
-        if other := next((source for source in sources if columns(source) != columns(first)), None):
-            raise InputError(
-                f"{other.name} has {columns(other)}, but {first.name} has {columns(first)}."
-                " Keep them apart, as data sets of a mixture."
-            )
-        orders = {source.action_names: source.name for source in sources if source.action_names}
-        if len({frozenset(names.split()) for names in orders}) < len(orders):
-            found = "; ".join(f"{name} has {names}" for names, name in orders.items())
-            raise InputError(f"the action tables have their columns in different orders: {found:.400}")
+        _check_same_steps(sources)
+        self.sources = sources
+        self.frames = frames
+        self.stride = stride
+        self.goal = goal
+        self.span = span(frames, stride, goal)
+        self.action_size = sources[0].action_size * stride
+        self.has_rewards = sources[0].has_rewards
+
         lengths = np.array([source.length for source in sources])
-        counts = np.clip(lengths - self.span + 1, 0, start_before)
-        if not counts.any():
+        clips_per_episode = np.clip(lengths - self.span + 1, 0, start_before)
+        if not clips_per_episode.any():
+            longest = sources[int(lengths.argmax())]
             raise InputError(
-                f"{sources[int(lengths.argmax())].name} is too short: it has {lengths.max()} frames, and a clip of"
+                f"{longest.name} is too short: it has {longest.length} frames, and a clip of"
                 f" {frames} at stride {stride} needs {self.span}. Ask for fewer frames, or give longer episodes."
             )
-        self.offsets = np.concatenate([[0], counts.cumsum()])
-        self.action_size, self.has_rewards = first.action_size * stride, first.has_rewards
+        # The index of each episode's first clip, followed by the number of clips.
+        self.offsets = np.concatenate([[0], clips_per_episode.cumsum()])
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
     def locate(self, indices: Sequence[int]) -> list[tuple[Source, int]]:
-        """The episode and first frame of each clip."""
-        numbers = self.offsets.searchsorted(indices, side="right") - 1
-        return [(self.sources[n], int(i - self.offsets[n])) for n, i in zip(numbers, indices, strict=True)]
+        """Return the episode of each clip, and the frame at which the clip starts."""
+        episodes = self.offsets.searchsorted(indices, side="right") - 1
+        located = []
+        for index, episode in zip(indices, episodes, strict=True):
+            start = int(index - self.offsets[episode])
+            located.append((self.sources[episode], start))
+        return located
 
     def stored(self, indices: Sequence[int]) -> Tensor:
-        """uint8 [B, T, H, W, 3]."""
-        clips = np.stack([source.frames(slice(t, t + self.span, self.stride)) for source, t in self.locate(indices)])
-        return torch.from_numpy(np.concatenate([clips[:, -1:], clips], 1) if self.goal else clips)
+        """Return the clips' frames as uint8 [B, T, H, W, 3]."""
+        windows = []
+        for source, start in self.locate(indices):
+            windows.append(source.frames(slice(start, start + self.span, self.stride)))
+        clips = np.stack(windows)
+        if self.goal:
+            clips = np.concatenate([clips[:, -1:], clips], axis=1)
+        return torch.from_numpy(clips)
 
     def pixels(self, indices: Sequence[int]) -> Tensor:
+        """Return the clips' frames as floats [B, T, 3, H, W] in 0..1."""
         return as_floats(self.stored(indices))
 
     def steps(self, indices: Sequence[int]) -> tuple[Tensor | None, Tensor | None]:
-        """Actions [B, T - 1, k·A] and rewards [B, T - 1]. Those of the step from a goal are zero."""
-        rows = np.stack([source.steps(slice(t, t + self.span - 1)) for source, t in self.locate(indices)])
-        rows = np.pad(rows, ((0, 0), (self.stride, 0), (0, 0))) if self.goal else rows
-        steps = torch.from_numpy(rows).unflatten(1, (self.frames - 1, self.stride))
-        actions = steps[..., : self.action_size // self.stride].flatten(2) if self.action_size else None
-        return actions, steps[..., -1].sum(2) if self.has_rewards else None
+        """Return the actions [B, T - 1, k * A] and the rewards [B, T - 1]. Either is None if the episodes lack it."""
+        windows = []
+        for source, start in self.locate(indices):
+            windows.append(source.steps(slice(start, start + self.span - 1)))
+        rows = np.stack(windows)  # [B, span - 1, columns]: the action, then any reward
+        if self.goal:  # the step from the goal to the first real frame has zero action and zero reward
+            rows = np.pad(rows, ((0, 0), (self.stride, 0), (0, 0)))
+        steps = torch.from_numpy(rows).unflatten(1, (self.frames - 1, self.stride))  # [B, T - 1, k, columns]
+
+        actions = None
+        if self.action_size:
+            A = self.action_size // self.stride
+            actions = steps[..., :A].flatten(2)
+        rewards = None
+        if self.has_rewards:
+            rewards = steps[..., -1].sum(dim=2)
+        return actions, rewards
 
     def action_statistics(self) -> dict[str, tuple[float, ...]]:
-        """Of a step's action, as a model records them. A constant column is left unscaled."""
-        size, count = self.action_size // self.stride, sum(source.length - 1 for source in self.sources)
-        origin = self.locate([0])[0][0].steps(slice(1))[0, :size].astype(float)  # so that the squares don't cancel
-        total, squares, low, high = np.zeros(size), np.zeros(size), origin, origin
-        for source in self.sources:
-            rows = source.steps(slice(None))[:, :size]
-            total, squares = total + (rows - origin).sum(0), squares + np.square(rows - origin).sum(0)
-            low, high = np.minimum(low, rows.min(0, initial=np.inf)), np.maximum(high, rows.max(0, initial=-np.inf))
-        std = np.sqrt(np.maximum(squares / count - np.square(total / count), 0))
-        found = {"mean": origin + total / count, "std": np.where(std > 1e-8, std, 1), "low": low, "high": high}
-        return {f"action_{name}": tuple(values.tolist() * self.stride) for name, values in found.items()}
+        """Return the mean, std, minimum and maximum [k * A] of the actions, under the keys that a model saves.
+
+        A constant column gets a std of 1, so that normalising leaves it unscaled.
+        """
+        A = self.action_size // self.stride
+        # Sums are taken around one real action. Around zero, the variance of large values would be lost to rounding.
+        first_source, _ = self.locate([0])[0]
+        origin = first_source.steps(slice(1))[0, :A].astype(float)
+
+        count = 0
+        total = np.zeros(A)
+        total_squares = np.zeros(A)
+        low = origin
+        high = origin
+        for source in self.sources:  # one episode at a time, in constant memory
+            actions = source.steps(slice(None))[:, :A]
+            shifted = actions - origin
+            count += source.length - 1
+            total += shifted.sum(axis=0)
+            total_squares += np.square(shifted).sum(axis=0)
+            low = np.minimum(low, actions.min(axis=0, initial=np.inf))
+            high = np.maximum(high, actions.max(axis=0, initial=-np.inf))
+
+        shifted_mean = total / count
+        variance = total_squares / count - np.square(shifted_mean)
+        std = np.sqrt(np.maximum(variance, 0))
+        statistics = {
+            "action_mean": origin + shifted_mean,
+            "action_std": np.where(std > 1e-8, std, 1),
+            "action_low": low,
+            "action_high": high,
+        }
+        return {key: tuple(np.tile(values, self.stride).tolist()) for key, values in statistics.items()}

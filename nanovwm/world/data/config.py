@@ -1,4 +1,4 @@
-"""The `[data]` table of the video tasks. docs/configs.md explains each key."""
+"""The `[data]` table of a world model's training config. docs/configs.md explains each key."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -10,11 +10,11 @@ from ...formats.schema import require
 
 
 @dataclass(frozen=True)
-class Ingredient:
-    """One `[[data.mixture]]`. What it leaves unset is as in `[data]`."""
+class MixtureEntry:
+    """One `[[data.mixture]]` table: a data set and its sampling weight. Unset options are taken from `[data]`."""
 
     name: str
-    path: str | None = None  # its name, if unset
+    path: str | None = None  # defaults to the name
     weight: float = 1.0
     stride: int | None = None
     camera: str | None = None
@@ -32,26 +32,27 @@ class Ingredient:
 @dataclass(frozen=True)
 class DataConfig:
     path: str | None = None
-    mixture: tuple[Ingredient, ...] = ()  # in place of path
-    root: str | None = None  # the folder that a mixture's paths are under
-    clip_frames: int = 16  # context and goal included
+    mixture: tuple[MixtureEntry, ...] = ()  # several data sets, in place of path
+    root: str | None = None  # the folder that a mixture's paths are relative to
+    clip_frames: int = 16  # including the context frames and the goal
     stride: int = 1
     goal: bool = False
     augment: Literal["none", "weak", "strong"] = "none"
 
+    # How to read the episodes. These are the fields of `Reading`.
     camera: str | None = None
     alignment: Alignment | None = None
     upside_down: bool = False
     center_crop: bool = False
     discrete: bool | None = None
 
-    holdout: float = 0.1  # the share of the episodes kept for validation
+    holdout: float = 0.1  # the fraction of the episodes kept for validation
     split: Literal["hashed", "last"] = "hashed"
     max_episodes: int | None = None  # to train on
-    start_before: int | None = None  # clips start in the first so many steps of an episode
+    start_before: int | None = None  # clips start only before this frame of an episode
     val_examples: int = 64
     cache: str = "runs/cache"
-    cache_tokens: bool = True  # if the run sees each clip more than once
+    cache_tokens: bool = True  # applies only if the run sees each clip more than once
 
     def __post_init__(self) -> None:
         require(self, 2, "clip_frames", maximum=1024)
@@ -63,18 +64,33 @@ class DataConfig:
             raise ValueError("path and data.mixture are both set. Keep one; data.root is the folder of a mixture.")
         if self.root and not self.mixture:
             raise ValueError("root is the folder of a data.mixture, and there is none. Put it in data.path.")
-        names = [part.name for part in self.mixture]
-        if len(set(names)) < len(names) or (names and not any(part.weight for part in self.mixture)):
-            raise ValueError("mixture needs a different name for each data set, and a weight above 0 for some")
+        if self.mixture:
+            names = {entry.name for entry in self.mixture}
+            all_weights_zero = all(entry.weight == 0 for entry in self.mixture)
+            if len(names) < len(self.mixture) or all_weights_zero:
+                raise ValueError("mixture needs a different name for each data set, and a weight above 0 for some")
 
     def parts(self) -> dict[str, tuple[float, "DataConfig"]]:
-        """By name, each data set's share of the clips drawn, and a config for it alone."""
+        """Return {name: (sampling probability, config)} for each data set. Each config has a path and no mixture."""
+        if self.path == PUSHING:
+            return {PUSHING: (1.0, self)}
         if self.path:
-            return {PUSHING if self.path == PUSHING else Path(self.path).resolve().name: (1.0, self)}
-        parts, total = {}, sum(part.weight for part in self.mixture)
-        for part in (part for part in self.mixture if part.weight):
-            own = {key: value for key, value in asdict(part).items() if value is not None}
-            name, weight, path = own.pop("name"), own.pop("weight"), part.path or part.name
-            own["path"] = str(Path(self.root, path)) if self.root and path != PUSHING else path
-            parts[name] = weight / total, replace(self, mixture=(), root=None, **own)
+            name = Path(self.path).resolve().name
+            return {name: (1.0, self)}
+
+        total_weight = sum(entry.weight for entry in self.mixture)
+        parts = {}
+        for entry in self.mixture:
+            if entry.weight > 0:
+                parts[entry.name] = (entry.weight / total_weight, self._config_for(entry))
         return parts
+
+    def _config_for(self, entry: MixtureEntry) -> "DataConfig":
+        path = entry.path or entry.name
+        if self.root and path != PUSHING:
+            path = str(Path(self.root, path))
+        overrides = {}
+        for key, value in asdict(entry).items():
+            if value is not None and key not in ("name", "path", "weight"):
+                overrides[key] = value
+        return replace(self, path=path, mixture=(), root=None, **overrides)

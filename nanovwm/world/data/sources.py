@@ -1,8 +1,13 @@
-"""Episodes that can be read a clip at a time. Each is decoded once, into a file that is then memory-mapped.
+"""Sources: episodes that can be read a clip at a time, and the disk cache of decoded episodes behind them.
 
-A cache file is a line of JSON, the steps as float32, and the frames at the model's size. Its name is a hash of how
-it was read, and of its sources' paths, sizes and times, so an edited episode gets a new one. It is renamed into
-place whole, so any number of ranks and runs can share the folder.
+Each episode is decoded once into a cache file, which is then memory-mapped. The file has three parts:
+
+    one line of JSON    the Source's fields, and the shapes of the two arrays
+    steps               float32 [T - 1, columns]: the action, then the reward if there is one
+    frames              uint8 [T, H, W, 3], already resized
+
+Its name is a hash of the reading options and of the original files' paths, sizes and times, so an edited episode gets
+a new cache file. It is written atomically, so any number of ranks and runs can share the folder.
 """
 
 import hashlib
@@ -26,115 +31,198 @@ from ...data.find import blaming
 from ...formats.weights import replacing
 from ...messages import InputError, SetupError, progress
 
-VERSION, MAX_GENERATED = 1, 200_000
-Sides = tuple[int, int]  # the least and the most pixels a side
+VERSION = 1  # of the cache's file format; it is part of the cache key
+HEADER_ALIGNMENT = 64  # the line of JSON is padded to a multiple of this, so that the floats after it are aligned
+MAX_HEADER_BYTES = 1 << 16
+MAX_GENERATED = 200_000  # pushing episodes, and frames in one of them
+Sides = tuple[int, int]  # the range that a frame's height and width are each resized into
 
 
 class Source(NamedTuple):
+    """One episode, wherever it is kept. `frames` and `steps` read a slice of its time axis."""
+
     name: str
     frames: Callable[[slice], np.ndarray]  # uint8 [t, H, W, 3]
     steps: Callable[[slice], np.ndarray]  # float32 [t, A], with one more column for the reward if there is one
     length: int  # in frames
-    action_size: int
-    choices: int  # its largest action + 1, if its actions are discrete
+    action_size: int  # A, or 0 without actions
+    choices: int  # its largest action + 1 if its actions are discrete, or else 0
     has_rewards: bool
-    digest: str  # of all that it holds
-    fingerprint: str = ""  # of the episode in its file; a generated one has none
-    about: str = ""  # how it was read
+    digest: str  # a hash of its frames and steps, for the token cache's key
+    fingerprint: str = ""  # identifies the original episode at any size; a generated episode has none
+    about: str = ""  # how it was read, for the summary that a run prints
     action_names: str = ""
 
 
 def describe(episode: Episode) -> tuple[np.ndarray, dict[str, Any]]:
-    """The steps of `episode`, and the fields of its Source that follow from its arrays."""
-    actions, length = episode.actions, len(episode.frames)
-    columns = [np.zeros((length - 1, 0)), actions, episode.rewards]
-    steps = np.column_stack([column for column in columns if column is not None]).astype(np.float32)
-    digest = hashlib.sha256(f"{episode.frames.shape} {steps.shape}".encode() + steps.tobytes())
+    """Return an episode's steps [T - 1, columns], and the fields of its Source that follow from its arrays."""
+    length = len(episode.frames)
+    columns = [np.zeros((length - 1, 0))]  # an episode without actions or rewards still has T - 1 empty rows
+    action_size = 0
+    choices = 0
+    if episode.actions is not None:
+        columns.append(episode.actions)
+        action_size = episode.actions.shape[1]
+        if episode.actions.dtype.kind == "i":
+            choices = int(episode.actions.max(initial=0)) + 1
+    if episode.rewards is not None:
+        columns.append(episode.rewards)
+    steps = np.column_stack(columns).astype(np.float32)
+
+    digest = hashlib.sha256(f"{episode.frames.shape} {steps.shape}".encode())
+    digest.update(steps.tobytes())
     digest.update(np.ascontiguousarray(episode.frames).data)
-    return steps, {
+    fields = {
         "length": length,
-        "action_size": 0 if actions is None else actions.shape[1],
-        "choices": int(actions.max(initial=0)) + 1 if actions is not None and actions.dtype.kind == "i" else 0,
+        "action_size": action_size,
+        "choices": choices,
         "has_rewards": episode.rewards is not None,
         "digest": digest.hexdigest()[:24],
     }
+    return steps, fields
 
 
 def in_memory(name: str, episode: Episode) -> Source:
+    """Return a Source that reads from the arrays of `episode`, with no cache file."""
     steps, fields = describe(episode)
-    return Source(name, episode.frames.__getitem__, steps.__getitem__, **fields)
+    return Source(name, frames=episode.frames.__getitem__, steps=steps.__getitem__, **fields)
 
 
 def pushing_sources(count: int, frames: int, size: int, held_out: bool, first: int = 0) -> list[Source]:
-    """Only the positions are kept. Frames are drawn when a clip asks for them."""
+    """Return `count` episodes of the pushing world. Only positions are kept; frames are rendered when they are read."""
     if max(count, frames) > MAX_GENERATED or count * frames > 100 * MAX_GENERATED:
         limits = f"{MAX_GENERATED:,} of either, and {100 * MAX_GENERATED:,} frames in all"
         raise InputError(f"{count:,} pushing episodes of {frames:,} frames are over the limit of {limits}")
     sources = []
-    for number, path in enumerate(pushing.trajectories(count, frames, held_out, first), first):
-        digest = hashlib.sha256(b"".join(part.tobytes() for part in path) + str(size).encode()).hexdigest()[:24]
-        readers = partial(path.frames, size), path.steps.__getitem__
-        sources.append(Source(f"pushing episode {number}", *readers, frames, 2, 0, True, digest, "", "generated"))
+    trajectories = pushing.trajectories(count, frames, held_out, first)
+    for number, trajectory in enumerate(trajectories, start=first):
+        digest = hashlib.sha256()
+        for array in trajectory:
+            digest.update(array.tobytes())
+        digest.update(str(size).encode())
+        source = Source(
+            name=f"pushing episode {number}",
+            frames=partial(trajectory.frames, size),
+            steps=trajectory.steps.__getitem__,
+            length=frames,
+            action_size=2,
+            choices=0,
+            has_rewards=True,
+            digest=digest.hexdigest()[:24],
+            about="generated",
+        )
+        sources.append(source)
     return sources
 
 
-def mapped(path: str, offset: int, dtype: type, shape: tuple[int, ...], rows: slice) -> np.ndarray:
-    """A map is made for each read: a process may hold only some 65,000 at once."""
+def read_mapped(path: str, offset: int, dtype: type, shape: tuple[int, ...], rows: slice) -> np.ndarray:
+    """Return some rows of the array that starts `offset` bytes into a file.
+
+    The file is mapped again for every read, because a process may hold only about 65,000 memory maps at once.
+    """
     with open(path, "rb") as file:
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return np.frombuffer(pages, dtype, math.prod(shape), offset).reshape(shape)[rows]
+    array: np.ndarray = np.frombuffer(pages, dtype, count=math.prod(shape), offset=offset)
+    return array.reshape(shape)[rows]
 
 
 def read_cached(name: str, path: Path) -> Source | None:
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError), path.open("rb") as file:
-        fields = json.loads(line := file.readline(1 << 16))
-        frames, steps = tuple(fields.pop("frames")), tuple(fields.pop("steps"))
-        middle = len(line) + 4 * math.prod(steps)
-        if path.stat().st_size == middle + math.prod(frames):
-            read, fields["about"] = partial(mapped, str(path)), sys.intern(fields["about"])
-            readers = partial(read, middle, np.uint8, frames), partial(read, len(line), np.float32, steps)
-            return Source(name, *readers, **fields)
-    return None
+    """Return the Source in a cache file, or None if the file is missing or damaged."""
+    try:
+        with path.open("rb") as file:
+            header = file.readline(MAX_HEADER_BYTES)
+        fields = json.loads(header)
+        frames_shape = tuple(fields.pop("frames"))
+        steps_shape = tuple(fields.pop("steps"))
+        steps_offset = len(header)
+        frames_offset = steps_offset + 4 * math.prod(steps_shape)  # 4 bytes per float32
+        if path.stat().st_size != frames_offset + math.prod(frames_shape):
+            return None
+
+        # A data set may have millions of episodes, so each of these strings is kept only once.
+        file_name = str(path)
+        fields["about"] = sys.intern(fields["about"])
+        frames = partial(read_mapped, file_name, frames_offset, np.uint8, frames_shape)
+        steps = partial(read_mapped, file_name, steps_offset, np.float32, steps_shape)
+        return Source(name, frames, steps, **fields)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
 
 
-def cached(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Source:
+def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> None:
+    """Decode an episode into the cache file `path`."""
     with blaming(entry.name):
-        stats = [(str(f.resolve()), (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in entry.files]
-    key = hashlib.sha256(repr((VERSION, stats, entry.part, tuple(reading), sides)).encode()).hexdigest()
-    path = folder / "episodes" / key[:2] / key[2:26]
-    if source := read_cached(entry.name, path):
-        return source
-    with blaming(entry.name):
-        episode, fingerprint, about = standardise(stored := entry.open(), reading, sides)
+        stored = entry.open()
+        episode, fingerprint, about = standardise(stored, reading, sides)
     steps, fields = describe(episode)
-    fields |= {"fingerprint": fingerprint, "about": f"{entry.layout}, {about}", "action_names": stored.action_names}
-    line = json.dumps(fields | {"frames": episode.frames.shape, "steps": steps.shape})
-    with replacing(path) as unfinished, unfinished.open("wb") as file:
-        file.write(f"{line:<{len(line) // 64 * 64 + 63}}\n".encode() + steps.tobytes())  # padded to align the arrays
+    fields["fingerprint"] = fingerprint
+    fields["about"] = f"{entry.layout}, {about}"
+    fields["action_names"] = stored.action_names
+    fields["frames"] = episode.frames.shape
+    fields["steps"] = steps.shape
+
+    line = json.dumps(fields)
+    header_bytes = (len(line) // HEADER_ALIGNMENT + 1) * HEADER_ALIGNMENT
+    header = line.ljust(header_bytes - 1) + "\n"
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(header.encode())
+        file.write(steps.tobytes())
         file.write(np.ascontiguousarray(episode.frames).data)
+
+
+def _cache_path(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Path:
+    file_stats = []
+    with blaming(entry.name):
+        for file in entry.files:
+            real_path = str(file.resolve())
+            stat = file.stat()
+            file_stats.append((real_path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    identity = (VERSION, file_stats, entry.part, tuple(reading), sides)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()
+    return folder / "episodes" / key[:2] / key[2:26]
+
+
+def load_source(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Source:
+    """Return an episode's Source, first decoding it into the cache `folder` if it is not there yet."""
+    path = _cache_path(entry, reading, sides, folder)
     source = read_cached(entry.name, path)
-    assert source
+    if source is None:
+        _write_cached(entry, reading, sides, path)
+        source = read_cached(entry.name, path)
+    assert source is not None
     return source
 
 
 def load_sources(
     jobs: Sequence[tuple[Entry, Sides]], reading: Reading, folder: Path, shared: bool = True
 ) -> list[Source | str]:
-    """For each entry its Source, or what is wrong with it. If the decoding is `shared`, every rank must call this."""
+    """Return a Source for each job, or an error message if its episode can't be read.
+
+    If `shared`, the ranks divide the decoding among them, so every rank must call this.
+    """
 
     def load(entry: Entry, sides: Sides) -> Source | str:
         try:
-            return cached(entry, reading, sides, folder)
-        except SetupError:
+            return load_source(entry, reading, sides, folder)
+        except SetupError:  # skipping the episode would be wrong: the user must set an option or install a package
             raise
         except InputError as error:
             return str(error)
 
-    if shared and ranks.world_size() > 1:  # episodes that share a file go to one rank
-        groups = [list(group) for _, group in groupby(jobs, lambda job: job[0].files[:1])]
-        mine = [job for group in groups[ranks.rank() :: ranks.world_size()] for job in group]
-        with suppress(SetupError, OSError):  # the pass below meets it again, and there every rank does
-            for job in progress(mine, "decoding", "episode"):
-                load(*job)
-        ranks.all_gather(None)
-    return [load(*job) for job in progress(jobs, "reading", "episode")]
+    if shared and ranks.world_size() > 1:
+        # An error here would leave the other ranks waiting. It comes up again below, where every rank meets it.
+        with suppress(SetupError, OSError):
+            for entry, sides in progress(_jobs_of_this_rank(jobs), "decoding", "episode"):
+                load(entry, sides)
+        ranks.all_gather(None)  # a barrier
+    return [load(entry, sides) for entry, sides in progress(jobs, "reading", "episode")]
+
+
+def _jobs_of_this_rank(jobs: Sequence[tuple[Entry, Sides]]) -> list[tuple[Entry, Sides]]:
+    """Return this rank's part of the jobs. Episodes that share a file go to one rank, so that it is decoded once."""
+    own_jobs: list[tuple[Entry, Sides]] = []
+    by_first_file = groupby(jobs, key=lambda job: job[0].files[:1])
+    for number, (_, group) in enumerate(by_first_file):
+        if number % ranks.world_size() == ranks.rank():
+            own_jobs.extend(group)
+    return own_jobs

@@ -1,10 +1,13 @@
-"""Each training clip's token ids, worked out once and kept on disk.
+"""A disk cache of each training clip's token ids, so that the frozen tokenizer runs only once per clip.
 
-The folder is named after a hash of the tokenizer and of every pixel, so it can't be stale, and runs can share it.
-It is cut into shards, each written whole by one rank, so a stopped run keeps those that it finished.
+The cache's folder is named after a hash of the tokenizer and of every pixel, so it can't be stale, and runs can share
+it. It is split into shards. Each is written atomically by one rank, so a stopped run keeps the shards it finished.
+
+Shapes: B clips, L tokens per clip.
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -17,46 +20,70 @@ from ...formats.weights import replacing
 from ...messages import InputError, progress
 from .clips import Clips
 
-VERSION = 1
-SHARD_CLIPS, BATCH_CLIPS = 256, 32
+VERSION = 1  # of the file format; it is part of the cache key
+SHARD_CLIPS = 256
+BATCH_CLIPS = 32  # clips that are tokenized at once
 DTYPE = np.dtype("<i4")
 
 
 class TokenCache:
     def __init__(self, root: Path, clips: Clips, tokenizer: str, length: int) -> None:
-        """`tokenizer` is a fingerprint of its config and weights, and `length` the tokens of a clip."""
+        """`tokenizer` is a fingerprint of the tokenizer's config and weights, and `length` is L."""
         key = hashlib.sha256(f"{VERSION} {tokenizer} {clips.frames} {clips.stride} {clips.goal}".encode())
-        key.update(clips.offsets.tobytes() + "".join(source.digest for source in clips.sources).encode())
-        key.update(clips.pixels([0]).numpy().tobytes())  # a generated episode's digest doesn't say how it is drawn
-        self.folder, self.clips, self.length = root / f"tokens-{key.hexdigest()[:24]}", clips, length
+        key.update(clips.offsets.tobytes())
+        for source in clips.sources:
+            key.update(source.digest.encode())
+        # A generated episode's digest covers its positions, but not how they are rendered. One clip's pixels do.
+        key.update(clips.pixels([0]).numpy().tobytes())
+        self.folder = root / f"tokens-{key.hexdigest()[:24]}"
+        self.clips = clips
+        self.length = length
 
     def path(self, shard: int) -> Path:
         return self.folder / f"{shard:06d}.int32"
 
     def fill(self, tokenize: Callable[[Tensor], Tensor]) -> None:
-        """Write the shards that are missing. Every rank must call this."""
-        every = range(len(self.clips))
-        shards = [every[first : first + SHARD_CLIPS] for first in every[::SHARD_CLIPS]]
+        """Write the missing shards, dividing them among the ranks. Every rank must call this.
 
-        def missing() -> list[int]:
-            sizes = [path.stat().st_size if path.exists() else 0 for path in map(self.path, range(len(shards)))]
-            return [n for n, shard in enumerate(shards) if sizes[n] != len(shard) * self.length * DTYPE.itemsize]
-
-        for number in progress(ranks.on_rank0(missing)[ranks.rank() :: ranks.world_size()], "tokenizing", "shard"):
-            batches = (
-                shards[number][first : first + BATCH_CLIPS] for first in range(0, len(shards[number]), BATCH_CLIPS)
-            )
-            ids = torch.cat([tokenize(self.clips.pixels(batch)).cpu() for batch in batches])
-            with replacing(self.path(number)) as partial:
-                partial.write_bytes(ids.numpy().astype(DTYPE).tobytes())
-        ranks.all_gather(None)
-        if ranks.world_size() > 1 and ranks.on_rank0(missing):
+        `tokenize` maps pixels [B, T, 3, H, W] to token ids [B, L].
+        """
+        missing = ranks.on_rank0(self._missing_shards)  # one rank looks, so that all divide the same list
+        own_shards = missing[ranks.rank() :: ranks.world_size()]
+        for shard in progress(own_shards, "tokenizing", "shard"):
+            self._write_shard(shard, tokenize)
+        ranks.all_gather(None)  # a barrier
+        if ranks.world_size() > 1 and ranks.on_rank0(self._missing_shards):
             raise InputError(f"the ranks don't all see {self.folder}. Set data.cache to a folder that they share.")
 
     def read(self, indices: Sequence[int]) -> Tensor:
-        """Token ids [B, L]."""
-        size = self.length * DTYPE.itemsize
-        rows = [
-            np.fromfile(self.path(i // SHARD_CLIPS), DTYPE, self.length, offset=i % SHARD_CLIPS * size) for i in indices
-        ]
+        """Return the token ids [B, L] of these clips."""
+        clip_bytes = self.length * DTYPE.itemsize
+        rows = []
+        for index in indices:
+            shard, row = divmod(index, SHARD_CLIPS)
+            rows.append(np.fromfile(self.path(shard), DTYPE, count=self.length, offset=row * clip_bytes))
         return torch.from_numpy(np.stack(rows).astype(np.int64))
+
+    def _clips_in(self, shard: int) -> range:
+        start = shard * SHARD_CLIPS
+        return range(start, min(start + SHARD_CLIPS, len(self.clips)))
+
+    def _missing_shards(self) -> list[int]:
+        """Return the shards whose file is absent or has the wrong size."""
+        missing = []
+        for shard in range(math.ceil(len(self.clips) / SHARD_CLIPS)):
+            path = self.path(shard)
+            expected_bytes = len(self._clips_in(shard)) * self.length * DTYPE.itemsize
+            if not path.exists() or path.stat().st_size != expected_bytes:
+                missing.append(shard)
+        return missing
+
+    def _write_shard(self, shard: int, tokenize: Callable[[Tensor], Tensor]) -> None:
+        indices = self._clips_in(shard)
+        batches = []
+        for start in range(0, len(indices), BATCH_CLIPS):
+            pixels = self.clips.pixels(indices[start : start + BATCH_CLIPS])
+            batches.append(tokenize(pixels).cpu())
+        ids = torch.cat(batches).numpy().astype(DTYPE)
+        with replacing(self.path(shard)) as temporary:
+            temporary.write_bytes(ids.tobytes())

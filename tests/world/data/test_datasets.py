@@ -16,7 +16,7 @@ from nanovwm.formats.schema import build
 from nanovwm.messages import InputError
 from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.world.data import augment
-from nanovwm.world.data.config import DataConfig, Ingredient
+from nanovwm.world.data.config import DataConfig, MixtureEntry
 from nanovwm.world.data.datasets import Mixture
 from tiny_runs import DATA, TOKENIZER, assert_same_run, logged, perform
 
@@ -111,9 +111,9 @@ def test_a_center_crop_keeps_the_middle_square(episode_file):
 def test_a_mixture_draws_by_weight_whatever_the_sizes(episode_file):
     episode_file("a.npz", frames=60), episode_file("b.npz", frames=8, wrist=np.zeros((8, 8, 8, 3), np.uint8))
     parts = (
-        Ingredient("a", "a.npz", 1),
-        Ingredient("b", "b.npz", 3, stride=2, camera="wrist"),
-        Ingredient("c", weight=0),
+        MixtureEntry("a", "a.npz", 1),
+        MixtureEntry("b", "b.npz", 3, stride=2, camera="wrist"),
+        MixtureEntry("c", weight=0),
     )
     mixture, rng = Mixture(DataConfig(mixture=parts, clip_frames=3), 16), np.random.default_rng(0)
     draws = [mixture.draw(0, rng) for _ in range(4000)]
