@@ -1,4 +1,7 @@
-"""From a word to ids, by either kind of vocabulary in a tokenizer.json, as the `tokenizers` library computes them."""
+"""Turn one word into token ids, by byte-pair encoding (BPE) or with a Unigram language model.
+
+Each class takes the "model" section of a tokenizer.json, and gives the same ids as the `tokenizers` library.
+"""
 
 import heapq
 import itertools
@@ -7,76 +10,129 @@ from typing import Any
 
 
 def as_bytes(text: str) -> list[str]:
-    """How a SentencePiece vocabulary spells what it has no piece for."""
+    """Return SentencePiece's byte-fallback tokens for `text`, which spell what the vocabulary has no piece for."""
     return [f"<0x{byte:02X}>" for byte in text.encode(errors="replace")]
 
 
 class BPE:
-    """A word's characters are merged pair by pair, in the order in which training found the pairs."""
+    """Byte-pair encoding: merge a word's characters pair by pair, in the order in which training found the pairs."""
 
     def __init__(self, model: dict[str, Any]) -> None:
         self.vocab: dict[str, int] = model["vocab"]
-        self.ranks = {tuple(m.split(" ") if isinstance(m, str) else m): rank for rank, m in enumerate(model["merges"])}
-        self.suffix, self.whole_words = model.get("end_of_word_suffix") or "", model.get("ignore_merges", False)
-        self.unknown, self.fuse, self.bytes = model.get("unk_token"), model.get("fuse_unk"), model.get("byte_fallback")
+        self.ranks: dict[tuple[str, ...], int] = {}  # the pair with the lowest rank merges first
+        for rank, merge in enumerate(model["merges"]):
+            if isinstance(merge, str):  # older files write a pair as "left right"
+                merge = merge.split(" ")
+            self.ranks[tuple(merge)] = rank
+        self.suffix = model.get("end_of_word_suffix") or ""
+        self.whole_words = model.get("ignore_merges", False)  # a word that is in the vocabulary skips the merges
+        self.unknown = model.get("unk_token")
+        self.fuse = model.get("fuse_unk")  # a run of unknown characters becomes one token
+        self.bytes = model.get("byte_fallback")
         if model.get("continuing_subword_prefix"):
             raise ValueError("continuing_subword_prefix is not supported")
 
     def encode(self, word: str, barred: Container[str]) -> list[int]:
-        """With a heap and a linked list, so that a word of any length is quick."""
+        """Return the ids of `word`. A word in `barred`, such as a special token's name, is never looked up whole."""
         if self.whole_words and word in self.vocab and word not in barred:
             return [self.vocab[word]]
-        parts: list[str] = []
-        for part in (*word[:-1], word[-1] + self.suffix):
-            if part in self.vocab:
-                parts.append(part)
-            elif self.bytes and all(byte in self.vocab for byte in as_bytes(part)):
-                parts += as_bytes(part)
-            elif self.unknown in self.vocab and not (self.fuse and parts[-1:] == [self.unknown]):
-                parts.append(self.unknown)
-        before, after = list(range(-1, len(parts))), list(range(1, len(parts) + 1))
-        heap: list[tuple[int, int, tuple[str, str]]] = []
+        parts = self._initial_parts(word)
+        self._merge(parts)
+        return [self.vocab[part] for part in parts if part]
 
-        def offer(left: int) -> None:
-            if left >= 0 and after[left] < len(parts) and (pair := (parts[left], parts[after[left]])) in self.ranks:
+    def _initial_parts(self, word: str) -> list[str]:
+        """Return each character's token: itself, or else its bytes, or else the unknown token, if there is one."""
+        characters = list(word)
+        characters[-1] += self.suffix
+        parts: list[str] = []
+        for character in characters:
+            if character in self.vocab:
+                parts.append(character)
+            elif self.bytes and all(byte in self.vocab for byte in as_bytes(character)):
+                parts += as_bytes(character)
+            elif self.unknown in self.vocab:
+                follows_unknown = parts[-1:] == [self.unknown]
+                if not (self.fuse and follows_unknown):
+                    parts.append(self.unknown)
+        return parts
+
+    def _merge(self, parts: list[str]) -> None:
+        """Apply the merges in place. A part that is merged into its left neighbour becomes "".
+
+        A heap of candidate pairs and a linked list of live parts make this O(n log n), so a long word is quick too.
+        """
+        count = len(parts)
+        before = list(range(-1, count))  # the index of the previous live part, or -1
+        after = list(range(1, count + 1))  # the index of the next live part, or `count`
+        heap: list[tuple[int, int, tuple[str, str]]] = []  # (rank, index of the left part, pair)
+
+        def push_pair(left: int) -> None:
+            if left < 0 or after[left] >= count:
+                return
+            pair = (parts[left], parts[after[left]])
+            if pair in self.ranks:
                 heapq.heappush(heap, (self.ranks[pair], left, pair))
 
-        for left in range(len(parts)):
-            offer(left)
+        for left in range(count):
+            push_pair(left)
         while heap:
             _, left, pair = heapq.heappop(heap)
-            if (right := after[left]) < len(parts) and (parts[left], parts[right]) == pair:  # else one has merged since
-                parts[left], parts[right], after[left], before[after[right]] = "".join(pair), "", after[right], left
-                offer(before[left])
-                offer(left)
-        return [self.vocab[part] for part in parts if part]
+            right = after[left]
+            if right >= count or (parts[left], parts[right]) != pair:
+                continue  # stale: one of the two has merged since this pair was pushed
+            parts[left] += parts[right]
+            parts[right] = ""
+            after[left] = after[right]
+            before[after[right]] = left
+            push_pair(before[left])
+            push_pair(left)
 
 
 class Unigram:
-    """A word is cut into the pieces whose log-probabilities have the highest sum (Kudo, 2018)."""
+    """Cut a word into the pieces whose log-probabilities have the highest sum (Kudo, 2018)."""
 
     def __init__(self, model: dict[str, Any]) -> None:
-        self.scores = {piece: float(score) for piece, score in model["vocab"]}
-        self.vocab = {piece: number for number, (piece, _) in enumerate(model["vocab"])}
-        self.unknown, self.bytes = model.get("unk_id") or 0, model.get("byte_fallback")
-        self.longest, self.penalty = max(map(len, self.vocab)), min(self.scores.values()) - 10
+        self.scores = {piece: float(score) for piece, score in model["vocab"]}  # log-probabilities
+        self.vocab = {piece: token_id for token_id, (piece, _) in enumerate(model["vocab"])}
+        self.unknown = model.get("unk_id") or 0
+        self.bytes = model.get("byte_fallback")
+        self.longest = max(map(len, self.vocab))
+        self.penalty = min(self.scores.values()) - 10  # the score of an unknown character
 
     def encode(self, word: str, barred: Container[str]) -> list[int]:
-        best = [(0.0, 0, True)]  # for each end: the best sum up to there, where its last piece starts, if that is known
-        for end in range(1, len(word) + 1):
-            pieces = ((start, word[start:end]) for start in range(max(0, end - self.longest), end))
-            found = [(best[s][0] + self.scores[p], s, True) for s, p in pieces if p in self.scores and p not in barred]
-            if not found or found[-1][1] != end - 1:
-                found.append((best[end - 1][0] + self.penalty, end - 1, False))
-            best.append(max(found, key=lambda option: option[0]))
-        path, end = [], len(word)
-        while end:
-            _, start, known = best[end]
-            path.append((known, word[start:end]))
-            end = start
+        """Return the ids of `word`, using no piece that is in `barred`."""
         ids: list[int] = []
-        for known, run in itertools.groupby(reversed(path), lambda step: step[0]):
-            texts = [text for _, text in run]
-            texts = texts if known else as_bytes("".join(texts)) if self.bytes else [""]
-            ids += [self.vocab[text] for text in texts] if all(t in self.vocab for t in texts) else [self.unknown]
+        for is_known, run in itertools.groupby(self._viterbi(word, barred), key=lambda step: step[1]):
+            pieces = [piece for piece, _ in run]
+            if not is_known:  # a run of unknown characters is spelled in bytes, or else is one unknown token
+                pieces = as_bytes("".join(pieces)) if self.bytes else [""]
+            if all(piece in self.vocab for piece in pieces):
+                ids += [self.vocab[piece] for piece in pieces]
+            else:
+                ids.append(self.unknown)
         return ids
+
+    def _viterbi(self, word: str, barred: Container[str]) -> list[tuple[str, bool]]:
+        """Return the best segmentation of `word`: its pieces in order, each with whether it is in the vocabulary."""
+        # best[end] describes the best segmentation of word[:end]: its score, where its last piece starts, and whether
+        # that piece is known.
+        best = [(0.0, 0, True)]
+        for end in range(1, len(word) + 1):
+            candidates = []
+            for start in range(max(0, end - self.longest), end):
+                piece = word[start:end]
+                if piece in self.scores and piece not in barred:
+                    candidates.append((best[start][0] + self.scores[piece], start, True))
+            character = word[end - 1]
+            if character not in self.scores or character in barred:
+                candidates.append((best[end - 1][0] + self.penalty, end - 1, False))
+            best.append(max(candidates, key=lambda candidate: candidate[0]))
+
+        # Walk back from the end of the word.
+        path = []
+        end = len(word)
+        while end > 0:
+            _, start, is_known = best[end]
+            path.append((word[start:end], is_known))
+            end = start
+        return path[::-1]
