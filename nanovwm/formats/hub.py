@@ -1,4 +1,4 @@
-"""A path, or a Hub id in its place."""
+"""Tell a Hugging Face Hub id from a local path, and download a Hub repository."""
 
 import re
 from pathlib import Path
@@ -10,15 +10,23 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")  # owner/name, or owner/
 
 
 def is_hub_id(source: str | Path) -> bool:
-    """A mistyped runs/demo has the form of one too, so an owner that is a folder here means a path."""
-    return bool(HUB_ID.fullmatch(str(source))) and not Path(str(source).partition("/")[0]).is_dir()
+    """Return whether `source` names a Hub repository.
+
+    A mistyped path such as runs/demo has the same form, so it counts as a path if its first part is a local folder.
+    """
+    if not HUB_ID.fullmatch(str(source)):
+        return False
+    owner = str(source).partition("/")[0]
+    return not Path(owner).is_dir()
 
 
 def download(source: str, **options: Any) -> Path:
-    """The folder of a Hub repository's files. `options` are those of `snapshot_download`."""
+    """Download a Hub repository and return the folder of its files. `options` go to `snapshot_download`."""
     hub = import_extra("huggingface_hub", "huggingface_hub", f"{source} is not on this machine, and downloading it")
     name, _, revision = source.partition("@")
+    if revision:
+        options["revision"] = revision
     try:
-        return Path(hub.snapshot_download(name, **options | ({"revision": revision} if revision else {})))
+        return Path(hub.snapshot_download(name, **options))
     except Exception as error:  # the client's errors share no base class, and differ between its releases
         raise InputError(f"{source} is not on this machine, and the Hub didn't give it: {brief(error)}") from error

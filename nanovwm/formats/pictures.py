@@ -1,8 +1,12 @@
-"""Read a picture. Write labelled clips side by side: as a GIF or MP4 that plays them, or a PNG sheet of their frames.
+"""Read images, convert between uint8 pixels and float tensors, and write previews of images and video clips.
 
-Shapes: B clips, T frames, A action size.
+A preview shows labelled clips side by side: as a GIF or MP4 that plays them, or as a PNG contact sheet of their frames.
+
+Shapes: B clips or images, T frames, H height, W width, A action size.
 """
 
+import itertools
+import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,33 +20,45 @@ from torch import Tensor
 
 from ..messages import InputError, brief, import_extra
 
-PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
-KINDS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")  # the only decoders to try
+# Reading.
+PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")  # the suffixes of image files
+KINDS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")  # the only decoders that Pillow may try
+MAX_PICTURE_PIXELS = 120_000_000  # in one image
+
+# Writing previews. Sizes are in pixels.
 SUFFIXES = (".gif", ".mp4", ".png")
 FPS = 6
-PANEL, SHEET_PANEL = 128, 96  # frames are enlarged by a whole factor to at least this many pixels
-GAP, CAPTION, PANELS_ACROSS = 4, 18, 6
-PAPER, INK, ACCENT = (250, 250, 250), (40, 40, 40), (225, 70, 60)
-MAX_PIXELS, MAX_PICTURE_PIXELS = 1 << 30, 120_000_000  # to draw in all; to read in one
+PANEL = 128  # a frame is enlarged by a whole factor to at least this size
+SHEET_PANEL = 96  # likewise, on a contact sheet of clips
+GAP = 4
+CAPTION = 18  # the height of the text above a panel
+PANELS_ACROSS = 6
+PAPER = (250, 250, 250)
+INK = (40, 40, 40)
+ACCENT = (225, 70, 60)
+MAX_PIXELS = 1 << 30  # in all the panels of one preview
 
 
 def picture_pixels(image: Image.Image) -> np.ndarray:
-    """uint8 [H, W, 3], the way up that a viewer shows it."""
+    """Return the image as uint8 RGB [H, W, 3], rotated by its EXIF orientation as a viewer would show it."""
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
         raise InputError(f"a picture has more than 8 bits a channel (mode {image.mode}). Save it with 8.")
-    if image.width * image.height > MAX_PICTURE_PIXELS:  # known from its header, before it is decoded
+    if image.width * image.height > MAX_PICTURE_PIXELS:  # known from the header, before anything is decoded
         raise InputError(f"a picture is {image.width}×{image.height}, over the limit of {MAX_PICTURE_PIXELS:,} pixels")
     upright = ImageOps.exif_transpose(image)
-    return np.array((upright.convert("RGBA") if upright.mode == "P" else upright).convert("RGB"))
+    if upright.mode == "P":  # Pillow warns if a palette with transparency goes straight to RGB
+        upright = upright.convert("RGBA")
+    return np.array(upright.convert("RGB"))
 
 
 def read_picture(file: Path | IO[bytes]) -> np.ndarray:
+    """Decode an image file, or an open stream of one, to uint8 RGB [H, W, 3]."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=KINDS) as image:
             return picture_pixels(image)
-    except MemoryError:
+    except MemoryError:  # this is not the file's fault
         raise
-    except Exception as error:  # Pillow raises many kinds on a damaged file
+    except Exception as error:  # Pillow raises many kinds of exception on a damaged file
         name = file if isinstance(file, Path) else "a stored picture"
         raise InputError(f"{name} is not a readable picture ({brief(error)})") from error
 
@@ -60,93 +76,173 @@ def as_floats(frames: Tensor | np.ndarray) -> Tensor:
 
 
 def to_bytes(frames: Tensor) -> np.ndarray:
-    """[..., 3, H, W] in 0..1 to uint8 [..., H, W, 3]."""
-    return (frames.detach().clamp(0, 1) * 255).round().byte().movedim(-3, -1).cpu().numpy()
+    """Convert float frames [..., 3, H, W] in 0..1 to a uint8 array [..., H, W, 3]. Values outside 0..1 are clipped."""
+    scaled = frames.detach().clamp(0, 1) * 255
+    return scaled.round().byte().movedim(-3, -1).cpu().numpy()
 
 
 def save_picture(path: Path, image: Image.Image) -> None:
+    """Write `image` in the format that the suffix names, creating its folder if needed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path, quality=95)
 
 
+def _blank_page(columns: int, rows: int, width: int, height: int) -> Image.Image:
+    """Return an empty page with room for a grid of captioned panels, each `width` by `height`."""
+    page_width = GAP + columns * (width + GAP)
+    page_height = rows * (height + CAPTION + GAP)
+    return Image.new("RGB", (page_width, page_height), PAPER)
+
+
+def _corner(column: int, row: int, width: int, height: int) -> tuple[int, int]:
+    """Return the top left (x, y) of a cell in that grid. The caption starts there, and the panel is below it."""
+    x = GAP + column * (width + GAP)
+    y = row * (height + CAPTION + GAP)
+    return x, y
+
+
+def _enlarged(pixels: np.ndarray, width: int, height: int) -> Image.Image:
+    """Resize without smoothing, so that a preview shows the model's own pixels."""
+    return Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST)
+
+
 def write_sheet(path: Path, pictures: Tensor, captions: Sequence[str] = (), across: int = 4) -> None:
-    """`pictures` [B, 3, H, W] in rows, each under as much of its caption as fits."""
-    (B, _, H, W), font = pictures.shape, ImageFont.load_default(12)
-    width, height = (side * -(-PANEL // H) for side in (W, H))
-    page = Image.new("RGB", (GAP + min(B, across) * (width + GAP), -(-B // across) * (height + CAPTION + GAP)), PAPER)
-    for number, pixels in enumerate(to_bytes(pictures)):
-        panel = Image.new("RGB", (width, CAPTION + height), PAPER)
-        ImageDraw.Draw(panel).text((0, 2), " ".join(captions[number][:200].split()) if captions else "", INK, font)
-        panel.paste(Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST), (0, CAPTION))
-        page.paste(panel, (GAP + number % across * (width + GAP), number // across * (height + CAPTION + GAP)))
+    """Write `pictures` [B, 3, H, W] as a grid with `across` columns, each under as much of its caption as fits."""
+    B, _, H, W = pictures.shape
+    font = ImageFont.load_default(12)
+    zoom = math.ceil(PANEL / H)
+    width = W * zoom
+    height = H * zoom
+    page = _blank_page(min(B, across), math.ceil(B / across), width, height)
+    for index, pixels in enumerate(to_bytes(pictures)):
+        cell = Image.new("RGB", (width, CAPTION + height), PAPER)  # drawn apart, so that it crops a long caption
+        if captions:
+            one_line = " ".join(captions[index][:200].split())
+            ImageDraw.Draw(cell).text((0, 2), one_line, INK, font)
+        cell.paste(_enlarged(pixels, width, height), (0, CAPTION))
+        row, column = divmod(index, across)
+        page.paste(cell, _corner(column, row, width, height))
     save_picture(path, page)
 
 
 def with_error(clips: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Add the absolute difference of a truth and its one guess."""
-    truth, guess = clips.values()
-    return clips | {"error": (truth - guess).abs()}
+    """Return the two `clips`, the ground truth and a prediction, plus their absolute difference as "error"."""
+    truth, prediction = clips.values()
+    return clips | {"error": (truth - prediction).abs()}
 
 
 def draw_action(action: np.ndarray | None, size: int) -> Image.Image:
-    """An `action` scaled to -1..1: a joystick if it has two axes (right, down), else a bar an axis."""
-    image, middle, reach = Image.new("RGB", (size, size), (232, 232, 232)), size / 2, size * 0.38
+    """Return a square panel that shows an `action` [A] in -1..1, or an empty panel for None.
+
+    An action with two axes (right, down) is drawn as a joystick. Any other gets one bar per axis.
+    """
+    image = Image.new("RGB", (size, size), (232, 232, 232))
+    if action is None:
+        return image
     draw = ImageDraw.Draw(image)
-    if action is not None and len(action) == 2:
+    middle = size / 2
+    reach = size * 0.38  # how far from the middle an action of 1 is drawn
+    if len(action) == 2:
         tip = tuple((middle + reach * action).tolist())
         draw.line([(middle, middle), tip], INK, width=3)
         draw.circle((middle, middle), 3, INK)
         draw.circle(tip, size / 16, ACCENT)
-    elif action is not None:
-        edges = np.linspace(6, size - 6, len(action) + 1).tolist()
-        for left, right, top in zip(edges, edges[1:], (middle - reach * action).tolist(), strict=False):
-            draw.rectangle((left, min(top, middle), max(left, right - 2), max(top, middle)), ACCENT)
+        return image
+    edges = np.linspace(6, size - 6, len(action) + 1).tolist()
+    bar_ends = (middle - reach * action).tolist()
+    for axis, end in enumerate(bar_ends):
+        left = edges[axis]
+        right = max(left, edges[axis + 1] - 2)
+        draw.rectangle((left, min(end, middle), right, max(end, middle)), ACCENT)
     return image
 
 
-def write_pictures(path: Path, clips: dict[str, Tensor], context: int, actions: Tensor | None = None) -> None:
-    """`clips` are [B, T, 3, H, W], the first `context` frames given. `actions` [B, T - 1, A] get a panel too."""
-    arrays, sheet = {label: to_bytes(frames) for label, frames in clips.items()}, path.suffix.lower() == ".png"
-    B, T, H = next(iter(arrays.values())).shape[:3]
-    size = H * -(-(SHEET_PANEL if sheet else PANEL) // H)
-    labels = ["action"] * (actions is not None) + list(arrays)
-    tracks = [(b, label) for b in range(B) for label in labels]
-    if len(tracks) * T * size**2 > MAX_PIXELS:
-        raise InputError(f"{path}: {len(tracks)} clips of {T} frames are too many to draw. Write an .npz instead.")
-    scaled = None if actions is None else (actions / actions.abs().amax().clamp(min=1e-9)).cpu().numpy()
-    font = ImageFont.load_default(12)
+def _time_label(t: int, context: int, is_clip: bool) -> str:
+    """Return "+1", "+2", ... for predicted frames, and "(given)" for a clip's context frames."""
+    if t >= context:
+        return f"+{t - context + 1}"
+    if is_clip:
+        return "(given)"
+    return ""
 
-    def paste(page: Image.Image, column: int, row: int, b: int, label: str, t: int) -> None:
-        x, y = GAP + column * (size + GAP), row * (size + CAPTION + GAP)
-        if label in arrays:
-            panel = Image.fromarray(arrays[label][b, t]).resize((size, size), Image.Resampling.NEAREST)
-        else:
-            panel = draw_action(scaled[b, t - 1] if t and scaled is not None else None, size)
-        page.paste(panel, (x, y + CAPTION))
-        when = "(given)" if t < context and label in arrays else f"+{t - context + 1}" if t >= context else ""
-        caption = when if sheet and t else f"{label} {when}"  # on a sheet, a long label may run on to the right
-        if not (sheet and t and font.getlength(f"{label} (given)") > t * (size + GAP)):
-            ImageDraw.Draw(page).text((x, y + 2), caption, INK, font)
 
-    def blank(columns: int, rows: int) -> Image.Image:
-        return Image.new("RGB", (GAP + columns * (size + GAP), rows * (size + CAPTION + GAP)), PAPER)
+def _animation_columns(panels_per_clip: int) -> int:
+    """Return how many panels go in a row of an animation, keeping each clip's panels in one row if they fit."""
+    if panels_per_clip > PANELS_ACROSS:
+        return PANELS_ACROSS
+    clips_per_row = PANELS_ACROSS // panels_per_clip
+    return clips_per_row * panels_per_clip
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if sheet:
-        page = blank(T, len(tracks))
-        for row, track in enumerate(tracks):
-            for t in range(T):
-                paste(page, t, row, *track, t)
-        page.save(path)
-        return
-    across = min(len(tracks), len(labels) * (PANELS_ACROSS // len(labels)) or PANELS_ACROSS)
-    pages = [blank(across, -(-len(tracks) // across)) for _ in range(T)]
-    for t, page in enumerate(pages):
-        for number, track in enumerate(tracks):
-            paste(page, number % across, number // across, *track, t)
+
+def _write_animation(path: Path, pages: list[Image.Image]) -> None:
+    """Write one page per frame, as a looping GIF or else as a video."""
     if path.suffix.lower() == ".gif":
-        pauses = [(3 if t in (0, T - 1) else 1) * 1000 // FPS for t in range(T)]  # linger where the loop joins
-        pages[0].save(path, save_all=True, append_images=pages[1:], duration=pauses, loop=0)
+        milliseconds = [1000 // FPS] * len(pages)
+        for end in (0, -1):  # linger where the loop joins
+            milliseconds[end] = 3000 // FPS
+        pages[0].save(path, save_all=True, append_images=pages[1:], duration=milliseconds, loop=0)
     else:
         import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"writing {path}")
         imageio.mimwrite(path, [np.asarray(page) for page in pages], fps=FPS, macro_block_size=2)
+
+
+def write_pictures(path: Path, clips: dict[str, Tensor], context: int, actions: Tensor | None = None) -> None:
+    """Write a preview of `clips`, which maps each label to frames [B, T, 3, H, W] in 0..1.
+
+    A .png is a contact sheet with one row per clip and label. A .gif or .mp4 plays them side by side. The first
+    `context` frames are marked as given. `actions` [B, T - 1, A] get a panel of their own.
+    """
+    is_sheet = path.suffix.lower() == ".png"
+    pixels = {label: to_bytes(frames) for label, frames in clips.items()}  # each [B, T, H, W, 3]
+    labels = list(pixels)
+    B, T, H = pixels[labels[0]].shape[:3]
+    min_size = SHEET_PANEL if is_sheet else PANEL
+    size = H * math.ceil(min_size / H)
+
+    scaled_actions = None
+    if actions is not None:
+        labels.insert(0, "action")
+        largest = actions.abs().amax().clamp(min=1e-9)
+        scaled_actions = (actions / largest).cpu().numpy()
+    tracks = list(itertools.product(range(B), labels))  # a track is the T panels of one clip and label
+    if len(tracks) * T * size**2 > MAX_PIXELS:
+        raise InputError(f"{path}: {len(tracks)} clips of {T} frames are too many to draw. Write an .npz instead.")
+    font = ImageFont.load_default(12)
+
+    def draw_panel(page: Image.Image, column: int, row: int, b: int, label: str, t: int) -> None:
+        if label in pixels:
+            panel = _enlarged(pixels[label][b, t], size, size)
+        elif scaled_actions is not None and t > 0:
+            panel = draw_action(scaled_actions[b, t - 1], size)  # the action that led to this frame
+        else:
+            panel = draw_action(None, size)
+        x, y = _corner(column, row, size, size)
+        page.paste(panel, (x, y + CAPTION))
+
+        time_label = _time_label(t, context, is_clip=label in pixels)
+        caption = f"{label} {time_label}"
+        if is_sheet and t > 0:  # only the first panel of a row has the label
+            caption = time_label
+            if font.getlength(f"{label} (given)") > t * (size + GAP):
+                return  # a long label runs on over this panel
+        ImageDraw.Draw(page).text((x, y + 2), caption, INK, font)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if is_sheet:
+        page = _blank_page(T, len(tracks), size, size)
+        for row, (b, label) in enumerate(tracks):
+            for t in range(T):
+                draw_panel(page, t, row, b, label, t)
+        page.save(path)
+        return
+
+    columns = min(len(tracks), _animation_columns(len(labels)))
+    rows = math.ceil(len(tracks) / columns)
+    pages = []
+    for t in range(T):
+        page = _blank_page(columns, rows, size, size)
+        for index, (b, label) in enumerate(tracks):
+            row, column = divmod(index, columns)
+            draw_panel(page, column, row, b, label, t)
+        pages.append(page)
+    _write_animation(path, pages)

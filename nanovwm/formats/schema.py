@@ -1,4 +1,7 @@
-"""Turn a parsed TOML or JSON table into dataclasses, refusing unknown keys and wrong types by name."""
+"""Validate a config: turn a parsed TOML or JSON table into dataclasses, using their type annotations as the schema.
+
+An unknown key, a missing key or a value of the wrong type is refused, and the error names the key.
+"""
 
 import difflib
 import math
@@ -12,56 +15,92 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 from ..messages import InputError
 
 T = TypeVar("T")
-NOUNS = {int: "an integer", float: "a number", bool: "true or false", str: "text"}
+# What error messages call each type.
+NOUNS = {
+    int: "an integer",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    tuple: "a list",
+    dict: "a table of keys",
+}
 
 
 class Typed(str):
-    """A value typed on the command line. The key's type decides how it reads, so `data.path=2024` stays text."""
+    """A value typed on the command line. Its key's type decides how it is parsed, so `data.path=2024` stays text."""
 
     def parsed(self) -> Any:
+        """Return the text parsed as a TOML value, or as a plain string if it isn't one."""
+        text = str(self)
+        if text in ("True", "False"):  # TOML has only the lower-case spelling
+            text = text.lower()
         try:
-            return tomllib.loads(f"value = {self.lower() if self in ('True', 'False') else self}")["value"]
+            return tomllib.loads(f"value = {text}")["value"]
         except (ValueError, RecursionError):
-            return float(self) if re.fullmatch(r"-?(\.\d+|\d+\.)", self) else str(self)
+            if re.fullmatch(r"-?(\.\d+|\d+\.)", text):  # .5 and 5. are numbers, though not in TOML
+                return float(text)
+            return text
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """Return a sentence for an error message: the choice that is closest to `word`, or else all the choices."""
     choices = list(choices)
-    close = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {prefix}{close[0]}?" if close else f"Choose from: {', '.join(choices)}."
+    closest = difflib.get_close_matches(word, choices, n=1)
+    if closest:
+        return f"Did you mean {prefix}{closest[0]}?"
+    return f"Choose from: {', '.join(choices)}."
 
 
 def build(cls: type[T], table: Any, name: str = "") -> T:
-    """An instance of the dataclass `cls` from `table`, which messages call `name`."""
-    prefix, hints = f"{name}." if name else "", get_type_hints(cls)
+    """Return an instance of the dataclass `cls` with the values in `table`. Error messages call the table `name`."""
+    prefix = f"{name}." if name else ""
+    annotations = get_type_hints(cls)
     if not isinstance(table, dict):
         raise InputError(f"{name or 'the file'} must be a table of keys, not {table!r:.60}")
     for key in table:
-        if key not in hints:
-            raise InputError(f"unknown key {prefix}{key}. {suggest(key, hints, prefix)}")
+        if key not in annotations:
+            raise InputError(f"unknown key {prefix}{key}. {suggest(key, annotations, prefix)}")
     for field in fields(cls):  # type: ignore[arg-type]
-        if field.name not in table and field.default is MISSING and field.default_factory is MISSING:
+        is_required = field.default is MISSING and field.default_factory is MISSING
+        if is_required and field.name not in table:
             raise InputError(f"{prefix}{field.name} is missing, and has no default")
-    values = {key: convert(hints[key], value, prefix + key) for key, value in table.items()}
+
+    values = {key: convert(annotations[key], value, prefix + key) for key, value in table.items()}
     try:
         return cls(**values)
     except ValueError as error:  # from a __post_init__, whose messages begin with the key
         raise InputError(f"{prefix}{error}") from error
 
 
+def _parse_typed(kind: Any, value: Typed) -> Any:
+    """Parse a command-line value for a key whose annotation is `kind`."""
+    origin = get_origin(kind)
+    if kind is str or origin is Literal:
+        return str(value)
+    parsed = value.parsed()
+    if origin is tuple and not isinstance(parsed, list):  # accept a,b as a list, since it needs no quoting in a shell
+        items = [item.strip() for item in value.strip("[]").split(",")]
+        return [Typed(item) for item in items if item]
+    return parsed
+
+
 def convert(kind: Any, value: Any, name: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if isinstance(value, Typed) and origin not in (Union, UnionType):
-        if origin is tuple and not isinstance(value.parsed(), list):  # a,b needs no quoting in a shell
-            value = [Typed(item.strip()) for item in value.strip("[]").split(",") if item.strip()]
-        else:
-            value = str(value) if kind is str or origin is Literal else value.parsed()
+    """Return `value` as the annotation `kind` describes it, or raise an error that calls it `name`."""
+    origin = get_origin(kind)  # tuple, for tuple[int, ...]
+    arguments = get_args(kind)  # (int, ...), for the same
+
+    if origin in (Union, UnionType):  # only `X | None` is supported
+        if value is None:
+            return None
+        inner_kind = next(argument for argument in arguments if argument is not NoneType)
+        return convert(inner_kind, value, name)
+    if isinstance(value, Typed):
+        value = _parse_typed(kind, value)
+
     if kind is Any:
         return value
     if isinstance(kind, type) and is_dataclass(kind):
         return build(kind, value, name)
-    if origin in (Union, UnionType):  # only `X | None`
-        return None if value is None else convert(next(a for a in arguments if a is not NoneType), value, name)
     if origin is Literal:
         if value not in arguments:
             raise InputError(f"{name} can't be {value!r:.60}. {suggest(str(value), arguments)}")
@@ -70,19 +109,24 @@ def convert(kind: Any, value: Any, name: str) -> Any:
         return tuple(convert(arguments[0], item, f"{name}[{i}]") for i, item in enumerate(value))
     if origin is dict and isinstance(value, dict):
         return {key: convert(arguments[1], item, f"{name}.{key}") for key, item in value.items()}
-    if type(value) in (int, float) and abs(value) < 2**63 and math.isfinite(value):
-        if kind is float or (kind is int and value == int(value)):  # so that steps = 1e5 works
-            return kind(value)
-    elif type(value) is kind and kind in (bool, str):
+
+    # Compare types exactly, because isinstance would take a bool for an int.
+    is_number = type(value) in (int, float) and abs(value) < 2**63 and math.isfinite(value)
+    if kind is float and is_number:
+        return float(value)
+    if kind is int and is_number and value == int(value):  # a whole float is accepted, so that steps = 1e5 works
+        return int(value)
+    if kind in (bool, str) and type(value) is kind:
         return value
-    noun = {tuple: "a list", dict: "a table of keys"}.get(origin) or NOUNS[kind]
-    raise InputError(f"{name} must be {noun}, not {value!r:.60}")
+    raise InputError(f"{name} must be {NOUNS[origin or kind]}, not {value!r:.60}")
 
 
 def require(config: object, minimum: float, *keys: str, maximum: float = math.inf) -> None:
-    """For a `__post_init__`: each of `keys` is unset or in range."""
+    """Raise ValueError unless each of the `keys` of `config` is None or in range. Call it from a `__post_init__`."""
     for key in keys:
         value = getattr(config, key)
-        if value is not None and not minimum <= value <= maximum:
-            bounds = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
-            raise ValueError(f"{key} must be {bounds}, not {value}")
+        if value is None or minimum <= value <= maximum:
+            continue
+        if maximum == math.inf:
+            raise ValueError(f"{key} must be at least {minimum}, not {value}")
+        raise ValueError(f"{key} must be from {minimum} to {maximum}, not {value}")

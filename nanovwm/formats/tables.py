@@ -1,4 +1,7 @@
-"""Read text, and tables of it, as editors and spreadsheets save them."""
+"""Read text files and tables (CSV, TSV, JSON lines, parquet) as editors and spreadsheets really save them.
+
+The encoding, the delimiter and the decimal mark are detected. An error names the file, and the line if there is one.
+"""
 
 import codecs
 import csv
@@ -13,119 +16,208 @@ from typing import Any, NamedTuple
 from ..messages import InputError, brief, import_extra
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-MAX_BYTES, MAX_JSON_BYTES = 256 << 20, 4 << 30
+MAX_BYTES = 256 << 20  # 256 MiB
+MAX_JSON_BYTES = 4 << 30  # 4 GiB
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
 
 
 class Row(NamedTuple):
-    line: int
+    line: int  # in the file, counted from 1
     cells: list[str]
 
 
 def decoded(raw: bytes, errors: str = "strict") -> str:
-    """Windows editors add a byte-order mark, and PowerShell's `>` and Excel's "Unicode text" write UTF-16."""
-    return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors)
+    """Decode UTF-8 or UTF-16 text, dropping any byte-order mark.
+
+    Windows editors add that mark, and PowerShell's `>` and Excel's "Unicode text" write UTF-16.
+    """
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors)
+    return raw.decode("utf-8-sig", errors)
 
 
 def read_text(path: Path, most: int = MAX_BYTES, errors: str = "strict") -> str:
+    """Return the text of a file, refusing one of more than `most` bytes."""
     try:
         if path.stat().st_size > most:
             raise InputError(f"{path} is over the limit of {most >> 20:,} MiB for such a file")
-        return decoded(path.read_bytes(), errors).rstrip("\x1a")
+        text = decoded(path.read_bytes(), errors)
     except FileNotFoundError as error:
         raise InputError(f"{path}: no such file") from error
     except UnicodeError as error:
         raise InputError(f"{path} is not text in UTF-8 or UTF-16 ({brief(error)}). Save it as UTF-8.") from error
+    return text.rstrip("\x1a")  # the end-of-file character of DOS
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record, with its line's number."""
-    for number, line in enumerate(re.split("\r\n?|\n", read_text(path, MAX_JSON_BYTES)), 1):
-        if line := line.strip().removeprefix("\ufeff"):  # files that were joined have a mark at each one's start
-            try:
-                if not isinstance(record := json.loads(line), dict):
-                    raise ValueError("it is no object")
-            except (ValueError, RecursionError) as error:
-                cause = getattr(error, "msg", brief(error))
-                raise InputError(f"{path}, line {number}: {cause}. Each line must be one whole JSON object.") from error
-            yield number, record
+    """Yield the line number and the object of each non-empty line in a JSON lines file."""
+    lines = re.split("\r\n?|\n", read_text(path, MAX_JSON_BYTES))
+    for number, line in enumerate(lines, 1):
+        line = line.strip().removeprefix("\ufeff")  # concatenated files have a byte-order mark where each one starts
+        if not line:
+            continue
+        try:
+            record = json.loads(line)
+            if not isinstance(record, dict):
+                raise ValueError("it is no object")
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", brief(error))
+            raise InputError(f"{path}, line {number}: {cause}. Each line must be one whole JSON object.") from error
+        yield number, record
+
+
+def _guess_delimiter(text: str) -> str:
+    """Return the first delimiter that most lines have outside quotes, or else a comma."""
+    tail = text[-20_000:]  # the end of the file, away from any titles
+    unquoted = re.sub(r'"[^"]*"', '""', tail)
+    lines = [line.strip(" ") for line in unquoted.splitlines() if line.strip()]
+    # A comma may be a decimal mark, so it comes after those that can't be. numpy.savetxt separates cells by spaces.
+    for delimiter in ("\t", ";", "|", ",", " "):
+        lines_with_it = [line for line in lines if delimiter in line]
+        if len(lines_with_it) > len(lines) / 2:
+            return delimiter
+    return ","
+
+
+def _parse_rows(text: str, path: Path) -> list[Row]:
+    """Return the non-empty rows of delimited `text`, without their trailing empty cells."""
+    delimiter = _guess_delimiter(text)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = []
+    try:
+        for raw_cells in reader:
+            cells = [cell.strip() for cell in raw_cells]
+            if not any(cells) or cells[0].lower().startswith("sep="):  # "sep=;" is a hint for Excel
+                continue
+            if delimiter == " " and cells[0] == "#":  # numpy.savetxt writes its header as a comment
+                cells.pop(0)
+            while cells and not cells[-1]:
+                cells.pop()
+            rows.append(Row(reader.line_num, cells))
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Save the table as CSV.") from error
+    return rows
 
 
 def read_rows(path: Path) -> list[Row]:
-    """The rows of a delimited file, all of one width. Empty rows and columns, and titles above the table, are gone."""
-    text = read_text(path, errors="replace")
-    body = re.sub(r'"[^"]*"', '""', text[-20_000:]).splitlines()
-    lines = [line.strip(" ") for line in body if line.strip()]
-    # A comma may be a decimal mark, so it comes after the two that can't. Spaces are how numpy.savetxt parts cells.
-    delimiter = next((d for d in "\t;|, " if sum(d in line for line in lines) > len(lines) / 2), ",")
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}. Save the table as CSV.") from error
-    rows = [row for row in rows if any(row.cells) and not row.cells[0].lower().startswith("sep=")]
-    for row in rows:
-        row.cells[:] = row.cells[1:] if delimiter == " " and row.cells[0] == "#" else row.cells
-        while row.cells and not row.cells[-1]:
-            row.cells.pop()
+    """Return the rows of a delimited file, all of one width, without empty rows, empty columns or title lines."""
+    rows = _parse_rows(read_text(path, errors="replace"), path)
     if not rows:
         raise InputError(f"{path} is empty")
-    usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    while len(rows[0].cells) < usual and not any(map(is_number, rows[0].cells)):
+
+    # A title is a row above the table that is narrower than most and holds no number.
+    widths = Counter(len(row.cells) for row in rows)
+    usual_width, _ = widths.most_common(1)[0]
+    while len(rows[0].cells) < usual_width and not any(map(is_number, rows[0].cells)):
         rows.pop(0)
-    width = max(usual, len(rows[0].cells))
-    if longer := next((row for row in rows if len(row.cells) > width), None):
-        raise InputError(f"{path}, line {longer.line}: {len(longer.cells)} cells, but the table has {width} columns")
-    filled = [i for i in range(width) if any(i < len(row.cells) and row.cells[i] for row in rows)]
-    return [Row(line, [cells[i] if i < len(cells) else "" for i in filled]) for line, cells in rows]
+
+    width = max(usual_width, len(rows[0].cells))
+    for line, cells in rows:
+        if len(cells) > width:
+            raise InputError(f"{path}, line {line}: {len(cells)} cells, but the table has {width} columns")
+        cells.extend([""] * (width - len(cells)))
+
+    filled_columns = [i for i in range(width) if any(row.cells[i] for row in rows)]
+    return [Row(line, [cells[i] for i in filled_columns]) for line, cells in rows]
 
 
 def plain(cell: str) -> str:
-    return cell.replace("\N{MINUS SIGN}", "-").removeprefix("'")  # a spreadsheet marks text with a quote
+    """Undo a spreadsheet's formatting of a number: a typographic minus, or the quote that marks a cell as text."""
+    return cell.replace("\N{MINUS SIGN}", "-").removeprefix("'")
 
 
 def is_number(cell: str) -> bool:
+    """Return whether `cell` is a number, with a point or a comma as its decimal mark."""
     return bool(NUMBER.fullmatch(plain(cell)))
 
 
-def read_numbers(rows: list[Row], path: Path) -> list[list[float]]:
-    """With a point or a comma as the decimal mark. An empty cell is NaN."""
-    cells = [(line, plain(cell)) for line, row in rows for cell in row if cell]
-    if bad := next(((line, cell) for line, cell in cells if not is_number(cell)), None):
-        raise InputError(f"{path}, line {bad[0]}: {bad[1]!r:.40} is not a plain number")
-    commas = [(line, cell) for line, cell in cells if "," in cell]
-    thousands = all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for _, cell in commas)
-    if commas and (thousands or any("." in cell for _, cell in cells)):
-        line, cell = commas[0]
+def _check_numbers(rows: list[Row], path: Path) -> None:
+    """Refuse a cell that is not a number, and commas that might separate thousands."""
+    with_comma = []
+    any_has_point = False
+    for line, cells in rows:
+        for cell in cells:
+            if not cell:
+                continue
+            cell = plain(cell)
+            if not is_number(cell):
+                raise InputError(f"{path}, line {line}: {cell!r:.40} is not a plain number")
+            if "," in cell:
+                with_comma.append((line, cell))
+            if "." in cell:
+                any_has_point = True
+    if not with_comma:
+        return
+    all_like_thousands = all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for _, cell in with_comma)
+    if all_like_thousands or any_has_point:
+        line, cell = with_comma[0]
         raise InputError(f"{path}, line {line}: the comma in {cell} may part thousands or decimals. Use a point.")
-    return [[float(plain(cell).replace(",", ".") or "nan") for cell in row] for _, row in rows]
 
 
-def read_columns(path: Path) -> dict[str, Sequence[Any]]:
-    """A table with a header, as CSV, JSON lines or parquet. The cells of parquet stay packed until `plain_value`."""
-    if path.suffix.lower() == ".jsonl":
-        records = [record for _, record in read_json_lines(path)]
-        return {key: [record.get(key) for record in records] for key in {k: 0 for r in records for k in r}}
-    if path.suffix.lower() == ".parquet":
-        parquet = import_extra("pyarrow.parquet", "pyarrow", f"reading {path}")
-        try:
-            table = parquet.read_table(path, memory_map=True)
-        except (ValueError, TypeError, OSError) as error:
-            raise InputError(f"{path} can't be read as a table: {brief(error)}") from error
-        return dict(zip(table.column_names, table.columns, strict=True))
+def _as_float(cell: str) -> float:
+    text = plain(cell).replace(",", ".")
+    return float(text or "nan")
+
+
+def read_numbers(rows: list[Row], path: Path) -> list[list[float]]:
+    """Return the cells of `rows` as floats. The decimal mark may be a point or a comma, and an empty cell is NaN."""
+    _check_numbers(rows, path)
+    return [[_as_float(cell) for cell in cells] for _, cells in rows]
+
+
+def _json_lines_columns(path: Path) -> dict[str, Sequence[Any]]:
+    """Return a column for each key that any record has. A record that lacks the key gives None."""
+    records = [record for _, record in read_json_lines(path)]
+    columns: dict[str, Sequence[Any]] = {}
+    for record in records:
+        for key in record:
+            if key not in columns:
+                columns[key] = [other.get(key) for other in records]
+    return columns
+
+
+def _parquet_columns(path: Path) -> dict[str, Sequence[Any]]:
+    parquet = import_extra("pyarrow.parquet", "pyarrow", f"reading {path}")
+    try:
+        table = parquet.read_table(path, memory_map=True)
+    except (ValueError, TypeError, OSError) as error:
+        raise InputError(f"{path} can't be read as a table: {brief(error)}") from error
+    return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def _delimited_columns(path: Path) -> dict[str, Sequence[Any]]:
     header, *rows = read_rows(path)
-    if twice := [name for name, count in Counter(header.cells).items() if name and count > 1]:
-        raise InputError(f"{path} has two columns named {twice[0]!r:.60}. Rename one.")
+    for name, count in Counter(header.cells).items():
+        if name and count > 1:
+            raise InputError(f"{path} has two columns named {name!r:.60}. Rename one.")
     return {name: [row.cells[i] for row in rows] for i, name in enumerate(header.cells)}
 
 
+def read_columns(path: Path) -> dict[str, Sequence[Any]]:
+    """Return the columns, by name, of a JSON lines file, a parquet file, or a delimited file with a header.
+
+    A parquet file's cells stay in Arrow's format. Pass each through `plain_value` when it is needed.
+    """
+    suffix = path.suffix.lower()
+    if suffix == ".jsonl":
+        return _json_lines_columns(path)
+    if suffix == ".parquet":
+        return _parquet_columns(path)
+    return _delimited_columns(path)
+
+
 def column(columns: dict[str, Sequence[Any]], name: str, path: Path) -> Sequence[Any]:
-    """In any letter case."""
-    found = [name] if name in columns else [key for key in columns if key.lower() == name.lower()]
-    if len(found) != 1:
+    """Return the column called `name`, or else the only one whose name differs just in letter case."""
+    if name in columns:
+        return columns[name]
+    matches = [key for key in columns if key.lower() == name.lower()]
+    if len(matches) != 1:
         raise InputError(f"{path} has no column {name!r}. Its columns are: {', '.join(columns):.300}")
-    return columns[found[0]]
+    return columns[matches[0]]
 
 
 def plain_value(cell: Any) -> Any:
-    return cell.as_py() if hasattr(cell, "as_py") else cell
+    """Return a cell as a Python value, unpacking it if it is an Arrow scalar."""
+    if hasattr(cell, "as_py"):
+        return cell.as_py()
+    return cell

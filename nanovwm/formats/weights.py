@@ -1,6 +1,12 @@
-"""Find a checkpoint, read its files, and put its tensors into a module. Knows no model."""
+"""Find a model's folder, read and write its JSON and weight files, and load the tensors into a module.
+
+Weights are safetensors or PyTorch .bin files, whole or sharded, as Hugging Face's `save_pretrained` writes them. Reads
+are memory-mapped and writes are atomic. To load a model, construct it on the meta device inside `building`, then give
+it its tensors with `assign`. Nothing here depends on a particular model.
+"""
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -22,16 +28,25 @@ from .schema import build
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
-SHARD_VALUES = 500_000_000
-MAX_NEW_PARAMETERS, MAX_DIMENSION = 10_000_000_000, 1 << 20
+SHARD_VALUES = 500_000_000  # 2 GB of float32
+# Limits for a new model, which catch a mistyped size before it exhausts the memory.
+MAX_NEW_PARAMETERS = 10_000_000_000
+MAX_DIMENSION = 1 << 20
 
 
 def find_folder(source: str | Path, patterns: list[str]) -> Path:
-    """The model folder that `source` means: itself, a run's result, or a Hub repository's files in `patterns`."""
+    """Return the model folder for `source`, which is a model folder, a run folder or a Hub id.
+
+    From the Hub, only the files that match `patterns` are downloaded.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
-        is_run = (path / "checkpoints").is_dir()  # one on a large base may have only an adapter
-        return next((path / name for name in ("model", "adapter")[: 1 + is_run] if (path / name).is_dir()), path)
+        if (path / "model").is_dir():
+            return path / "model"
+        is_run = (path / "checkpoints").is_dir()
+        if is_run and (path / "adapter").is_dir():  # a run on a large base model may write only an adapter
+            return path / "adapter"
+        return path
     if path.exists():
         raise InputError(f"{path} is a file. Give the model's folder.")
     if not is_hub_id(source):
@@ -40,6 +55,7 @@ def find_folder(source: str | Path, patterns: list[str]) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a model's file."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError as error:
@@ -52,12 +68,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_record(path: Path, kind: type[T]) -> T | None:
-    """A nanovwm.json, if any, as the dataclass `kind`, whose default `format_version` is the one that we read."""
+    """Return a nanovwm.json as the dataclass `kind`, or None if there is no such file.
+
+    The file's `format_version` must equal the default of that field in `kind`.
+    """
     if not path.exists():
         return None
-    content, known = read_json(path), vars(kind)["format_version"]
-    if (version := content.get("format_version")) != known:
-        raise InputError(f"{path} has format_version {version}; this release reads {known}. Upgrade nanovwm.")
+    content = read_json(path)
+    version = content.get("format_version")
+    supported = vars(kind)["format_version"]
+    if version != supported:
+        raise InputError(f"{path} has format_version {version}; this release reads {supported}. Upgrade nanovwm.")
     try:
         return build(kind, content)
     except InputError as error:
@@ -66,114 +87,158 @@ def read_record(path: Path, kind: type[T]) -> T | None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of `path`. A crash leaves the old file or the new one."""
+    """Write atomically: yield a temporary file, then rename it to `path`. A crash leaves the old file or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         partial.touch()
-        mode = partial.stat().st_mode
+        default_mode = partial.stat().st_mode
         yield partial
-        partial.chmod(mode)  # safetensors makes its files private, which would hide a model from the rest of a lab
+        partial.chmod(default_mode)  # safetensors makes its files private, which would hide a model from other users
         with partial.open("ab") as file:
-            os.fsync(file.fileno())
+            os.fsync(file.fileno())  # the data must reach the disk before the new name does
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write indented JSON, atomically."""
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """They are mapped from the file: read as they are used, and shared with every other process that maps it."""
+    """Return the tensors in one safetensors, .bin or .pth file. A pickle is read with `weights_only`, so runs no code.
+
+    The tensors are memory-mapped: they are read as they are used, and shared with other processes that map the file.
+    """
     if not path.is_file():
         raise InputError(f"{path} is missing. Copy or download the model again.")
     try:
         if path.suffix not in (".bin", ".pth"):
             return load_file(path)
-        stored = dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+        can_map = zipfile.is_zipfile(path)  # PyTorch's older format can't be mapped
+        stored = dict(torch.load(path, "cpu", weights_only=True, mmap=can_map))
         return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
-    except Exception as error:  # unpickling raises every kind
+    except Exception as error:  # unpickling can raise any kind of exception
+        lfs_header = b"version https://git-lfs"
         with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
+            if file.read(len(lfs_header)) == lfs_header:
                 raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
         raise InputError(f"{path} is damaged ({brief(error)}). Copy or download it again.") from error
 
 
+def _find_weights_file(folder: Path, stems: tuple[str, ...]) -> Path:
+    """Return the preferred weights file or shard index that exists. If none does, return the one to call missing."""
+    endings = (".safetensors", ".fp16.safetensors", ".bin", ".fp16.bin")
+    for ending, stem in itertools.product(endings, stems):
+        for name in (f"{stem}{ending}", f"{stem}{ending}.index.json"):
+            if (folder / name).exists():
+                return folder / name
+    return folder / f"{stems[0]}.safetensors"
+
+
+def _shard_names(index: Path) -> list[str]:
+    """Return the files that a shard index lists. They must be bare names, so that none is outside its folder."""
+    weight_map = read_json(index).get("weight_map")
+    if isinstance(weight_map, dict):
+        names = {str(name) for name in weight_map.values()}
+        if all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
+            return sorted(names)
+    raise InputError(f"{index} must have a weight_map that names only files beside it")
+
+
 def read_weights(folder: Path, *stems: str) -> tuple[dict[str, Tensor], Path]:
-    """The tensors that `save_pretrained` left under one of `stems`, in any of its forms, and the file to blame."""
-    endings = [f"{variant}.{kind}" for kind in ("safetensors", "bin") for variant in ("", ".fp16")]
-    files = [folder / f"{stem}{ending}{index}" for ending in endings for stem in stems for index in ("", ".index.json")]
-    if (file := next((file for file in files if file.exists()), files[0])).suffix != ".json":
+    """Return the tensors that `save_pretrained` wrote under one of `stems`, and the file for errors to name."""
+    file = _find_weights_file(folder, stems)
+    if file.suffix != ".json":
         return read_tensors(file), file
-    shards = read_json(file).get("weight_map")
-    names = {str(name) for name in shards.values()} if isinstance(shards, dict) else {""}
-    if not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
-        raise InputError(f"{file} must have a weight_map that names only files beside it")
-    parts = (read_tensors(folder / name) for name in sorted(names))
-    return {name: tensor for part in parts for name, tensor in part.items()}, file
+    tensors: dict[str, Tensor] = {}
+    for name in _shard_names(file):
+        tensors |= read_tensors(folder / name)
+    return tensors, file
 
 
 def tied_names(module: nn.Module) -> dict[str, str]:
-    """For each parameter that is another's alias, the first name it has."""
-    first = {parameter: name for name, parameter in module.named_parameters()}
-    return {name: first[p] for name, p in module.named_parameters(remove_duplicate=False) if first[p] != name}
+    """Map each later name of a tied parameter, such as an output head's weight, to that parameter's first name."""
+    first_names = {parameter: name for name, parameter in module.named_parameters()}
+    tied = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name != first_names[parameter]:
+            tied[name] = first_names[parameter]
+    return tied
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """What to save of `module`: tied weights once, as transformers does."""
+    """Return the state dict to save. A tied weight appears only once, as in transformers."""
     tied = tied_names(module)
     return {name: tensor for name, tensor in module.state_dict().items() if name not in tied}
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write one safetensors file, atomically."""
+    on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     try:
         with replacing(path) as partial:
-            save_file({name: t.cpu().contiguous() for name, t in tensors.items()}, partial, metadata={"format": "pt"})
-    except SafetensorError as error:  # as a full disk is reported
+            save_file(on_cpu, partial, metadata={"format": "pt"})
+    except SafetensorError as error:  # this is how safetensors reports a full disk
         raise OSError(f"{path} could not be written: {brief(error)}") from error
 
 
-def write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
-    """As float32, in the shards of `save_pretrained`, so that only one of those is in memory at a time."""
+def _split_into_shards(tensors: dict[str, Tensor]) -> list[list[str]]:
+    """Group the names, in order, into shards of at most SHARD_VALUES values. A larger tensor gets its own shard."""
     shards: list[list[str]] = [[]]
+    values_in_shard = 0
     for name, tensor in tensors.items():
-        if shards[-1] and sum(tensors[other].numel() for other in shards[-1]) + tensor.numel() > SHARD_VALUES:
+        if shards[-1] and values_in_shard + tensor.numel() > SHARD_VALUES:
             shards.append([])
+            values_in_shard = 0
         shards[-1].append(name)
-    files: dict[str, str] = {}
+        values_in_shard += tensor.numel()
+    return shards
+
+
+def write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Write `tensors` as float32, sharded as `save_pretrained` does. Only one shard's copy is in memory at a time."""
+    shards = _split_into_shards(tensors)
+    is_sharded = len(shards) > 1
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        file = "model.safetensors"
+        if is_sharded:
+            file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         write_tensors({name: tensors[name].to("cpu", torch.float32, copy=True) for name in names}, folder / file)
-        files |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        size = sum(4 * tensor.numel() for tensor in tensors.values())
-        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
+        weight_map |= dict.fromkeys(names, file)
+    if is_sharded:
+        total_bytes = sum(4 * tensor.numel() for tensor in tensors.values())
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
-    """Changes with any name, shape or value."""
-    total = hashlib.sha256()
+    """Return a SHA-256 of `tensors` that changes with any name, shape or value."""
+    hasher = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
-        total.update(f"{name} {list(tensor.shape)}".encode())
-        total.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-    return total.hexdigest()
+        hasher.update(f"{name} {list(tensor.shape)}".encode())
+        raw_bytes = tensor.detach().cpu().flatten().view(torch.uint8)
+        hasher.update(raw_bytes.numpy().data)
+    return hasher.hexdigest()
 
 
 def sha256(path: Path) -> str:
+    """Return the SHA-256 of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
 def building(config: Path) -> Iterator[None]:
-    """Build modules with no memory behind them, and blame `config` for what goes wrong."""
+    """Construct modules on the meta device, which allocates no memory. Report any failure as a fault in `config`."""
     try:
         with torch.device("meta"):
             yield
-    except InputError:
+    except InputError:  # already a clear message, and it must not be caught below as a ValueError
         raise
     except KeyError as error:
         raise InputError(f"{config} lacks the key {error}") from error
@@ -182,42 +247,65 @@ def building(config: Path) -> Iterator[None]:
 
 
 def new_model(make: Callable[[], M], section: str) -> M:
-    """Build a model from a config's sizes. It is first built with no memory behind it, to refuse one that is absurd."""
+    """Return `make()`, a newly initialised model whose sizes come from the config's `section`.
+
+    It is first built on the meta device, to refuse absurd sizes before any memory is allocated. That trial leaves the
+    RNG as it was.
+    """
     with building(Path(section)), torch.random.fork_rng([]):
-        parameters = dict(make().named_parameters())
-        if name := next((name for name, p in parameters.items() if max(p.shape) > MAX_DIMENSION), None):
-            raise ValueError(f"{name} would be {[*parameters[name].shape]}; the limit is {MAX_DIMENSION:,} a side")
-        if (size := sum(p.numel() for p in parameters.values())) > MAX_NEW_PARAMETERS:
-            raise ValueError(f"these sizes make {size:,} parameters, and the limit is {MAX_NEW_PARAMETERS:,}")
+        total = 0
+        for name, parameter in make().named_parameters():
+            if max(parameter.shape) > MAX_DIMENSION:
+                raise ValueError(f"{name} would be {list(parameter.shape)}; the limit is {MAX_DIMENSION:,} a side")
+            total += parameter.numel()
+        if total > MAX_NEW_PARAMETERS:
+            raise ValueError(f"these sizes make {total:,} parameters, and the limit is {MAX_NEW_PARAMETERS:,}")
     return make()
 
 
-def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path, mapped: bool = False) -> None:
-    """Give `module`, built on the meta device, the `tensors` read from `path`. Every one must fit.
+def _refuse_names(names: set[str], fault: str, path: Path) -> None:
+    """If there are any `names`, raise an error that gives the first and counts the rest."""
+    if not names:
+        return
+    listed = min(names)
+    if len(names) > 1:
+        listed += f" and {len(names) - 1} more"
+    raise InputError(f"{path} {fault} {listed}. Does its config.json belong to it?")
 
-    They become float32, unless they are to stay `mapped`, which costs no memory.
+
+def _check_tensor(name: str, tensor: Tensor, expected_shape: torch.Size, path: Path) -> None:
+    """Refuse a tensor that has the wrong shape, is quantised, or is not finite."""
+    if tensor.shape != expected_shape:
+        shapes = f"{list(tensor.shape)}, but config.json gives {list(expected_shape)}"
+        raise InputError(f"{path}: {name} has shape {shapes}. Do the two belong together?")
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise InputError(f"{path}: {name} is {tensor.dtype}. Quantised models can't be read; use the original.")
+    if not tensor.sum(dtype=torch.float32).isfinite():  # one NaN or infinity spoils the sum
+        raise InputError(f"{path}: {name} holds NaN or infinity. The file is damaged, or its training diverged.")
+
+
+def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path, mapped: bool = False) -> None:
+    """Load the `tensors` read from `path` into `module`, which was built on the meta device. Every one must fit.
+
+    They are converted to float32. With `mapped` they keep their dtype and stay memory-mapped, which costs no memory.
     """
-    tied, wanted = tied_names(module), module.state_dict()
+    tied = tied_names(module)
+    expected = module.state_dict()
     for alias, name in tied.items():
         if alias in tensors and name in tensors and not torch.equal(tensors[alias], tensors[name]):
             raise InputError(f"{path}: config.json ties {alias} to {name}, but they differ. Set the tie to false.")
-    derived = ".inv_freq", ".position_ids"  # old transformers releases saved these, which follow from the config
-    tensors = {name: t for name, t in tensors.items() if name not in tied and not name.endswith(derived)}
-    for names, fault in (
-        (wanted.keys() - tensors.keys() - tied.keys(), "lacks the tensor"),
-        (tensors.keys() - wanted.keys(), "has the unexpected tensor"),
-    ):
-        if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise InputError(f"{path} {fault} {min(names)}{more}. Does its config.json belong to it?")
+
+    derived = (".inv_freq", ".position_ids")  # old transformers releases saved these, which follow from the config
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in tied and not name.endswith(derived)}
+    _refuse_names(expected.keys() - tensors.keys() - tied.keys(), "lacks the tensor", path)
+    _refuse_names(tensors.keys() - expected.keys(), "has the unexpected tensor", path)
+
     parameters = {}
     for name, tensor in tensors.items():
-        if tensor.shape != wanted[name].shape:
-            shapes = f"{list(tensor.shape)}, but config.json gives {list(wanted[name].shape)}"
-            raise InputError(f"{path}: {name} has shape {shapes}. Do the two belong together?")
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise InputError(f"{path}: {name} is {tensor.dtype}. Quantised models can't be read; use the original.")
-        parameters[name] = nn.Parameter(tensor if mapped else tensor.float())
-        if not tensor.sum(dtype=torch.float32).isfinite():
-            raise InputError(f"{path}: {name} holds NaN or infinity. The file is damaged, or its training diverged.")
-    module.load_state_dict(parameters | {alias: parameters[name] for alias, name in tied.items()}, assign=True)
+        _check_tensor(name, tensor, expected[name].shape, path)
+        if not mapped:
+            tensor = tensor.float()
+        parameters[name] = nn.Parameter(tensor)
+    for alias, name in tied.items():
+        parameters[alias] = parameters[name]  # the same object, so that the two stay tied
+    module.load_state_dict(parameters, assign=True)
