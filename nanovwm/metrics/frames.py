@@ -1,46 +1,73 @@
-"""PSNR, SSIM and MSE of single frames."""
+"""Image quality metrics for single frames: PSNR, SSIM and MSE.
+
+Shapes: B frames, C channels, H height, W width.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MAX_PSNR = 50.0  # so that one still frame can't carry a mean
+MAX_PSNR = 50.0  # in dB; a cap, so that one perfectly predicted still frame can't dominate a mean
+SSIM_BATCH = 64  # frames per call, which bounds the memory
 
 
 def gaussian_blur(x: Tensor, window: int = 11, sigma: float = 1.5) -> Tensor:
-    """Blur each channel of [B, C, H, W], keeping only the positions where the whole window fits."""
+    """Blur each channel of `x` [B, C, H, W], keeping only the positions where the whole window fits."""
+    channels = x.shape[1]
     window = min(window, *x.shape[2:])
-    taps = (-(torch.arange(window, device=x.device) - (window - 1) / 2).square() / (2 * sigma**2)).softmax(0)
-    rows = taps.to(x.dtype).expand(x.shape[1], 1, 1, window)
-    return F.conv2d(F.conv2d(x, rows, groups=x.shape[1]), rows.mT, groups=x.shape[1])
+    offsets = torch.arange(window, device=x.device) - (window - 1) / 2
+    weights = (-offsets.square() / (2 * sigma**2)).softmax(dim=0)  # [window]: a Gaussian that sums to 1
+    # A Gaussian is separable: blur along the rows, then along the columns.
+    kernel = weights.to(x.dtype).expand(channels, 1, 1, window)
+    x = F.conv2d(x, kernel, groups=channels)
+    return F.conv2d(x, kernel.mT, groups=channels)
 
 
 def ssim(x: Tensor, y: Tensor) -> Tensor:
-    """Wang et al. (2004), for each of [B, 3, H, W] in 0..1."""
-    if x.is_cuda:  # cuDNN may convolve float32 with TF32's ten bits, too few for a variance found by subtracting
-        x, y = x.double(), y.double()
-    mean_x, mean_y, xx, yy, xy = gaussian_blur(torch.cat([x, y, x * x, y * y, x * y], 1)).chunk(5, 1)
-    squares, product = mean_x**2 + mean_y**2, mean_x * mean_y
-    luminance = (2 * product + 0.01**2) / (squares + 0.01**2)
-    structure = (2 * (xy - product) + 0.03**2) / (xx + yy - squares + 0.03**2)
-    return (luminance * structure).mean((1, 2, 3)).float()
+    """Return the structural similarity [B] (Wang et al., 2004) of each pair of frames [B, 3, H, W] in 0..1."""
+    if x.is_cuda:  # cuDNN may convolve float32 as TF32, whose ten bits are too few for a variance found by subtracting
+        x = x.double()
+        y = y.double()
+    c1 = 0.01**2  # the paper's constants, which keep the ratios stable where their denominators are near 0
+    c2 = 0.03**2
+
+    # One blur gives all five local means.
+    stacked = torch.cat([x, y, x * x, y * y, x * y], dim=1)  # [B, 15, H, W]
+    mean_x, mean_y, mean_xx, mean_yy, mean_xy = gaussian_blur(stacked).chunk(5, dim=1)
+    squared_means = mean_x**2 + mean_y**2
+    product_of_means = mean_x * mean_y
+    covariance = mean_xy - product_of_means
+    variances = mean_xx + mean_yy - squared_means  # of x plus that of y
+
+    luminance = (2 * product_of_means + c1) / (squared_means + c1)
+    contrast_structure = (2 * covariance + c2) / (variances + c2)
+    return (luminance * contrast_structure).mean(dim=(1, 2, 3)).float()
 
 
 def rounded(frames: Tensor) -> Tensor:
-    """As a saved picture would give them."""
+    """Return float `frames` clipped to 0..1 and rounded to 8 bits, as saving and reloading an image would."""
     return (frames.clamp(0, 1) * 255).round() / 255
 
 
 def score(prediction: Tensor, truth: Tensor, eight_bit: bool = True) -> dict[str, Tensor]:
-    """The scores [...] of frames [..., 3, H, W] in 0..1. The two shapes broadcast.
+    """Return the "psnr", "ssim" and "mse" [...] of frames [..., 3, H, W] in 0..1. The two shapes broadcast.
 
-    Without `eight_bit` they are piqa's, as in the iVideoGPT paper: nothing is rounded, and PSNR stops at 80 dB.
+    With `eight_bit`, both are rounded first and PSNR is capped at MAX_PSNR. Without it, the scores follow the piqa
+    library, as in the iVideoGPT paper: nothing is rounded, and PSNR stops at 80 dB.
     """
-    x, y = torch.broadcast_tensors(*(rounded(frames) if eight_bit else frames for frames in (prediction, truth)))
-    mse = (x - y).square().mean((-3, -2, -1))
-    pieces = zip(*(frames.reshape(-1, *x.shape[-3:]).split(64) for frames in (x, y)), strict=True)
-    return {
-        "psnr": (-10 * mse.log10()).clamp(max=MAX_PSNR) if eight_bit else -10 * (mse + 1e-8).log10(),
-        "ssim": torch.cat([ssim(*piece) for piece in pieces]).view(mse.shape),
-        "mse": mse,
-    }
+    if eight_bit:
+        prediction = rounded(prediction)
+        truth = rounded(truth)
+    x, y = torch.broadcast_tensors(prediction, truth)
+
+    mse = (x - y).square().mean(dim=(-3, -2, -1))
+    if eight_bit:
+        psnr = (-10 * mse.log10()).clamp(max=MAX_PSNR)
+    else:
+        psnr = -10 * (mse + 1e-8).log10()
+
+    frame_shape = x.shape[-3:]
+    x_batches = x.reshape(-1, *frame_shape).split(SSIM_BATCH)
+    y_batches = y.reshape(-1, *frame_shape).split(SSIM_BATCH)
+    similarities = [ssim(x_batch, y_batch) for x_batch, y_batch in zip(x_batches, y_batches, strict=True)]
+    return {"psnr": psnr, "ssim": torch.cat(similarities).view(mse.shape), "mse": mse}

@@ -1,6 +1,9 @@
-"""LPIPS (Zhang et al., 2018): the distance between two pictures' VGG-16 features, with learned channel weights.
+"""LPIPS (Zhang et al., 2018), a perceptual distance between two images, used as a metric and as a loss.
 
-The back bone is torchvision's, as timm mirrors it. The five heads are `vgg.pth`, in the authors' `lpips` package.
+It compares VGG-16 features at five depths, with a learned weight per channel. The backbone is torchvision's VGG-16, as
+timm mirrors it. The channel weights, called heads, are `vgg.pth` in the authors' `lpips` package.
+
+Shapes: B images, C channels, H height, W width.
 """
 
 import importlib.util
@@ -14,61 +17,86 @@ from ..formats.weights import assign, find_folder, read_tensors, sha256
 from ..messages import InputError
 
 BACK_BONE = "timm/vgg16.tv_in1k"
-STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # width and convolutions; each ends in a tap
-SHIFT, SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)
+STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # VGG-16: each stage's channels and its convolutions
+# ImageNet's mean and standard deviation per channel, for pixels in -1..1.
+SHIFT = (-0.030, -0.088, -0.188)
+SCALE = (0.458, 0.448, 0.450)
 
 
 class LPIPS(nn.Module):
+    """The VGG-16 backbone and the five heads. `load_lpips` gives it the published weights."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.taps: list[int] = []
-        self.features, inputs = nn.Sequential(), 3  # numbered as in torchvision
-        for width, depth in STAGES:
-            if self.taps:
+        self.taps: list[int] = []  # features are taken after this many layers, at the end of each stage
+        self.features = nn.Sequential()  # numbered as in torchvision
+        in_channels = 3
+        for stage, (channels, depth) in enumerate(STAGES):
+            if stage > 0:
                 self.features.append(nn.MaxPool2d(2))
             for _ in range(depth):
-                self.features.append(nn.Conv2d(inputs, inputs := width, 3, padding=1)).append(nn.ReLU(inplace=True))
+                self.features.append(nn.Conv2d(in_channels, channels, 3, padding=1))
+                self.features.append(nn.ReLU(inplace=True))
+                in_channels = channels
             self.taps.append(len(self.features))
-        self.heads = nn.ParameterList(torch.zeros(1, width, 1, 1) for width, _ in STAGES)
+        self.heads = nn.ParameterList(torch.zeros(1, channels, 1, 1) for channels, _ in STAGES)
 
     def embed(self, pixels: Tensor) -> list[Tensor]:
-        """Of [B, 3, H, W] in 0..1: each tap's features, of unit length at every position."""
-        x = (2 * pixels - 1 - pixels.new_tensor(SHIFT)[:, None, None]) / pixels.new_tensor(SCALE)[:, None, None]
-        embedded = []
-        for number, layer in enumerate(self.features, 1):
+        """Return each stage's features of `pixels` [B, 3, H, W] in 0..1, scaled to unit length at every position."""
+        shift = pixels.new_tensor(SHIFT)[:, None, None]
+        scale = pixels.new_tensor(SCALE)[:, None, None]
+        x = (2 * pixels - 1 - shift) / scale
+        features = []
+        for layers_run, layer in enumerate(self.features, 1):
             x = layer(x)
-            if number in self.taps:
-                embedded.append(F.normalize(x.float(), dim=1, eps=1e-10))
-        return embedded
+            if layers_run in self.taps:
+                features.append(F.normalize(x.float(), dim=1, eps=1e-10))
+        return features
 
     def distance(self, first: list[Tensor], second: list[Tensor]) -> Tensor:
-        taps = zip(first, second, self.heads, strict=True)
-        return torch.stack([((a - b).square() * head).sum(1).mean((1, 2)) for a, b, head in taps]).sum(0)
+        """Return the distances [B] between two results of `embed`."""
+        stage_distances = []
+        for first_features, second_features, head in zip(first, second, self.heads, strict=True):
+            weighted = (first_features - second_features).square() * head  # [B, C, H, W], at this stage's size
+            stage_distances.append(weighted.sum(dim=1).mean(dim=(1, 2)))
+        return torch.stack(stage_distances).sum(dim=0)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        """[B] for pictures [B, 3, H, W] in 0..1."""
+        """Return the distances [B] between images [B, 3, H, W] in 0..1."""
         return self.distance(self.embed(x), self.embed(y))
 
 
 def find_heads(folder: Path) -> Path:
-    package = importlib.util.find_spec("lpips")  # not imported, as it would want torchvision
-    places = [folder] + ([Path(package.origin).parent / "weights/v0.1"] if package and package.origin else [])
-    if heads := next((place / "vgg.pth" for place in places if (place / "vgg.pth").is_file()), None):
-        return heads
+    """Return the path of vgg.pth: in `folder`, or else in the installed `lpips` package."""
+    candidates = [folder / "vgg.pth"]
+    package = importlib.util.find_spec("lpips")  # found without importing it, which would need torchvision
+    if package and package.origin:
+        candidates.append(Path(package.origin).parent / "weights/v0.1/vgg.pth")
+    for path in candidates:
+        if path.is_file():
+            return path
     raise InputError("LPIPS needs its heads, vgg.pth: pip install --no-deps lpips")
 
 
 def load_lpips(source: str | None) -> tuple[LPIPS, dict[str, str]]:
-    """The frozen network and its files' hashes. `source` has the back bone's model.safetensors, and maybe vgg.pth."""
-    heads = find_heads(Path(source or BACK_BONE).expanduser())  # first, or 528 MB might be downloaded in vain
-    back_bone = find_folder(source or BACK_BONE, ["model.safetensors"]) / "model.safetensors"
-    tensors = {name: tensor for name, tensor in read_tensors(back_bone).items() if name.startswith("features.")}
+    """Return the frozen network, and the SHA-256 of its files by name.
+
+    `source` is a folder or a Hub id with the backbone's model.safetensors. A folder may hold vgg.pth too.
+    """
+    source = source or BACK_BONE
+    heads_file = find_heads(Path(source).expanduser())  # first, or 528 MB might be downloaded in vain
+    backbone_file = find_folder(source, ["model.safetensors"]) / "model.safetensors"
+    vgg = read_tensors(backbone_file)
+    tensors = {name: tensor for name, tensor in vgg.items() if name.startswith("features.")}  # not the classifier
     try:
-        stored = read_tensors(heads)
-        tensors |= {f"heads.{i}": stored[f"lin{i}.model.1.weight"] for i in range(len(STAGES))}
+        heads = read_tensors(heads_file)
+        for stage in range(len(STAGES)):
+            tensors[f"heads.{stage}"] = heads[f"lin{stage}.model.1.weight"]
     except (InputError, KeyError) as error:
-        raise InputError(f"{heads} doesn't hold the heads of LPIPS. Take it from the lpips package.") from error
+        raise InputError(f"{heads_file} doesn't hold the heads of LPIPS. Take it from the lpips package.") from error
+
     with torch.device("meta"):
         network = LPIPS()
-    assign(network, tensors, back_bone)
-    return network.requires_grad_(False).eval(), {file.name: sha256(file) for file in (back_bone, heads)}
+    assign(network, tensors, backbone_file)
+    hashes = {file.name: sha256(file) for file in (backbone_file, heads_file)}
+    return network.requires_grad_(False).eval(), hashes
