@@ -1,9 +1,10 @@
-"""A world model's folder: iVideoGPT's published layout, plus a `nanovwm.json` for what that layout lacks.
+"""Load and save a world model's folder: iVideoGPT's published layout, plus a nanovwm.json for what that layout lacks.
 
-tokenizer/config.json      tokenizer/diffusion_pytorch_model.safetensors
-transformer/config.json    transformer/model.safetensors
+    tokenizer/config.json      tokenizer/diffusion_pytorch_model.safetensors
+    transformer/config.json    transformer/model.safetensors
+    nanovwm.json
 
-A LoRA adapter's folder opens too: its weights are its base's, with the adapter merged in.
+A LoRA adapter's folder loads too, as its base model with the adapter merged in. docs/formats.md describes every file.
 """
 
 import re
@@ -33,32 +34,34 @@ from ..models.dynamics import Dynamics, TokenLayout
 from ..models.llama import LlamaConfig
 
 FORMAT_VERSION = 1
-PUBLISHED_CLIP_FRAMES = 16
+PUBLISHED_CLIP_FRAMES = 16  # the length of the published models' training clips, context included
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
 TRANSFORMER = "transformer/model.safetensors"
-TRANSFORMER_FOLDER = re.compile(r"[/\\]transformer[/\\]?$")  # as a base, peft names the one that transformers opened
-EMBEDDINGS, HEAD = "llm.model.embed_tokens.weight", "llm.lm_head.weight"
+# peft records the folder that transformers opened as an adapter's base, and that is MODEL/transformer.
+TRANSFORMER_FOLDER = re.compile(r"[/\\]transformer[/\\]?$")
+EMBEDDINGS = "llm.model.embed_tokens.weight"
+HEAD = "llm.lm_head.weight"
 
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    """How one of a model's data sets was read, and how its actions reach the model."""
+    """How one of a model's training data sets was read, and how its actions reach the model."""
 
     stride: int = 1
     camera: str | None = None
     alignment: Literal["leads_from", "led_to"] | None = None
     upside_down: bool = False
     center_crop: bool = False
-    action_size: int | None = None  # of a step's joined actions; None is all that the model takes
-    action_offset: int = 0  # each data set of a mixture has its own inputs of the action layer, from here
-    action_choices: int = 0  # of a discrete action, which goes in one-hot
-    action_mean: tuple[float, ...] = ()  # empty takes actions as given
+    action_size: int | None = None  # of one step, after a stride's actions are joined; None is all the model's inputs
+    action_offset: int = 0  # each data set of a mixture has its own inputs of the action layer, which start here
+    action_choices: int = 0  # above 0, an action is an integer below this, and is one-hot encoded
+    action_mean: tuple[float, ...] = ()  # for standardising actions; if empty, they are used as given
     action_std: tuple[float, ...] = ()
-    action_low: tuple[float, ...] = ()  # the range that the data covers
+    action_low: tuple[float, ...] = ()  # the range of the actions in the training data
     action_high: tuple[float, ...] = ()
-    rewards: bool = True  # whether it had them
-    held_out: tuple[str, ...] = ()  # fingerprints of the episodes kept out of training
+    rewards: bool = True  # whether the data had rewards
+    held_out: tuple[str, ...] = ()  # fingerprints of the episodes that were kept out of training
 
     def __post_init__(self) -> None:
         require(self, 1, "stride")
@@ -70,22 +73,34 @@ class DatasetInfo:
 
     @property
     def discrete(self) -> bool | None:
-        return True if self.action_choices else False if self.action_mean else None
+        """Whether the actions are discrete, or None if the record doesn't say."""
+        if self.action_choices:
+            return True
+        if self.action_mean:
+            return False
+        return None
 
     def inputs(self, total: int) -> slice:
-        """Its part of an action layer's `total` inputs."""
-        width = total if self.action_size is None else self.action_size * max(self.action_choices, 1)
+        """Return this data set's slice of the action layer's `total` inputs."""
+        if self.action_size is None:
+            width = total
+        elif self.action_choices:
+            width = self.action_size * self.action_choices  # one-hot
+        else:
+            width = self.action_size
         return slice(self.action_offset, self.action_offset + width)
 
 
 @dataclass(frozen=True)
 class Metadata:
+    """The content of nanovwm.json. The defaults apply to a model that has no such file."""
+
     format_version: int = FORMAT_VERSION
-    horizon: int | None = None  # the future frames of a training clip
-    goal_conditioned: bool = False  # the first context frame is the goal
+    horizon: int | None = None  # the number of future frames in a training clip
+    goal_conditioned: bool = False  # whether the first context frame is the goal
     decoding: Literal["autoregressive", "maskgit"] = "autoregressive"
-    passes: int = 4  # a frame, with maskgit
-    confidence_noise: float = 1.0
+    passes: int = 4  # with maskgit, the forward passes per frame
+    confidence_noise: float = 1.0  # with maskgit, the noise on the order in which codes are unmasked
     reward_transform: Literal["none", "symlog"] = "none"
     datasets: dict[str, DatasetInfo] = field(default_factory=dict)
 
@@ -95,9 +110,17 @@ class Metadata:
 
 
 def find(source: str | Path) -> Path:
-    patterns = [f"{part}/*.{kind}" for part in ("tokenizer", "transformer") for kind in ("json", "safetensors")]
-    folder = find_folder(source, [*patterns, "nanovwm.json", "adapter_*"])
-    if (folder / "vqvae").is_dir() or (folder / "pytorch_lora_weights.safetensors").exists():
+    """Return the folder of a world model or its adapter, given that folder, a run folder or a Hub id."""
+    patterns = [
+        "tokenizer/*.json",
+        "tokenizer/*.safetensors",
+        "transformer/*.json",
+        "transformer/*.safetensors",
+        "nanovwm.json",
+        "adapter_*",
+    ]
+    folder = find_folder(source, patterns)
+    if (folder / "vqvae").is_dir() or (folder / adapters.DIFFUSERS_WEIGHTS).exists():
         raise InputError(f"{source} is a text-to-image model, and no world model. Sample it with --prompt.")
     if not (folder / "tokenizer").is_dir() and not adapters.is_adapter(folder):
         raise InputError(f"{folder} has no tokenizer/ folder. Give a world model's folder, or a finished run's.")
@@ -105,79 +128,131 @@ def find(source: str | Path) -> Path:
 
 
 def read_part(file: Path) -> tuple[dict[str, Tensor], Path]:
-    """`file`, or the same weights in shards or as a .bin."""
+    """Return the tensors of `file`, or of the same weights in shards or as a .bin, and the file that was found."""
     return read_weights(file.parent, file.stem, "pytorch_model")
 
 
+def _find_base(name: str) -> Path:
+    """Return the folder of the world model that an adapter names as its base."""
+    return find(TRANSFORMER_FOLDER.sub("", name))
+
+
 def over_base(folder: Path) -> tuple[adapters.Adapter, Path, bool]:
-    """The adapter in `folder`, its base's folder, and whether it adapts the transformer and not the tokenizer."""
+    """Return the adapter in `folder`, its base's folder, and whether it adapts the transformer (else the tokenizer)."""
     adapter = adapters.read_adapter(folder)
-    base = adapters.with_bases(folder, lambda name: find(TRANSFORMER_FOLDER.sub("", name)))[1]
+    base = adapters.with_bases(folder, _find_base)[1]
     if adapters.is_adapter(base):
         raise InputError(f"{folder}: its base {base} is an adapter too. Use the run's model/, where they are merged.")
-    return adapter, base, any(name.startswith(("model.", "lm_head.", "llm.")) for name in adapter.tensors)
+    adapts_transformer = any(name.startswith(("model.", "lm_head.", "llm.")) for name in adapter.tensors)
+    return adapter, base, adapts_transformer
 
 
 def file_hashes(folder: Path) -> dict[str, str]:
-    """The SHA-256 of each weight file that the model is made from."""
-    hashes = file_hashes(over_base(folder)[1]) if adapters.is_adapter(folder) else {}
-    files = (*folder.glob("tokenizer/*"), *folder.glob("transformer/*"), *folder.glob("adapter_model.*"))
-    weights = (file for file in sorted(files) if file.suffix in (".safetensors", ".bin"))
-    return hashes | {file.relative_to(folder).as_posix(): sha256(file) for file in weights}
+    """Return the SHA-256 of each weights file that the model is made from, including those of an adapter's base."""
+    hashes = {}
+    if adapters.is_adapter(folder):
+        _, base, _ = over_base(folder)
+        hashes = file_hashes(base)
+    files = [*folder.glob("tokenizer/*"), *folder.glob("transformer/*"), *folder.glob("adapter_model.*")]
+    for file in sorted(files):
+        if file.suffix in (".safetensors", ".bin"):
+            hashes[file.relative_to(folder).as_posix()] = sha256(file)
+    return hashes
+
+
+def _shorten_context(tensors: dict[str, Tensor], kept: int, trained: int) -> dict[str, Tensor]:
+    """Return a tokenizer's tensors with position embeddings for only the last `kept` of `trained` context frames."""
+    shortened = dict(tensors)
+    for name, tensor in tensors.items():
+        if "kv_pos_emb" in name:  # one row per position, frame after frame
+            kept_rows = len(tensor) * kept // trained
+            shortened[name] = tensor[len(tensor) - kept_rows :]
+    return shortened
 
 
 def load_tokenizer(folder: Path, dropout: float = 0.0, context_frames: int | None = None) -> CompressiveVQ:
-    """With fewer `context_frames` than it was trained for, the tokenizer keeps the positions of the last ones."""
+    """Return the video tokenizer of a model or an adapter, in eval mode.
+
+    With fewer `context_frames` than it was trained for, it keeps the position embeddings of the last frames.
+    """
     if adapters.is_adapter(folder) and not (folder / TOKENIZER).exists():
-        adapter, base, for_transformer = over_base(folder)
+        adapter, base, adapts_transformer = over_base(folder)
         tensors, file = read_part(base / TOKENIZER)
-        if not for_transformer:
-            tensors, file = adapter.merged(tensors), adapter.path
-        if context_frames is None and (own := folder / "tokenizer/config.json").exists():
-            context_frames = read_json(own).get("context_length")
+        if not adapts_transformer:
+            tensors = adapter.merged(tensors)
+            file = adapter.path
+        own_config = folder / "tokenizer/config.json"  # it may have been trained with a shorter context
+        if context_frames is None and own_config.exists():
+            context_frames = read_json(own_config).get("context_length")
         folder = base
     else:
         tensors, file = read_part(folder / TOKENIZER)
-    with building(path := folder / "tokenizer/config.json"):
-        config = CompressiveVQConfig.from_dict(read_json(path))
-        trained, kept = config.context_length, context_frames or config.context_length
+
+    config_path = folder / "tokenizer/config.json"
+    with building(config_path):
+        config = CompressiveVQConfig.from_dict(read_json(config_path))
+        trained = config.context_length
+        kept = context_frames or trained
         if kept > trained:
             raise InputError(f"model.context_frames is {kept}, but {folder} has {trained}. A context can only shrink.")
         tokenizer = CompressiveVQ(replace(config, context_length=kept), dropout)
-    shortened = {name: t[len(t) - len(t) * kept // trained :] for name, t in tensors.items() if "kv_pos_emb" in name}
-    assign(tokenizer, tensors | shortened, file)
+    assign(tokenizer, _shorten_context(tensors, kept, trained), file)
     return tokenizer.eval()
 
 
+def _merge_into_transformer(
+    folder: Path, adapter: adapters.Adapter, tensors: dict[str, Tensor], config: LlamaConfig
+) -> tuple[dict[str, Tensor], LlamaConfig]:
+    """Return the base transformer's `tensors` and `config` after merging in the `adapter` from `folder`."""
+    if (folder / "nanovwm.json").exists():  # nanovwm's adapters carry all of their heads, so drop the base's
+        tensors = {name: tensor for name, tensor in tensors.items() if name.startswith("llm.")}
+    if config.tie_word_embeddings and EMBEDDINGS in tensors:  # untie them, as each may have an update of its own
+        tensors = tensors | {HEAD: tensors[EMBEDDINGS].clone()}
+        config = replace(config, tie_word_embeddings=False)
+    has_prefix = any(name.startswith("llm.") for name in adapter.tensors)
+    prefix = "" if has_prefix else "llm."
+    return adapter.merged(tensors, prefix), config
+
+
 def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
-    adapter, base, for_transformer = over_base(folder) if adapters.is_adapter(folder) else (None, folder, True)
-    if not for_transformer or not (base / "transformer").is_dir():
+    """Return the transformer of a model or an adapter, in eval mode. Its tensors say which heads it has."""
+    adapter = None
+    base = folder
+    adapts_transformer = True
+    if adapters.is_adapter(folder):
+        adapter, base, adapts_transformer = over_base(folder)
+    if not adapts_transformer or not (base / "transformer").is_dir():
         raise InputError(f"{folder} holds a tokenizer but no transformer/. Train one with model.tokenizer={folder}")
+
     tensors, file = read_part(base / TRANSFORMER)
-    if not any(name.startswith("llm.") for name in tensors):
+    if not any(name.startswith("llm.") for name in tensors):  # a model without heads is stored as a plain LLaMA
         tensors = {f"llm.{name}": tensor for name, tensor in tensors.items()}
-    with building(path := base / "transformer/config.json"):
-        config = LlamaConfig.from_dict(read_json(path))
+    config_path = base / "transformer/config.json"
+    with building(config_path):
+        config = LlamaConfig.from_dict(read_json(config_path))
     if adapter is not None:
-        if (folder / "nanovwm.json").exists():  # our adapters carry all of their heads
-            tensors = {name: tensor for name, tensor in tensors.items() if name.startswith("llm.")}
-        if config.tie_word_embeddings and EMBEDDINGS in tensors:  # each of the two may have an update of its own
-            tensors, config = tensors | {HEAD: tensors[EMBEDDINGS].clone()}, replace(config, tie_word_embeddings=False)
-        prefixed = any(name.startswith("llm.") for name in adapter.tensors)
-        tensors, file = adapter.merged(tensors, "" if prefixed else "llm."), adapter.path
-    with building(path):
+        tensors, config = _merge_into_transformer(folder, adapter, tensors, config)
+        file = adapter.path
+
+    with building(config_path):
         dynamics = Dynamics.for_weights(config, layout, tensors)
     assign(dynamics, tensors, file)
     return dynamics.eval()
 
 
 def load_metadata(folder: Path) -> Metadata:
-    own = read_record(folder / "nanovwm.json", Metadata)
-    return own or (load_metadata(over_base(folder)[1]) if adapters.is_adapter(folder) else Metadata())
+    """Return the folder's nanovwm.json. Without one, an adapter takes its base's, and a model takes the defaults."""
+    metadata = read_record(folder / "nanovwm.json", Metadata)
+    if metadata is not None:
+        return metadata
+    if adapters.is_adapter(folder):
+        _, base, _ = over_base(folder)
+        return load_metadata(base)
+    return Metadata()
 
 
 def save_tokenizer(folder: Path, tokenizer: CompressiveVQ, weights: bool = True) -> None:
-    """The configs that we write have the keys that diffusers and transformers need, too."""
+    """Write tokenizer/, or only its config if not `weights`. The config also has the keys that diffusers needs."""
     stages = len(tokenizer.config.block_out_channels)
     config = asdict(tokenizer.config) | {
         "_class_name": "CompressiveVQModel",
@@ -190,6 +265,7 @@ def save_tokenizer(folder: Path, tokenizer: CompressiveVQ, weights: bool = True)
 
 
 def save_dynamics(folder: Path, dynamics: Dynamics, horizon: int) -> None:
+    """Write transformer/. The config also has the keys that transformers needs."""
     llm = dynamics.llm
     config = asdict(llm.config) | {
         "model_type": "llama",
@@ -198,13 +274,15 @@ def save_dynamics(folder: Path, dynamics: Dynamics, horizon: int) -> None:
         "head_dim": llm.config.head_size,
         "tie_word_embeddings": llm.lm_head.weight is llm.model.embed_tokens.weight,  # merging LoRA may untie them
         "max_position_embeddings": dynamics.layout.length(horizon),
-        "bos_token_id": None,  # LLaMA's defaults are codes here, and would end `generate` early
+        "bos_token_id": None,  # LLaMA's default ids are ordinary codes here, and would end `generate` early
         "eos_token_id": None,
     }
     write_json(folder / "transformer/config.json", config)
-    has_heads = dynamics.action_size or dynamics.reward_linear is not None  # if not, it is stored as a plain LLaMA
-    write_tensors(stored_tensors(dynamics if has_heads else llm), folder / TRANSFORMER)
+    has_heads = dynamics.action_size or dynamics.reward_linear is not None
+    module = dynamics if has_heads else llm  # without heads, it is stored as a plain LLaMA
+    write_tensors(stored_tensors(module), folder / TRANSFORMER)
 
 
 def save_metadata(folder: Path, metadata: Metadata) -> None:
+    """Write nanovwm.json."""
     write_json(folder / "nanovwm.json", asdict(metadata))
