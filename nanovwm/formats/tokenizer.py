@@ -160,10 +160,9 @@ class Tokenizer:
 
     def _build_finder(self, normalized: bool, special: bool) -> tuple[re.Pattern[str], dict[str, int]]:
         """Return a regex that matches the tokens which `find_added` looks for, and each one's id."""
+        contents = self.added.keys() - self.special
         if special:
-            contents = self.added.keys() | self.special
-        else:
-            contents = self.added.keys() - self.special
+            contents |= self.special  # with SentencePiece's control tokens, which are not among the added ones
         tokens = {}
         for content in contents:
             token = self.added.get(content, {"id": self.ids[content]})

@@ -62,9 +62,10 @@ def score(prediction: Tensor, truth: Tensor, eight_bit: bool = True) -> dict[str
 
     mse = (x - y).square().mean(dim=(-3, -2, -1))
     if eight_bit:
-        psnr = (-10 * mse.log10()).clamp(max=MAX_PSNR)
+        psnr = -10 * mse.log10()  # infinite for a perfect frame
+        psnr = psnr.clamp(max=MAX_PSNR)
     else:
-        psnr = -10 * (mse + 1e-8).log10()
+        psnr = -10 * (mse + 1e-8).log10()  # this epsilon is what stops it at 80 dB
 
     frame_shape = x.shape[-3:]
     x_batches = x.reshape(-1, *frame_shape).split(SSIM_BATCH)
