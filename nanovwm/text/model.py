@@ -1,4 +1,10 @@
-"""`TextModel`: from a prompt, and perhaps pictures, to an answer. Every family generates through `answering`."""
+"""`TextModel`: generate text with an LLM or VLM, from a prompt and optional images or video.
+
+The Python API, sample.py, eval.py and validation all generate through `generate_tokens`, whatever the model family.
+It tokenizes the prompts, encodes the images once, and then decodes with a KV cache, by sampling or by beam search.
+
+Shapes: B prompts, T tokens (or a video's frames), H height, W width.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,109 +22,188 @@ from ..formats.pictures import picture_pixels, read_picture, to_bytes
 from ..messages import InputError, note
 from ..models import packed
 from ..models.llama import Block
-from .data.records import some_of
+from .data.records import evenly_spaced
 from .formats import answerers
-from .formats.chat import Conversation, Turn
+from .formats.chat import Conversation, Encoded, Turn
 from .models import generation
 from .models.answerer import Media
 
-ROWS_A_BATCH, MAX_BEAMS = 16, 64
+BATCH_SIZE = 16  # prompts that are generated together
+MAX_BEAMS = 64
 
 
 @dataclass(frozen=True)
 class Sampling:
-    max_tokens: int | None = None  # these two are the model's own, if unset
+    """The sampling parameters. `max_tokens` and `beams` default to those of the model's generation_config.json."""
+
+    max_tokens: int | None = None
     beams: int | None = None
-    temperature: float = 0.0
+    temperature: float = 0.0  # 0 is greedy decoding
     top_k: int | None = None
 
 
-def make_ready(parts: answerers.Parts, device: torch.device, dtype: torch.dtype | None, tuned: bool) -> None:
-    """Move the model, and on a CPU pack its LLaMA blocks and its head in place. It can then no longer be saved."""
-    model = parts.family.model.requires_grad_(False).eval().to(device, dtype or fastest_dtype(device))
-    head = model.get_parameter(f"{model.head}.weight")
-    if tuned and packed.can_pack(head) and head.shape[1] >= packed.PACKED_FROM_WIDTH:
-        model.set_submodule(model.head, packed.linear(head, half=True))
-        for name in [name for name, module in model.named_modules() if isinstance(module, Block)]:
-            model.set_submodule(name, packed.PackedBlock(model.get_submodule(name), half=True))  # type: ignore[arg-type]
+def prepare_for_inference(parts: answerers.Parts, device: torch.device, dtype: torch.dtype | None, tuned: bool) -> None:
+    """Freeze the model and move it to `device`.
+
+    With `tuned`, on a CPU, the weights of its LLaMA blocks and its head are prepacked for faster matmuls. That is done
+    in place, so the model can no longer be saved.
+    """
+    if dtype is None:
+        dtype = fastest_dtype(device)
+    model = parts.family.model
+    model.requires_grad_(False).eval().to(device, dtype)
+
+    head_weight = model.get_parameter(f"{model.head}.weight")  # [vocabulary, width]
+    if tuned and packed.can_pack(head_weight) and head_weight.shape[1] >= packed.PACKED_FROM_WIDTH:
+        model.set_submodule(model.head, packed.linear(head_weight, half=True))
+        # Keep only the names, so that each block's old weights are freed as soon as it is replaced.
+        block_names = [name for name, module in model.named_modules() if isinstance(module, Block)]
+        for name in block_names:
+            block: Any = model.get_submodule(name)
+            model.set_submodule(name, packed.PackedBlock(block, half=True))
 
 
-def on_model(media: Media, model: torch.nn.Module) -> Media:
-    like = next(model.parameters())
-    return Media(*(x.to(like) if x.is_floating_point() else x.to(like.device) for x in media))
+def move_media(media: Media, model: torch.nn.Module) -> Media:
+    """Return `media` on the model's device, with the pixels in the model's dtype."""
+    parameter = next(model.parameters())
+    moved = []
+    for tensor in media:
+        if tensor.is_floating_point():
+            moved.append(tensor.to(parameter.device, parameter.dtype))
+        else:
+            moved.append(tensor.to(parameter.device))
+    return Media(*moved)
+
+
+def checked_beams(sampling: Sampling, rules: generation.Rules) -> int:
+    """Return the number of beams. A temperature turns off the beam search that a model does by default."""
+    if sampling.beams:
+        beams = sampling.beams
+    elif sampling.temperature:
+        beams = 1
+    else:
+        beams = rules.num_beams
+    if checked_count(beams, "beams", MAX_BEAMS) > 1 and sampling.temperature:
+        raise InputError("beam search draws nothing at random. Use one beam, or a temperature of 0.")
+    return beams
+
+
+def checked_max_new_tokens(sampling: Sampling, parts: answerers.Parts, rows: Sequence[Encoded]) -> int:
+    """Return how many tokens to generate at most: as many as were asked for, if they fit after the longest prompt."""
+    lengths = [len(row.ids) for row in rows]
+    limit = parts.family.limit
+    room = limit - max(lengths)
+    if min(lengths) == 0 or room < 1:
+        raise InputError(f"a prompt must have 1 to {limit - 1} tokens, but has {max(lengths)}")
+    max_tokens = sampling.max_tokens
+    if max_tokens is None:
+        max_tokens = parts.rules.max_new_tokens
+    max_tokens = checked_count(max_tokens, "max_tokens", 1 << 20)
+    return min(max_tokens, room)
+
+
+def start_decoding(parts: answerers.Parts, rows: Sequence[Encoded], max_new_tokens: int) -> generation.Reader:
+    """Encode the images, and return the decode state: the prompts, ready to prefill, and an empty KV cache."""
+    model = parts.family.model
+    media = move_media(parts.chat.media(rows), model)
+    image_features = None
+    if model.needs_media or any(row.media for row in rows):
+        image_features = model.see(media)
+    ids, padding = generation.left_padded([row.ids for row in rows], 0)  # [B, T], [B]
+    device = media.shown.device
+    return generation.Reader(model, ids.to(device), padding.to(device), image_features, max_new_tokens)
 
 
 @torch.inference_mode()
-def answering(
+def generate_tokens(
     parts: answerers.Parts, asked: Sequence[Conversation], sampling: Sampling, streams: list[np.random.Generator]
 ) -> Iterator[list[list[int]]]:
-    """Yields the answers' tokens so far, as they grow. Beam search has nothing to show before its end."""
+    """Yield the token ids of every answer so far, after each decode step. Beam search yields once, at its end.
+
+    `streams` has one RNG per conversation, so that a conversation's random numbers don't depend on its batch.
+    """
     if not 0 <= sampling.temperature < math.inf:
         raise InputError(f"temperature must be 0 or more, not {sampling.temperature}")
     top_k = checked_count(sampling.top_k or 0, "top_k", 1 << 30, least=0)
-    beams = sampling.beams or (1 if sampling.temperature else parts.rules.num_beams)
-    if checked_count(beams, "beams", MAX_BEAMS) > 1 and sampling.temperature:
-        raise InputError("beam search draws nothing at random. Use one beam, or a temperature of 0.")
-    model, rows, limit = parts.family.model, parts.chat.encode(asked), parts.family.limit
-    if not all(row.ids for row in rows) or (room := limit - max(len(row.ids) for row in rows)) < 1:
-        raise InputError(f"a prompt must have 1 to {limit - 1} tokens, but has {max(len(row.ids) for row in rows)}")
-    most = parts.rules.max_new_tokens if sampling.max_tokens is None else sampling.max_tokens
-    rules = replace(parts.rules, num_beams=beams, max_new_tokens=min(checked_count(most, "max_tokens", 1 << 20), room))
+    beams = checked_beams(sampling, parts.rules)
+    rows = parts.chat.encode(asked)
+    max_new_tokens = checked_max_new_tokens(sampling, parts, rows)
+    rules = replace(parts.rules, num_beams=beams, max_new_tokens=max_new_tokens)
 
-    media = on_model(parts.chat.media(rows), model)
-    seen = model.see(media) if model.needs_media or any(row.media for row in rows) else None
-    ids, padding = (x.to(media.shown.device) for x in generation.left_padded([row.ids for row in rows], 0))
-    reader = generation.Reader(model, ids, padding, seen, rules.max_new_tokens)
+    reader = start_decoding(parts, rows, max_new_tokens)
 
     def uniform() -> torch.Tensor:
-        return torch.tensor([stream.random() for stream in streams], device=ids.device)
+        return torch.tensor([rng.random() for rng in streams], device=reader.ids.device)  # [B] in 0..1
 
-    steps = generation.tokens(reader, rules, uniform, sampling.temperature, top_k)
-    for answers in [generation.beam_search(reader, rules)] if beams > 1 else steps:
+    if beams > 1:
+        answers = generation.beam_search(reader, rules)
         yield answers
-    if sampling.max_tokens is None and any(len(answer) == rules.max_new_tokens for answer in answers):
-        note(f"an answer was stopped at {rules.max_new_tokens} tokens. Raise --max-tokens for more of it.")
+    else:
+        for answers in generation.tokens(reader, rules, uniform, sampling.temperature, top_k):
+            yield answers
+
+    if sampling.max_tokens is None and any(len(answer) == max_new_tokens for answer in answers):
+        note(f"an answer was stopped at {max_new_tokens} tokens. Raise --max-tokens for more of it.")
 
 
-def as_text(parts: answerers.Parts, answer: list[int]) -> str:
-    return parts.chat.tokenizer.decode([n for n in answer if n not in parts.rules.eos_token_id], special=False).strip()
+def decode_answer(parts: answerers.Parts, answer: list[int]) -> str:
+    """Return the text of the token ids `answer`, without end tokens or other special tokens."""
+    ids = [token for token in answer if token not in parts.rules.eos_token_id]
+    return parts.chat.tokenizer.decode(ids, special=False).strip()
 
 
 def answer_all(parts: answerers.Parts, asked: Sequence[Conversation], sampling: Sampling, seed: Any) -> list[str]:
-    streams, answers = seeded_rngs(seed, len(asked)), []
-    for start in range(0, len(asked), ROWS_A_BATCH):
-        batch = slice(start, start + ROWS_A_BATCH)
-        *_, last = answering(parts, asked[batch], sampling, streams[batch])
-        answers += [as_text(parts, answer) for answer in last]
+    """Return the answer to each conversation, generating `BATCH_SIZE` of them at a time."""
+    rngs = seeded_rngs(seed, len(asked))
+    answers = []
+    for start in range(0, len(asked), BATCH_SIZE):
+        batch = slice(start, start + BATCH_SIZE)
+        steps = list(generate_tokens(parts, asked[batch], sampling, rngs[batch]))
+        for ids in steps[-1]:
+            answers.append(decode_answer(parts, ids))
     return answers
 
 
-def pieces(parts: answerers.Parts, asked: Conversation, sampling: Sampling, seed: Any) -> Iterator[str]:
-    """One answer, a little at a time. A character whose bytes span tokens is held back until it is whole."""
-    given = answer = ""
-    for (ids,) in answering(parts, [asked], sampling, seeded_rngs(seed, 1)):
-        answer = as_text(parts, ids)
-        if len(ready := answer.rstrip("\N{REPLACEMENT CHARACTER}")) > len(given):
-            yield ready[len(given) :]
-            given = ready
-    yield from filter(None, [answer[len(given) :]])
+def stream_answer(parts: answerers.Parts, asked: Conversation, sampling: Sampling, seed: Any) -> Iterator[str]:
+    """Yield one answer's new text as it is generated."""
+    answer = ""
+    yielded = 0  # characters
+    for (ids,) in generate_tokens(parts, [asked], sampling, seeded_rngs(seed, 1)):
+        answer = decode_answer(parts, ids)
+        # A character whose bytes span several tokens decodes as U+FFFD until its last byte comes, so hold it back.
+        complete = answer.rstrip("\N{REPLACEMENT CHARACTER}")
+        if len(complete) > yielded:
+            yield complete[yielded:]
+            yielded = len(complete)
+    if len(answer) > yielded:
+        yield answer[yielded:]
 
 
 def frames_of(picture: Any, most: int) -> list[np.ndarray]:
+    """Return an image or a video as a list of uint8 frames [H, W, 3]: at most `most` of them, evenly spaced.
+
+    `picture` is a path, a PIL image, uint8 [H, W, 3], or floats [3, H, W] in 0..1. One more axis makes it a video.
+    """
     if isinstance(picture, str | Path):
         return [read_picture(Path(picture).expanduser())]
     if isinstance(picture, Image.Image):
         return [picture_pixels(picture)]
+
     if isinstance(picture, np.ndarray) and picture.dtype == np.uint8:
         if picture.ndim not in (3, 4) or picture.shape[-1] != 3 or not picture.size:
             raise InputError(f"an array of bytes must be [H, W, 3] or [T, H, W, 3], not {list(picture.shape)}")
+        pixels = picture
     else:
-        shape = ("T", 3, "H", "W")[getattr(picture, "ndim", 3) != 4 :]
-        picture = to_bytes(checked_pixels(picture, "image", shape))
-    return some_of(list(picture.reshape(-1, *picture.shape[-3:])), most)
+        is_video = getattr(picture, "ndim", 3) == 4
+        shape = ("T", 3, "H", "W") if is_video else (3, "H", "W")
+        pixels = to_bytes(checked_pixels(picture, "image", shape))
+    frames = pixels.reshape(-1, *pixels.shape[-3:])  # [T, H, W, 3]
+    return evenly_spaced(list(frames), most)
 
 
 class TextModel:
+    """An LLM or VLM, with its tokenizer and its prompt format. Make one with `from_pretrained`."""
+
     def __init__(self, parts: answerers.Parts) -> None:
         self._parts = parts
 
@@ -133,10 +218,14 @@ class TextModel:
         resolution: int | None = None,
         tuned: bool = True,
     ) -> Self:
-        """Load a model folder, a run folder, an adapter folder or a Hub id."""
+        """Load a model folder, a run folder, an adapter folder or a Hub id.
+
+        `format` and `resolution` override the model's prompt format and image size. `tuned=False` turns off the fast
+        path, which prepacks the weights on a CPU.
+        """
         device = checked_device(device)
         parts = answerers.load(answerers.find(source), format=format, resolution=resolution)
-        make_ready(parts, device, dtype, tuned)
+        prepare_for_inference(parts, device, dtype, tuned)
         return cls(parts)
 
     def generate(
@@ -148,28 +237,46 @@ class TextModel:
         seed: Any = 0,
         **options: Any,
     ) -> list[str]:
-        """An answer to each prompt. `options` are `max_tokens`, `beams`, `temperature` and `top_k`.
+        """Return an answer to each prompt. `options` are `max_tokens`, `beams`, `temperature` and `top_k`.
 
-        `image` is a picture to show with every prompt, or a list: of one prompt's pictures, or of each prompt's.
+        A single `image` goes with every prompt. With one prompt, a list holds that prompt's images. With a list of
+        prompts, a list has one entry for each.
         """
-        return answer_all(self._parts, self._asked(prompt, image, system), Sampling(**options), seed)
+        conversations = self._asked(prompt, image, system)
+        return answer_all(self._parts, conversations, Sampling(**options), seed)
 
     def stream(
         self, prompt: str, image: Any = None, *, system: str | None = None, seed: Any = 0, **options: Any
     ) -> Iterator[str]:
-        """One answer, a little at a time."""
-        return pieces(self._parts, self._asked([prompt], [image], system)[0], Sampling(**options), seed)
+        """Yield the answer to one prompt in pieces, as it is generated. The arguments are those of `generate`."""
+        (conversation,) = self._asked([prompt], [image], system)
+        return stream_answer(self._parts, conversation, Sampling(**options), seed)
 
     def _asked(self, prompt: Any, image: Any, system: str | None) -> list[Conversation]:
-        def media(shown: Any) -> list[list[np.ndarray]]:
-            listed = [] if shown is None else shown if isinstance(shown, list | tuple) else [shown]
-            return [frames_of(picture, self._parts.metadata.clip_frames) for picture in listed]
-
+        """Check the arguments, and return a conversation of one unanswered turn for each prompt."""
         prompts = [prompt] if isinstance(prompt, str) else prompt
         if not isinstance(prompts, list | tuple) or not all(isinstance(text, str) for text in prompts):
             raise InputError("prompt must be text, or a list of texts")
-        own = isinstance(image, list | tuple) and not isinstance(prompt, str)
-        if own and len(image) != len(prompts):
-            raise InputError(f"there are {len(image)} images for {len(prompts)} prompts. Give one, or one a prompt.")
-        shown = list(map(media, image)) if own else [media(image)] * len(prompts)
-        return [Conversation([Turn(text, None, its)], system) for text, its in zip(prompts, shown, strict=True)]
+
+        if isinstance(image, list | tuple) and not isinstance(prompt, str):
+            if len(image) != len(prompts):
+                raise InputError(
+                    f"there are {len(image)} images for {len(prompts)} prompts. Give one, or one a prompt."
+                )
+            media_per_prompt = [self._read_media(entry) for entry in image]
+        else:
+            # The prompts share one object, so that the image is encoded once per batch.
+            media_per_prompt = [self._read_media(image)] * len(prompts)
+
+        conversations = []
+        for text, media in zip(prompts, media_per_prompt, strict=True):
+            conversations.append(Conversation([Turn(text, None, media)], system))
+        return conversations
+
+    def _read_media(self, images: Any) -> list[list[np.ndarray]]:
+        """Return the frames of each of one prompt's `images`: None, one image or video, or a list of those."""
+        if images is None:
+            return []
+        if not isinstance(images, list | tuple):
+            images = [images]
+        return [frames_of(image, self._parts.metadata.clip_frames) for image in images]

@@ -1,4 +1,8 @@
-"""Train a model to answer in text: instruction tuning for every family, and labelling pictures from a table."""
+"""The `instruct` task: supervised fine-tuning (SFT) of an LLM or VLM, in full or with LoRA.
+
+It serves every model family, and both kinds of data: conversations, and a table of images with their labels. The loss
+is next-token cross-entropy on the answers only. training/trainer.py says what the loop expects of a `Task`.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -11,8 +15,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from ..formats.pictures import write_sheet
+from ..formats.pictures import as_floats, write_sheet
 from ..formats.schema import require
+from ..formats.tokenizer import Tokenizer
 from ..messages import InputError, note
 from ..models.clip import Vision
 from ..models.lora import LoRAConfig, Rows, add_lora, merge_lora
@@ -21,28 +26,36 @@ from ..training.pretrained import base_name
 from .data.conversations import Batch, ChatDataConfig, Conversations, Examples
 from .formats import answerers
 from .formats.answerers import PARTS, Metadata, Part, Parts, Split
-from .formats.chat import MARKERS
+from .formats.chat import ANSWER_MARKERS, Encoded
 from .metrics import answer_losses, score
 from .model import Sampling
 
-SHOWN, MERGED_UP_TO = 4, 2e9  # examples in the preview; parameters
+PREVIEW_EXAMPLES = 4
+PREVIEW_SIDE = 192  # pixels
+CHECKED_EXAMPLES = 64  # a run is refused if this many at the start of the data are all skipped
+MAX_MERGED_PARAMETERS = 2e9  # by default, a larger model is exported as its adapter only
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The `[model]` table of a recipe. docs/instructions.md explains each key."""
+
     pretrained: str | None = None
-    tokenizer: str | None = None  # if it isn't in `pretrained`
-    train: tuple[Literal[Part, "answer_row"], ...] | None = None
-    lora_parts: tuple[Part, ...] = PARTS[1:]
+    tokenizer: str | None = None  # where to find one, if `pretrained` has none
+    train: tuple[Literal[Part, "answer_row"], ...] | None = None  # the parts that train in full
+    lora_parts: tuple[Part, ...] = ("connector", "language", "embeddings", "head")  # where LoRA's targets are sought
     added_tokens: tuple[str, ...] = ()
     dropout: float = 0.0
-    merge: bool | None = None  # write model/ beside adapter/
-    bart: dict[str, Any] = field(default_factory=dict)  # these two are the sizes of a new Florence-2
+    merge: bool | None = None  # whether to write model/ beside adapter/
+
+    # The sizes of a new Florence-2, in place of `pretrained`.
+    bart: dict[str, Any] = field(default_factory=dict)
     davit: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)
-        if bool(self.pretrained) == bool(self.bart or self.davit):
+        from_scratch = bool(self.bart or self.davit)
+        if bool(self.pretrained) == from_scratch:
             raise ValueError("pretrained, or model.bart and model.davit for a new model, must be set, and not both")
         if not all(token.strip() for token in self.added_tokens):
             raise ValueError("added_tokens has one that is blank")
@@ -56,124 +69,242 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
 
 
+def settings_to_record(data: Conversations) -> dict[str, Any]:
+    """Return the `Metadata` fields to save with the model, so that it is later prompted and scored as it trained."""
+    config = data.config
+    recorded = {}
+    for key in fields(Metadata):
+        if hasattr(config, key.name):
+            recorded[key.name] = getattr(config, key.name)
+    recorded["split"] = Split(data.fingerprint, config.holdout, config.test, config.split_seed)
+    return recorded
+
+
 def open_model(base: Path | None, model: ModelConfig, recorded: dict[str, Any]) -> Parts:
-    if base:
+    """Load the pretrained model in the folder `base`. With none, build a randomly initialised Florence-2."""
+    if base is not None:
         return answerers.load(base, model.tokenizer, model.dropout, model.added_tokens, **recorded)
-    from .formats.families import florence
+    from .formats.families import florence  # imported late, so that the file can be deleted
 
     files = florence.new(model.bart, model.davit)
     return answerers.assemble(files, Metadata(**recorded), Path("model"), [], model.dropout, model.added_tokens)
 
 
 def choose_trained(parts: Parts, config: ModelConfig, lora: LoRAConfig) -> LoRAConfig:
-    """Freeze all but the parts asked for, the adapters, and new tokens' rows. Returns `lora` with its layers' names."""
-    family, model = parts.family, parts.family.model
-    default = () if lora.rank else family.trained if config.pretrained else PARTS
-    wanted = set(default if config.train is None else config.train)
-    # CLIP's last norm is for a use that none of these models make, so it would never get a gradient.
-    unused = [module.post_layernorm for module in model.modules() if isinstance(module, Vision) and not module.siglip]
-    whole = {p for name, p in model.named_parameters(remove_duplicate=False) if parts.part_of(name) in wanted}
-    weights = {name: model.get_parameter(f"{name}.weight") for name in (model.table, model.head)}
+    """Add LoRA, and freeze everything but it, the parts in `config.train`, and the embedding rows of new tokens.
+
+    Returns `lora` with the full names of the layers that it adapts as its targets.
+    """
+    model = parts.family.model
+    if config.train is not None:
+        trained_parts = set[str](config.train)
+    elif lora.rank:
+        trained_parts = set()
+    elif config.pretrained:
+        trained_parts = set(parts.family.trained)
+    else:
+        trained_parts = set(PARTS)
+
+    # Look these up first, because LoRA wraps layers, which changes the names of their parameters.
+    trained_parameters = parameters_in(parts, trained_parts)
+    vocabulary_weights = {name: model.get_parameter(f"{name}.weight") for name in (model.table, model.head)}
+
     model.requires_grad_(False)
     if lora.rank:
-        try:
-            lora = replace(lora, targets=lora.targets or family.targets)
-            lora = replace(lora, targets=tuple(add_lora(model, lora, lambda n: parts.part_of(n) in config.lora_parts)))
-        except ValueError as error:
-            raise InputError(f"lora.{error} Only those in model.lora_parts count.") from error
-    for parameter in whole - {p for norm in unused for p in norm.parameters()}:
+        lora = add_lora_to_parts(parts, lora, config.lora_parts)
+    for parameter in trained_parameters:
         parameter.requires_grad_(True)
 
-    ids = set(parts.new_ids)
-    if "answer_row" in wanted:
-        if not (markers := [name for name in parts.chat.special_tokens() if name in MARKERS]):
-            raise InputError(f"model.train has answer_row, but the format {parts.metadata.format} marks no answer")
-        ids.add(parts.chat.tokenizer.ids[markers[0]])
-    rows = {weight: nn.Parameter(weight.detach()[sorted(ids)].float()) for weight in weights.values()}  # one, if tied
-    for name, weight in weights.items():
-        if ids and not weight.requires_grad:
-            model.set_submodule(name, Rows(model.get_submodule(name), sorted(ids), rows[weight]))
+    token_ids = set(parts.new_ids)
+    if "answer_row" in trained_parts:
+        token_ids.add(answer_marker_id(parts))
+    if token_ids:
+        train_token_rows(model, vocabulary_weights, sorted(token_ids))
+
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError(f"nothing would train: this model has no part in model.train, {sorted(wanted)}")
+        raise InputError(f"nothing would train: this model has no part in model.train, {sorted(trained_parts)}")
     return lora
 
 
-def stacked(module: nn.Module, inside: bool = False) -> Iterator[nn.Module]:
-    """The layers in the model's lists."""
+def parameters_in(parts: Parts, part_names: set[str]) -> set[nn.Parameter]:
+    """Return the parameters of the named parts of the model, without those that would never get a gradient."""
+    model = parts.family.model
+    parameters = set()
+    for name, parameter in model.named_parameters(remove_duplicate=False):  # a tied weight is in two parts
+        if parts.part_of(name) in part_names:
+            parameters.add(parameter)
+    for module in model.modules():
+        if isinstance(module, Vision) and not module.siglip:
+            # CLIP's last norm is for its pooled output, which none of these models use.
+            parameters -= set(module.post_layernorm.parameters())
+    return parameters
+
+
+def add_lora_to_parts(parts: Parts, lora: LoRAConfig, part_names: tuple[Part, ...]) -> LoRAConfig:
+    """Add LoRA to the target layers that lie in the named parts. Returns `lora` with those layers as its targets."""
+    try:
+        if not lora.targets:
+            lora = replace(lora, targets=parts.family.targets)
+        layer_names = add_lora(parts.family.model, lora, lambda name: parts.part_of(name) in part_names)
+        return replace(lora, targets=tuple(layer_names))
+    except ValueError as error:
+        raise InputError(f"lora.{error} Only those in model.lora_parts count.") from error
+
+
+def answer_marker_id(parts: Parts) -> int:
+    """Return the id of the token with which the prompt format starts an answer."""
+    for token in parts.chat.special_tokens():
+        if token in ANSWER_MARKERS:
+            return parts.chat.tokenizer.ids[token]
+    raise InputError(f"model.train has answer_row, but the format {parts.metadata.format} marks no answer")
+
+
+def train_token_rows(model: nn.Module, weights: dict[str, nn.Parameter], token_ids: list[int]) -> None:
+    """Make the rows `token_ids` trainable in each frozen layer of `weights`: the embedding and the output head."""
+    rows_of_weight: dict[nn.Parameter, nn.Parameter] = {}  # so that tied layers share their rows
+    for name, weight in weights.items():
+        if weight.requires_grad:
+            continue
+        if weight not in rows_of_weight:
+            rows_of_weight[weight] = nn.Parameter(weight.detach()[token_ids].float())  # [tokens, width]
+        model.set_submodule(name, Rows(model.get_submodule(name), token_ids, rows_of_weight[weight]))
+
+
+def repeated_blocks(module: nn.Module, inside: bool = False) -> Iterator[nn.Module]:
+    """Yield the layers held in the model's `ModuleList`s, the units of FSDP sharding and of activation checkpointing.
+
+    `inside` says that `module` is such a list, or a container within one.
+    """
     for child in module.children():
-        if inside and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+        is_list = isinstance(child, nn.ModuleList)
+        is_container = is_list or isinstance(child, nn.ModuleDict)
+        if inside and not is_container:
             yield child
         else:
-            yield from stacked(child, inside or isinstance(child, nn.ModuleList))
+            yield from repeated_blocks(child, inside or is_list)
+
+
+def preview_text(row: Encoded, tokenizer: Tokenizer) -> str:
+    """Return the text of `row` as the model gets it, with the tokens that carry loss in ⟦ ⟧."""
+    edges = [0]
+    for position in range(1, len(row.scored)):
+        if row.scored[position] != row.scored[position - 1]:
+            edges.append(position)
+    edges.append(len(row.ids))
+
+    text = tokenizer.decode(row.prompt)
+    for start, end in itertools.pairwise(edges):
+        span = tokenizer.decode(row.ids[start:end])
+        if any(row.scored[start:end]):
+            span = f"⟦{span}⟧"
+        text += span
+    return text
+
+
+def preview_image(frame: np.ndarray) -> Tensor:
+    """Return the uint8 `frame` [H, W, 3], resized and padded to a square, as floats [3, side, side]."""
+    square = ImageOps.pad(Image.fromarray(frame), (PREVIEW_SIDE, PREVIEW_SIDE))
+    return as_floats(torch.from_numpy(np.array(square)))
 
 
 class Task:
     def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, data = config, config.data
         if config.lora.rank and not config.model.pretrained:
             raise InputError("lora.rank is set, but there is no model.pretrained to adapt")
-        self.data = Conversations(data)
-        recorded = {f.name: getattr(data, f.name) for f in fields(Metadata) if hasattr(data, f.name)}
-        split = Split(self.data.fingerprint, data.holdout, data.test, data.split_seed)
-        self.base = answerers.find(config.model.pretrained) if config.model.pretrained else None
-        self.parts = parts = open_model(self.base, config.model, recorded | {"split": split})
-        if data.random_resolutions and not parts.family.any_size:
-            raise InputError("data.random_resolutions is for Fuyu. This model takes one data.resolution.")
-        # Tuned answers may well repeat three tokens, which Florence-2's own settings forbid.
-        parts.files.generation |= {"no_repeat_ngram_size": 0}
-        parts.rules, parts.chat.end_marker = replace(parts.rules, no_repeat_ngram_size=0), data.end_marker
-        self.lora, self.model = choose_trained(parts, config.model, config.lora), parts.family.model
-        self.blocks, most = list(stacked(self.model)), min(data.max_length, parts.family.limit)
-        self.examples = Examples(self.data, self.data.train, parts.chat, most, training=True)
-        self.held_out = Examples(self.data, self.data.validation[: data.val_examples], parts.chat, most)
-        self.state, self.inputs = dict[str, Tensor](), {"records": self.data.fingerprint}
+        self.config = config
+        self.data = Conversations(config.data)
 
-        sizes = [(p.numel(), p.numel() * p.requires_grad) for p in self.model.parameters()]
-        self.size, trained = map(sum, zip(*sizes, strict=True))
+        self.base = None
+        if config.model.pretrained:
+            self.base = answerers.find(config.model.pretrained)
+        parts = open_model(self.base, config.model, settings_to_record(self.data))
+        if config.data.random_resolutions and not parts.family.any_size:
+            raise InputError("data.random_resolutions is for Fuyu. This model takes one data.resolution.")
+        # Fine-tuned answers may well repeat three tokens, which Florence-2's own generation settings forbid.
+        parts.files.generation["no_repeat_ngram_size"] = 0
+        parts.rules = replace(parts.rules, no_repeat_ngram_size=0)
+        parts.chat.end_marker = config.data.end_marker
+        self.parts = parts
+        self.lora = choose_trained(parts, config.model, config.lora)
+        self.model = parts.family.model
+        self.blocks = list(repeated_blocks(self.model))
+        self.size = sum(parameter.numel() for parameter in self.model.parameters())
+
+        max_length = min(config.data.max_length, parts.family.limit)
+        validation_rows = self.data.validation[: config.data.val_examples]
+        self.examples = Examples(self.data, self.data.train, parts.chat, max_length, training=True)
+        self.held_out = Examples(self.data, validation_rows, parts.chat, max_length)
+        self.state: dict[str, Tensor] = {}
+        self.inputs = {"records": self.data.fingerprint}
+
+        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
         held = len(self.data.validation) + len(self.data.test)
         note(f"{len(self.examples):,} examples, {held:,} held out; training {trained:,} of {self.size:,} parameters")
-        tried = (self.examples.read(index, None) for index in range(min(len(self.examples), 64)))
-        if not any(chat for record in tried for chat, _ in record):
-            raise InputError(f"the first examples were all skipped. Mend them, or raise data.max_length from {most}.")
+        self._check_first_examples()
+
+    def _check_first_examples(self) -> None:
+        """Refuse data whose first examples are all skipped, since the run would likely train on nothing."""
+        for index in range(min(len(self.examples), CHECKED_EXAMPLES)):
+            for conversation, _ in self.examples.read(index, None):
+                if conversation is not None:
+                    return
+        max_length = self.examples.most
+        raise InputError(f"the first examples were all skipped. Mend them, or raise data.max_length from {max_length}.")
 
     def preview(self, picture: Path) -> None:
-        """The pictures, and beside them in a .txt the text as the model gets it, with what carries loss in ⟦ ⟧."""
-        rng, decode, texts = np.random.default_rng(0), self.parts.chat.tokenizer.decode, []
-        shown: dict[int, tuple[Tensor, str | None]] = {}
-        for index in range(min(SHOWN, len(self.examples))):
-            for chat, row in self.examples.read(index, rng):
-                edges = [0, *(n for n in range(1, len(row.scored)) if row.scored[n] != row.scored[n - 1]), len(row.ids)]
-                runs = (decode(row.ids[start:end]) for start, end in itertools.pairwise(edges))
-                texts.append(decode(row.prompt) + "".join(f"⟦{run}⟧" if n % 2 else run for n, run in enumerate(runs)))
-                if chat and (media := chat.turns[0].media):
-                    square = np.array(ImageOps.pad(Image.fromarray(media[0][0]), (192, 192)))
-                    shown.setdefault(index, (torch.from_numpy(square).permute(2, 0, 1) / 255, chat.turns[0].answer))
+        """Draw the first examples' images to `picture`, and write their text to a .txt file beside it."""
+        rng = np.random.default_rng(0)
+        texts = []
+        images = []
+        captions = []
+        for index in range(min(PREVIEW_EXAMPLES, len(self.examples))):
+            turns_with_media = []
+            for conversation, row in self.examples.read(index, rng):
+                texts.append(preview_text(row, self.parts.chat.tokenizer))
+                if conversation is not None and conversation.turns[0].media:
+                    turns_with_media.append(conversation.turns[0])
+            if turns_with_media:  # a record's conversations share their image, so draw it once
+                turn = turns_with_media[0]
+                images.append(preview_image(turn.media[0][0]))
+                captions.append(str(turn.answer))
         picture.with_suffix(".txt").write_text("\n\n".join(texts) + "\n", "utf-8")
-        if shown:
-            write_sheet(picture, torch.stack([x for x, _ in shown.values()]), [str(text) for _, text in shown.values()])
+        if images:
+            write_sheet(picture, torch.stack(images), captions)
 
     def before_step(self, step: int, steps: int) -> None:
         pass
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        """A table's loss is the mean of its columns', so that one with long labels counts for no more."""
-        groups, is_table = self.data.groups, bool(self.config.data.prompts)
-        losses = answer_losses(model, batch, groups if is_table or len(groups) > 1 else [])
-        return {name: loss for name, loss in losses.items() if not (is_table and name == "loss")}
+        """Return the loss and the metrics to log, with a `loss_NAME` per group for a table or for several groups."""
+        groups = self.data.groups
+        is_table = bool(self.config.data.prompts)
+        if not is_table and len(groups) <= 1:
+            groups = []
+        losses = answer_losses(model, batch, groups)
+        if is_table:
+            # With no `loss`, the trainer averages the columns' losses. So one with long labels counts for no more.
+            del losses["loss"]
+        return losses
 
     def validate(self, model: Any, picture: Path) -> dict[str, float]:
-        """The loop scores `held_out` by its losses. A table's labels are generated too."""
-        if not (self.config.data.prompts and self.held_out):
+        """For a table, generate the held-out labels and return each column's F1. The loop computes the losses."""
+        if not self.config.data.prompts or not self.held_out:
             return {}
-        parts = replace(self.parts, family=replace(self.parts.family, model=model))
-        report, _ = score(parts, self.held_out, Sampling(), 0)
+        family = replace(self.parts.family, model=model)
+        parts = replace(self.parts, family=family)
+        report, _ = score(parts, self.held_out, Sampling(), seed=0)
         return {f"f1_{name}": scores["f1"] for name, scores in report["groups"].items()}
 
     def export(self, model: Any, folder: Path) -> None:
-        merge, partly = self.config.model.merge, not all(parameter.requires_grad for parameter in model.parameters())
-        if self.base and partly:
+        """Write what trained to adapter/ if a pretrained model was partly frozen, and the whole model to model/."""
+        partly_frozen = any(not parameter.requires_grad for parameter in model.parameters())
+        if self.base is not None and partly_frozen:
             base = base_name(self.config.model.pretrained or "", self.base)
             answerers.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
-        if not (self.base and partly) or (self.size <= MERGED_UP_TO if merge is None else merge):
-            merge_lora(model)
-            answerers.save(folder / "model", self.parts, model)
+            merge = self.config.model.merge
+            if merge is None:
+                merge = self.size <= MAX_MERGED_PARAMETERS
+            if not merge:
+                return
+        merge_lora(model)
+        answerers.save(folder / "model", self.parts, model)

@@ -1,4 +1,10 @@
-"""The `[data]` of instruction tuning: open its records, split them, and make batches with the loss on the answers."""
+"""The data pipeline of instruction tuning: open the datasets, split them, and collate batches with a loss mask.
+
+`Conversations` opens the records and splits them into training, validation and test sets. `Examples` reads some of
+those records, tokenizes and truncates their conversations, and pads them into a `Batch`. records/ has the readers.
+
+Shapes: R rows of conversation, T tokens, S tokens that carry loss (over all rows).
+"""
 
 import hashlib
 from collections import Counter
@@ -20,23 +26,25 @@ from ..models.answerer import Media
 from .records import Records
 from .records.chat_file import ChatFile
 from .records.labels import Labels
-from .records.mimicit import Ingredient, MimicIt, read_yaml
+from .records.mimicit import MimicIt, MixtureEntry, read_yaml
 from .records.questions import Questions
 from .records.shots import Shots
 
-SHOTS = "shots"
-MOST_NOTES = 10
+SHOTS = "shots"  # the `data.path` that means the generated table of records/shots.py
+MAX_SKIP_NOTES = 10
 
 
 @dataclass(frozen=True)
 class ChatDataConfig:
-    """docs/instructions.md explains each key."""
+    """The `[data]` table of a recipe. docs/instructions.md explains each key."""
 
+    # What to read.
     path: str | None = None
-    mixture: tuple[Ingredient, ...] = ()
-    prompts: dict[str, str] = field(default_factory=dict)  # of a table: each one's column
+    mixture: tuple[MixtureEntry, ...] = ()
+    prompts: dict[str, str] = field(default_factory=dict)  # for a table of labels: the column that each prompt asks for
     image_column: str = "image"
 
+    # How to prompt the model.
     format: str | None = None
     answer_marker: bool = True
     end_marker: bool = True
@@ -45,10 +53,12 @@ class ChatDataConfig:
     random_resolutions: tuple[int, ...] = ()
     clip_frames: int = 32
 
+    # For MIMIC-IT.
     keep_symbols: bool = False
     related: bool = False
     descriptions: bool = True
 
+    # How to split.
     holdout: float = 0.1
     test: float = 0.0
     split_seed: int = 0
@@ -58,70 +68,117 @@ class ChatDataConfig:
         require(self, 2, "max_length")
         require(self, 1, "clip_frames", maximum=1024)
         require(self, 0, "holdout", "test", "split_seed", "val_examples")
-        if not all(side is None or 1 <= side <= 4096 for side in (*self.random_resolutions, self.resolution)):
-            raise ValueError("resolution and data.random_resolutions must be from 1 to 4096")
+        for side in (*self.random_resolutions, self.resolution):
+            if side is not None and not 1 <= side <= 4096:
+                raise ValueError("resolution and data.random_resolutions must be from 1 to 4096")
         if self.holdout + self.test > 0.9:
             raise ValueError("holdout and data.test must add up to at most 0.9")
-        if bool(self.path) == bool(self.mixture) or (self.prompts and self.mixture):
+        has_one_source = bool(self.path) != bool(self.mixture)
+        if not has_one_source or (self.prompts and self.mixture):
             raise ValueError("path, or else data.mixture, must be set. data.prompts is for a table in data.path.")
 
 
 def open_records(config: ChatDataConfig) -> list[tuple[Records, int]]:
-    """Each with its number of examples an epoch, if that is set."""
-    parts, path = list(config.mixture), config.path
-    if path == PUSHING:
+    """Return each dataset that `config` names, with its examples per epoch. 0 or -1 means each record once."""
+    if not config.path:
+        return [open_entry(entry, config) for entry in config.mixture]
+    if config.path == PUSHING:
         return [(Questions(), 0)]
-    if path == SHOTS and config.prompts:
+    if config.path == SHOTS and config.prompts:
         return [(Shots(config.prompts), 0)]
-    if path:
-        root = find_root(path, f"Give a chat file, a table, a MIMIC-IT list, or {PUSHING!r}.")
-        if config.prompts:
-            return [(Labels(root, config.prompts, config.image_column), 0)]
-        if root.suffix.lower() not in (".jsonl", ".json", ".yaml", ".yml"):
-            raise InputError(f"{root} is no .jsonl chat file or .yaml list. For a table, set data.prompts.")
-        is_list = root.suffix.lower() in (".yaml", ".yml")
-        parts = read_yaml(root) if is_list else [Ingredient(root.stem, str(root))]
-    opened: list[tuple[Records, int]] = []
-    for part in parts:
-        part = part if config.descriptions else replace(part, descriptions=())
-        if part.path.lower().endswith(".jsonl"):
-            opened.append((ChatFile(Path(part.path).expanduser(), part.name, config.clip_frames), part.samples))
-        else:
-            opened.append((MimicIt(part, config.clip_frames, config.related, config.keep_symbols), part.samples))
-    return opened
+
+    root = find_root(config.path, f"Give a chat file, a table, a MIMIC-IT list, or {PUSHING!r}.")
+    if config.prompts:
+        return [(Labels(root, config.prompts, config.image_column), 0)]
+    suffix = root.suffix.lower()
+    if suffix in (".yaml", ".yml"):
+        return [open_entry(entry, config) for entry in read_yaml(root)]
+    if suffix in (".jsonl", ".json"):
+        return [open_entry(MixtureEntry(name=root.stem, path=str(root)), config)]
+    raise InputError(f"{root} is no .jsonl chat file or .yaml list. For a table, set data.prompts.")
+
+
+def open_entry(entry: MixtureEntry, config: ChatDataConfig) -> tuple[Records, int]:
+    """Return a mixture entry's chat file or MIMIC-IT dataset, with its examples per epoch."""
+    if entry.path.lower().endswith(".jsonl"):
+        return ChatFile(Path(entry.path).expanduser(), entry.name, config.clip_frames), entry.samples
+    if not config.descriptions:
+        entry = replace(entry, descriptions=())
+    return MimicIt(entry, config.clip_frames, config.related, config.keep_symbols), entry.samples
 
 
 class Conversations:
-    """`train`, `validation`, `test` and `all` are rows [n, 2] of a data set's number and a record's."""
+    """The records of all datasets, and their split.
+
+    `train`, `validation`, `test` and `all` are arrays [records, 2]. A row is an index into `sets`, and the index of a
+    record in that dataset.
+    """
 
     def __init__(self, config: ChatDataConfig) -> None:
-        self.config, opened = config, open_records(config)
+        self.config = config
+        opened = open_records(config)
         self.sets = [records for records, _ in opened]
-        self.groups = list(dict.fromkeys(group for records in self.sets for group in records.groups))
-        if not (keys := [key for records in self.sets for key in records.keys]):
+
+        groups: list[str] = []
+        keys = []
+        rows = []
+        for set_index, records in enumerate(self.sets):
+            groups += records.groups
+            for record_index, key in enumerate(records.keys):
+                keys.append(key)
+                rows.append((set_index, record_index))
+        if not keys:
             raise InputError(f"{config.path or 'data.mixture'} holds no records")
+        self.groups = list(dict.fromkeys(groups))  # each once, in order
         self.fingerprint = hashlib.sha256(repr(keys).encode(errors="replace")).hexdigest()
 
-        # Pictures are put in an order that only their names and the seed decide, and its first shares are held out.
-        order = sorted(set(keys), key=lambda key: hashlib.sha1(f"{config.split_seed} {key!a}".encode()).digest())
-        shares = (config.test, config.test + config.holdout)
-        ranks, (tests, held) = {key: n for n, key in enumerate(order)}, (int(s * len(order) + 1e-6) for s in shares)
-        rows = np.array([(n, i) for n, records in enumerate(self.sets) for i in range(len(records.keys))])
-        places = np.array([ranks[key] for key in keys])
-        self.all = rows[places.argsort(kind="stable")]
-        self.test, self.validation, train = np.split(self.all, np.sort(places).searchsorted([tests, held]))
-        own = ((train[train[:, 0] == number], samples) for number, (_, samples) in enumerate(opened))
-        self.train = np.concatenate([np.resize(r, (n, 2)) if n > 0 and len(r) else r for r, n in own])
+        order, test_end, validation_end = split_by_key(keys, config)
+        self.all = np.array(rows)[order]
+        self.test = self.all[:test_end]
+        self.validation = self.all[test_end:validation_end]
+        train = self.all[validation_end:]
+
+        epoch = []
+        for set_index, (_, samples) in enumerate(opened):
+            set_rows = train[train[:, 0] == set_index]
+            if samples > 0 and len(set_rows) > 0:
+                set_rows = np.resize(set_rows, (samples, 2))  # leaves the last ones out, or repeats from the first
+            epoch.append(set_rows)
+        self.train = np.concatenate(epoch)
+
+
+def split_by_key(keys: list[str], config: ChatDataConfig) -> tuple[np.ndarray, int, int]:
+    """Return a shuffled order of the records, and the positions in it where the test and validation sets end.
+
+    The distinct keys are sorted by a hash, so only they and the seed decide the split. Records with the same key show
+    the same image, and stay on the same side.
+    """
+
+    def key_hash(key: str) -> bytes:
+        return hashlib.sha1(f"{config.split_seed} {key!a}".encode()).digest()
+
+    shuffled_keys = sorted(set(keys), key=key_hash)
+    position_of_key = {key: position for position, key in enumerate(shuffled_keys)}
+    positions = np.array([position_of_key[key] for key in keys])  # [records]
+
+    # The 1e-6 keeps a product such as 0.29 * 100 = 28.999... from rounding down.
+    test_keys = int(config.test * len(shuffled_keys) + 1e-6)
+    held_out_keys = int((config.test + config.holdout) * len(shuffled_keys) + 1e-6)
+    test_end = int(np.count_nonzero(positions < test_keys))
+    validation_end = int(np.count_nonzero(positions < held_out_keys))
+    return positions.argsort(kind="stable"), test_end, validation_end
 
 
 class Batch(NamedTuple):
-    """R rows of conversation, in which S tokens carry loss. The last four are a `Media`."""
+    """Padded conversations, with the tokens that carry loss listed apart so that the head runs only on those."""
 
     ids: Tensor  # [R, T]
-    scored: Tensor  # [S] the flat places in that from which those tokens are predicted
-    labels: Tensor  # [S]
-    groups: Tensor  # [S] indices into the data's groups
-    skipped: Tensor  # the share of the rows
+    scored: Tensor  # [S]: the positions in the flattened `ids` whose next token carries loss
+    labels: Tensor  # [S]: those next tokens
+    groups: Tensor  # [S]: indices into `Conversations.groups`, or -1 for none
+    skipped: Tensor  # []: the fraction of the rows that were skipped
+
+    # The fields of a `Media`.
     pixels: Tensor
     members: Tensor
     shown: Tensor
@@ -129,64 +186,123 @@ class Batch(NamedTuple):
 
     @property
     def media(self) -> Media:
-        return Media(*self[-4:])
+        return Media(self.pixels, self.members, self.shown, self.prompts)
 
 
-def cut(row: Encoded, most: int) -> Encoded:
-    """Up to its last scored token among the first `most`, with only the media that come before that."""
-    end = max((number + 1 for number, scored in enumerate(row.scored[:most]) if scored), default=0)
-    kept = sum(place <= end for place in row.places) if end else 0
-    return Encoded(row.ids[:end] or [0], row.scored[:end], row.media[:kept], row.places[:kept], row.prompt)
+def truncate(row: Encoded, most: int) -> Encoded:
+    """Return `row` up to the last of its first `most` tokens that carries loss, with only the media before that.
+
+    If none of them carries loss, what is left is a skipped row: one padding token and an empty loss mask.
+    """
+    end = min(most, len(row.scored))
+    while end > 0 and not row.scored[end - 1]:
+        end -= 1
+    if end == 0:
+        return Encoded(ids=[0], scored=[], media=[], places=[], prompt=row.prompt)
+    answer_starts = [start for start in row.places if start <= end]
+    media = row.media[: len(answer_starts)]
+    return Encoded(row.ids[:end], row.scored[:end], media, answer_starts, row.prompt)
 
 
 @dataclass
 class Examples:
+    """Some of the records, as a dataset that the training loop can load batches from."""
+
     data: Conversations
-    rows: np.ndarray
+    rows: np.ndarray  # [records, 2], as in `Conversations`
     chat: Chat
-    most: int  # tokens
+    most: int  # the most tokens in a conversation
     training: bool = False
-    faults: Counter[str] = field(default_factory=Counter)  # how many conversations were skipped, by the cause
+    faults: Counter[str] = field(default_factory=Counter)  # how many conversations were skipped, by cause
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    def where(self, index: int) -> str:
+        """Return the file and record of an example, for a message."""
+        set_index, record_index = self.rows[index].tolist()
+        return self.data.sets[set_index].where(record_index)
+
     def skip(self, cause: str, where: str, detail: object) -> None:
+        """Count a skipped conversation, and tell the user about the first few."""
         self.faults[cause] += 1
-        if (count := self.faults.total()) <= MOST_NOTES:
-            note(f"skipped {where}: {detail}" + ". No more of these will be named." * (count == MOST_NOTES))
+        count = self.faults.total()
+        if count < MAX_SKIP_NOTES:
+            note(f"skipped {where}: {detail}")
+        elif count == MAX_SKIP_NOTES:
+            note(f"skipped {where}: {detail}. No more of these will be named.")
 
     def read(self, index: int, rng: np.random.Generator | None) -> list[tuple[Conversation | None, Encoded]]:
-        """A record's conversations, each with its ids. One that is skipped is None, with no token to score."""
-        records, record = self.data.sets[self.rows[index, 0]], int(self.rows[index, 1])
-        where, sides = records.where(record), self.data.config.random_resolutions
+        """Return a record's conversations, each with its tokens. With no `rng`, nothing about it is random.
+
+        A skipped conversation is None, and keeps a row with no loss. So a batch is never empty, and every rank still
+        takes the step.
+        """
+        set_index, record_index = self.rows[index].tolist()
+        where = self.where(index)
         try:
-            conversations = records.read(record, rng)
+            conversations = self.data.sets[set_index].read(record_index, rng)
         except SetupError:
             raise
         except InputError as error:
             self.skip("unreadable", where, error)
-            return [(None, Encoded([0], [], [], [], [0] * bool(self.chat.format.encoder)))]
+            prompt = [0] if self.chat.format.encoder else []
+            return [(None, Encoded(ids=[0], scored=[], media=[], places=[], prompt=prompt))]
+
+        resolution = None
+        if rng is not None and self.data.config.random_resolutions:
+            resolution = int(rng.choice(self.data.config.random_resolutions))
         try:
-            whole = self.chat.encode(conversations, int(rng.choice(sides)) if rng and sides else None)
+            full_rows = self.chat.encode(conversations, resolution)
         except InputError as error:
             raise InputError(f"{where}: {error}") from error
-        rows = [cut(row, self.most) for row in whole]
-        for row in (full for full, row in zip(whole, rows, strict=True) if not row.scored):
-            self.skip("cut_off", where, f"none of its answer is in the first {self.most} of its {len(row.ids)} tokens")
-        return [(chat if row.scored else None, row) for chat, row in zip(conversations, rows, strict=True)]
+
+        result: list[tuple[Conversation | None, Encoded]] = []
+        for conversation, full_row in zip(conversations, full_rows, strict=True):
+            row = truncate(full_row, self.most)
+            if row.scored:
+                result.append((conversation, row))
+            else:
+                detail = f"none of its answer is in the first {self.most} of its {len(full_row.ids)} tokens"
+                self.skip("cut_off", where, detail)
+                result.append((None, row))
+        return result
 
     def collate(self, read: Sequence[tuple[Conversation | None, Encoded]]) -> tuple[Batch, dict[str, int]]:
-        rows, names = [row for _, row in read], self.data.groups
-        ids = padded([row.ids for row in rows], 0)  # on the right, where no scored token can see it
-        scored = padded([[*row.scored[1:], False] for row in rows], 0).flatten().nonzero()[:, 0]
-        own = torch.tensor([names.index(chat.group) if chat and chat.group in names else -1 for chat, _ in read])
-        groups, skipped = own[scored // ids.shape[1]], sum(chat is None for chat, _ in read)
+        """Return a batch of what `read` gave, and how many items each of its metrics is a mean over.
+
+        The counts let the caller weight those means correctly across micro-batches and ranks.
+        """
+        rows = [row for _, row in read]
+        ids = padded([row.ids for row in rows], 0)  # [R, T]; causal attention never looks at padding on the right
+        # Position t predicts token t + 1, so shift the loss mask one to the left.
+        predicts_answer = padded([[*row.scored[1:], False] for row in rows], 0)  # [R, T]
+        scored = predicts_answer.flatten().nonzero()[:, 0]  # [S]
+        labels = ids.flatten()[scored + 1]  # [S]
+
+        group_names = self.data.groups
+        group_of_row = []
+        skipped = 0
+        for conversation, _ in read:
+            if conversation is None:
+                skipped += 1
+            if conversation is not None and conversation.group in group_names:
+                group_of_row.append(group_names.index(conversation.group))
+            else:
+                group_of_row.append(-1)
+        row_of_token = scored // ids.shape[1]  # [S]
+        groups = torch.tensor(group_of_row)[row_of_token]  # [S]
+
         counts = {"loss": len(scored), "exact_match": len(rows) - skipped, "skipped_share": len(rows)}
-        counts |= {f"loss_{name}": int((groups == number).sum()) for number, name in enumerate(names)}
-        labels, share = ids.flatten()[scored + 1], torch.tensor(skipped / len(rows))
-        return Batch(ids, scored, labels, groups, share, *self.chat.media(rows)), counts
+        for number, name in enumerate(group_names):
+            counts[f"loss_{name}"] = int((groups == number).sum())
+        skipped_fraction = torch.tensor(skipped / len(rows))
+        batch = Batch(ids, scored, labels, groups, skipped_fraction, *self.chat.media(rows))
+        return batch, counts
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, dict[str, int]]:
-        records = (self.read(index, rng if self.training else None) for index, rng in zip(indices, rngs, strict=True))
-        return self.collate([row for record in records for row in record])
+        """Read and collate the records `indices`. Each has its own RNG, which only training uses."""
+        rows = []
+        for index, rng in zip(indices, rngs, strict=True):
+            rows += self.read(index, rng if self.training else None)
+        return self.collate(rows)

@@ -1,7 +1,10 @@
-"""Load and save a model that answers in text: a folder as transformers writes it, or an adapter on one.
+"""Load and save an LLM or VLM: a checkpoint folder as transformers writes it, or a LoRA adapter on one.
 
-Its weights stay mapped from their files, in their own precision, until the caller moves them. So loading takes next to
-no memory, and under FSDP each rank reads only its own rows.
+What differs between model families is in families/. This file does what they share: find the files, choose the chat
+template, add missing tokens, merge adapters, and read the generation settings.
+
+The weights stay memory-mapped from their files, in their own precision, until the caller moves them. So loading takes
+next to no memory, and under FSDP each rank reads only its own shard.
 """
 
 import copy
@@ -35,17 +38,24 @@ from ..models.generation import Rules
 from .chat import FORMATS, Chat, Encoded
 from .families import Family, Files
 
-# By `model_type`, the file in families/. Each is imported only when needed, so that any can be deleted.
-FAMILIES = {"llama": "llama", "idefics3": "smolvlm", "otter": "otter", "flamingo": "otter", "idefics": "idefics"}
-FAMILIES |= {"fuyu": "fuyu", "florence2": "florence"}
-SMALL_FILES = ["*.json", "*.model", "*.jinja"]
+# From config.json's `model_type` to the file in families/. Each is imported only when needed, so any can be deleted.
+FAMILIES = {
+    "llama": "llama",
+    "idefics3": "smolvlm",
+    "otter": "otter",
+    "flamingo": "otter",
+    "idefics": "idefics",
+    "fuyu": "fuyu",
+    "florence2": "florence",
+}
+SMALL_FILES = ["*.json", "*.model", "*.jinja"]  # what to download besides the weights: configs and the tokenizer
 Part = Literal["vision", "connector", "language", "embeddings", "head"]
 PARTS: tuple[Part, ...] = get_args(Part)
 
 
 @dataclass(frozen=True)
 class Split:
-    """What was trained on, so that eval.py can find the part of it that was held out."""
+    """Which data a model trained on and how it was split, so that eval.py can find the held-out part."""
 
     fingerprint: str = ""
     holdout: float = 0.0
@@ -55,14 +65,14 @@ class Split:
 
 @dataclass(frozen=True)
 class Metadata:
-    """A nanovwm.json: how the model was prompted in training."""
+    """The contents of nanovwm.json: how the model was prompted in training."""
 
     format_version: int = 1
-    format: str | None = None
+    format: str | None = None  # a key of chat.FORMATS
     resolution: int | None = None
     answer_marker: bool = True
-    clip_frames: int = 32  # taken from a video
-    prompts: dict[str, str] = field(default_factory=dict)  # of a table: each one's column
+    clip_frames: int = 32  # the most frames to take from a video
+    prompts: dict[str, str] = field(default_factory=dict)  # for a table of labels: the column that each prompt asks for
     image_column: str = "image"
     split: Split = field(default_factory=Split)
 
@@ -72,74 +82,134 @@ class Metadata:
 
 @dataclass
 class Parts:
+    """A loaded model (`family.model`), with everything needed to prompt it, generate with it and save it."""
+
     family: Family
-    files: Files  # without the tensors
+    files: Files  # without the tensors, which are in the model
     metadata: Metadata
     chat: Chat
-    rules: Rules
-    new_ids: list[int]  # tokens that were added in loading
+    rules: Rules  # the generation settings
+    new_ids: list[int]  # the tokens that were added while loading
 
     def part_of(self, name: str) -> str:
-        """Which of PARTS a layer or a parameter is in."""
-        family, model = self.family, self.family.model
-        patterns = {"embeddings": rf"^{model.table}\b", "head": rf"^{model.head}\b"}
-        patterns |= {"vision": family.vision, "connector": family.connector}
-        return next((part for part, pattern in patterns.items() if re.search(pattern, name)), "language")
+        """Return which of `PARTS` the layer or parameter called `name` belongs to."""
+        model = self.family.model
+        patterns = {
+            "embeddings": rf"^{model.table}\b",
+            "head": rf"^{model.head}\b",
+            "vision": self.family.vision,
+            "connector": self.family.connector,
+        }
+        for part, pattern in patterns.items():
+            if re.search(pattern, name):
+                return part
+        return "language"
 
 
 def find(source: str | Path) -> Path:
+    """Return the local folder of a model, run, adapter or Hub id. Pickled weights are downloaded as a last resort."""
     folder = find_folder(source, [*SMALL_FILES, "model*.safetensors", "adapter_model.safetensors"])
-    has_weights = Path(source).expanduser().exists() or any(folder.glob("*.safetensors"))
-    return folder if has_weights else find_folder(source, ["pytorch_model*.bin", "adapter_model.bin"])
+    is_local = Path(source).expanduser().exists()
+    if is_local or any(folder.glob("*.safetensors")):
+        return folder
+    return find_folder(source, ["pytorch_model*.bin", "adapter_model.bin"])
 
 
-def family_file(config: dict[str, Any], path: Path) -> ModuleType:
-    if (kind := str(config.get("model_type"))) not in FAMILIES:
-        raise InputError(f"{path}: model_type is {kind}, but those that answer in text are: {', '.join(FAMILIES)}")
-    return importlib.import_module(f".families.{FAMILIES[kind]}", __package__)
+def family_module(config: dict[str, Any], path: Path) -> ModuleType:
+    """Import the file in families/ that reads and writes this config.json's `model_type`."""
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        supported = ", ".join(FAMILIES)
+        raise InputError(f"{path}: model_type is {model_type}, but those that answer in text are: {supported}")
+    return importlib.import_module(f".families.{FAMILIES[model_type]}", __package__)
 
 
 def read_files(folders: list[Path], tokenizer: str | None) -> Files:
-    """The last of `folders` is the base, after its adapters. The first that has a tokenizer or a setting gives it."""
-    if not ((base := folders[-1]) / "config.json").exists():
+    """Read a base model's config and weights, with its tokenizer and settings.
+
+    `folders` lists any adapters, outermost first, and then the base. The first folder that has a tokenizer or a
+    settings file supplies it. `tokenizer` is a folder or Hub id to take the tokenizer from instead.
+    """
+    base = folders[-1]
+    if not (base / "config.json").exists():
         raise InputError(f"{base} has no config.json, so it is no model that answers in text")
+    config = read_json(base / "config.json")
 
-    def optional(name: str) -> dict[str, Any]:
-        return next((read_json(place / name) for place in folders if (place / name).exists()), {})
+    tokenizer_folder = find_tokenizer(folders, config, tokenizer)
+    text_tokenizer = read_tokenizer(tokenizer_folder)
+    template_file = tokenizer_folder / "chat_template.jinja"
+    if template_file.exists():
+        text_tokenizer.settings["chat_template"] = template_file.read_text("utf-8", "replace")
 
-    module = family_file(config := read_json(base / "config.json"), base / "config.json")
-    home = next((place for place in folders if has_tokenizer(place)), base)
-    if tokenizer or (not has_tokenizer(home) and hasattr(module, "tokenizer_source")):
-        try:
-            with building(base / "config.json"):
-                home = find_folder(tokenizer or module.tokenizer_source(config), SMALL_FILES)
-        except InputError as error:
-            raise InputError(f"{base} needs a tokenizer, whose files can be copied into it. {error}") from error
-    words = read_tokenizer(home)
-    if (template := home / "chat_template.jinja").exists():
-        words.settings["chat_template"] = template.read_text("utf-8", "replace")
-    processor = optional("processor_config.json").get("image_processor") or optional("preprocessor_config.json")
+    processor = read_first_json(folders, "processor_config.json").get("image_processor")
+    if not processor:
+        processor = read_first_json(folders, "preprocessor_config.json")
     tensors, _ = read_weights(base, "model", "pytorch_model")
-    return Files(config, tensors, words, processor, optional("generation_config.json"))
+    generation = read_first_json(folders, "generation_config.json")
+    return Files(config, tensors, text_tokenizer, processor, generation)
 
 
-def grown(table: Tensor, rows: int) -> Tensor:
-    """A new token starts as the mean of the others, so that it takes little probability from them (Hewitt, 2021)."""
+def read_first_json(folders: list[Path], name: str) -> dict[str, Any]:
+    """Return the JSON file `name` of the first folder that has one, or an empty dict."""
+    for folder in folders:
+        if (folder / name).exists():
+            return read_json(folder / name)
+    return {}
+
+
+def find_tokenizer(folders: list[Path], config: dict[str, Any], source: str | None) -> Path:
+    """Return the tokenizer's folder: `source`, or the first of `folders` with one, or else the family's default."""
+    base = folders[-1]
+    module = family_module(config, base / "config.json")
+    if not source:
+        for folder in folders:
+            if has_tokenizer(folder):
+                return folder
+        if not hasattr(module, "tokenizer_source"):
+            return base  # reading it there will say what is missing
+    try:
+        with building(base / "config.json"):
+            if not source:
+                source = module.tokenizer_source(config)
+            return find_folder(source, SMALL_FILES)
+    except InputError as error:
+        raise InputError(f"{base} needs a tokenizer, whose files can be copied into it. {error}") from error
+
+
+def grow_vocabulary(table: Tensor, rows: int) -> Tensor:
+    """Return an embedding or head `table` [vocabulary, width] with at least `rows` rows.
+
+    A new token starts as the mean of the others, so that it takes little probability from them (Hewitt, 2021).
+    """
     if rows <= len(table):
         return table
-    return torch.cat([table.float(), table.mean(0, dtype=torch.float32).expand(rows - len(table), -1)])
+    mean = table.mean(dim=0, dtype=torch.float32)  # [width]
+    new_rows = mean.expand(rows - len(table), -1)
+    return torch.cat([table.float(), new_rows])
 
 
 def load(
     folder: Path, tokenizer: str | None = None, dropout: float = 0.0, new: tuple[str, ...] | None = None, **changes: Any
 ) -> Parts:
-    """`new` lists tokens to add, and means that it is to be trained. `changes` are to its `Metadata`, if not None."""
+    """Load the model or adapter in `folder`.
+
+    `new` lists tokens to add. Passing it, even empty, means that the model will be trained, so tokens that the chat
+    template needs may be added too. Each of `changes` that isn't None replaces that field of the model's `Metadata`.
+    """
     folders = adapters.with_bases(folder, find)
     chain = [adapters.read_adapter(adapter_folder) for adapter_folder in folders[:-1]]
     files = read_files(folders, tokenizer)
-    metadata = next(filter(None, (read_record(place / "nanovwm.json", Metadata) for place in folders)), None)
+
+    metadata = None
+    for candidate in folders:
+        metadata = read_record(candidate / "nanovwm.json", Metadata)
+        if metadata is not None:
+            break
     files.tuned = metadata is not None or new is not None
-    metadata = replace(metadata or Metadata(), **{key: value for key, value in changes.items() if value is not None})
+    if metadata is None:
+        metadata = Metadata()
+    overrides = {key: value for key, value in changes.items() if value is not None}
+    metadata = replace(metadata, **overrides)
     return assemble(files, metadata, folders[-1], chain, dropout, new)
 
 
@@ -151,79 +221,151 @@ def assemble(
     dropout: float,
     new: tuple[str, ...] | None,
 ) -> Parts:
-    """Build the family's model and its chat, add the tokens that those need, and put the weights in."""
+    """Build the model and its `Chat` from `files`, add the tokens that they need, and load the weights.
+
+    `base` names the model in errors. `chain` lists the adapters to merge, outermost first. `new` is as for `load`.
+    """
     with building(base / "config.json"):
-        family: Family = family_file(files.config, base).read(files, dropout)
-    if not (name := metadata.format or family.format):
-        raise InputError(f"{base} has an unknown chat template. Set --format or data.format: {', '.join(FORMATS)}.")
-    if name not in FORMATS:
-        raise InputError(f"the format is {name!r}. {suggest(name, FORMATS)}")
-    if bool(FORMATS[name].encoder) != bool(family.picture_tokens):
-        raise InputError(f"the format {name} doesn't suit this model. Its own is {family.format}.")
-    words, metadata = files.tokenizer, replace(metadata, format=name)
-    system = family.system if name == family.format else None
-    chat = Chat(words, FORMATS[name], family.show, metadata.resolution, system, metadata.answer_marker)
-    chat.rewrite, needed = family.rewrite, chat.special_tokens()
-    if new is None and (missing := [token for token in needed if token not in words.ids]):
-        raise InputError(f"the format {name} needs the token {missing[0]}, which the tokenizer of {base} lacks")
-    new_ids = words.add(needed) + words.add(new or (), special=False)
-    try:  # a trial, so that wrong settings show now
-        chat.media([Encoded([], [], [], [], [])])
-        chat.prompt_room = family.limit - family.picture_tokens(metadata.resolution) if family.picture_tokens else 0
+        family: Family = family_module(files.config, base).read(files, dropout)
+
+    format_name = checked_format(metadata.format, family, base)
+    metadata = replace(metadata, format=format_name)
+    chat = Chat(
+        tokenizer=files.tokenizer,
+        format=FORMATS[format_name],
+        show=family.show,
+        resolution=metadata.resolution,
+        answer_marker=metadata.answer_marker,
+        rewrite=family.rewrite,
+    )
+    if format_name == family.format:
+        chat.system = family.system  # a model's default system prompt belongs to its own template
+
+    special_tokens = chat.special_tokens()
+    missing = [token for token in special_tokens if token not in files.tokenizer.ids]
+    if missing and new is None:  # an added token is of no use until it is trained
+        raise InputError(f"the format {format_name} needs the token {missing[0]}, which the tokenizer of {base} lacks")
+    new_ids = files.tokenizer.add(special_tokens)
+    new_ids += files.tokenizer.add(new or (), special=False)
+
+    try:
+        # Preprocess a blank image, so that bad settings are reported now and not at the first real one.
+        chat.media([Encoded(ids=[], scored=[], media=[], places=[], prompt=[])])
+        if family.picture_tokens is not None:
+            chat.prompt_room = family.limit - family.picture_tokens(metadata.resolution)
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
         raise InputError(f"{base}/preprocessor_config.json has settings that can't be used: {error!r:.100}") from error
-    new_ids += put_weights(family, files, base, chain)
-    return Parts(family, files, metadata, chat, rules_of(files, chat, family, base), sorted(set(new_ids)))
+
+    new_ids += load_weights(family, files, base, chain)
+    rules = generation_rules(files, chat, family, base)
+    return Parts(family, files, metadata, chat, rules, sorted(set(new_ids)))
 
 
-def put_weights(family: Family, files: Files, base: Path, chain: list[adapters.Adapter]) -> range:
-    """Move the tensors into the model, with the adapters merged and a row for every token. Returns the new rows."""
-    model, tensors, files.tensors = family.model, {family.rename(key): t for key, t in files.tensors.items()}, {}
-    table, head = f"{model.table}.weight", f"{model.head}.weight"
-    if family.tied and table in tensors:
-        tensors.setdefault(head, tensors[table])
-    stated = model.config.vocab_size, model.config.hidden_size
-    if any(key not in tensors or tensors[key].shape != stated for key in (table, head)):
-        assign(model, tensors, base)  # which names the fault
+def checked_format(name: str | None, family: Family, base: Path) -> str:
+    """Return the name of the prompt format to use: `name`, or by default the family's own."""
+    if not name:
+        name = family.format
+    if not name:
+        raise InputError(f"{base} has an unknown chat template. Set --format or data.format: {', '.join(FORMATS)}.")
+    if name not in FORMATS:
+        raise InputError(f"the format is {name!r}. {suggest(name, FORMATS)}")
+    needs_encoder = bool(FORMATS[name].encoder)
+    has_encoder = family.picture_tokens is not None
+    if needs_encoder != has_encoder:
+        raise InputError(f"the format {name} doesn't suit this model. Its own is {family.format}.")
+    return name
+
+
+def load_weights(family: Family, files: Files, base: Path, chain: list[adapters.Adapter]) -> range:
+    """Move the tensors of `files` into the model, with the adapters merged and an embedding row for every token.
+
+    Returns the ids of the rows that had to be added.
+    """
+    model = family.model
+    tensors = {family.rename(key): tensor for key, tensor in files.tensors.items()}
+    files.tensors = {}
+    embedding = f"{model.table}.weight"
+    head = f"{model.head}.weight"
+    if family.tied and embedding in tensors:
+        tensors.setdefault(head, tensors[embedding])
+
+    width = model.config.hidden_size
+    for key in (embedding, head):
+        if key not in tensors or tensors[key].shape != (model.config.vocab_size, width):
+            assign(model, tensors, base)  # raises an error that names the missing or misshapen tensor
+
+    num_tokens = len(files.tokenizer)
     for adapter in reversed(chain):
-        own = {family.rename(key): tensor for key, tensor in adapter.tensors.items()}
-        rows = max(adapters.tokens_in(own, model.table), adapters.tokens_in(own, model.head))
-        tensors |= {key: grown(tensors[key], min(rows, len(files.tokenizer))) for key in (table, head)}
-        tensors = adapter._replace(tensors=own).merged(tensors)
-    new_rows = range(len(tensors[table]), len(files.tokenizer))  # if a model has spare rows, new tokens take those
-    for key in (table, head):
-        tensors[key], layer = grown(tensors[key], new_rows.stop), model.get_submodule(key.removesuffix(".weight"))
-        layer.weight = torch.nn.Parameter(torch.empty(max(new_rows.start, new_rows.stop), stated[1], device="meta"))
-    assign(model, tensors, chain[0].path if chain else base, mapped=True)
-    if family.tied and torch.equal(tensors[table], tensors[head]):
-        model.get_submodule(model.head).weight = model.get_parameter(table)
-    return new_rows
+        adapter_tensors = {family.rename(key): tensor for key, tensor in adapter.tensors.items()}
+        # The adapter may have been trained with added tokens, whose rows must exist before it is merged.
+        rows = max(adapters.tokens_in(adapter_tensors, model.table), adapters.tokens_in(adapter_tensors, model.head))
+        for key in (embedding, head):
+            tensors[key] = grow_vocabulary(tensors[key], min(rows, num_tokens))
+        tensors = adapter._replace(tensors=adapter_tensors).merged(tensors)
+
+    # Some models have more rows than tokens. New tokens take those spare rows before any are added.
+    old_rows = len(tensors[embedding])
+    vocab_size = max(old_rows, num_tokens)
+    for key in (embedding, head):
+        tensors[key] = grow_vocabulary(tensors[key], num_tokens)
+        layer = model.get_submodule(key.removesuffix(".weight"))
+        layer.weight = torch.nn.Parameter(torch.empty(vocab_size, width, device="meta"))
+
+    source = chain[0].path if chain else base
+    assign(model, tensors, source, mapped=True)
+    if family.tied and torch.equal(tensors[embedding], tensors[head]):  # an adapter may have changed only one
+        model.get_submodule(model.head).weight = model.get_parameter(embedding)
+    return range(old_rows, num_tokens)
 
 
-def rules_of(files: Files, chat: Chat, family: Family, base: Path) -> Rules:
-    stated = {f.name: value for f in fields(Rules) if (value := files.generation.get(f.name)) is not None}
-    ends = stated.get("eos_token_id", [])
-    ends = [*(ends if isinstance(ends, list) else [ends]), *chat.fill(chat.format.end + "{eos}")]
-    stated["eos_token_id"] = [end for end in ends if not isinstance(end, str)]
-    stated["suppress_tokens"] = family.placeholders
-    rules = build(Rules, stated, f"{base}/generation_config.json")
-    if not all(0 <= (n or 0) < len(files.tokenizer) for n in (rules.forced_bos_token_id, rules.forced_eos_token_id)):
-        raise InputError(f"{base}/generation_config.json forces a token that the tokenizer lacks")
-    return replace(rules, eos_token_id=tuple(dict.fromkeys(rules.eos_token_id)))
+def generation_rules(files: Files, chat: Chat, family: Family, base: Path) -> Rules:
+    """Return the settings of generation_config.json.
+
+    Besides those, an answer ends at the chat template's end tokens, and image placeholders are never generated.
+    """
+    settings = {}
+    for key in fields(Rules):
+        if files.generation.get(key.name) is not None:
+            settings[key.name] = files.generation[key.name]
+
+    stated_ends = settings.get("eos_token_id", [])
+    if not isinstance(stated_ends, list):
+        stated_ends = [stated_ends]
+    ends = [*stated_ends, *chat.fill(chat.format.end + "{eos}")]
+    settings["eos_token_id"] = [end for end in ends if not isinstance(end, str)]
+    settings["suppress_tokens"] = family.placeholders
+    rules = build(Rules, settings, f"{base}/generation_config.json")
+
+    for token in (rules.forced_bos_token_id, rules.forced_eos_token_id):
+        if token is not None and not 0 <= token < len(files.tokenizer):
+            raise InputError(f"{base}/generation_config.json forces a token that the tokenizer lacks")
+    distinct_ends = tuple(dict.fromkeys(rules.eos_token_id))
+    return replace(rules, eos_token_id=distinct_ends)
 
 
 def save_files(folder: Path, parts: Parts, tensors: dict[str, Tensor], rows: int, tied: bool) -> Files:
-    """All but the weights and their config, which are returned in their published form."""
-    config = {key: value for key, value in parts.files.config.items() if key not in ("dtype", "torch_dtype")}
-    files = replace(parts.files, config=copy.deepcopy(config) | {"tie_word_embeddings": tied}, tensors=tensors)
-    files.generation = files.generation | {"eos_token_id": list(parts.rules.eos_token_id)}
-    files.processor = dict(files.processor)
-    family_file(config, folder).write(files, rows, parts.metadata.resolution)
+    """Write what a model folder and an adapter folder both have: the tokenizer, the settings and nanovwm.json.
+
+    Returns the config and `tensors` under their published names, for the caller to write. `rows` is the vocabulary
+    size, and `tied` says whether the head is the embedding.
+    """
+    # The family's `write` edits these in place, so it gets copies.
+    config = copy.deepcopy(parts.files.config)
+    config.pop("dtype", None)
+    config.pop("torch_dtype", None)
+    config["tie_word_embeddings"] = tied
+    generation = dict(parts.files.generation)
+    generation["eos_token_id"] = list(parts.rules.eos_token_id)
+    processor = dict(parts.files.processor)
+    files = replace(parts.files, config=config, tensors=tensors, processor=processor, generation=generation)
+    family_module(config, folder).write(files, rows, parts.metadata.resolution)
+
     files.tokenizer.save(folder)
-    write_json(folder / "generation_config.json", {k: v for k, v in files.generation.items() if not k.startswith("_")})
-    if "image_seq_len" in files.processor:  # SmolVLM's processor has these two in files of their own
+    public_settings = {key: value for key, value in files.generation.items() if not key.startswith("_")}
+    write_json(folder / "generation_config.json", public_settings)
+    if "image_seq_len" in files.processor:  # SmolVLM's processor keeps these two in files of their own
         write_json(folder / "processor_config.json", {"image_seq_len": files.processor.pop("image_seq_len")})
         write_json(folder / "chat_template.json", {"chat_template": files.tokenizer.settings.get("chat_template", "")})
     if files.processor:
@@ -233,15 +375,19 @@ def save_files(folder: Path, parts: Parts, tensors: dict[str, Tensor], rows: int
 
 
 def save(folder: Path, parts: Parts, model: Answerer) -> None:
-    """`model` has no adapters left."""
-    tensors, table, head = model.state_dict(), f"{model.table}.weight", f"{model.head}.weight"
-    if tied := parts.family.tied and torch.equal(tensors[table], tensors[head]):  # merging LoRA may untie them
+    """Write a whole model in transformers' layout. Any LoRA layers of `model` must already be merged."""
+    tensors = model.state_dict()
+    embedding = f"{model.table}.weight"
+    head = f"{model.head}.weight"
+    tied = parts.family.tied and torch.equal(tensors[embedding], tensors[head])  # merging LoRA may untie them
+    if tied:
         del tensors[head]
-    files = save_files(folder, parts, tensors, len(tensors[table]), tied)
+    files = save_files(folder, parts, tensors, len(tensors[embedding]), tied)
     write_json(folder / "config.json", files.config)
     write_weights(files.tensors, folder)
 
 
 def save_adapter(folder: Path, parts: Parts, model: Answerer, lora: LoRAConfig, base: str) -> None:
+    """Write only the parameters that `model` trains, as an adapter on `base`, a folder or a Hub id."""
     save_files(folder, parts, {}, len(parts.files.tokenizer), parts.family.tied)
     adapters.write_adapter(folder, model, lora, base)

@@ -1,4 +1,7 @@
-"""One file for each way that conversations are stored."""
+"""Dataset readers for instruction tuning: one file for each way that conversations are stored or generated.
+
+Each file has a class that follows `Records`. To add a reader, write one and open it in ../conversations.py.
+"""
 
 import os
 from collections.abc import Sequence
@@ -17,28 +20,35 @@ T = TypeVar("T")
 class Records(Protocol):
     @property
     def keys(self) -> Sequence[str]:
-        """One a record. Those that show the same picture have the same, and are never split up."""
+        """One key per record. Records that show the same image share a key, and the split never separates them."""
 
     @property
-    def groups(self) -> Sequence[str]: ...
+    def groups(self) -> Sequence[str]:
+        """The names under which the conversations' losses and scores are reported."""
 
     def where(self, index: int) -> str:
-        """The file and the record, for a message."""
+        """Return the file and the record, for a message."""
 
     def read(self, index: int, rng: np.random.Generator | None) -> list[Conversation]:
-        """A record may ask several things of one picture. With no `rng`, it is read as it is to be scored."""
+        """Return a record's conversations: several, if it asks separate questions about one image.
+
+        Training passes an `rng`. Scoring passes None, and must get the same conversations every time.
+        """
 
 
-def some_of(frames: Sequence[T], most: int) -> list[T]:
-    return [frames[n] for n in evenly(len(frames), most)]
+def evenly_spaced(frames: Sequence[T], most: int) -> list[T]:
+    """Return at most `most` of `frames`, evenly spaced."""
+    return [frames[index] for index in evenly(len(frames), most)]
 
 
-def existing(path: Path, where: str) -> Path:
-    if not os.path.isfile(path):  # which is false, and no error, for a name that no file can have
+def checked_image_path(path: Path, where: str) -> Path:
+    """Return `path` if it is a file. Otherwise raise an error that names the record `where`."""
+    if not os.path.isfile(path):  # unlike Path.is_file, this never raises, even for a name that no file can have
         raise InputError(f"{where}: the picture {str(path)!r:.200} is missing. Paths start from that file's folder.")
     return path
 
 
-def key_of(picture: Path, listing: Path) -> str:
-    """As the file that lists it names it, so that the split stays the same when their folder moves."""
-    return picture.as_posix().removeprefix(f"{listing.parent.as_posix()}/")
+def image_key(picture: Path, listing: Path) -> str:
+    """Return an image's path relative to the file that lists it, so that moving their folder keeps the split."""
+    folder = listing.parent.as_posix()
+    return picture.as_posix().removeprefix(f"{folder}/")

@@ -1,4 +1,7 @@
-"""Chat JSONL: on each line, {"messages": [{"role": ..., "content": ...}, ...], "images": [...]}."""
+"""Read a chat JSONL file. Each line is {"messages": [{"role": ..., "content": ...}, ...], "images": [...]}.
+
+Every line is parsed and checked when the file is opened. Images and videos are decoded only when a record is read.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,95 +14,156 @@ from ....formats.pictures import read_picture
 from ....formats.tables import read_json_lines
 from ....messages import InputError
 from ...formats.chat import Conversation, Turn
-from . import existing, key_of, some_of
+from . import checked_image_path, evenly_spaced, image_key
 
-MARK = "<image>"
+IMAGE_MARK = "<image>"  # in a question, as in LLaVA's files: the record's next image belongs to this turn
 
 
 class Medium(NamedTuple):
+    """One image, a video as a list of images, or a video in one episode file."""
+
     files: tuple[Path, ...]
     is_video_file: bool = False
 
     def read(self, frames: int) -> list[np.ndarray]:
+        """Return at most `frames` evenly spaced frames, each uint8 [H, W, 3]."""
         if self.is_video_file:
-            return some_of(list(read_episode(self.files[0]).frames), frames)
-        return [read_picture(file) for file in some_of(self.files, frames)]
+            episode = read_episode(self.files[0])
+            return evenly_spaced(list(episode.frames), frames)
+        return [read_picture(file) for file in evenly_spaced(self.files, frames)]
 
 
 class Record(NamedTuple):
     line: int
     system: str | None
-    turns: list[tuple[str, str, list[Medium]]]
+    turns: list[tuple[str, str, list[Medium]]]  # question, answer, media
 
 
 def content_of(message: Any) -> tuple[str, list[str | None]]:
-    """A message's text, and for each picture in it a path, or None if that is in the record's list."""
-    if not isinstance(message, dict) or not isinstance(content := message.get("content"), str | list):
+    """Return a message's text and its images. Each image is a path, or None for the next of the record's "images"."""
+    if not isinstance(message, dict) or not isinstance(message.get("content"), str | list):
         raise ValueError('each message needs a "role" and a "content", which is text or a list')
-    texts, pictures = [], []
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
-        if isinstance(part, dict) and part.get("type") == "image":
-            pictures.append(part.get("image") or part.get("path") or part.get("url"))
-        elif isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
-            texts.append(part["text"])
+    content = message["content"]
+    if isinstance(content, str):
+        return content, []
+
+    text = ""
+    images = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "image":
+            images.append(part.get("image") or part.get("path") or part.get("url"))
+        elif kind == "text" and isinstance(part.get("text"), str):
+            text += part["text"]
         else:
             raise ValueError(f'a message has the part {part!r:.60}, but the types are "text" and "image"')
-    return "".join(texts), pictures
+    return text, images
 
 
-def parse(record: dict[str, Any], line: int, path: Path) -> Record:
-    def file(name: Any) -> Path:
-        if not isinstance(name, str):
-            raise ValueError(f"a picture must be a path, not {name!r:.60}")
-        return existing(Path(str(picture_file(name, path.parent))), f"{path}, line {line}")
-
-    def listed(key: str) -> list[Any]:
-        return value if isinstance(value := record.get(key) or [], list) else [value]
-
-    if not isinstance(messages := record.get("messages"), list):
+def parse_messages(record: dict[str, Any]) -> tuple[str | None, list[tuple[str, list[str | None]]]]:
+    """Return a record's system prompt, and the `content_of` its other messages: a question, an answer, and so on."""
+    messages = record.get("messages")
+    if not isinstance(messages, list):
         raise ValueError(f'it has no list of "messages", but the keys {", ".join(record):.100}')
     contents = [content_of(message) for message in messages]
     roles = [str(message.get("role")).strip().lower() for message in messages]
-    system = contents.pop(0)[0] if roles[:1] == ["system"] else None
-    if not contents or roles[system is not None :] != ["user", "assistant"] * (len(contents) // 2):
+
+    system = None
+    turn_roles = roles
+    if roles and roles[0] == "system":
+        system, _ = contents.pop(0)
+        turn_roles = roles[1:]
+    alternating_roles = ["user", "assistant"] * (len(contents) // 2)
+    if not contents or turn_roles != alternating_roles:
         raise ValueError(f"its roles are {roles!r:.100}, but user and assistant must take turns, in that order")
-    spare, turns = [Medium((file(name),)) for name in listed("images") + listed("image")], []
-    for (question, pictures), (answer, unwanted) in zip(contents[::2], contents[1::2], strict=True):
-        if spare and MARK in question:  # as LLaVA's files mark a picture's turn
-            pictures, question = pictures + [None] * question.count(MARK), question.replace(MARK, "").strip()
-        if unwanted:
+    return system, contents
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return a record's field as a list, whether it is missing, a single value or a list."""
+    if not value:
+        return []
+    if isinstance(value, list):
+        return value
+    return [value]
+
+
+def parse(record: dict[str, Any], line: int, path: Path) -> Record:
+    """Check one line of the file `path`, and give each of its images to a turn."""
+
+    def find_file(name: Any) -> Path:
+        if not isinstance(name, str):
+            raise ValueError(f"a picture must be a path, not {name!r:.60}")
+        file = Path(str(picture_file(name, path.parent)))
+        return checked_image_path(file, f"{path}, line {line}")
+
+    system, contents = parse_messages(record)
+    listed_names = as_list(record.get("images")) + as_list(record.get("image"))
+    unclaimed = [Medium((find_file(name),)) for name in listed_names]
+
+    turns = []
+    for index in range(0, len(contents), 2):
+        question, image_names = contents[index]
+        answer, answer_images = contents[index + 1]
+        if unclaimed and IMAGE_MARK in question:
+            image_names = image_names + [None] * question.count(IMAGE_MARK)
+            question = question.replace(IMAGE_MARK, "").strip()
+        if answer_images:
             raise ValueError("an answer has a picture")
-        if pictures.count(None) > len(spare):
+        if image_names.count(None) > len(unclaimed):
             raise ValueError('it marks more pictures than its "images" lists')
-        turns.append((question, answer, [Medium((file(name),)) if name else spare.pop(0) for name in pictures]))
-    if spare and any(media for *_, media in turns):
+        media = []
+        for name in image_names:
+            if name:
+                media.append(Medium((find_file(name),)))
+            else:
+                media.append(unclaimed.pop(0))
+        turns.append((question, answer, media))
+
+    # If no turn marks an image, they all go to the first turn. So does a video.
+    if unclaimed and any(media for _, _, media in turns):
         raise ValueError('its "images" lists more pictures than it marks')
-    if frames := listed("video"):
-        spare.append(Medium(tuple(map(file, frames)), isinstance(record["video"], str)))
-    turns[0][2].extend(spare)
+    _, _, first_media = turns[0]
+    first_media.extend(unclaimed)
+    video = record.get("video")
+    if video:
+        files = tuple(find_file(name) for name in as_list(video))
+        first_media.append(Medium(files, is_video_file=isinstance(video, str)))
     return Record(line, system, turns)
 
 
 class ChatFile:
+    """The `Records` of a chat file, all in one `group`. At most `frames` frames are taken from a video."""
+
     def __init__(self, path: Path, group: str, frames: int) -> None:
-        self.path, self.groups, self.frames, self.records = path, [group], frames, list[Record]()
+        self.path = path
+        self.groups = [group]
+        self.frames = frames
+        self.records: list[Record] = []
         for line, record in read_json_lines(path):
             try:
                 self.records.append(parse(record, line, path))
-            except InputError:
+            except InputError:  # a ValueError that already names the file and the line
                 raise
             except ValueError as error:
                 raise InputError(f"{path}, line {line}: {error}") from error
         self.keys = [self.key(record) for record in self.records]
 
     def key(self, record: Record) -> str:
-        files = [medium.files[0] for *_, media in record.turns for medium in media]
-        return key_of(files[0], self.path) if files else record.turns[0][0]
+        """Return what the split knows a record by: its first image, or with none its first question."""
+        for _, _, media in record.turns:
+            if media:
+                return image_key(media[0].files[0], self.path)
+        first_question, _, _ = record.turns[0]
+        return first_question
 
     def where(self, index: int) -> str:
         return f"{self.path}, line {self.records[index].line}"
 
     def read(self, index: int, rng: np.random.Generator | None) -> list[Conversation]:
-        _, system, turns = self.records[index]
-        read = [Turn(question, answer, [m.read(self.frames) for m in media]) for question, answer, media in turns]
-        return [Conversation(read, system, self.groups[0])]
+        record = self.records[index]
+        turns = []
+        for question, answer, media in record.turns:
+            frames_per_medium = [medium.read(self.frames) for medium in media]
+            turns.append(Turn(question, answer, frames_per_medium))
+        return [Conversation(turns, record.system, self.groups[0])]

@@ -1,9 +1,12 @@
-"""A table with a picture and some columns of labels on each row. Each prompt asks for one column."""
+"""Read a table of images and their labels as conversations, for multi-label image classification with a VLM.
+
+Each row has an image and some columns of labels. Each prompt asks for one column, and its answer is that cell's labels,
+joined by commas.
+"""
 
 import ast
 import bisect
 import hashlib
-import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,55 +19,93 @@ from ....formats import tables
 from ....formats.pictures import read_picture
 from ....messages import InputError
 from ...formats.chat import Conversation, Turn
-from . import existing, key_of
+from . import checked_image_path, image_key
+
+MAX_LIST_TEXT = 10_000  # characters: a longer cell is never parsed as a list
 
 
 def labels_in(cell: Any) -> list[str]:
-    """A list may also be text that spells one, which is how pandas saves it to CSV."""
-    if isinstance(cell, str) and (cell := cell.strip()).startswith("[") and cell.endswith("]") and len(cell) < 10_000:
-        try:
-            # numpy parts an array's items with spaces, and Python would join those into one.
-            cell = ast.literal_eval(cell if "," in cell else cell.replace("' '", "','"))
-        except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            return [cell]
+    """Return the labels in a cell: a value, a list, or text that spells a list, as pandas saves one to CSV."""
+    if isinstance(cell, str):
+        cell = cell.strip()
+        if cell.startswith("[") and cell.endswith("]") and len(cell) < MAX_LIST_TEXT:
+            literal = cell
+            if "," not in literal:
+                # numpy prints an array as ['a' 'b'], which Python would read as the single string 'ab'.
+                literal = literal.replace("' '", "','")
+            try:
+                cell = ast.literal_eval(literal)
+            except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                return [cell]
+
     items = cell if isinstance(cell, list | tuple) else [cell]
-    if any(isinstance(item, dict | list | bytes) or "\N{REPLACEMENT CHARACTER}" in str(item) for item in items):
-        raise ValueError("a label must be text saved as UTF-8, a number, or a list of those")
-    present = (item for item in items if item is not None and not (isinstance(item, float) and math.isnan(item)))
-    return list(filter(None, (" ".join(str(item).replace("\0", "").split()) for item in present)))  # spaces of any kind
+    labels = []
+    for item in items:
+        if isinstance(item, dict | list | bytes) or "\N{REPLACEMENT CHARACTER}" in str(item):
+            raise ValueError("a label must be text saved as UTF-8, a number, or a list of those")
+        is_missing = item is None or (isinstance(item, float) and math.isnan(item))
+        if is_missing:
+            continue
+        words = str(item).replace("\0", "").split()  # splits on whitespace of any kind
+        if words:
+            labels.append(" ".join(words))
+    return labels
 
 
-def asked(prompts: dict[str, str], labels: Sequence[list[str]], picture: np.ndarray) -> list[Conversation]:
-    media, conversations = [[picture]], []  # one object for all, so that it is encoded once
-    for (prompt, column), own in zip(prompts.items(), labels, strict=True):
-        answer = ", ".join(own) or f"unspecified {column.lower()}"
-        conversations.append(Conversation([Turn(prompt, answer, media)], None, column))
+def label_conversations(
+    prompts: dict[str, str], labels: Sequence[list[str]], picture: np.ndarray
+) -> list[Conversation]:
+    """Return a one-turn conversation about `picture` for each prompt. `labels` has each prompt's true labels."""
+    media = [[picture]]  # one object for all of them, so that the image is encoded once
+    conversations = []
+    for (prompt, column), column_labels in zip(prompts.items(), labels, strict=True):
+        answer = ", ".join(column_labels)
+        if not answer:
+            answer = f"unspecified {column.lower()}"
+        conversations.append(Conversation([Turn(prompt, answer, media)], group=column))
     return conversations
 
 
 class Labels:
+    """The `Records` of a table, or of a folder of tables. A record is a row, and a group is a column."""
+
     def __init__(self, root: Path, prompts: dict[str, str], image_column: str) -> None:
-        self.prompts, self.groups, self.tables = prompts, list(dict.fromkeys(prompts.values())), find_tables(root)
+        self.prompts = prompts
+        self.groups = list(dict.fromkeys(prompts.values()))
+        self.tables = find_tables(root)
         if not self.tables:
             raise InputError(f"{root} is no table ({', '.join(tables.SUFFIXES)}), nor a data set's folder")
-        self.pictures, self.labels, self.keys = list[Sequence[Any]](), list[list[list[str]]](), list[str]()
+        self.pictures: list[Sequence[Any]] = []  # each table's image column
+        self.labels: list[list[list[str]]] = []  # by record, then by prompt
+        self.keys: list[str] = []
+        self.starts = [0]  # the index of each table's first record, and then the total
         for table in self.tables:
-            columns = tables.read_columns(table)
-            self.pictures.append(picture_column(columns, image_column, table))
-            wanted = [tables.column(columns, name, table) for name in prompts.values()]
-            for number, (picture, *cells) in enumerate(zip(self.pictures[-1], *wanted, strict=True), 1):
-                if isinstance(file := picture_file(picture, table.parent), Path):
-                    self.keys.append(key_of(existing(file, f"{table}, row {number}"), table))
-                else:
-                    self.keys.append(hashlib.sha1(file.getvalue()).hexdigest())
-                try:
-                    self.labels.append([labels_in(tables.plain_value(cell)) for cell in cells])
-                except ValueError as error:
-                    raise InputError(f"{table}, row {number}: {error}") from error
-        self.starts = [0, *itertools.accumulate(map(len, self.pictures))]
+            self._add_table(table, image_column)
+
+    def _add_table(self, table: Path, image_column: str) -> None:
+        """Read a table's labels, and check that its image files exist."""
+        columns = tables.read_columns(table)
+        images = picture_column(columns, image_column, table)
+        label_columns = [tables.column(columns, name, table) for name in self.prompts.values()]
+        rows = zip(images, *label_columns, strict=True)
+        for number, (image, *cells) in enumerate(rows, start=1):
+            where = f"{table}, row {number}"
+            file = picture_file(image, table.parent)
+            if isinstance(file, Path):
+                self.keys.append(image_key(checked_image_path(file, where), table))
+            else:  # the image's bytes are in the table, so it has no name to go by
+                self.keys.append(hashlib.sha1(file.getvalue()).hexdigest())
+            try:
+                self.labels.append([labels_in(tables.plain_value(cell)) for cell in cells])
+            except ValueError as error:
+                raise InputError(f"{where}: {error}") from error
+        self.pictures.append(images)
+        self.starts.append(len(self.keys))
 
     def find(self, index: int) -> tuple[int, int]:
-        return (table := bisect.bisect(self.starts, index) - 1), index - self.starts[table]
+        """Return which table holds the record `index`, and its row there."""
+        table = bisect.bisect(self.starts, index) - 1
+        return table, index - self.starts[table]
 
     def where(self, index: int) -> str:
         table, row = self.find(index)
@@ -72,5 +113,5 @@ class Labels:
 
     def read(self, index: int, rng: np.random.Generator | None) -> list[Conversation]:
         table, row = self.find(index)
-        picture = read_picture(picture_file(self.pictures[table][row], self.tables[table].parent))
-        return asked(self.prompts, self.labels[index], picture)
+        file = picture_file(self.pictures[table][row], self.tables[table].parent)
+        return label_conversations(self.prompts, self.labels[index], read_picture(file))

@@ -1,4 +1,8 @@
-"""MIMIC-IT (Li et al., 2023): instructions by id, a file of base64 pictures, and each example's in-context ids."""
+"""Read MIMIC-IT (Li et al., 2023), the instruction-tuning data of Otter, and the YAML file that lists its datasets.
+
+A dataset has up to three files: the instructions and answers by id, the base64 images by id, and a "train config" that
+gives each example the ids of its in-context examples. An example becomes one conversation, with those as earlier turns.
+"""
 
 import base64
 import functools
@@ -17,126 +21,228 @@ from ....formats.schema import build, require
 from ....formats.weights import read_json
 from ....messages import InputError, brief, import_extra
 from ...formats.chat import Conversation, Turn
-from . import some_of
+from . import evenly_spaced
 
-YAML_KEYS = {"mimicit_path": "path", "images_path": "images", "train_config_path": "train_config"}
-YAML_KEYS |= {"num_samples": "samples", "task_description": "descriptions"}
+# From the keys of Otter's YAML to the fields of a `MixtureEntry`.
+YAML_KEYS = {
+    "mimicit_path": "path",
+    "images_path": "images",
+    "train_config_path": "train_config",
+    "num_samples": "samples",
+    "task_description": "descriptions",
+}
+PANDAS_INDEX = "__index_level_0__"  # the column in which pandas saves an unnamed index
 
 
 @dataclass(frozen=True)
-class Ingredient:
-    """One `[[data.mixture]]`. `path` is MIMIC-IT's instructions, or a chat file."""
+class MixtureEntry:
+    """One `[[data.mixture]]` table of a recipe. docs/instructions.md explains each key."""
 
     name: str
-    path: str
+    path: str  # MIMIC-IT's instructions, or a chat file
     images: str | None = None
     train_config: str | None = None
     group: Literal["IMAGE_TEXT", "IMAGE_TEXT_IN_CONTEXT", "VIDEO_TEXT", "TEXT_ONLY"] = "IMAGE_TEXT"
-    samples: int = 0  # in an epoch, by leaving some out or repeating them. 0 and -1 are all
-    descriptions: tuple[str, ...] = ()  # of the task
+    samples: int = 0  # examples per epoch, reached by leaving some out or repeating them. 0 and -1 mean all
+    descriptions: tuple[str, ...] = ()  # of the task: one of them is the system prompt
 
     def __post_init__(self) -> None:
         require(self, -1, "samples", maximum=10**8)
 
 
-def read_yaml(path: Path) -> list[Ingredient]:
-    """Otter's list of data sets. A path starts from here, as in the original, or else from the list's folder."""
-    yaml, parts = import_extra("yaml", "PyYAML", f"reading {path}"), []
+def read_yaml(path: Path) -> list[MixtureEntry]:
+    """Return the datasets in Otter's YAML list, which nests groups, then datasets, then their settings."""
+    yaml = import_extra("yaml", "PyYAML", f"reading {path}")
+    entries = []
     try:
-        for group, sets in yaml.safe_load(tables.read_text(path, 1 << 20)).items():
-            for name, keys in (sets or {}).items():
-                own = {YAML_KEYS.get(key, key): value for key, value in keys.items() if value not in (None, "")}
-                for key in own.keys() & {"path", "images", "train_config"}:
-                    own[key] = own[key] if Path(own[key]).expanduser().exists() else str(path.parent / own[key])
-                if isinstance(own.get("descriptions"), str):
-                    own["descriptions"] = [own["descriptions"]]
-                parts.append(build(Ingredient, own | {"name": str(name), "group": group}, f"{path}: {name}"))
+        groups = yaml.safe_load(tables.read_text(path, 1 << 20))
+        for group, datasets in groups.items():
+            if not datasets:
+                continue
+            for name, settings in datasets.items():
+                values = entry_values(settings, path.parent)
+                values["name"] = str(name)
+                values["group"] = group
+                entries.append(build(MixtureEntry, values, f"{path}: {name}"))
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split()):.250}") from error
+        one_line = " ".join(str(error).split())
+        raise InputError(f"{path} is not valid YAML: {one_line:.250}") from error
     except (AttributeError, TypeError) as error:
         raise InputError(f"{path} must list groups, under each its data sets, and under each of those keys") from error
-    return parts
+    return entries
 
 
-@functools.lru_cache(maxsize=1)  # several data sets often share one large file
+def entry_values(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return a dataset's YAML `settings` as the fields of a `MixtureEntry`.
+
+    A path is tried from the working directory first, as Otter does, and otherwise starts from the YAML file's `folder`.
+    """
+    values = {}
+    for key, value in settings.items():
+        if value not in (None, ""):
+            values[YAML_KEYS.get(key, key)] = value
+    for key in ("path", "images", "train_config"):
+        if key in values and not Path(values[key]).expanduser().exists():
+            values[key] = str(folder / values[key])
+    if isinstance(values.get("descriptions"), str):
+        values["descriptions"] = [values["descriptions"]]
+    return values
+
+
+@functools.lru_cache(maxsize=1)  # several datasets often share one large file
 def read_images(path: Path, _modified: float) -> tuple[dict[str, int], Sequence[Any]]:
-    """Each id's place among the base64 texts."""
+    """Return the index of each image id, and the base64 images, from a JSON file or a table.
+
+    `_modified` is the file's modification time. It is only part of the cache key, so that a changed file is read again.
+    """
     if path.suffix.lower() == ".json":
         content = read_json(path)
-        return {name: number for number, name in enumerate(content)}, list(content.values())
+        index_of_id = {image_id: index for index, image_id in enumerate(content)}
+        return index_of_id, list(content.values())
+
     columns = tables.read_columns(path)
-    texts, others = tables.column(columns, "base64", path), [name for name in columns if name.lower() != "base64"]
-    if len(others) != 1 and "__index_level_0__" not in others:
+    images = tables.column(columns, "base64", path)
+    other_columns = [name for name in columns if name.lower() != "base64"]
+    if PANDAS_INDEX in other_columns:
+        ids = columns[PANDAS_INDEX]
+    elif len(other_columns) == 1:
+        ids = columns[other_columns[0]]
+    else:
         raise InputError(f"{path} must have base64 and one column of ids, but it has: {', '.join(columns):.200}")
-    names = columns.get("__index_level_0__", columns[others[0]])  # which is how pandas stores an index
-    return {str(tables.plain_value(name)): number for number, name in enumerate(names)}, texts
+    index_of_id = {str(tables.plain_value(image_id)): index for index, image_id in enumerate(ids)}
+    return index_of_id, images
 
 
-def plain_words(text: str) -> str:
-    return " ".join(re.sub(r"""[^\w\s.,?!()"']""", "", text).split())
+def strip_symbols(text: str) -> str:
+    """Return `text` with only its words, single spaces and common punctuation."""
+    kept = re.sub(r"""[^\w\s.,?!()"']""", "", text)
+    return " ".join(kept.split())
 
 
 class MimicIt:
-    def __init__(self, part: Ingredient, frames: int, related: bool, keep_symbols: bool) -> None:
-        self.part, self.groups, self.frames, self.keep_symbols = part, [part.group], frames, keep_symbols
+    """The `Records` of one MIMIC-IT dataset. Its instructions and images are held in memory, and checked up front.
+
+    At most `frames` images are taken from a record. `related` and `keep_symbols` are the `[data]` keys of those names.
+    """
+
+    def __init__(self, part: MixtureEntry, frames: int, related: bool, keep_symbols: bool) -> None:
+        self.part = part
+        self.groups = [part.group]
+        self.frames = frames
+        self.keep_symbols = keep_symbols
         self.records: Any = read_json(self.file(part.path)).get("data")
         if not isinstance(self.records, dict):
             raise InputError(f'{part.path} has no table of records under "data". A chat file\'s name ends in .jsonl.')
-        self.places: dict[str, int] = {}
+
+        self.places: dict[str, int] = {}  # from an image's id to its index in `self.images`
         if part.group != "TEXT_ONLY":
             if not part.images:
                 raise InputError(f"{part.path} needs its file of images. List both in a data.mixture or a YAML file.")
-            self.places, self.images = read_images(path := self.file(part.images), path.stat().st_mtime)
+            images_file = self.file(part.images)
+            self.places, self.images = read_images(images_file, images_file.stat().st_mtime)
         for name in self.records:
             self.check(name)
-        contexts = {name: (record.get("rel_ins_ids") or []) if related else [] for name, record in self.records.items()}
-        self.examples = list((read_json(self.file(part.train_config)) if part.train_config else contexts).items())
+
+        self.examples = self._list_examples(related)
+        self.keys = []
         for name, context in self.examples:
-            named = [name, *context] if isinstance(context, list) else [context]
-            if unknown := [other for other in named if not isinstance(other, str) or other not in self.records]:
-                source = part.train_config or part.path
-                raise InputError(f"{source}, record {name}: {unknown[0]!r:.60} is not a record's id in {part.path}")
-        self.keys = [next(iter(self.pictures(name)), name) for name, _ in self.examples]
+            self._check_example(name, context)
+            image_ids = self.pictures(name)
+            self.keys.append(image_ids[0] if image_ids else name)
+
+    def _list_examples(self, related: bool) -> list[tuple[str, Any]]:
+        """Return each example's record id, with the record ids of its in-context examples."""
+        if self.part.train_config:
+            return list(read_json(self.file(self.part.train_config)).items())
+        examples = []
+        for name, record in self.records.items():
+            context = []
+            if related and record.get("rel_ins_ids"):
+                context = record["rel_ins_ids"]
+            examples.append((name, context))
+        return examples
+
+    def _check_example(self, name: str, context: Any) -> None:
+        """Raise an error if an example refers to a record that doesn't exist."""
+        record_ids = [name, *context] if isinstance(context, list) else [context]
+        for record_id in record_ids:
+            if not isinstance(record_id, str) or record_id not in self.records:
+                source = self.part.train_config or self.part.path
+                raise InputError(f"{source}, record {name}: {record_id!r:.60} is not a record's id in {self.part.path}")
 
     def file(self, name: str) -> Path:
-        if not (path := Path(name).expanduser()).exists():
+        """Return the path of one of the dataset's files, which must exist."""
+        path = Path(name).expanduser()
+        if not path.exists():
             raise InputError(f"{path}, a file of the data set {self.part.name}, is missing")
         return path
 
     def pictures(self, name: str) -> list[str]:
-        return [] if self.part.group == "TEXT_ONLY" else self.records[name]["image_ids"]
+        """Return the image ids of the record `name`."""
+        if self.part.group == "TEXT_ONLY":
+            return []
+        return self.records[name]["image_ids"]
 
     def check(self, name: str) -> None:
-        record, where = self.records[name], f"{self.part.path}, record {name}"
+        """Raise an error if the record `name` is malformed, or one of its images is missing."""
+        record = self.records[name]
+        where = f"{self.part.path}, record {name}"
         for key in ("instruction", "answer"):
             if not isinstance(record, dict) or not isinstance(record.get(key), str):
                 raise InputError(f'{where}: it needs an "{key}" that is text')
-        if self.part.group != "TEXT_ONLY" and not (isinstance(record.get("image_ids"), list) and record["image_ids"]):
+        if self.part.group == "TEXT_ONLY":
+            return
+        image_ids = record.get("image_ids")
+        if not isinstance(image_ids, list) or not image_ids:
             raise InputError(f'{where}: it needs a list of "image_ids", unless its group is TEXT_ONLY')
-        for image in self.pictures(name):
-            if not isinstance(image, str) or image not in self.places:
-                raise InputError(f"{where}: the image {image!r:.60} is missing from {self.part.images}")
+        for image_id in image_ids:
+            if not isinstance(image_id, str) or image_id not in self.places:
+                raise InputError(f"{where}: the image {image_id!r:.60} is missing from {self.part.images}")
 
     def picture(self, name: str) -> np.ndarray:
+        """Return the image whose id is `name`, as uint8 [H, W, 3]."""
         try:
             text = tables.plain_value(self.images[self.places[name]])
-            text = text.decode() if isinstance(text, bytes) else text
-            return read_picture(io.BytesIO(base64.urlsafe_b64decode(text + "==")))  # which takes both alphabets
+            if isinstance(text, bytes):
+                text = text.decode()
+            # This decoder takes both base64 alphabets. The padding may have been left off, and too much is harmless.
+            file_bytes = base64.urlsafe_b64decode(text + "==")
+            return read_picture(io.BytesIO(file_bytes))
         except (ValueError, TypeError) as error:
             raise InputError(f"the image {name} in {self.part.images} is damaged: {brief(error)}") from error
 
     def where(self, index: int) -> str:
-        return f"{self.part.path}, record {self.examples[index][0]}"
+        name, _ = self.examples[index]
+        return f"{self.part.path}, record {name}"
 
     def read(self, index: int, rng: np.random.Generator | None) -> list[Conversation]:
-        (name, context), turns, part = self.examples[index], list[Turn](), self.part
-        for other in (*context, name):
-            # In context, each turn has its own pictures. Otherwise all are about the example's, which come first.
-            shown = self.pictures(other) if part.group == "IMAGE_TEXT_IN_CONTEXT" else self.pictures(name) * (not turns)
-            frames = [self.picture(image) for image in some_of(shown, self.frames)]
-            question, answer = (self.records[other][key].strip() for key in ("instruction", "answer"))
-            if not self.keep_symbols:
-                question, answer = plain_words(question), plain_words(answer)
-            turns.append(Turn(question, answer, [frames] if frames else []))
-        system = part.descriptions[rng.integers(len(part.descriptions)) if rng else 0] if part.descriptions else None
-        return [Conversation(turns, system, part.group)]
+        name, context = self.examples[index]
+        turns = []
+        for number, record_id in enumerate([*context, name]):
+            if self.part.group == "IMAGE_TEXT_IN_CONTEXT":
+                image_ids = self.pictures(record_id)
+            elif number == 0:  # every turn is about the example's own images, which are shown once, at the start
+                image_ids = self.pictures(name)
+            else:
+                image_ids = []
+            turns.append(self._read_turn(record_id, image_ids))
+
+        descriptions = self.part.descriptions
+        if not descriptions:
+            system = None
+        elif rng is None:
+            system = descriptions[0]
+        else:
+            system = descriptions[rng.integers(len(descriptions))]
+        return [Conversation(turns, system, self.part.group)]
+
+    def _read_turn(self, record_id: str, image_ids: list[str]) -> Turn:
+        """Return a record's instruction and answer, with the images `image_ids` as the frames of one video."""
+        frames = [self.picture(image_id) for image_id in evenly_spaced(image_ids, self.frames)]
+        question = self.records[record_id]["instruction"].strip()
+        answer = self.records[record_id]["answer"].strip()
+        if not self.keep_symbols:
+            question = strip_symbols(question)
+            answer = strip_symbols(answer)
+        media = [frames] if frames else []
+        return Turn(question, answer, media)

@@ -1,13 +1,20 @@
-"""Questions about frames of the pushing world, answered from the simulator's state."""
+"""Generated visual question answering (VQA): questions about frames of the pushing world, answered from its state.
+
+The questions call the pusher "the disc" and the block "the square". Positions are (x, y) in table widths, with y down.
+"""
 
 import numpy as np
 
 from ....data import pushing
 from ...formats.chat import Conversation, Turn
 
-COUNT, SIDE, FRAMES = 20_000, 256, 6
-MARGIN = 0.04  # of the table's width: no question is asked that turns on less than this
-PUSHERS, BLOCKS = ("Red", "Orange", "Pink"), ("Blue", "Teal", "Green")
+COUNT = 20_000  # records, one per episode
+SIDE = 256  # pixels
+FRAMES = 6  # in an episode. The questions are about the last one
+MARGIN = 0.04  # a question is left out if its answer depends on a shorter distance than this
+TOUCHING_GAP = 0.002
+PUSHERS = ("Red", "Orange", "Pink")  # the names of the colours in pushing.PUSHERS
+BLOCKS = ("Blue", "Teal", "Green")  # and in pushing.BLOCKS
 QUESTIONS = {
     "disc colour": "What colour is the disc: red, orange or pink?",
     "square colour": "What colour is the square: blue, teal or green?",
@@ -19,24 +26,50 @@ QUESTIONS = {
 }
 
 
+def nearest_colour(palette: np.ndarray, colour: np.ndarray) -> int:
+    """Return the index of the row of `palette` [colours, 3] that is nearest to `colour` [3]."""
+    distances = np.abs(palette - colour).sum(axis=1)
+    return int(distances.argmin())
+
+
 def answers(pusher: np.ndarray, block: np.ndarray, colours: np.ndarray) -> dict[str, str]:
-    gap = np.linalg.norm(np.clip(pusher, block - pushing.HALF, block + pushing.HALF) - pusher) - pushing.RADIUS
-    signed = {
+    """Return the true answer to each of `QUESTIONS` that has a clear one.
+
+    `pusher` and `block` are positions [2]. `colours` [3, 3] are those of the table, the pusher and the block.
+    """
+    _, pusher_colour, block_colour = colours
+    truth = {
+        "disc colour": PUSHERS[nearest_colour(pushing.PUSHERS, pusher_colour)],
+        "square colour": BLOCKS[nearest_colour(pushing.BLOCKS, block_colour)],
+    }
+
+    offsets = {  # each with its answer if it is negative, and if it is positive
         "square across": (block[0] - 0.5, "Left", "Right"),
         "square down": (block[1] - 0.5, "Top", "Bottom"),
         "disc across": (pusher[0] - block[0], "Left", "Right"),
         "disc down": (pusher[1] - block[1], "Above", "Below"),
-        "touching": (-1 if gap < 0.002 else gap, "Yes", "No"),
     }
-    return {
-        "disc colour": PUSHERS[np.abs(pushing.PUSHERS - colours[1]).sum(1).argmin()],
-        "square colour": BLOCKS[np.abs(pushing.BLOCKS - colours[2]).sum(1).argmin()],
-    } | {name: less if value < 0 else more for name, (value, less, more) in signed.items() if abs(value) > MARGIN}
+    for name, (offset, if_negative, if_positive) in offsets.items():
+        if offset < -MARGIN:
+            truth[name] = if_negative
+        elif offset > MARGIN:
+            truth[name] = if_positive
+
+    nearest_point = np.clip(pusher, block - pushing.HALF, block + pushing.HALF)  # of the block, to the pusher's centre
+    gap = np.linalg.norm(nearest_point - pusher) - pushing.RADIUS
+    if gap < TOUCHING_GAP:
+        truth["touching"] = "Yes"
+    elif gap > MARGIN:
+        truth["touching"] = "No"
+    return truth
 
 
 class Questions:
+    """The `Records` of `data.path=pushing`. A record is a frame, and a group is a question."""
+
     def __init__(self) -> None:
-        self.keys, self.groups = [str(number) for number in range(COUNT)], list(QUESTIONS)
+        self.keys = [str(number) for number in range(COUNT)]
+        self.groups = list(QUESTIONS)
 
     def where(self, index: int) -> str:
         return f"the pushing world's episode {index}"
@@ -44,10 +77,15 @@ class Questions:
     def read(self, index: int, rng: np.random.Generator | None) -> list[Conversation]:
         """Training asks all of a frame's questions in one conversation, which is cheaper. Scoring asks each alone."""
         (episode,) = pushing.trajectories(1, FRAMES, first=index)
-        media = [list(episode.frames(SIDE, slice(-1, None)))]
+        (last_frame,) = episode.frames(SIDE, slice(-1, None))
+        media = [[last_frame]]
         truth = answers(episode.pushers[-1], episode.blocks[-1], episode.colours)
         turns = {name: Turn(QUESTIONS[name], f"{answer}.", media) for name, answer in truth.items()}
         if rng is None:
-            return [Conversation([turn], None, name) for name, turn in turns.items()]
-        first, *others = (turns[name] for name in rng.permutation(list(turns)))
-        return [Conversation([first, *(turn._replace(media=()) for turn in others)])]
+            return [Conversation([turn], group=name) for name, turn in turns.items()]
+
+        first_name, *later_names = rng.permutation(list(turns))
+        shuffled = [turns[first_name]]
+        for name in later_names:
+            shuffled.append(turns[name]._replace(media=()))  # only the first turn shows the image
+        return [Conversation(shuffled)]
