@@ -1,16 +1,30 @@
-"""iVideoGPT's compressive tokenizer: many codes for the context frames, a few for each future frame.
+"""iVideoGPT's compressive video tokenizer: many codes for each context frame, and few for each future frame.
 
-The context goes through a plain VQ model. A future frame goes through a second encoder and decoder that
-attend to the context's features, so its codes need only say what changed.
+A clip's first frames are its context: what a world model is given. The rest are its future: what it has to predict.
+Context frames go through an ordinary VQGAN (vq.py), which turns each into a grid of codes, that is, of indices into a
+learned codebook. Future frames go through a second, conditional encoder and decoder, which cross-attend to the
+context's feature maps. The appearance of the scene comes from there, so a future frame's codes need only say what has
+changed. They have a codebook of their own, the dynamics codebook, and mean nothing without their context.
 
-    context -> encoder ------> quantize ------------> decoder ------> context
-                  | features                             | features
-    future  -> cond_encoder -> dynamics_quantize ---> cond_decoder -> future
+    context frames -> encoder ------> quantize ------------> decoder ------> context frames
+                         | encoder memory                       | decoder memory
+                         v                                      v
+    future frames --> cond_encoder -> dynamics_quantize ---> cond_decoder -> future frames
 
-The context's keys and values are projected once (a `Memory`), and all the frames and samples of a clip
-query that one copy.
+Design choices:
+- A future frame gets one code for each `patch_size`×`patch_size` patch of its latents. With 16×16 latents and patches
+  of 4×4, a context frame has 256 codes and a future frame has 16.
+- Future frames don't attend to each other, so they can be encoded and decoded one at a time or all at once.
+- The context's feature maps are projected to keys and values once, and kept in a `Memory`. All the future frames of a
+  clip attend to that one copy. There are two memories, and they are not interchangeable: the encoder's is computed
+  from the context's pixels, and the decoder's from the context's codes.
+- Cross-attention is wired in through taps. vq.py's `Encoder` and `Decoder` are stacks of numbered stages, and after
+  each they run `x = tap(stage, x)`. The context's stack is given a tap that writes the memory, and the future's stack
+  a tap that attends to it. So all four stacks run the same `forward`.
+- Submodules and config keys are named as in iVideoGPT's published checkpoints.
 
-Shapes: B clips, C context frames, F future frames, M codes a context frame, N codes a future frame, d code size.
+Shapes: B clips, C context frames, F future frames, H×W pixels, M codes per context frame, N codes per future frame,
+d the size of a codebook vector. A stage's feature map has `width` channels and h×w positions. Everything is square.
 """
 
 import math
@@ -23,73 +37,108 @@ from torch import Tensor, nn
 
 from .vq import Decoder, Encoder, Quantized, Tap, VectorQuantizer, VQConfig, VQModel
 
-HEADS = 4
-Memory = dict[int, tuple[Tensor, Tensor]]  # stage number -> keys and values, each [B, HEADS, C·h·w, width / HEADS]
+HEADS = 4  # of every cross-attention block
+
+# For each stage that has cross-attention, the context's keys and values: both [B, HEADS, C·h·w, width / HEADS].
+Memory = dict[int, tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
 class CompressiveVQConfig(VQConfig):
-    num_dyn_embeddings: int = 8192
-    context_length: int = 1
-    resolution: int = 256
-    max_att_resolution: int = 32
-    patch_size: int = 4
+    """The inherited fields size both pairs of encoder and decoder. `num_vq_embeddings` sizes the context's codebook."""
+
+    num_dyn_embeddings: int = 8192  # vectors in the dynamics codebook
+    context_length: int = 1  # C
+    resolution: int = 256  # H and W
+    max_att_resolution: int = 32  # stages whose h is at most this have cross-attention, which is costly at larger sizes
+    patch_size: int = 4  # the side of the patch of latents that becomes one future code
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.resolution > 4096 or self.context_length > 1024:
             raise ValueError("resolution is at most 4096, and context_length at most 1024")
-        if self.resolution % (cell := self.downscale * self.patch_size):
-            raise ValueError(f"resolution {self.resolution} must be a multiple of {cell}, the pixels across one patch")
-        if any(width % HEADS for width in self.block_out_channels):
+        patch_pixels = self.downscale * self.patch_size
+        if self.resolution % patch_pixels != 0:
+            raise ValueError(
+                f"resolution {self.resolution} must be a multiple of {patch_pixels}, the pixels across one patch"
+            )
+        if any(width % HEADS != 0 for width in self.block_out_channels):
             raise ValueError(f"block_out_channels {list(self.block_out_channels)} must split into {HEADS} heads")
 
     @property
     def grid(self) -> int:
+        """The side of an encoder's output, in latents. M = grid², and N = (grid / patch_size)²."""
         return self.resolution // self.downscale
 
 
 class CrossAttention(nn.Module):
+    """Attention from future frames' feature maps to the context's, at a stage whose maps are `side`×`side`."""
+
     def __init__(self, width: int, side: int, context_length: int, dropout: float) -> None:
         super().__init__()
         self.dropout = dropout
-        self.att = nn.MultiheadAttention(width, HEADS)  # only holds the weights: we project keys and values apart
-        self.q_norm = nn.GroupNorm(math.gcd(32, width), width)
-        self.kv_norm = nn.GroupNorm(math.gcd(32, width), width)
+        # This is never called, as it would project the keys and values on every call. It holds the weights under the
+        # checkpoints' names. Its in_proj_weight [3·width, width] stacks the query, key and value projections.
+        self.att = nn.MultiheadAttention(width, HEADS)
+        groups = math.gcd(32, width)  # 32, or fewer if that doesn't divide the width
+        self.q_norm = nn.GroupNorm(groups, width)
+        self.kv_norm = nn.GroupNorm(groups, width)
         self.q_pos_emb = nn.Parameter(torch.zeros(side * side, width))
         self.kv_pos_emb = nn.Parameter(torch.zeros(context_length * side * side, width))
-        nn.init.zeros_(self.att.out_proj.weight)
+        nn.init.zeros_(self.att.out_proj.weight)  # so attention adds nothing at the start of training
 
     def remember(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Keys and values of the context's `features` [B·C, width, h, w]."""
+        """Return the keys and values [B, HEADS, C·h·w, width / HEADS] of context `features` [B·C, width, h, w]."""
         length, width = self.kv_pos_emb.shape
-        tokens = features.permute(0, 2, 3, 1).reshape(-1, length, width)  # joined first: the norm spans all frames
-        tokens = self.kv_norm(tokens.mT).mT + self.kv_pos_emb
-        both = F.linear(tokens, self.att.in_proj_weight[width:], self.att.in_proj_bias[width:])
-        keys, values = both.unflatten(2, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        # A clip's context frames are joined before the norm, so its statistics cover all of them.
+        tokens = features.permute(0, 2, 3, 1).reshape(-1, length, width)  # [B, C·h·w, width]
+        tokens = self.kv_norm(tokens.mT).mT  # GroupNorm takes channels first
+        tokens = tokens + self.kv_pos_emb
+        kv_weight = self.att.in_proj_weight[width:]
+        kv_bias = self.att.in_proj_bias[width:]
+        kv = F.linear(tokens, kv_weight, kv_bias)  # [B, C·h·w, 2·width]
+        kv = kv.unflatten(2, (2, HEADS, -1))  # [B, C·h·w, 2, HEADS, width / HEADS]
+        keys, values = kv.permute(2, 0, 3, 1, 4)
         return keys, values
 
     def forward(self, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """`x` is [B·F, width, h, w]. Queries don't see each other, so a clip's F frames form one long sequence."""
-        width, dropout = x.shape[1], self.dropout if self.training else 0.0
-        tokens = self.q_norm(x).flatten(2).mT + self.q_pos_emb
-        queries = F.linear(tokens, self.att.in_proj_weight[:width], self.att.in_proj_bias[:width])
-        queries = queries.reshape(len(keys), -1, HEADS, width // HEADS).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
-        mixed = self.att.out_proj(mixed.transpose(1, 2).reshape(tokens.shape))
-        return F.silu(x + F.dropout(mixed, dropout).mT.unflatten(2, x.shape[2:]))
+        """Return future features `x` [B·F, width, h, w], updated by attending to what `remember` returned."""
+        clips = len(keys)
+        width = x.shape[1]
+        dropout = self.dropout if self.training else 0.0
+
+        tokens = self.q_norm(x).flatten(2).mT  # [B·F, h·w, width]
+        tokens = tokens + self.q_pos_emb
+        q_weight = self.att.in_proj_weight[:width]
+        q_bias = self.att.in_proj_bias[:width]
+        queries = F.linear(tokens, q_weight, q_bias)
+        # Queries don't affect each other, so a clip's F frames can form one long sequence. The keys and values then
+        # need no copy for each frame.
+        queries = queries.reshape(clips, -1, HEADS, width // HEADS).transpose(1, 2)  # [B, HEADS, F·h·w, width / HEADS]
+
+        attended = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
+        attended = attended.transpose(1, 2).reshape(tokens.shape)  # [B·F, h·w, width]
+        branch = self.att.out_proj(attended)
+        branch = F.dropout(branch, dropout)
+        branch = branch.mT.unflatten(2, x.shape[2:])  # [B·F, width, h, w]
+        return F.silu(x + branch)
 
 
 class CrossAttentions(nn.ModuleList):
-    """The cross-attention blocks of one stack. `sites` maps a stage number to its features' (width, side)."""
+    """The cross-attention blocks of a conditional encoder or decoder, and the two taps that use them.
+
+    `sites` maps the number of each stage that gets a block to the (width, side) of that stage's output.
+    """
 
     def __init__(self, sites: dict[int, tuple[int, int]], context_length: int, dropout: float) -> None:
-        blocks = {stage: CrossAttention(*site, context_length, dropout) for stage, site in sites.items()}
-        super().__init__(blocks.values())
-        self.at = blocks
+        blocks = {}
+        for stage, (width, side) in sites.items():
+            blocks[stage] = CrossAttention(width, side, context_length, dropout)
+        super().__init__(blocks.values())  # checkpoints number the blocks 0, 1, 2..., whichever stages they are at
+        self.at = blocks  # the same blocks, by stage number
 
     def writer(self, memory: Memory) -> Tap:
-        """A tap for the context's stack that fills `memory`."""
+        """Return the tap for the context's stack. It fills `memory`, and leaves the feature maps as they are."""
 
         def tap(stage: int, x: Tensor) -> Tensor:
             if stage in self.at:
@@ -99,80 +148,132 @@ class CrossAttentions(nn.ModuleList):
         return tap
 
     def reader(self, memory: Memory) -> Tap:
-        """A tap for the future's stack that attends to `memory`."""
-        return lambda stage, x: self.at[stage](x, *memory[stage]) if stage in self.at else x
+        """Return the tap for the future's stack. It updates the feature maps by attending to `memory`."""
+
+        def tap(stage: int, x: Tensor) -> Tensor:
+            if stage not in self.at:
+                return x
+            keys, values = memory[stage]
+            return self.at[stage](x, keys, values)
+
+        return tap
 
 
 class CondEncoder(Encoder):
+    """The future frames' encoder: an `Encoder` that also holds cross-attention blocks, which run in its tap."""
+
     def __init__(self, config: CompressiveVQConfig, dropout: float) -> None:
-        super().__init__(replace(config, mid_block_add_attention=True))
-        top, last = config.resolution // config.stem_stride, len(config.block_out_channels) - 1
-        outputs = [(width, top >> min(i + 1, last)) for i, width in enumerate(config.block_out_channels)]
-        sites = {i: site for i, site in enumerate(outputs) if site[1] <= config.max_att_resolution}
+        super().__init__(replace(config, mid_block_add_attention=True))  # that option is only for the context's stacks
+        widths = config.block_out_channels
+        sites = {}
+        side = config.resolution // config.stem_stride
+        for stage, width in enumerate(widths):  # stage i is down block i
+            if stage < len(widths) - 1:
+                side //= 2  # every down block but the last ends by downsampling
+            if side <= config.max_att_resolution:
+                sites[stage] = (width, side)
         self.cross_att_blocks = CrossAttentions(sites, config.context_length, dropout)
 
 
 class CondDecoder(Decoder):
+    """The future frames' decoder: a `Decoder` that also holds cross-attention blocks, which run in its tap."""
+
     def __init__(self, config: CompressiveVQConfig, dropout: float) -> None:
         super().__init__(replace(config, mid_block_add_attention=True))
-        widths, last = config.block_out_channels[::-1], len(config.block_out_channels) - 1
-        outputs = [(widths[0], config.grid)] + [(w, config.grid << min(i + 1, last)) for i, w in enumerate(widths)]
-        sites = {i: site for i, site in enumerate(outputs) if i == 0 or site[1] <= config.max_att_resolution}
+        widths = config.block_out_channels[::-1]
+        side = config.grid
+        sites = {0: (widths[0], side)}  # stage 0 is the mid block, which has cross-attention whatever its size
+        for stage, width in enumerate(widths, start=1):  # the later stages are the up blocks
+            if stage < len(widths):
+                side *= 2  # every up block but the last ends by upsampling
+            if side <= config.max_att_resolution:
+                sites[stage] = (width, side)
         self.cross_att_blocks = CrossAttentions(sites, config.context_length, dropout)
 
 
 class Reconstruction(NamedTuple):
-    frames: Tensor  # [B, C + F, 3, H, W], not clamped
-    context: Quantized
-    future: Quantized
+    """A clip after encoding and decoding. Each `Quantized` holds codes, their vectors, and its codebook's loss."""
+
+    frames: Tensor  # [B, C + F, 3, H, W], not clamped to 0..1
+    context: Quantized  # codes [B, C, M]
+    future: Quantized  # codes [B, F, N]
 
 
 class CompressiveVQ(VQModel):
+    """The whole tokenizer, for frames in 0..1. The inherited `encode` and `decode` are the context's VQGAN.
+
+    The decoding methods take codebook vectors, so that gradients can reach the encoders in training. To decode codes,
+    look them up first: `quantize.embedding(codes)` for context, and `dynamics_quantize.embedding(codes)` for future.
+    """
+
     config: CompressiveVQConfig
 
     def __init__(self, config: CompressiveVQConfig, dropout: float = 0.0) -> None:
         super().__init__(config)
-        patch = config.latent_channels * config.patch_size**2
+        values_per_patch = config.latent_channels * config.patch_size**2
         self.cond_encoder = CondEncoder(config, dropout)
-        self.quant_linear = nn.Linear(patch, config.code_size)
+        self.quant_linear = nn.Linear(values_per_patch, config.code_size)
         self.dynamics_quantize = VectorQuantizer(config.num_dyn_embeddings, config.code_size)
-        self.post_quant_linear = nn.Linear(config.code_size, patch)
+        self.post_quant_linear = nn.Linear(config.code_size, values_per_patch)
         self.cond_decoder = CondDecoder(config, dropout)
 
     def encode_context(self, frames: Tensor) -> tuple[Quantized, Memory]:
-        """[B, C, 3, H, W] to codes [B, C, M], and the memory that `encode_future` needs."""
+        """Return the codes [B, C, M] and vectors [B, C, M, d] of `frames` [B, C, 3, H, W], and the encoder memory."""
+        B, C = frames.shape[:2]
+        M = self.config.grid**2
         memory: Memory = {}
-        vectors, codes, latents, loss = self.encode(
-            frames.flatten(0, 1), self.cond_encoder.cross_att_blocks.writer(memory)
-        )
-        shape = (*frames.shape[:2], self.config.grid**2)
-        return Quantized(vectors.reshape(*shape, -1), codes.reshape(shape), latents, loss), memory
+        tap = self.cond_encoder.cross_att_blocks.writer(memory)
+        quantized = self.encode(frames.flatten(0, 1), tap)  # codes [B·C, grid, grid]; the tap fills `memory`
+        vectors = quantized.vectors.reshape(B, C, M, -1)
+        codes = quantized.codes.reshape(B, C, M)
+        return Quantized(vectors, codes, quantized.latents, quantized.loss), memory
 
     def encode_future(self, frames: Tensor, memory: Memory) -> Quantized:
-        """[B, F, 3, H, W] to codes [B, F, N]."""
-        p, side = self.config.patch_size, self.config.grid // self.config.patch_size
-        latents = self.cond_encoder(frames.flatten(0, 1), self.cond_encoder.cross_att_blocks.reader(memory))
-        patches = latents.unflatten(2, (side, p)).unflatten(4, (side, p)).permute(0, 2, 4, 3, 5, 1)
-        return self.dynamics_quantize(self.quant_linear(patches.reshape(*frames.shape[:2], side * side, -1)))
+        """Return the codes [B, F, N] and vectors [B, F, N, d] of `frames` [B, F, 3, H, W], given the encoder memory."""
+        tap = self.cond_encoder.cross_att_blocks.reader(memory)
+        latents = self.cond_encoder(frames.flatten(0, 1), tap)  # [B·F, latent_channels, grid, grid]
+
+        # Cut the latents into n×n patches of p×p, and flatten each patch into one vector.
+        p = self.config.patch_size
+        n = self.config.grid // p
+        patches = latents.unflatten(2, (n, p)).unflatten(4, (n, p))  # [B·F, latent_channels, n, p, n, p]
+        patches = patches.permute(0, 2, 4, 3, 5, 1)  # [B·F, n, n, p, p, latent_channels]
+        patches = patches.reshape(*frames.shape[:2], n * n, -1)  # [B, F, N, p·p·latent_channels]
+
+        patch_latents = self.quant_linear(patches)  # [B, F, N, d]
+        return self.dynamics_quantize(patch_latents)
 
     def decode_context(self, vectors: Tensor) -> tuple[Tensor, Memory]:
-        """[B, C, M, d] to frames [B, C, 3, H, W], and the memory that `decode_future` needs."""
+        """Return the frames [B, C, 3, H, W] of `vectors` [B, C, M, d], and the decoder memory."""
         memory: Memory = {}
-        grid = vectors.flatten(0, 1).unflatten(1, (self.config.grid, -1))
-        frames = self.decode(grid, self.cond_decoder.cross_att_blocks.writer(memory))
+        tap = self.cond_decoder.cross_att_blocks.writer(memory)
+        grids = vectors.flatten(0, 1).unflatten(1, (self.config.grid, -1))  # [B·C, grid, grid, d]
+        frames = self.decode(grids, tap)  # [B·C, 3, H, W]; the tap fills `memory`
         return frames.unflatten(0, vectors.shape[:2]), memory
 
     def decode_future(self, vectors: Tensor, memory: Memory) -> Tensor:
-        """[B, F, N, d] to frames [B, F, 3, H, W]."""
-        p, grid = self.config.patch_size, self.config.grid
-        patches = self.post_quant_linear(vectors).view(-1, grid // p, grid // p, p, p, self.config.latent_channels)
-        latents = patches.transpose(2, 3).reshape(len(patches), grid, grid, -1).permute(0, 3, 1, 2)
-        frames = self.cond_decoder(latents, self.cond_decoder.cross_att_blocks.reader(memory))
+        """Return the frames [B, F, 3, H, W] of `vectors` [B, F, N, d], given the decoder memory."""
+        patches = self.post_quant_linear(vectors)  # [B, F, N, p·p·latent_channels]
+
+        # Put the n×n patches of p×p back together: the inverse of the cut in `encode_future`.
+        grid = self.config.grid
+        p = self.config.patch_size
+        n = grid // p
+        patches = patches.view(-1, n, n, p, p, self.config.latent_channels)
+        patches = patches.transpose(2, 3)  # [B·F, n, p, n, p, latent_channels]
+        latents = patches.reshape(len(patches), grid, grid, -1)
+        latents = latents.permute(0, 3, 1, 2)  # [B·F, latent_channels, grid, grid]
+
+        tap = self.cond_decoder.cross_att_blocks.reader(memory)
+        frames = self.cond_decoder(latents, tap)  # [B·F, 3, H, W]
         return frames.unflatten(0, vectors.shape[:2])
 
     def forward(self, clip: Tensor) -> Reconstruction:
-        """Encode and decode `clip` [B, C + F, 3, H, W]."""
-        context, memory = self.encode_context(clip[:, : self.config.context_length])
-        future = self.encode_future(clip[:, self.config.context_length :], memory)
-        frames, memory = self.decode_context(context.vectors)
-        return Reconstruction(torch.cat([frames, self.decode_future(future.vectors, memory)], 1), context, future)
+        """Encode and decode `clip` [B, C + F, 3, H, W], as training does."""
+        C = self.config.context_length
+        context, encoder_memory = self.encode_context(clip[:, :C])
+        future = self.encode_future(clip[:, C:], encoder_memory)
+        context_frames, decoder_memory = self.decode_context(context.vectors)
+        future_frames = self.decode_future(future.vectors, decoder_memory)
+        frames = torch.cat([context_frames, future_frames], dim=1)
+        return Reconstruction(frames, context, future)

@@ -1,16 +1,32 @@
-"""iVideoGPT's dynamics model: a LLaMA over the tokenizer's codes, steered by actions.
+"""iVideoGPT's dynamics model: a LLaMA that predicts future frames' codes, and rewards, from a context and actions.
 
-With V context codes and D dynamics codes, a clip is one sequence:
+The tokenizer (compressive_vq.py) turns each of a clip's first C frames, its context, into M codes from a codebook of
+size V. It turns each later, future frame into N codes from a second, dynamics codebook of size D. A code is an index
+into its codebook. A token id is an index into the transformer's vocabulary, which holds both codebooks:
 
-    [M context] (ctx-sep [M context])...   frame-sep [N dynamics]   frame-sep [N dynamics] ...
-     ids 0..V-1   id V+D                    id V+D+1  ids V..V+D-1
-                                            + action           ^ the reward is read here
+    ids 0 .. V-1      context codes            id V+D      the context separator, between context frames
+    ids V .. V+D-1    dynamics codes, plus V   id V+D+1    the frame separator, before each future frame
 
-The action that leads to a frame is added to the embedding of the separator that opens it.
+A clip is one sequence. With C = 2, M = 4 and N = 3, writing | and S for the two separators:
 
-Trained with masks, the same model fills in a whole frame in a few passes: see masked_sampler.py.
+    c c c c | c c c c   S d d d   S d d d   ...
+                        ^     ^
+                        |     the frame's reward is predicted from the hidden state of its last code
+                        the action that leads to the frame is embedded, and added to this separator's embedding
 
-Shapes: B rows, L tokens, C context frames, F future frames, M and N as above, A action size, W width.
+`TokenLayout` describes that sequence. `Dynamics` holds the weights, and runs whole clips at once for training.
+`Sampler` uses the same weights to generate one frame at a time, with a KV cache.
+
+Design choices:
+- Actions and rewards are not tokens. So a model that was pre-trained on video alone can be given them later, with the
+  same vocabulary and the same positions.
+- By default the model is autoregressive, and takes N forward passes per frame. It can instead be trained to fill in
+  masked codes, as in MaskGIT, and then takes only a few. masked_sampler.py generates that way. On a first reading, skip
+  whatever is marked "masked prediction only".
+- Submodules are named as in iVideoGPT's published checkpoints.
+
+Shapes: B rows (the sequences of a batch), L tokens in a whole sequence, T tokens in one forward pass, F future frames,
+A action size, W the transformer's width; and C, M, N, V and D as above.
 """
 
 import math
@@ -28,20 +44,33 @@ from .llama import KVCache, Llama, LlamaConfig, sample
 
 @dataclass(frozen=True)
 class TokenLayout:
-    context_codes: int  # V
-    dynamics_codes: int  # D
+    """Which ids mean what, and where each frame lies in the sequence."""
+
+    context_codes: int  # V, the size of the context codebook
+    dynamics_codes: int  # D, the size of the dynamics codebook
     context_frames: int  # C
-    context_tokens: int  # M
-    frame_tokens: int  # N
+    context_tokens: int  # M, the codes per context frame
+    frame_tokens: int  # N, the codes per future frame, not counting its separator
 
     @classmethod
     def of(cls, config: CompressiveVQConfig) -> Self:
-        tokens = config.grid**2, (config.grid // config.patch_size) ** 2
-        return cls(config.num_vq_embeddings, config.num_dyn_embeddings, config.context_length, *tokens)
+        """Return the layout for a tokenizer's codes. Each frame's codes are a square grid, flattened row by row."""
+        future_grid = config.grid // config.patch_size
+        return cls(
+            context_codes=config.num_vq_embeddings,
+            dynamics_codes=config.num_dyn_embeddings,
+            context_frames=config.context_length,
+            context_tokens=config.grid**2,
+            frame_tokens=future_grid**2,
+        )
 
     @property
     def vocab_size(self) -> int:
         return self.context_codes + self.dynamics_codes + 2
+
+    @property
+    def context_separator(self) -> int:
+        return self.vocab_size - 2
 
     @property
     def frame_separator(self) -> int:
@@ -49,70 +78,113 @@ class TokenLayout:
 
     @property
     def mask(self) -> int:
-        """The context separator never stands in a frame, so it serves there, and no checkpoint needs a new row."""
-        return self.vocab_size - 2
+        """The id of the mask token (masked prediction only).
+
+        The context separator never occurs in a future frame, so it is reused, and no checkpoint needs a new embedding.
+        """
+        return self.context_separator
 
     @property
     def dynamics_ids(self) -> slice:
+        """The part of the vocabulary that holds the dynamics codes."""
         return slice(self.context_codes, self.context_codes + self.dynamics_codes)
 
     def length(self, frames: int) -> int:
-        """The tokens of the context and `frames` future frames."""
-        return self.context_frames * (self.context_tokens + 1) - 1 + frames * (self.frame_tokens + 1)
+        """Return the number of tokens in the context plus `frames` future frames. `length(0)` is the context's."""
+        context_separators = self.context_frames - 1
+        context = self.context_frames * self.context_tokens + context_separators
+        return context + frames * (1 + self.frame_tokens)
 
     def join(self, context: Tensor, future: Tensor) -> Tensor:
-        """Codes [B, C, M] and [B, F, N] to ids [B, L]."""
-        context = F.pad(context, (1, 0), value=self.frame_separator - 1).flatten(1)[:, 1:]
-        future = F.pad(future + self.context_codes, (1, 0), value=self.frame_separator).flatten(1)
-        return torch.cat([context, future], 1)
+        """Return the token ids [B, L] of the codes `context` [B, C, M] and `future` [B, F, N]."""
+        context_ids = F.pad(context, (1, 0), value=self.context_separator)  # [B, C, 1 + M]
+        context_ids = context_ids.flatten(1)[:, 1:]  # the first frame has no separator
+        future_ids = future + self.context_codes
+        future_ids = F.pad(future_ids, (1, 0), value=self.frame_separator)  # [B, F, 1 + N]
+        return torch.cat([context_ids, future_ids.flatten(1)], dim=1)
 
     def split(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The inverse of `join`."""
-        context = F.pad(ids[:, : self.length(0)], (1, 0)).unflatten(1, (self.context_frames, -1))
-        return context[..., 1:], self.by_frame(ids)[..., 1:] - self.context_codes
-
-    def pooled(self, context: Tensor) -> Tensor:
-        """The last frame of the context's embeddings [B, L, W], averaged down to a future frame's grid: [B, N, W]."""
-        side, patch = math.isqrt(self.frame_tokens), math.isqrt(self.context_tokens // self.frame_tokens)
-        return context[:, -self.context_tokens :].unflatten(1, (side, patch, side, patch)).mean((2, 4)).flatten(1, 2)
-
-    def visible(self, positions: Tensor) -> Tensor:
-        """[T, T] for masked decoding: the context is causal, and a frame sees all of itself and of what came before."""
-        start = self.length(0)
-        groups = positions.where(positions < start, start + (positions - start) // (1 + self.frame_tokens))
-        return groups <= groups[:, None]
+        """Return the context codes [B, C, M] and future codes [B, F, N] in `ids` [B, L]: the inverse of `join`."""
+        context_ids = ids[:, : self.length(0)]
+        context_ids = F.pad(context_ids, (1, 0))  # a filler where the first frame has no separator
+        context_ids = context_ids.unflatten(1, (self.context_frames, -1))  # [B, C, 1 + M]
+        future_ids = self.by_frame(ids)  # [B, F, 1 + N]
+        return context_ids[..., 1:], future_ids[..., 1:] - self.context_codes
 
     def by_frame(self, x: Tensor) -> Tensor:
-        """The future's part of `x` [B, L, ...], as [B, F, 1 + N, ...]."""
+        """Return the future's part of `x` [B, L, ...] as [B, F, 1 + N, ...]. Each frame's separator comes first."""
         future = x[:, self.length(0) :]
-        return future.unflatten(1, (future.shape[1] // (1 + self.frame_tokens), 1 + self.frame_tokens))
+        tokens_per_frame = 1 + self.frame_tokens
+        frames = future.shape[1] // tokens_per_frame
+        return future.unflatten(1, (frames, tokens_per_frame))
+
+    def pooled(self, context: Tensor) -> Tensor:
+        """Return the last context frame's embeddings, average-pooled from M to N: [B, N, W] (masked prediction only).
+
+        `context` [B, length(0), W] is the embedded context. The result serves as the frame before the first future one.
+        """
+        side = math.isqrt(self.frame_tokens)
+        patch = math.isqrt(self.context_tokens // self.frame_tokens)
+        last_frame = context[:, -self.context_tokens :]  # [B, M, W]
+        patches = last_frame.unflatten(1, (side, patch, side, patch))
+        means = patches.mean(dim=(2, 4))  # [B, side, side, W]
+        return means.flatten(1, 2)
+
+    def visible(self, positions: Tensor) -> Tensor:
+        """Return the block-causal attention mask, bool [T, T], of the tokens at `positions` (masked prediction only).
+
+        Entry [i, j] is true if token i attends to token j. A token attends to its own block and to all earlier ones.
+        Each context token is a block by itself, and each future frame with its separator is one block.
+        """
+        context_length = self.length(0)
+        frame_index = (positions - context_length) // (1 + self.frame_tokens)
+        block = torch.where(positions < context_length, positions, context_length + frame_index)  # [T]
+        return block <= block[:, None]
 
 
 class Prediction(NamedTuple):
-    logits: Tensor  # [B, F·(1 + N) - 1, vocabulary] for each token after the first frame separator
-    rewards: Tensor | None  # [B, F]
-    actions: Tensor | None  # [B, F, 1 + N, A]
-    scored: Tensor | None  # which of the logits count, if not all
+    """What `Dynamics` returns. Its P = F·(1 + N) - 1 targets are the tokens after the first frame separator."""
+
+    logits: Tensor  # [B, P, vocab_size]
+    rewards: Tensor | None  # [B, F], if the model has a reward head
+    actions: Tensor | None  # [B, F, 1 + N, A] each frame's action as recovered from each token, if it has that head
+    scored: Tensor | None  # bool [B, P] the targets that were masked, and so count in the loss; None means all
 
     def mean(self, values: Tensor) -> Tensor:
-        """Of a value for each of the logits. Every clip weighs the same."""
-        return values.mean() if self.scored is None else ((values * self.scored).sum(1) / self.scored.sum(1)).mean()
+        """Return the mean of `values` [B, P] over the targets that count. Every clip has the same weight."""
+        if self.scored is None:
+            return values.mean()
+        totals = (values * self.scored).sum(dim=1)  # [B]
+        counts = self.scored.sum(dim=1)
+        return (totals / counts).mean()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Of each of `targets` [B, T]."""
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view(targets.shape)
+    """Return the float32 cross-entropy [B, T] of each of `targets` [B, T] under `logits` [B, T, vocab_size]."""
+    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    return losses.view(targets.shape)
 
 
 def mask_embeddings(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tensor:
-    """What a hidden code is read as [..., N, W]: the `mask`, the code a frame `before`, and the action's `pushes`.
+    """Return the input embeddings [..., N, W] of masked positions (masked prediction only).
 
-    In training the frame before is masked too, and this keeps it in sight. So one pass trains on every frame.
+    Each is the sum of the mask token's embedding `mask` [W], the embedding at the same position in the previous frame,
+    `before` [..., N, W], and the action embedding `pushes` [..., W], if any. Training masks all frames at once, so
+    attention sees only part of the previous frame. Adding it here lets one forward pass train on every frame.
     """
-    return mask + before if pushes is None else mask + before + pushes[..., None, :]
+    embeddings = mask + before
+    if pushes is not None:
+        embeddings = embeddings + pushes[..., None, :]
+    return embeddings
 
 
 class Dynamics(nn.Module):
+    """A LLaMA over the token layout, with up to three linear layers around it.
+
+    An `action_size` above 0 adds the action embedding. `reward` adds the reward head. `action_recon` adds a head that
+    reconstructs a frame's action from its hidden states, for an auxiliary loss. Generation does not use that one.
+    """
+
     def __init__(
         self,
         config: LlamaConfig,
@@ -125,147 +197,280 @@ class Dynamics(nn.Module):
         super().__init__()
         if config.vocab_size != layout.vocab_size:
             raise ValueError(f"vocab_size is {config.vocab_size}, but the tokenizer has {layout.vocab_size} ids")
-        self.layout, self.action_size = layout, action_size
+        self.layout = layout
+        self.action_size = action_size
         self.llm = Llama(config, dropout)
         self.action_linear = nn.Linear(action_size, config.hidden_size) if action_size else None
         self.reward_linear = nn.Linear(config.hidden_size, 1) if reward else None
         self.action_recon_linear = nn.Linear(config.hidden_size, action_size) if action_recon else None
-        if self.action_linear is not None:  # so that adding actions leaves a pre-trained model as it was
+        if self.action_linear is not None:  # start at zero, so that adding actions leaves a pre-trained model as it was
             nn.init.zeros_(self.action_linear.weight)
             nn.init.zeros_(self.action_linear.bias)
 
     @classmethod
     def for_weights(cls, config: LlamaConfig, layout: TokenLayout, weights: Mapping[str, Tensor]) -> Self:
-        """An untrained model with the heads that `weights` has: no config records them."""
-        action = weights.get("action_linear.weight")
-        action_size = 0 if action is None else action.shape[-1]
-        return cls(
-            config, layout, action_size, "reward_linear.weight" in weights, "action_recon_linear.weight" in weights
-        )
+        """Return an untrained model that the state dict `weights` will load into.
+
+        No config file records which optional layers a checkpoint has, so they are found among its tensors.
+        """
+        action_size = 0
+        if "action_linear.weight" in weights:
+            action_size = weights["action_linear.weight"].shape[-1]
+        reward = "reward_linear.weight" in weights
+        action_recon = "action_recon_linear.weight" in weights
+        return cls(config, layout, action_size, reward, action_recon)
 
     def forward(self, ids: Tensor, actions: Tensor | None = None, masked: Tensor | None = None) -> Prediction:
-        """Read whole clips: `ids` [B, L] and `actions` [B, F, A]. `masked` [B, F, N] are codes to hide and predict."""
-        layout, start, x, visible = self.layout, self.layout.length(0), self.llm.model.embed_tokens(ids), None
-        pushes = None if self.action_linear is None else self.action_linear(actions).to(x.dtype)
+        """Predict the future tokens of whole clips `ids` [B, L] in one pass, with teacher forcing.
+
+        `actions` [B, F, A] holds the action that leads to each future frame. With `masked` (bool [B, F, N]) this is
+        masked prediction: the marked codes are hidden from the model, and only they count in the loss.
+        """
+        layout = self.layout
+        L = ids.shape[1]
+        context_length = layout.length(0)  # also the position of the first frame separator
+
+        # Embed the tokens and the actions.
+        x = self.llm.model.embed_tokens(ids)  # [B, L, W]
+        action_embeddings = None
+        if self.action_linear is not None:
+            action_embeddings = self.action_linear(actions).to(x.dtype)  # [B, F, W]
+        attention_mask = None  # causal
         if masked is not None:
-            future, mask = layout.by_frame(x), self.llm.model.embed_tokens(ids.new_tensor(layout.mask))
-            before = torch.cat([layout.pooled(x[:, :start])[:, None], future[:, :-1, 1:]], 1)
-            blank = F.pad(mask_embeddings(mask, before, pushes), (0, 0, 1, 0))  # a separator is never masked
-            x = torch.cat([x[:, :start], blank.where(F.pad(masked, (1, 0))[..., None], future).flatten(1, 2)], 1)
-            visible = layout.visible(torch.arange(ids.shape[1], device=ids.device))
-        if pushes is not None:
-            x = x.index_add(1, torch.arange(start, ids.shape[1], 1 + layout.frame_tokens, device=ids.device), pushes)
-        hidden = self.llm.model(x, visible=visible)
-        frames = layout.by_frame(hidden)  # [B, F, 1 + N, W]
-        # A token predicts the next one, but a mask predicts what it hides.
-        predicting = hidden[:, start:-1] if masked is None else hidden[:, start + 1 :]
-        return Prediction(
-            self.llm.lm_head(predicting),
-            None if self.reward_linear is None else self.reward_linear(frames[:, :, -1])[..., 0],
-            None if self.action_recon_linear is None else self.action_recon_linear(frames),
-            None if masked is None else F.pad(masked, (1, 0)).flatten(1)[:, 1:],
-        )
+            x = self._mask_codes(x, masked, action_embeddings)
+            attention_mask = layout.visible(torch.arange(L, device=ids.device))
+        if action_embeddings is not None:
+            separator_positions = torch.arange(context_length, L, 1 + layout.frame_tokens, device=ids.device)  # [F]
+            x = x.index_add(1, separator_positions, action_embeddings)
+
+        hidden = self.llm.model(x, visible=attention_mask)  # [B, L, W]
+        hidden_by_frame = layout.by_frame(hidden)  # [B, F, 1 + N, W]
+
+        # Either way, the targets are ids[:, context_length + 1 :]. The context is given, and is never predicted.
+        if masked is None:  # each position predicts the next token
+            logits = self.llm.lm_head(hidden[:, context_length:-1])
+            scored = None
+        else:  # each masked position predicts its own token
+            logits = self.llm.lm_head(hidden[:, context_length + 1 :])
+            scored = F.pad(masked, (1, 0))  # [B, F, 1 + N], false at the separators
+            scored = scored.flatten(1)[:, 1:]
+
+        rewards = None
+        if self.reward_linear is not None:
+            at_last_code = hidden_by_frame[:, :, -1]  # [B, F, W]
+            rewards = self.reward_linear(at_last_code)[..., 0]
+        recovered_actions = None
+        if self.action_recon_linear is not None:
+            recovered_actions = self.action_recon_linear(hidden_by_frame)
+        return Prediction(logits, rewards, recovered_actions, scored)
+
+    def _mask_codes(self, x: Tensor, masked: Tensor, action_embeddings: Tensor | None) -> Tensor:
+        """Return the embeddings `x` [B, L, W] with `mask_embeddings` in place of the `masked` [B, F, N] codes."""
+        layout = self.layout
+        future = layout.by_frame(x)  # [B, F, 1 + N, W]
+        mask_token = self.llm.model.embed_tokens(torch.tensor(layout.mask, device=x.device))  # [W]
+        context = x[:, : layout.length(0)]
+
+        # Shift by one frame, so that each future frame lines up with the frame before it.
+        last_context_frame = layout.pooled(context)[:, None]  # [B, 1, N, W]
+        earlier_frames = future[:, :-1, 1:]  # [B, F - 1, N, W], without their separators
+        previous = torch.cat([last_context_frame, earlier_frames], dim=1)
+        replacements = mask_embeddings(mask_token, previous, action_embeddings)  # [B, F, N, W]
+
+        # Pad both from N to 1 + N, for the separator. It is never masked.
+        replacements = F.pad(replacements, (0, 0, 1, 0))
+        is_masked = F.pad(masked, (1, 0))
+        future = torch.where(is_masked[..., None], replacements, future)
+        return torch.cat([context, future.flatten(1, 2)], dim=1)
 
     def losses(self, out: Prediction, ids: Tensor, actions: Tensor | None, rewards: Tensor | None) -> dict[str, Tensor]:
-        """The unweighted training losses of `out = self(ids, actions)`; `rewards` is [B, F], NaN if unknown."""
-        losses = {"token_loss": out.mean(cross_entropy(out.logits, ids[:, self.layout.length(0) + 1 :]))}
+        """Return the unweighted training losses of `out = self(ids, actions)`, by name.
+
+        `rewards` [B, F] holds the true rewards. It is NaN where one is unknown, and that counts as an error of 0.
+        """
+        targets = ids[:, self.layout.length(0) + 1 :]
+        token_losses = cross_entropy(out.logits, targets)
+        losses = {"token_loss": out.mean(token_losses)}
         if out.rewards is not None and rewards is not None:
-            losses["reward_loss"] = (out.rewards.float() - rewards).where(~rewards.isnan(), 0).square().mean()
+            errors = out.rewards.float() - rewards
+            errors = errors.where(~rewards.isnan(), 0)
+            losses["reward_loss"] = errors.square().mean()
         if out.actions is not None and actions is not None:
-            losses["action_recon_loss"] = F.mse_loss(out.actions.float(), actions[:, :, None].expand_as(out.actions))
+            true_actions = actions[:, :, None].expand_as(out.actions)
+            losses["action_recon_loss"] = F.mse_loss(out.actions.float(), true_actions)
         return losses
 
 
 class Sampler(nn.Module):
-    """Draws frames from a `Dynamics`, whose weights it shares. The caller keeps the `Past` between frames."""
+    """Generate frames from a `Dynamics`, whose weights it shares, one code at a time with a KV cache.
+
+    The sampler keeps nothing between calls. Each call returns the decode state, a `Past`, which the caller passes to
+    the next. The KV cache is written in place, so to continue from one `Past` in several ways, use `fork`.
+
+        past = sampler.start(context_codes, samples=1, frames=len(actions))  # prefill
+        for action in actions:
+            uniform = torch.rand(sampler.draws_a_frame, B)
+            codes, rewards, past = sampler.next_frame(past, action, uniform, temperature=1.0, top_k=100)
+
+    Pending tokens: a code enters the KV cache only when it is fed back into the transformer. Nothing has to be sampled
+    after a frame's last code, since a separator always follows. So that code is left pending in `Past.unread`, and goes
+    in together with the next frame's separator, which saves a forward pass per frame. With N = 3:
+
+        input of each pass   [S]  [d1]  [d2]     [d3 S]  [d4]  [d5]
+        code sampled          d1   d2    d3        d4     d5    d6     <- d6 is now pending
+
+    A model with a reward head can't wait, because the reward comes from the last code's hidden state.
+    """
 
     class Past(NamedTuple):
+        """The decode state. The sequence so far is the tokens in `cache`, followed by those in `unread`."""
+
         cache: KVCache
-        length: int  # the tokens in the cache
-        unread: Tensor  # [B, T, W] what was drawn last, if it has not been through the model yet
-        last: Tensor  # [B, N, W] the last frame's embeddings, for `mask_embeddings`. Only masked decoding keeps them up
+        length: int  # the positions of the cache that are filled, which is also the position of the next token
+        unread: Tensor  # [B, T, W] the embeddings of the pending tokens; T is 0 if there are none
+        last: Tensor  # [B, N, W] the previous frame's embeddings. Only `MaskedSampler` uses and updates them
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__()
-        self.layout, self.transformer = dynamics.layout, dynamics.llm.model
-        self.action_linear, self.reward_linear = dynamics.action_linear, dynamics.reward_linear
-        # Only dynamics ids may be drawn, so the other half of the head is never computed.
-        rows = dynamics.llm.lm_head.weight.detach()[self.layout.dynamics_ids]
-        self.head: nn.Module = nn.Linear(rows.shape[1], len(rows), bias=False, device="meta")
-        self.head.weight = nn.Parameter(rows, requires_grad=False)
-        self.static_shapes = False  # attend to the whole cache, as a compiled `next_code` must
-        self.draws_a_frame = self.layout.frame_tokens
+        self.layout = dynamics.layout
+        self.transformer = dynamics.llm.model
+        self.action_linear = dynamics.action_linear
+        self.reward_linear = dynamics.reward_linear
+        # Only dynamics codes may be sampled, so the head is cut down to their rows. An index into its output is then a
+        # code, not a token id. The meta device avoids allocating a weight that is replaced at once.
+        head_weight = dynamics.llm.lm_head.weight.detach()[self.layout.dynamics_ids]  # [D, W], a view
+        D, W = head_weight.shape
+        self.head: nn.Module = nn.Linear(W, D, bias=False, device="meta")
+        self.head.weight = nn.Parameter(head_weight, requires_grad=False)
+        self.static_shapes = False  # set to True by whoever compiles `next_code`; see `next_frame`
+        self.draws_a_frame = self.layout.frame_tokens  # how many random numbers `next_frame` needs for each row
 
     def start(self, context: Tensor, samples: int, frames: int) -> Past:
-        """Read the codes `context` [B, C, M] once, for B·`samples` rows with room for `frames` frames."""
-        ids = self.layout.join(context, context.new_zeros(len(context), 0, self.layout.frame_tokens))
-        x, used, room = self.transformer.embed_tokens(ids), ids.shape[1], self.layout.length(frames)
-        cache = KVCache.empty(self.transformer.config, len(x), room if samples == 1 else used, x)
-        self.transformer(x, None, cache.upto(used))
-        if samples > 1:
-            cache = cache.fork(samples, used, room)
-        last = self.layout.pooled(x).repeat_interleave(samples, 0)
-        return self.Past(cache, used, last[:, :0], last)
+        """Prefill the codes `context` [B, C, M], and return a state with room for `frames` future frames.
 
-    def fork(self, past: Past, branches: int, frames: int) -> Past:
-        """`branches` adjacent rows for each row, with room until `frames` frames after the context."""
-        cache, length, nothing, last = self.caught_up(past)
-        cache = cache.fork(branches, length, self.layout.length(frames))
-        return self.Past(cache, length, nothing.repeat(branches, 1, 1), last.repeat_interleave(branches, 0))
-
-    def restart(self, past: Past, rows: Tensor, context: Tensor, frames: int) -> Past:
-        """Begin `rows` [R] again from the codes `context` [R, C, M]. The others go on, and `past` stays as it was."""
-        (cache, length, nothing, last), fresh = self.caught_up(past), self.start(context, 1, 0)
-        cache, length = cache.splice(length, rows, fresh.cache, self.layout.length(frames))
-        return self.Past(cache, length, nothing, last.index_copy(0, rows, fresh.last))
-
-    def next_code(
-        self, x: Tensor, positions: Tensor, cache: KVCache, uniform: Tensor, temperature: float, top_k: int | None
-    ) -> tuple[Tensor, Tensor]:
-        """The decode step: read `x` [B, T, W], and return a code [B] with its embedding [B, 1, W]."""
-        code = sample(self.head(self.transformer(x, positions, cache)[:, -1]), uniform, temperature, top_k)
-        return code, self.transformer.embed_tokens(code[:, None] + self.layout.context_codes)
+        The state has B·`samples` rows. Each context is run once, and its `samples` adjacent rows share it as a prefix.
+        """
+        B = len(context)
+        no_future = context.new_zeros(B, 0, self.layout.frame_tokens)
+        ids = self.layout.join(context, no_future)
+        x = self.transformer.embed_tokens(ids)  # [B, length, W]
+        length = ids.shape[1]
+        capacity = self.layout.length(frames)
+        if samples == 1:
+            cache = KVCache.empty(self.transformer.config, B, capacity, like=x)
+            self.transformer(x, cache=cache.upto(length))  # run only to fill the cache
+        else:
+            prefix = KVCache.empty(self.transformer.config, B, length, like=x)
+            self.transformer(x, cache=prefix)
+            cache = prefix.fork(samples, length, capacity)
+        last = self.layout.pooled(x).repeat_interleave(samples, dim=0)  # [B·samples, N, W]
+        no_pending = last[:, :0]  # [B·samples, 0, W]
+        return self.Past(cache, length, no_pending, last)
 
     def next_frame(
         self, past: Past, action: Tensor | None, uniform: Tensor, temperature: float, top_k: int | None
     ) -> tuple[Tensor, Tensor | None, Past]:
-        """Codes [B, N] and rewards [B] of the frame that `action` [B, A] leads to. `uniform` [draws, B] is noise."""
-        cache, length, x, codes = past.cache, past.length, self.opening(past, action), []
-        for noise in uniform:
-            positions = torch.arange(length, length := length + x.shape[1], device=x.device)
-            window = cache if self.static_shapes else cache.upto(length)
-            code, x = self.next_code(x, positions, window, noise, temperature, top_k)
+        """Sample the frame that `action` [B, A] leads to. Return its codes [B, N], its rewards [B] and the new state.
+
+        `uniform` [draws_a_frame, B] holds random numbers in [0, 1), and is the only source of randomness. The rewards
+        are None if the model has no reward head.
+        """
+        length = past.length
+        x = self.opening(past, action)  # [B, T, W]: any pending token, then the frame separator with the action added
+        codes = []
+        for noise in uniform:  # one decode step per code
+            positions = torch.arange(length, length + x.shape[1], device=x.device)
+            length += x.shape[1]
+            cache = past.cache  # a compiled step needs the same shapes every time, so it attends to the whole cache
+            if not self.static_shapes:
+                cache = cache.upto(length)  # an eager step skips the slots that are still empty
+            code, x = self.next_code(x, positions, cache, noise, temperature, top_k)
             codes.append(code)
-        return torch.stack(codes, 1), *self.close(past._replace(length=length, unread=x))
+        past = past._replace(length=length, unread=x)  # the last code is pending
+        rewards, past = self.close(past)
+        return torch.stack(codes, dim=1), rewards, past
+
+    def next_code(
+        self, x: Tensor, positions: Tensor, cache: KVCache, uniform: Tensor, temperature: float, top_k: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """The decode step: add `x` [B, T, W] to the cache, and return the next code [B] and its embedding [B, 1, W]."""
+        hidden = self.transformer(x, positions, cache)
+        logits = self.head(hidden[:, -1])  # [B, D]
+        code = sample(logits, uniform, temperature, top_k)
+        token_id = code[:, None] + self.layout.context_codes  # [B, 1]
+        return code, self.transformer.embed_tokens(token_id)
 
     def read_frame(self, past: Past, action: Tensor | None, codes: Tensor) -> tuple[Tensor | None, Past]:
-        """As `next_frame`, but its `codes` are given, so one pass reads them."""
-        x = self.transformer.embed_tokens(codes + self.layout.context_codes)
-        _, past = self.read(past, torch.cat([self.opening(past, action), x[:, :-1]], 1))
-        return self.close(past._replace(unread=x[:, -1:]))
+        """Append a frame whose `codes` [B, N] are known, such as a real one. Return its rewards [B] and the new state.
+
+        Nothing is sampled, so one pass takes the place of `next_frame`'s N, and leaves the state in the same form.
+        """
+        embeddings = self.transformer.embed_tokens(codes + self.layout.context_codes)  # [B, N, W]
+        x = torch.cat([self.opening(past, action), embeddings[:, :-1]], dim=1)
+        _, past = self.read(past, x)
+        past = past._replace(unread=embeddings[:, -1:])  # the last code is pending
+        return self.close(past)
+
+    def fork(self, past: Past, branches: int, frames: int) -> Past:
+        """Return a state in which each row has become `branches` adjacent rows, which share its tokens as a prefix.
+
+        They have room for `frames` future frames, counting those so far. `past` can still be used.
+        """
+        past = self.caught_up(past)  # so that pending tokens are run once, not once per branch
+        cache = past.cache.fork(branches, past.length, self.layout.length(frames))
+        no_pending = past.unread.repeat(branches, 1, 1)  # [B·branches, 0, W]
+        last = past.last.repeat_interleave(branches, dim=0)
+        return self.Past(cache, past.length, no_pending, last)
+
+    def restart(self, past: Past, rows: Tensor, context: Tensor, frames: int) -> Past:
+        """Return a state in which the rows with indices `rows` [R] begin again from the codes `context` [R, C, M].
+
+        The other rows go on, and `past` can still be used. Rows then differ in length, so the shorter ones are padded
+        on the left. There is room for the longest to reach `frames` future frames.
+        """
+        past = self.caught_up(past)  # the new rows have no pending token, so the others may not have one
+        fresh = self.start(context, samples=1, frames=0)
+        cache, length = past.cache.splice(past.length, rows, fresh.cache, self.layout.length(frames))
+        last = past.last.index_copy(0, rows, fresh.last)
+        return self.Past(cache, length, past.unread, last)
 
     def opening(self, past: Past, action: Tensor | None) -> Tensor:
-        """What is read before a frame's first code: the code held back, and the separator that carries the action."""
-        separator = self.transformer.embed_tokens.weight[self.layout.frame_separator].expand(len(past.unread), 1, -1)
+        """Return the input [B, T, W] that opens a frame: the pending tokens, then the separator plus the action."""
+        B = len(past.unread)
+        separator = self.transformer.embed_tokens.weight[self.layout.frame_separator]  # [W]
+        separator = separator.expand(B, 1, -1)
         if self.action_linear is not None:
             separator = separator + self.action_linear(action)[:, None]
-        return torch.cat([past.unread, separator], 1)
+        return torch.cat([past.unread, separator], dim=1)
 
     def close(self, past: Past) -> tuple[Tensor | None, Past]:
-        """Read a frame's last code for its reward. With no reward head it waits for the separator, to save a pass."""
+        """Finish a frame whose last code is pending, and return its rewards [B] and the new state.
+
+        The rewards need a pass over that code. Without a reward head they are None, and the code stays pending.
+        """
         if self.reward_linear is None:
             return None, past
         hidden, past = self.read(past, past.unread)
-        return self.reward_linear(hidden[:, -1])[:, 0], past
+        rewards = self.reward_linear(hidden[:, -1])[:, 0]
+        return rewards, past
 
     def caught_up(self, past: Past) -> Past:
-        return self.read(past, past.unread)[1] if past.unread.shape[1] else past
+        """Return the state with no pending tokens, after running any that there are into the KV cache."""
+        if past.unread.shape[1] == 0:
+            return past
+        _, past = self.read(past, past.unread)
+        return past
 
     def read(self, past: Past, x: Tensor) -> tuple[Tensor, Past]:
-        positions = torch.arange(past.length, end := past.length + x.shape[1], device=x.device)
+        """Run `x` [B, T, W] into the KV cache in one pass. Return its hidden states [B, T, W] and the new state.
+
+        `x` must begin with the pending tokens, if there are any. The new state has none.
+        """
+        end = past.length + x.shape[1]
+        positions = torch.arange(past.length, end, device=x.device)
         hidden = self.transformer(x, positions, past.cache.upto(end), self.visible(positions))
         return hidden, past._replace(length=end, unread=x[:, :0])
 
     def visible(self, positions: Tensor) -> Tensor | None:
-        """Which of the new tokens each one sees. None is causal."""
+        """Return the attention mask among the tokens of one `read`. None means causal; `MaskedSampler` overrides it."""
         return None

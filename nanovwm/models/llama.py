@@ -1,10 +1,19 @@
-"""LLaMA, named as Hugging Face checkpoints are. Imports only torch, so it can be copied alone.
+"""LLaMA: a decoder-only transformer with RoPE, RMSNorm, SwiGLU and grouped-query attention, and a forkable KV cache.
 
-The model holds no state between calls. To generate, pass a `KVCache` and the tokens' positions. A cache has a
-fixed size, so a decode step has static shapes, and it can be forked: the branches attend to one shared copy
-of the past and store only their own future.
+Design choices:
+- The file imports only torch, so it can be copied alone. Submodules and config keys are named as in Hugging Face
+  checkpoints, whose weights load with no renaming.
+- The model keeps no state between calls. To train, pass token ids. To generate, also pass their positions and a
+  `KVCache`: first for the whole prompt (prefill), then for one new token at a time (a decode step).
+- A KV cache is allocated once at its full size and written in place, so a decode step can have static shapes.
+- A KV cache can be forked, to sample many continuations of one prompt. The branches attend to a single copy of the
+  shared prefix, and each stores only its own continuation. See `KVCache.fork` and `attend_with_shared_prefix`.
+- All rows of a batch write to the same position at each step. Sequences of different lengths are therefore aligned at
+  their ends, with padding on the left. See `KVCache.splice`.
+- `Transformer` takes embeddings, not ids, so that a caller can mix in other inputs such as actions or images.
 
-Shapes: B rows, T new tokens, L cached tokens, W width, H query heads, K key/value heads, D head size.
+Shapes: B rows (the sequences of a batch), T new tokens, L cached positions, W width (`hidden_size`), H query heads,
+K key/value heads, D head size, V vocabulary size.
 """
 
 import math
@@ -15,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# The kinds of RoPE scaling, each with the numbers that it needs.
+# The supported kinds of RoPE scaling, which extends a model's context, and the keys that each needs in `rope_scaling`.
 SCALINGS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
@@ -26,197 +35,363 @@ SCALINGS = {
 class LlamaConfig:
     vocab_size: int = 32000
     hidden_size: int = 768
-    intermediate_size: int = 3072
+    intermediate_size: int = 3072  # the MLP's inner width
     num_hidden_layers: int = 12
     num_attention_heads: int = 12
-    num_key_value_heads: int | None = None  # fewer than the heads is grouped-query attention
-    head_dim: int | None = None
+    num_key_value_heads: int | None = None  # None means one per query head; fewer is grouped-query attention
+    head_dim: int | None = None  # None means hidden_size / num_attention_heads
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
     tie_word_embeddings: bool = False
-    initializer_range: float = 0.02
-    rope_scaling: dict[str, Any] | None = None  # a rope_type, and its numbers
+    initializer_range: float = 0.02  # the standard deviation of the initial weights
+    rope_scaling: dict[str, Any] | None = None  # a "rope_type", and the keys that SCALINGS lists for it
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            kinds, noun = ((int, float), "number") if field.type is float else ((int,), "integer")
-            optional = field.type is bool or field.name == "rope_scaling" or (value is None and field.default is None)
-            if not optional and not (type(value) in kinds and value > 0):
-                raise ValueError(f"{field.name} must be a positive {noun}, not {value!r}")
+        self._check_positive()
         if self.num_hidden_layers > 1024:
             raise ValueError(f"num_hidden_layers is {self.num_hidden_layers}, and the limit is 1024")
-        if self.num_attention_heads % self.kv_heads:
+        if self.num_attention_heads % self.kv_heads != 0:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
-        if self.head_size % 2 or not self.head_size:
+        if self.head_size == 0 or self.head_size % 2 != 0:
             raise ValueError(f"hidden_size / num_attention_heads is {self.head_size}, but RoPE needs an even size")
-        if scaling := self.rope_scaling:
-            if (kind := scaling.get("rope_type")) not in SCALINGS:
-                raise ValueError(f"rope_type is {kind!r}, but only {' and '.join(SCALINGS)} scaling are supported")
-            if not all(type(scaling.get(key)) in (int, float) and scaling[key] > 0 for key in SCALINGS[kind]):
+        self._check_rope_scaling()
+
+    def _check_positive(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool or field.name == "rope_scaling":
+                continue
+            if value is None and field.default is None:
+                continue
+            if field.type is float:
+                if not is_positive_number(value):
+                    raise ValueError(f"{field.name} must be a positive number, not {value!r}")
+            elif type(value) is not int or value < 1:
+                raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
+
+    def _check_rope_scaling(self) -> None:
+        if not self.rope_scaling:
+            return
+        kind = self.rope_scaling.get("rope_type")
+        if kind not in SCALINGS:
+            raise ValueError(f"rope_type is {kind!r}, but only {' and '.join(SCALINGS)} scaling are supported")
+        for key in SCALINGS[kind]:
+            if not is_positive_number(self.rope_scaling.get(key)):
                 raise ValueError(f"rope_scaling of the type {kind} needs a positive {', '.join(SCALINGS[kind])}")
 
     @classmethod
     def from_dict(cls, config: dict[str, Any]) -> Self:
-        """Read a Hugging Face config.json, refusing the options that would change the maths."""
+        """Build a config from a Hugging Face config.json. Options that would need different maths are refused."""
+        # Versions of transformers differ in where they save RoPE's options, and older ones call the kind "type".
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         rope = {"rope_type": rope.get("type", "default")} | rope
-        config = config | rope | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
+        config = config | rope  # newer ones keep rope_theta among those options
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+
         supported = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-        for key, only in supported.items():
-            if config.get(key, only) != only:
-                raise ValueError(f"{key} is {config[key]!r}, but only {only!r} is supported")
-        sizes = {key: config[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")}
-        return cls(**{field.name: config[field.name] for field in fields(cls) if field.name in config} | sizes)
+        for key, only_value in supported.items():
+            if config.get(key, only_value) != only_value:
+                raise ValueError(f"{key} is {config[key]!r}, but only {only_value!r} is supported")
+
+        values = {field.name: config[field.name] for field in fields(cls) if field.name in config}
+        for required in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"):
+            values[required] = config[required]  # a KeyError if it is missing, where the others take their defaults
+        return cls(**values)
 
     @property
     def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
+        """K, the number of key/value heads."""
+        if self.num_key_value_heads is None:
+            return self.num_attention_heads
+        return self.num_key_value_heads
 
     @property
     def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+        """D, the channels per head."""
+        if self.head_dim is None:
+            return self.hidden_size // self.num_attention_heads
+        return self.head_dim
 
     def frequencies(self, device: torch.device) -> Tensor:
-        """RoPE's turn a position [D / 2]. It is no buffer, so casting a model or building on `meta` can't spoil it."""
-        turns = self.rope_theta ** (torch.arange(0, self.head_size, 2, device=device) / -self.head_size)
-        if not (scaling := self.rope_scaling):
-            return turns
+        """Return RoPE's inverse frequencies [D / 2]: the angle by which each pair of channels rotates per position.
+
+        They are computed on every forward pass. A buffer would lose precision when the model is cast to 16 bits, and
+        would have no values in a model built on the meta device.
+        """
+        exponents = torch.arange(0, self.head_size, 2, device=device) / -self.head_size
+        inv_freq = self.rope_theta**exponents
+        scaling = self.rope_scaling
+        if not scaling:
+            return inv_freq
         if scaling["rope_type"] == "linear":
-            return turns / scaling["factor"]
-        # LLaMA 3 slows only the channels that make few circles in the original context, and blends those between.
-        factor, few, many, context = (scaling[key] for key in SCALINGS["llama3"])
-        return (turns / factor).lerp(turns, ((turns * context / (2 * math.pi) - few) / (many - few)).clamp(0, 1))
+            return inv_freq / scaling["factor"]
+        # LLaMA 3 slows down the channels that make few full rotations over the original context, leaves those that
+        # make many, and blends those in between.
+        low = scaling["low_freq_factor"]
+        high = scaling["high_freq_factor"]
+        rotations = inv_freq * scaling["original_max_position_embeddings"] / (2 * math.pi)  # [D / 2]
+        blend = ((rotations - low) / (high - low)).clamp(0, 1)  # 0 scales a frequency in full, 1 leaves it
+        return torch.lerp(inv_freq / scaling["factor"], inv_freq, blend)
+
+
+def is_positive_number(value: Any) -> bool:
+    return type(value) in (int, float) and value > 0  # isinstance would let True through
 
 
 class LayerCache(NamedTuple):
-    keys: Tensor  # [B, K, L, D]
-    values: Tensor
-    # Earlier keys and values, read only. Each [B / n, K, L', D] serves n adjacent rows.
+    """One layer's part of a `KVCache`. Keys are stored with RoPE already applied."""
+
+    keys: Tensor  # [B, K, slots, D] each row's own, written in place
+    values: Tensor  # [B, K, slots, D]
+    # The shared prefix, read only: one (keys, values) segment for each fork so far, oldest first. A segment is
+    # [B / n, K, its length, D], and each of its rows serves n adjacent rows of the batch.
     shared: tuple[tuple[Tensor, Tensor], ...] = ()
 
 
 class KVCache(NamedTuple):
+    """The keys and values of earlier tokens, for every layer.
+
+    A position is a token's index in the whole sequence. A slot is an index into a row's own `keys` and `values`, so
+    slot = position - start. In a new cache the two are the same. This is one row after `fork(2, end=4, length=7)`:
+
+        position   0 1 2 3   4 5 6
+        row 0     [ shared ] [ own ]    start = 4, so positions 4, 5 and 6 are slots 0, 1 and 2
+        row 1     [ prefix ] [ own ]
+
+    The cache does not record how full it is. The caller keeps count, and passes it to these methods as `end`: the
+    first position not yet written. A `length` is a capacity in positions, which includes the shared prefix.
+    """
+
     layers: list[LayerCache]
-    start: int = 0  # the position of slot 0; everything before it is shared
-    padding: Tensor | None = None  # [B] unused positions at the left of each row, so that all rows end together
+    start: int = 0  # the length of the shared prefix, which is also the position of slot 0
+    padding: Tensor | None = None  # [B] how many positions at the left of each row hold no real token
 
     @classmethod
     def empty(cls, config: LlamaConfig, rows: int, length: int, like: Tensor) -> Self:
+        """Return a cache for `rows` sequences of up to `length` tokens, with the dtype and device of `like`."""
         shape = (rows, config.kv_heads, length, config.head_size)
-        return cls([LayerCache(like.new_zeros(shape), like.new_zeros(shape)) for _ in range(config.num_hidden_layers)])
+        layers = []
+        for _ in range(config.num_hidden_layers):
+            layers.append(LayerCache(like.new_zeros(shape), like.new_zeros(shape)))
+        return cls(layers)
 
     def upto(self, end: int) -> "KVCache":
-        """A view of the positions before `end`. Attention then skips the empty slots, at the cost of a new shape."""
-        used = end - self.start
-        return self._replace(layers=[LayerCache(k[:, :, :used], v[:, :, :used], past) for k, v, past in self.layers])
+        """Return a view of the positions before `end`. Writing to the view writes to this cache.
+
+        Attention over the view skips the empty slots instead of masking them. That is less work, but its shapes then
+        change at every step, which a compiled step can't allow.
+        """
+        slots = end - self.start
+        layers = []
+        for keys, values, shared in self.layers:
+            layers.append(LayerCache(keys[:, :, :slots], values[:, :, :slots], shared))
+        return self._replace(layers=layers)
 
     def fork(self, branches: int, end: int, length: int) -> "KVCache":
-        """`branches` adjacent rows for each row. They share the positions before `end`, and have room to `length`."""
+        """Return a cache in which each row has become `branches` adjacent rows, with capacity `length`.
+
+        Nothing is copied: the positions before `end` become the new rows' shared prefix, as a view. This cache can
+        still be used, since it only writes at `end` and later. A fork can be forked again.
+        """
         layers = []
         for keys, values, shared in self.upto(end).layers:
-            shape = (len(keys) * branches, keys.shape[1], length - end, keys.shape[3])
-            layers.append(LayerCache(keys.new_zeros(shape), keys.new_zeros(shape), (*shared, (keys, values))))
-        return KVCache(layers, end, None if self.padding is None else self.padding.repeat_interleave(branches))
+            B, K, _, D = keys.shape
+            shape = (B * branches, K, length - end, D)
+            prefix = (*shared, (keys, values))
+            layers.append(LayerCache(keys.new_zeros(shape), keys.new_zeros(shape), prefix))
+        padding = self.padding
+        if padding is not None:
+            padding = padding.repeat_interleave(branches)
+        return KVCache(layers, start=end, padding=padding)
 
     def splice(self, end: int, rows: Tensor, other: "KVCache", length: int) -> tuple["KVCache", int]:
-        """A copy with room to `length`, whose `rows` hold the shorter, unshared `other`; and its new `end`."""
-        count, size = len(self.layers[0].keys), other.layers[0].keys.shape[2]
-        used = (end - (rows.new_zeros(count) if self.padding is None else self.padding)).index_fill(0, rows, size)
-        longest = int(used.max())
+        """Return a copy of capacity `length` in which the rows with indices `rows` hold `other`, and the copy's `end`.
 
-        def join(parts: tuple[Tensor, ...], new: Tensor) -> Tensor:
-            whole = torch.cat([part.repeat_interleave(count // len(part), 0) for part in parts], 2)[:, :, -longest:]
-            whole[rows, :, -size:] = new
-            return F.pad(whole, (0, 0, 0, length - longest))
+        This restarts some sequences of a batch while the rest go on. `other` has a row for each of `rows`. It must be
+        full, have no shared prefix, and be no longer than `end`. Its tokens are aligned to the right, so that every
+        row's next token has the same position. What is to their left becomes padding, which is masked:
+
+            row 0   a b c d e     splice x y into row 1     a b c d e     padding 0
+            row 1   f g h i j     -------------------->     . . . x y     padding 3
+
+        Positions that are padding in every row are dropped, so the new `end` may be smaller. Moving a row does not
+        disturb RoPE, which counts from the row's first real token. The copy has no shared prefix.
+        """
+        B = len(self.layers[0].keys)
+        other_length = other.layers[0].keys.shape[2]
+        old_padding = self.padding
+        if old_padding is None:
+            old_padding = rows.new_zeros(B)
+        real_tokens = end - old_padding  # [B]
+        real_tokens = real_tokens.index_fill(0, rows, other_length)
+        new_end = int(real_tokens.max())
+
+        def spliced(segments: list[Tensor], replacement: Tensor) -> Tensor:
+            """Build one layer's new keys, or its new values, from the old shared segments and own slots."""
+            per_row = [segment.repeat_interleave(B // len(segment), dim=0) for segment in segments]
+            joined = torch.cat(per_row, dim=2)  # [B, K, end, D]
+            joined = joined[:, :, -new_end:]
+            joined[rows, :, -other_length:] = replacement
+            return F.pad(joined, (0, 0, 0, length - new_end))  # [B, K, length, D], with empty slots on the right
 
         layers = []
-        for (keys, values, shared), new in zip(self.upto(end).layers, other.layers, strict=True):
-            all_keys, all_values = zip(*shared, (keys, values), strict=True)
-            layers.append(LayerCache(join(all_keys, new.keys), join(all_values, new.values)))
-        return KVCache(layers, 0, longest - used), longest
+        for layer, other_layer in zip(self.upto(end).layers, other.layers, strict=True):
+            segments = [*layer.shared, (layer.keys, layer.values)]
+            new_keys = spliced([keys for keys, _ in segments], other_layer.keys)
+            new_values = spliced([values for _, values in segments], other_layer.values)
+            layers.append(LayerCache(new_keys, new_values))
+        return KVCache(layers, start=0, padding=new_end - real_tokens), new_end
 
 
 class PositionInfo(NamedTuple):
-    """Where the new tokens are: worked out once a pass, for all layers."""
+    """The new tokens' RoPE tables, cache slots and attention mask. They are computed once, and used by every layer."""
 
-    cos: Tensor  # [T, D], or [B, 1, T, D] with padding
-    sin: Tensor  # likewise, the first half negated
-    slots: Tensor  # [T] where in the cache they go
-    mask: Tensor | None  # [T, L] or [B, 1, T, L], added to the scores of all cached tokens, shared ones first
+    cos: Tensor  # [T, D], or [B, 1, T, D] if the cache has padding
+    sin: Tensor  # the same shape, with the first D / 2 channels negated for `apply_rope`
+    slots: Tensor  # [T] where the new keys and values go in the cache
+    # With a cache: [T, L] or [B, 1, T, L] of 0 and -inf, added to the scores. L includes the shared prefix.
+    # Without one: bool [T, T], true where attention is allowed, or None for causal attention.
+    mask: Tensor | None
 
 
 def position_info(
     x: Tensor, frequencies: Tensor, positions: Tensor, cache: KVCache | None, visible: Tensor | None = None
 ) -> PositionInfo:
-    """The place of `x` [B, T, W] at `positions` [T]. `visible` [T, T] says which of them each sees, if not its past."""
-    slots, mask = positions, visible
+    """Return the `PositionInfo` of new tokens at `positions` [T]. `x` gives only the dtype and device.
+
+    Attention is causal unless `visible` (bool [T, T]) is given: new token i then attends to new token j where
+    visible[i, j]. Either way, it attends to all the real tokens already in the cache.
+    """
+    slots = positions
+    mask = visible
+    rope_positions = positions
     if cache is not None:
-        cached = torch.arange(cache.start + cache.layers[0].keys.shape[2], device=x.device)
-        slots, hidden = positions - cache.start, cached > positions[:, None]
-        if visible is not None:
-            hidden = hidden.index_copy(1, positions, ~visible)
-        if cache.padding is not None:  # a padding token still sees itself, or its softmax would be over nothing
-            hidden = hidden | ((cached < cache.padding[:, None, None, None]) & (cached != positions[:, None]))
-            positions = positions - cache.padding[:, None, None]
-        mask = x.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-    angles = positions[..., None] * frequencies
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    return PositionInfo(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), slots, mask)
+        slots = positions - cache.start
+        mask = cache_mask(x, positions, cache, visible)
+        if cache.padding is not None:  # RoPE counts from each row's first real token
+            rope_positions = positions - cache.padding[:, None, None]  # [B, 1, T]
+    angles = rope_positions[..., None] * frequencies  # [..., T, D / 2]
+    cos = angles.cos().to(x.dtype)
+    sin = angles.sin().to(x.dtype)
+    cos = torch.cat([cos, cos], dim=-1)
+    sin = torch.cat([-sin, sin], dim=-1)
+    return PositionInfo(cos, sin, slots, mask)
+
+
+def cache_mask(x: Tensor, positions: Tensor, cache: KVCache, visible: Tensor | None) -> Tensor:
+    """Return the additive attention mask from the new tokens to all L positions of `cache`, their own included."""
+    L = cache.start + cache.layers[0].keys.shape[2]
+    key_positions = torch.arange(L, device=x.device)
+    blocked = key_positions > positions[:, None]  # [T, L]: causal, which also blocks the slots that are still empty
+    if visible is not None:
+        blocked = blocked.index_copy(1, positions, ~visible)  # overwrite the new tokens' columns
+    if cache.padding is not None:
+        is_padding = key_positions < cache.padding[:, None, None, None]  # [B, 1, 1, L]
+        # A padding token may still attend to itself. Otherwise its softmax would be over nothing.
+        is_another_token = key_positions != positions[:, None]  # [T, L]
+        blocked = blocked | (is_padding & is_another_token)  # [B, 1, T, L]
+    return x.new_zeros(blocked.shape).masked_fill(blocked, -torch.inf)
 
 
 def apply_rope(x: Tensor, place: PositionInfo) -> Tensor:
-    """RoPE on [B, heads, T, D]. Channel i pairs with i + D/2, as in Hugging Face's weights."""
-    return torch.addcmul(x * place.cos, x.roll(x.shape[-1] // 2, -1), place.sin)
+    """Apply the rotary position embedding (RoPE) to queries or keys `x` [B, heads, T, D].
+
+    Channel i pairs with channel i + D / 2, as Hugging Face's weights expect. A pair (a, b) is rotated to
+    (a·cos - b·sin, b·cos + a·sin). The minus sign is already in `place.sin`.
+    """
+    swapped = x.roll(x.shape[-1] // 2, dims=-1)  # (a, b) -> (b, a)
+    return torch.addcmul(x * place.cos, swapped, place.sin)  # x·cos + swapped·sin
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, place: PositionInfo, cache: LayerCache | None, dropout: float = 0.0
 ) -> Tensor:
-    """From `q` [B, H, T, D] to everything up to each token: `k` and `v` [B, K, T, D], which join the cache if any."""
-    (B, H, T, D), K = q.shape, k.shape[1]
+    """Return the attention output [B, H, T, D] for the new tokens' `q` [B, H, T, D], `k` and `v` [B, K, T, D].
+
+    With a cache, `k` and `v` are first written into it, `q` attends to the whole cache, and `dropout` is not applied.
+    """
+    grouped = q.shape[1] != k.shape[1]
     if cache is None:
-        return F.scaled_dot_product_attention(q, k, v, place.mask, dropout, place.mask is None, enable_gqa=H != K)
+        causal = place.mask is None
+        return F.scaled_dot_product_attention(q, k, v, place.mask, dropout, is_causal=causal, enable_gqa=grouped)
     cache.keys.index_copy_(2, place.slots, k)
     cache.values.index_copy_(2, place.slots, v)
     if not cache.shared:
-        return F.scaled_dot_product_attention(q, cache.keys, cache.values, place.mask, enable_gqa=H != K)
-
-    def times(x: Tensor, matrix: Tensor) -> Tensor:
-        # [B, K, t, i] @ [B / n, K, i, j]. The n rows that share a matrix are stacked, so it is read once.
-        stacked = x.unflatten(0, (len(matrix), -1)).transpose(1, 2).flatten(2, 3)
-        return (stacked @ matrix).unflatten(2, (-1, x.shape[2])).transpose(1, 2).flatten(0, 1)
-
+        return F.scaled_dot_product_attention(q, cache.keys, cache.values, place.mask, enable_gqa=grouped)
     assert place.mask is not None
-    q = q.reshape(B, K, -1, D) * D**-0.5  # a group's query heads count as more tokens
-    scores = [times(q, keys.mT) for keys, _ in cache.shared] + [q @ cache.keys.mT]
-    joined = torch.cat(scores, -1).add_(place.mask.tile(H // K, 1))
-    *others, own = joined.softmax(-1).split([part.shape[-1] for part in scores], -1)
-    mixed = own @ cache.values
-    for weights, (_, values) in zip(others, cache.shared, strict=True):
-        mixed = mixed + times(weights, values)
-    return mixed.reshape(B, H, T, D)
+    return attend_with_shared_prefix(q, cache, place.mask)
+
+
+def attend_with_shared_prefix(q: Tensor, cache: LayerCache, mask: Tensor) -> Tensor:
+    """Return the attention output [B, H, T, D] of `q` over a forked cache.
+
+    This is ordinary attention over the shared segments followed by the row's own slots. It is written out because
+    scaled_dot_product_attention would need them in one tensor, with a copy of the prefix for every row. Here each
+    segment is scored where it lies, and only the scores are joined, for one softmax.
+    """
+    B, H, T, D = q.shape
+    K = cache.keys.shape[1]
+    # Grouped-query attention: the G query heads that share a key/value head are treated as G times as many tokens.
+    G = H // K
+    q = q.reshape(B, K, -1, D) * D**-0.5  # [B, K, G·T, D]
+    mask = mask.tile(G, 1)  # [..., G·T, L]
+
+    segment_scores = [shared_matmul(q, keys.mT) for keys, _ in cache.shared]
+    segment_scores.append(q @ cache.keys.mT)
+    scores = torch.cat(segment_scores, dim=-1)  # [B, K, G·T, L]
+    probs = scores.add_(mask).softmax(dim=-1)
+
+    segment_lengths = [segment.shape[-1] for segment in segment_scores]
+    *shared_probs, own_probs = probs.split(segment_lengths, dim=-1)
+    out = own_probs @ cache.values  # [B, K, G·T, D]
+    for segment_probs, (_, values) in zip(shared_probs, cache.shared, strict=True):
+        out = out + shared_matmul(segment_probs, values)
+    return out.reshape(B, H, T, D)
+
+
+def shared_matmul(x: Tensor, shared: Tensor) -> Tensor:
+    """Multiply `x` [B, K, t, i] by `shared` [B / n, K, i, j], whose rows each serve n adjacent rows, to [B, K, t, j].
+
+    Those n rows of `x` are stacked into one taller matrix, so `shared` is read from memory once and is not copied.
+    """
+    t = x.shape[2]
+    stacked = x.unflatten(0, (len(shared), -1))  # [B / n, n, K, t, i]
+    stacked = stacked.transpose(1, 2).flatten(2, 3)  # [B / n, K, n·t, i]
+    product = stacked @ shared  # [B / n, K, n·t, j]
+    product = product.unflatten(2, (-1, t))  # [B / n, K, n, t, j]
+    return product.transpose(1, 2).flatten(0, 1)
 
 
 class Attention(nn.Module):
+    """Self-attention with RoPE, from [B, T, W] to [B, T, W]. `dropout` applies to the attention probabilities."""
+
     def __init__(self, config: LlamaConfig, dropout: float) -> None:
         super().__init__()
-        self.head_size, self.dropout = config.head_size, dropout
-        self.q_proj = nn.Linear(config.hidden_size, config.num_attention_heads * config.head_size, bias=False)
-        self.k_proj = nn.Linear(config.hidden_size, config.kv_heads * config.head_size, bias=False)
-        self.v_proj = nn.Linear(config.hidden_size, config.kv_heads * config.head_size, bias=False)
-        self.o_proj = nn.Linear(config.num_attention_heads * config.head_size, config.hidden_size, bias=False)
+        self.head_size = config.head_size
+        self.dropout = dropout
+        q_width = config.num_attention_heads * config.head_size
+        kv_width = config.kv_heads * config.head_size
+        self.q_proj = nn.Linear(config.hidden_size, q_width, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, kv_width, bias=False)
+        self.v_proj = nn.Linear(config.hidden_size, kv_width, bias=False)
+        self.o_proj = nn.Linear(q_width, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
-        q, k, v = (
-            linear(x).unflatten(2, (-1, self.head_size)).transpose(1, 2)
-            for linear in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        mixed = attend(apply_rope(q, place), apply_rope(k, place), v, place, cache, self.dropout * self.training)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        heads = (-1, self.head_size)
+        q = self.q_proj(x).unflatten(2, heads).transpose(1, 2)  # [B, H, T, D]
+        k = self.k_proj(x).unflatten(2, heads).transpose(1, 2)  # [B, K, T, D]
+        v = self.v_proj(x).unflatten(2, heads).transpose(1, 2)  # [B, K, T, D]
+        q = apply_rope(q, place)
+        k = apply_rope(k, place)
+        dropout = self.dropout if self.training else 0.0
+        out = attend(q, k, v, place, cache, dropout)
+        out = out.transpose(1, 2).flatten(2)  # [B, T, H·D]
+        return self.o_proj(out)
 
 
 class MLP(nn.Module):
+    """The SwiGLU feed-forward network."""
+
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
@@ -224,10 +399,13 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate = F.silu(self.gate_proj(x))
+        return self.down_proj(gate * self.up_proj(x))
 
 
 class Block(nn.Module):
+    """One pre-norm transformer layer."""
+
     def __init__(self, config: LlamaConfig, dropout: float) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -241,6 +419,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """LLaMA without its output head. It holds `embed_tokens`, but leaves it to the caller to apply."""
+
     def __init__(self, config: LlamaConfig, dropout: float) -> None:
         super().__init__()
         self.config = config
@@ -251,16 +431,23 @@ class Transformer(nn.Module):
     def forward(
         self, x: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, visible: Tensor | None = None
     ) -> Tensor:
-        """Embeddings [B, T, W] at `positions` [T] (0..T-1 by default) to normed hidden states [B, T, W]."""
+        """Return the final hidden states [B, T, W] of the embeddings `x` [B, T, W], and add the tokens to `cache`.
+
+        `positions` [T] is 0..T-1 by default. `visible` (bool [T, T]) replaces the causal mask among these T tokens.
+        """
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
-        place = position_info(x, self.config.frequencies(x.device), positions, cache, visible)
-        for number, layer in enumerate(self.layers):
-            x = layer(x, place, None if cache is None else cache.layers[number])
+        inv_freq = self.config.frequencies(x.device)
+        place = position_info(x, inv_freq, positions, cache, visible)
+        for i, layer in enumerate(self.layers):
+            layer_cache = None if cache is None else cache.layers[i]
+            x = layer(x, place, layer_cache)
         return self.norm(x)
 
 
 class Llama(nn.Module):
+    """The whole language model: Hugging Face's `LlamaForCausalLM`."""
+
     def __init__(self, config: LlamaConfig, dropout: float = 0.0) -> None:
         super().__init__()
         self.config = config
@@ -273,18 +460,25 @@ class Llama(nn.Module):
             self.lm_head.weight = self.model.embed_tokens.weight
 
     def forward(self, ids: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
-        """Token ids [B, T] to logits [B, T, vocabulary]."""
-        return self.lm_head(self.model(self.model.embed_tokens(ids), positions, cache))
+        """Return the next-token logits [B, T, V] after each of `ids` [B, T]."""
+        x = self.model.embed_tokens(ids)
+        hidden = self.model(x, positions, cache)
+        return self.lm_head(hidden)
 
 
 def sample(logits: Tensor, uniform: Tensor, temperature: float, top_k: int | None) -> Tensor:
-    """Draw an index [B] from `logits` [B, V] by inverting their distribution at `uniform` [B], in [0, 1).
+    """Sample an index [B] from `logits` [B, V], with temperature and top-k. A temperature of 0 is greedy decoding.
 
-    The randomness is an argument, so a row's draw depends on no other row and the function compiles whole.
+    The randomness is an argument: `uniform` [B] holds one random number in [0, 1) per row. So a row's result does not
+    depend on the rest of the batch, and the function compiles into one graph.
     """
     if temperature == 0:
-        return logits.argmax(-1)
-    kept, indices = logits.float().topk(min(top_k or logits.shape[-1], logits.shape[-1]))
-    cumulative = ((kept - kept[:, :1]) / temperature).exp().cumsum(-1)
-    rank = (cumulative < uniform[:, None] * cumulative[:, -1:]).sum(-1, keepdim=True)
+        return logits.argmax(dim=-1)
+    vocab_size = logits.shape[-1]
+    k = min(top_k or vocab_size, vocab_size)
+    top_logits, indices = logits.float().topk(k)  # [B, k], largest first
+    weights = ((top_logits - top_logits[:, :1]) / temperature).exp()  # softmax, not normalised
+    cdf = weights.cumsum(dim=-1)
+    threshold = uniform[:, None] * cdf[:, -1:]  # [B, 1]
+    rank = (cdf < threshold).sum(dim=-1, keepdim=True)  # [B, 1]: inverse-CDF sampling
     return indices.gather(-1, rank)[:, 0]

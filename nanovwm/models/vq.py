@@ -1,10 +1,20 @@
-"""The VQGAN encoder, decoder and codebook. Imports only torch, so it can be copied alone.
+"""A VQGAN image tokenizer: a convolutional encoder, a vector-quantized codebook and a convolutional decoder.
 
-Submodules are named as in diffusers' `VQModel`, whose weights load with no key map. One option goes
-beyond it: `stem_stride` folds s×s pixels into channels on the way in and unfolds them on the way out,
-so a small model never works at full resolution.
+    pixels -> Encoder -> latents -> VectorQuantizer -> codes and their vectors -> Decoder -> pixels
 
-Shapes: B pictures, H×W pixels, h×w latent grid, d code size.
+The codebook is a learned table of vectors. Quantizing replaces each latent with the nearest of them, and a code is
+that vector's index in the table. An image thus becomes a grid of integers, which a transformer can model.
+
+Design choices:
+- The file imports only torch, so it can be copied alone. The reconstruction and adversarial losses are not here.
+- Submodules and config keys are named as in diffusers' `VQModel`, whose weights load with no renaming.
+- `stem_stride` goes beyond diffusers. It folds each square of pixels into channels before the first convolution and
+  unfolds them after the last, so that a small model never works at full resolution.
+- The encoder and decoder take a `tap`: a callback that can read or replace the feature map after each stage.
+  compressive_vq.py adds cross-attention through it. An image tokenizer has no use for it.
+
+Shapes: B images, H×W pixels, h×w the grid of codes (H and W divided by `downscale`), d the size of a codebook vector.
+`width` is always a number of channels.
 """
 
 from collections.abc import Callable
@@ -15,230 +25,323 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Called with (stage number, features) after each stage; what it returns goes on. See compressive_vq.py.
+# tap(stage number, feature map) returns the feature map that the next stage receives.
 Tap = Callable[[int, Tensor], Tensor]
+
+
+def no_tap(stage: int, x: Tensor) -> Tensor:
+    """The default tap, which changes nothing."""
+    return x
 
 
 @dataclass(frozen=True)
 class VQConfig:
-    block_out_channels: tuple[int, ...] = (128, 256, 512)
-    layers_per_block: int = 2
-    latent_channels: int = 64
-    num_vq_embeddings: int = 8192
-    vq_embed_dim: int | None = None
-    norm_num_groups: int = 32
-    mid_block_add_attention: bool = True
-    stem_stride: int = 1
+    block_out_channels: tuple[int, ...] = (128, 256, 512)  # each stage's width, from the finest resolution down
+    layers_per_block: int = 2  # ResNet blocks per encoder stage; a decoder stage has one more
+    latent_channels: int = 64  # the width of the encoder's output and of the decoder's input
+    num_vq_embeddings: int = 8192  # vectors in the codebook
+    vq_embed_dim: int | None = None  # d; None means latent_channels
+    norm_num_groups: int = 32  # of every GroupNorm
+    mid_block_add_attention: bool = True  # self-attention at the lowest resolution
+    stem_stride: int = 1  # the side of the squares of pixels that are folded into channels
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type in (int, int | None) and value is not None and not (type(value) is int and value > 0):
+            if field.type not in (int, int | None) or value is None:
+                continue
+            if type(value) is not int or value < 1:
                 raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
         widths = self.block_out_channels
         if not 0 < len(widths) <= 16 or self.layers_per_block > 64:
             raise ValueError("block_out_channels takes 1 to 16 widths, and layers_per_block is at most 64")
-        if any(type(width) is not int or width < 1 or width % self.norm_num_groups for width in widths):
-            raise ValueError(
-                f"block_out_channels {list(widths)} must be multiples of norm_num_groups ({self.norm_num_groups})"
-            )
+        for width in widths:
+            if type(width) is not int or width < 1 or width % self.norm_num_groups != 0:
+                raise ValueError(
+                    f"block_out_channels {list(widths)} must be multiples of norm_num_groups ({self.norm_num_groups})"
+                )
 
     @classmethod
     def from_dict(cls, config: dict[str, Any]) -> Self:
-        """Read a diffusers config.json, refusing the options that would change the maths."""
-        for key, only in {"act_fn": "silu", "norm_type": "group", "in_channels": 3, "out_channels": 3}.items():
-            if config.get(key, only) != only:
-                raise ValueError(f"{key} is {config[key]!r}, but only {only!r} is supported")
-        known = {field.name: config[field.name] for field in fields(cls) if field.name in config}
-        known["block_out_channels"] = tuple(config["block_out_channels"])
-        return cls(**known)
+        """Build a config from a diffusers config.json. Options that would need different maths are refused."""
+        supported = {"act_fn": "silu", "norm_type": "group", "in_channels": 3, "out_channels": 3}
+        for key, only_value in supported.items():
+            if config.get(key, only_value) != only_value:
+                raise ValueError(f"{key} is {config[key]!r}, but only {only_value!r} is supported")
+        values = {field.name: config[field.name] for field in fields(cls) if field.name in config}
+        values["block_out_channels"] = tuple(config["block_out_channels"])
+        return cls(**values)
 
     @property
     def code_size(self) -> int:
-        return self.vq_embed_dim or self.latent_channels
+        """d, the size of a codebook vector."""
+        if self.vq_embed_dim is None:
+            return self.latent_channels
+        return self.vq_embed_dim
 
     @property
     def downscale(self) -> int:
-        return self.stem_stride << (len(self.block_out_channels) - 1)
+        """H / h, the pixels per code along each side. Every stage but the last halves the resolution."""
+        halvings = len(self.block_out_channels) - 1
+        return self.stem_stride * 2**halvings
 
 
 class ResnetBlock(nn.Module):
+    """Two 3×3 convolutions with a skip connection, from `inputs` to `outputs` channels."""
+
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:
         super().__init__()
         self.norm1 = nn.GroupNorm(groups, inputs, eps=1e-6)
         self.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1)
         self.norm2 = nn.GroupNorm(groups, outputs, eps=1e-6)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1)
-        self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
-        nn.init.zeros_(self.conv2.weight)  # a block starts as its shortcut, which allows a high learning rate
+        self.conv_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+        nn.init.zeros_(self.conv2.weight)  # the block starts as its shortcut, which allows a high learning rate
 
     def forward(self, x: Tensor) -> Tensor:
-        branch = self.conv1(F.silu(self.norm1(x), inplace=True))
-        return self.conv_shortcut(x) + self.conv2(F.silu(self.norm2(branch), inplace=True))
+        branch = F.silu(self.norm1(x), inplace=True)
+        branch = self.conv1(branch)
+        shortcut = self.conv_shortcut(x)
+        branch = F.silu(self.norm2(branch), inplace=True)
+        branch = self.conv2(branch)
+        return shortcut + branch
 
 
 class SelfAttention(nn.Module):
-    """One head over all positions of a picture."""
+    """Single-head self-attention over all positions of a feature map [B, width, h, w], with a skip connection."""
 
     def __init__(self, width: int, groups: int) -> None:
         super().__init__()
         self.group_norm = nn.GroupNorm(groups, width, eps=1e-6)
-        self.to_q, self.to_k, self.to_v, out = (nn.Linear(width, width) for _ in range(4))
-        self.to_out = nn.Sequential(out)
-        nn.init.zeros_(out.weight)
+        self.to_q = nn.Linear(width, width)
+        self.to_k = nn.Linear(width, width)
+        self.to_v = nn.Linear(width, width)
+        out_proj = nn.Linear(width, width)
+        nn.init.zeros_(out_proj.weight)  # as in ResnetBlock
+        self.to_out = nn.Sequential(out_proj)  # diffusers calls this layer to_out.0
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = self.group_norm(x).flatten(2).mT[:, None]  # [B, 1 head, h·w, width]
-        mixed = F.scaled_dot_product_attention(self.to_q(tokens), self.to_k(tokens), self.to_v(tokens))
-        return x + self.to_out(mixed[:, 0]).mT.unflatten(2, x.shape[2:])
+        tokens = self.group_norm(x).flatten(2).mT  # [B, h·w, width]
+        tokens = tokens[:, None]  # [B, 1 head, h·w, width]
+        q = self.to_q(tokens)
+        k = self.to_k(tokens)
+        v = self.to_v(tokens)
+        attended = F.scaled_dot_product_attention(q, k, v)[:, 0]  # [B, h·w, width]
+        branch = self.to_out(attended).mT.unflatten(2, x.shape[2:])  # [B, width, h, w]
+        return x + branch
 
 
 class Downsample(nn.Module):
+    """Halve the resolution with a strided convolution."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(width, width, 3, stride=2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.pad(x, (0, 1, 0, 1)))
+        x = F.pad(x, (0, 1, 0, 1))  # only the right and the bottom, as published weights expect
+        return self.conv(x)
 
 
 class Upsample(nn.Module):
+    """Double the resolution by repeating each value, then convolve."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(width, width, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2, mode="nearest"))
+        x = F.interpolate(x, scale_factor=2, mode="nearest")
+        return self.conv(x)
 
 
 class Stage(nn.Module):
-    """`depth` ResNet blocks, then at most one change of resolution."""
+    """`depth` ResNet blocks, followed by a `Downsample` if `down`, or by an `Upsample` if `up`."""
 
     def __init__(self, inputs: int, outputs: int, depth: int, groups: int, down: bool = False, up: bool = False):
         super().__init__()
-        self.resnets = nn.Sequential(*(ResnetBlock(outputs if i else inputs, outputs, groups) for i in range(depth)))
-        self.downsamplers = nn.Sequential(*([Downsample(outputs)] if down else []))
-        self.upsamplers = nn.Sequential(*([Upsample(outputs)] if up else []))
+        self.resnets = nn.Sequential()
+        width = inputs
+        for _ in range(depth):
+            self.resnets.append(ResnetBlock(width, outputs, groups))
+            width = outputs
+        # diffusers keeps each of these in a list. An empty Sequential returns its input.
+        self.downsamplers = nn.Sequential()
+        if down:
+            self.downsamplers.append(Downsample(outputs))
+        self.upsamplers = nn.Sequential()
+        if up:
+            self.upsamplers.append(Upsample(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.upsamplers(self.downsamplers(self.resnets(x)))
+        x = self.resnets(x)
+        x = self.downsamplers(x)
+        return self.upsamplers(x)
 
 
 class MidBlock(nn.Module):
+    """Two ResNet blocks at the lowest resolution, with self-attention between them if `attention`."""
+
     def __init__(self, width: int, groups: int, attention: bool) -> None:
         super().__init__()
         self.resnets = nn.ModuleList(ResnetBlock(width, width, groups) for _ in range(2))
-        self.attentions = nn.Sequential(*([SelfAttention(width, groups)] if attention else []))
+        self.attentions = nn.Sequential()
+        if attention:
+            self.attentions.append(SelfAttention(width, groups))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.resnets[1](self.attentions(self.resnets[0](x)))
+        x = self.resnets[0](x)
+        x = self.attentions(x)
+        return self.resnets[1](x)
 
 
 class Encoder(nn.Module):
-    """Pixels [B, 3, H, W] to latents [B, latent_channels, h, w]. The tap follows each down block."""
+    """Map pixels [B, 3, H, W] to latents [B, latent_channels, h, w].
+
+    The tap is called after each down block. Stage i is down block i.
+    """
 
     def __init__(self, config: VQConfig) -> None:
         super().__init__()
-        widths, groups = config.block_out_channels, config.norm_num_groups
+        widths = config.block_out_channels
+        groups = config.norm_num_groups
         self.stem_stride = config.stem_stride
         self.conv_in = nn.Conv2d(3 * config.stem_stride**2, widths[0], 3, padding=1)
-        self.down_blocks = nn.ModuleList(
-            Stage(widths[max(i - 1, 0)], width, config.layers_per_block, groups, down=i < len(widths) - 1)
-            for i, width in enumerate(widths)
-        )
+        self.down_blocks = nn.ModuleList()
+        inputs = widths[0]
+        for i, outputs in enumerate(widths):
+            is_last = i == len(widths) - 1
+            self.down_blocks.append(Stage(inputs, outputs, config.layers_per_block, groups, down=not is_last))
+            inputs = outputs
         self.mid_block = MidBlock(widths[-1], groups, config.mid_block_add_attention)
         self.conv_norm_out = nn.GroupNorm(groups, widths[-1], eps=1e-6)
         self.conv_out = nn.Conv2d(widths[-1], config.latent_channels, 3, padding=1)
 
-    def forward(self, pixels: Tensor, tap: Tap = lambda _, x: x) -> Tensor:
-        x = self.conv_in(F.pixel_unshuffle(pixels, self.stem_stride))
-        for number, block in enumerate(self.down_blocks):
-            x = tap(number, block(x))
-        return self.conv_out(F.silu(self.conv_norm_out(self.mid_block(x))))
+    def forward(self, pixels: Tensor, tap: Tap = no_tap) -> Tensor:
+        x = F.pixel_unshuffle(pixels, self.stem_stride)  # [B, 3·s², H / s, W / s] for a stem_stride of s
+        x = self.conv_in(x)
+        for stage, block in enumerate(self.down_blocks):
+            x = block(x)
+            x = tap(stage, x)
+        x = self.mid_block(x)
+        x = F.silu(self.conv_norm_out(x))
+        return self.conv_out(x)
 
 
 class Decoder(nn.Module):
-    """Latents to pixels, not clamped. The tap follows the mid block, then each up block."""
+    """Map latents [B, latent_channels, h, w] to pixels [B, 3, H, W], which are not clamped to 0..1.
+
+    The tap is called after the mid block and after each up block. Stage 0 is the mid block, and i + 1 is up block i.
+    """
 
     def __init__(self, config: VQConfig) -> None:
         super().__init__()
-        widths, groups = config.block_out_channels[::-1], config.norm_num_groups
+        widths = config.block_out_channels[::-1]
+        groups = config.norm_num_groups
         self.stem_stride = config.stem_stride
         self.conv_in = nn.Conv2d(config.latent_channels, widths[0], 3, padding=1)
         self.mid_block = MidBlock(widths[0], groups, config.mid_block_add_attention)
-        self.up_blocks = nn.ModuleList(
-            Stage(widths[max(i - 1, 0)], width, config.layers_per_block + 1, groups, up=i < len(widths) - 1)
-            for i, width in enumerate(widths)
-        )
+        self.up_blocks = nn.ModuleList()
+        inputs = widths[0]
+        for i, outputs in enumerate(widths):
+            is_last = i == len(widths) - 1
+            self.up_blocks.append(Stage(inputs, outputs, config.layers_per_block + 1, groups, up=not is_last))
+            inputs = outputs
         self.conv_norm_out = nn.GroupNorm(groups, widths[-1], eps=1e-6)
         self.conv_out = nn.Conv2d(widths[-1], 3 * config.stem_stride**2, 3, padding=1)
 
-    def forward(self, latents: Tensor, tap: Tap = lambda _, x: x) -> Tensor:
+    def forward(self, latents: Tensor, tap: Tap = no_tap) -> Tensor:
         x = self.conv_in(latents)
-        for number, block in enumerate([self.mid_block, *self.up_blocks]):
-            x = tap(number, block(x))
-        return F.pixel_shuffle(self.conv_out(F.silu(self.conv_norm_out(x))), self.stem_stride)
+        for stage, block in enumerate([self.mid_block, *self.up_blocks]):
+            x = block(x)
+            x = tap(stage, x)
+        x = F.silu(self.conv_norm_out(x))
+        x = self.conv_out(x)  # [B, 3·s², H / s, W / s] for a stem_stride of s
+        return F.pixel_shuffle(x, self.stem_stride)
 
 
 class Quantized(NamedTuple):
-    vectors: Tensor  # [..., d] the chosen codes; their gradient goes straight through to the latents
-    codes: Tensor  # [...]
-    latents: Tensor  # [..., d] the input, detached
-    loss: Tensor  # codebook + commitment terms
+    """The result of quantizing latents [..., d]."""
+
+    vectors: Tensor  # [..., d] the nearest codebook vectors; their gradient goes straight through to the latents
+    codes: Tensor  # [...] those vectors' indices in the codebook
+    latents: Tensor  # [..., d] the input, detached, for `VectorQuantizer.revive`
+    loss: Tensor  # a scalar: the codebook loss plus the commitment loss
 
 
 class VectorQuantizer(nn.Module):
+    """A codebook of `count` vectors of `size` values each, trained by gradient descent as in VQ-VAE."""
+
     def __init__(self, count: int, size: int) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(count, size)
+        self.embedding = nn.Embedding(count, size)  # the codebook: embedding(codes) gives their vectors
 
     @torch.no_grad()
     def nearest(self, latents: Tensor) -> Tensor:
-        """The index [...] of the closest code to each of `latents` [..., d]."""
+        """Return the codes [...] whose vectors are nearest to `latents` [..., d], by Euclidean distance."""
         with torch.autocast(latents.device.type, enabled=False):  # half precision can't rank thousands of codes
-            book = self.embedding.weight.float()
-            return F.linear(latents.float(), -2 * book, book.square().sum(1)).argmin(-1)
+            codebook = self.embedding.weight.float()  # [count, d]
+            # |x - c|² = |x|² - 2 x·c + |c|². The first term is the same for every code, and the rest is a linear layer.
+            squared_norms = codebook.square().sum(dim=1)
+            distances = F.linear(latents.float(), -2 * codebook, squared_norms)  # [..., count], less |x|²
+            return distances.argmin(dim=-1)
 
     def forward(self, latents: Tensor) -> Quantized:
         latents = latents.float()
         codes = self.nearest(latents)
         vectors = self.embedding(codes)
-        loss = F.mse_loss(vectors, latents.detach()) + F.mse_loss(latents, vectors.detach())
-        return Quantized(latents + (vectors - latents).detach(), codes, latents.detach(), loss)
+        codebook_loss = F.mse_loss(vectors, latents.detach())  # moves the codebook towards the encoder's output
+        commitment_loss = F.mse_loss(latents, vectors.detach())  # moves the encoder's output towards the codebook
+        loss = codebook_loss + commitment_loss
+        # argmin has no gradient. The straight-through estimator has the value of `vectors`, and passes its gradient
+        # to `latents` unchanged.
+        straight_through = latents + (vectors - latents).detach()
+        return Quantized(straight_through, codes, latents.detach(), loss)
 
     @torch.no_grad()
     def revive(self, dead: Tensor, latents: Tensor, generator: torch.Generator) -> None:
-        """Move the codes marked in `dead` [count] onto some of `latents` [..., d].
+        """Restart dead codes: overwrite the vectors marked in `dead` (bool [count]) with some of `latents` [..., d].
 
-        A latent is drawn by its squared distance to its code, as in k-means++. Most of a frame is background,
-        so a uniform draw would spend the codebook on that.
+        A code that is never the nearest gets no gradient, so it would stay unused. Latents are sampled in proportion
+        to their squared distance from their nearest code, as in k-means++. Most of a frame is background, so uniform
+        sampling would spend the codebook on that.
         """
-        latents = latents.flatten(0, -2)
-        errors = (latents - self.embedding(self.nearest(latents))).square().sum(1).cpu() + 1e-12
-        rows = dead.nonzero()[: len(latents), 0]
-        if len(rows) and errors.isfinite().all():
-            self.embedding.weight[rows] = latents[torch.multinomial(errors, len(rows), generator=generator)]
+        latents = latents.flatten(0, -2)  # [n, d]
+        vectors = self.embedding(self.nearest(latents))
+        errors = (latents - vectors).square().sum(dim=1)  # [n]
+        weights = errors.cpu() + 1e-12  # the generator is on the CPU, and multinomial needs enough positive weights
+        dead_codes = dead.nonzero()[: len(latents), 0]  # each latent is used at most once
+        if len(dead_codes) == 0 or not weights.isfinite().all():
+            return
+        chosen = torch.multinomial(weights, len(dead_codes), generator=generator)
+        self.embedding.weight[dead_codes] = latents[chosen]
 
 
 class VQModel(nn.Module):
-    """Pictures in 0..1 to a grid of codes and back."""
+    """The whole tokenizer: from images in 0..1 to a grid of codes, and back."""
 
     def __init__(self, config: VQConfig) -> None:
         super().__init__()
-        self.config, self.encoder = config, Encoder(config)
+        self.config = config
+        self.encoder = Encoder(config)
         self.quant_conv = nn.Conv2d(config.latent_channels, config.code_size, 1)
         self.quantize = VectorQuantizer(config.num_vq_embeddings, config.code_size)
         self.post_quant_conv = nn.Conv2d(config.code_size, config.latent_channels, 1)
         self.decoder = Decoder(config)
 
-    def encode(self, pixels: Tensor, tap: Tap = lambda _, x: x) -> Quantized:
-        """[B, 3, H, W] to codes [B, h, w] and their vectors [B, h, w, d]."""
-        return self.quantize(self.quant_conv(self.encoder(pixels, tap)).permute(0, 2, 3, 1))
+    def encode(self, pixels: Tensor, tap: Tap = no_tap) -> Quantized:
+        """Return the codes [B, h, w] and vectors [B, h, w, d] of `pixels` [B, 3, H, W]."""
+        latents = self.encoder(pixels, tap)  # [B, latent_channels, h, w]
+        latents = self.quant_conv(latents)  # [B, d, h, w]
+        return self.quantize(latents.permute(0, 2, 3, 1))
 
-    def decode(self, vectors: Tensor, tap: Tap = lambda _, x: x) -> Tensor:
-        """[B, h, w, d], such as `quantize.embedding(codes)`, to [B, 3, H, W]."""
-        return self.decoder(self.post_quant_conv(vectors.permute(0, 3, 1, 2)), tap)
+    def decode(self, vectors: Tensor, tap: Tap = no_tap) -> Tensor:
+        """Return the pixels [B, 3, H, W] of `vectors` [B, h, w, d]. From codes, pass `quantize.embedding(codes)`."""
+        latents = self.post_quant_conv(vectors.permute(0, 3, 1, 2))  # [B, latent_channels, h, w]
+        return self.decoder(latents, tap)
 
     def forward(self, pixels: Tensor) -> tuple[Any, ...]:
-        """The reconstruction of `pixels`, and their `Quantized`."""
-        return self.decode((quantized := self.encode(pixels)).vectors), quantized
+        """Return the reconstruction [B, 3, H, W] of `pixels`, and their `Quantized`."""
+        quantized = self.encode(pixels)
+        reconstruction = self.decode(quantized.vectors)
+        return reconstruction, quantized
