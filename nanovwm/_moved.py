@@ -92,6 +92,7 @@ MOVED: dict[str, str | None] = {
     "models.llama:Place": "models.llama:PositionInfo",
     "models.llama:rotate": "models.llama:apply_rope",
     "models.llama:locate": "models.llama:position_info",
+    "models.maskgit:draw": "models.maskgit:sample",
     # formats
     # data and metrics
     "data.find:in_order": "data.find:natural_sort_key",
@@ -130,6 +131,7 @@ MOVED: dict[str, str | None] = {
     "world.state:spread": "world.context:repeat_rows",
     "world.fast:tune_tokenizer": "world.fast:fast_tokenizer",
     "world.fast:tune_sampler": "world.fast:fast_sampler",
+    "world.fast:twin": "world.fast:copy_sharing_weights",
     # world.data
     "world.data.clips:columns": "world.data.clips:describe_steps",
     "world.data.config:Ingredient": "world.data.config:MixtureEntry",

@@ -1,7 +1,11 @@
-"""LoRA (Hu et al., 2021) for Linear, Embedding and Conv2d. Imports only torch, so it can be copied alone.
+"""LoRA (Hu et al., 2021): low-rank adapters for fine-tuning Linear, Embedding and Conv2d layers.
 
-A wrapped layer computes `base(x) + scale · B(A(x))`. One of A and B starts at zero, so training starts from the
-base model. Shapes and initial values are those of peft, so the two exchange adapters.
+A wrapped layer computes `base(x) + scale · B(A(x))`, where the base is frozen and A and B are small. One of the two
+starts at zero, so training starts from the base model. Call `add_lora`, train, then call `merge_lora` to fold the
+adapters into the weights.
+
+The file imports only torch, so it can be copied alone. Shapes and initial values are those of peft, so adapters can be
+exchanged with it. `in` and `out` are a layer's input and output sizes; an embedding's `in` is its vocabulary size.
 """
 
 import math
@@ -16,12 +20,12 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class LoRAConfig:
-    rank: int = 0  # 0 is no LoRA
-    alpha: float | None = None  # the rank, if not given
-    dropout: float = 0.0  # of the adapter's input; an embedding's ids are never dropped
-    targets: tuple[str, ...] = ()  # layers' names, or their last parts, such as q_proj or mlp.up_proj
-    rslora: bool = False  # divide alpha by √rank, not by the rank (Kalajdzievski, 2023)
-    init: Literal["uniform", "gaussian"] = "uniform"
+    rank: int = 0  # 0 means no LoRA
+    alpha: float | None = None  # the update is scaled by alpha / rank; None means alpha = rank
+    dropout: float = 0.0  # on the adapter's input; an embedding's ids are never dropped
+    targets: tuple[str, ...] = ()  # the layers' names, or their last parts, such as q_proj or mlp.up_proj
+    rslora: bool = False  # rank-stabilised LoRA (Kalajdzievski, 2023): divide alpha by √rank instead
+    init: Literal["uniform", "gaussian"] = "uniform"  # the distribution of A, in Linear and Conv2d layers
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank <= 4096:
@@ -33,86 +37,146 @@ class LoRAConfig:
 
     @property
     def scale(self) -> float:
-        return (self.alpha or self.rank) / (math.sqrt(self.rank) if self.rslora else self.rank)
+        """The factor on the adapter's output."""
+        alpha = self.rank if self.alpha is None else self.alpha
+        if self.rslora:
+            return alpha / math.sqrt(self.rank)
+        return alpha / self.rank
 
 
 def merged_weight(weight: Tensor, A: Tensor, B: Tensor, scale: float, embedding: bool) -> Tensor:
-    """A new tensor, never `weight` changed in place: another layer may be tied to it."""
-    update = B.flatten(1).float() @ A.flatten(1).float()
-    return (weight + scale * (update.T if embedding else update.view(weight.shape))).to(weight.dtype)
+    """Return `weight` + `scale` · B·A as a new tensor. `weight` is not changed, as another layer may be tied to it."""
+    update = B.flatten(1).float() @ A.flatten(1).float()  # [out, in], with a convolution's kernel flattened into `in`
+    update = update.T if embedding else update.view(weight.shape)  # an embedding's weight is [in, out]
+    merged = weight + scale * update
+    return merged.to(weight.dtype)
 
 
 class LoRA(nn.Module):
-    """A is [rank, in], with a convolution's kernel after that, and B is [out, rank], with 1×1 after that."""
+    """The layer `base` with an adapter, whose weights are float32 whatever the base's dtype.
+
+    A is [rank, in] and B is [out, rank]. For a convolution, A is [rank, in, *kernel] and B is [out, rank, 1, 1].
+    """
 
     def __init__(self, base: nn.Linear | nn.Embedding | nn.Conv2d, config: LoRAConfig) -> None:
         super().__init__()
-        self.base, self.scale, self.dropout = base, config.scale, config.dropout
-        outputs, *inputs = base.weight.shape[::-1] if isinstance(base, nn.Embedding) else base.weight.shape
-        self.A = nn.Parameter(base.weight.new_zeros(config.rank, *inputs, dtype=torch.float32))
-        self.B = nn.Parameter(self.A.new_zeros(outputs, config.rank, *[1] * (len(inputs) - 1)))
+        self.base = base
+        self.scale = config.scale
+        self.dropout = config.dropout
+
+        if isinstance(base, nn.Embedding):
+            inputs, outputs = base.weight.shape
+        else:
+            outputs, inputs = base.weight.shape[:2]
+        kernel = base.weight.shape[2:]  # empty unless it is a convolution
+        unit_kernel = [1 for _ in kernel]
+        self.A = nn.Parameter(base.weight.new_zeros(config.rank, inputs, *kernel, dtype=torch.float32))
+        self.B = nn.Parameter(base.weight.new_zeros(outputs, config.rank, *unit_kernel, dtype=torch.float32))
+
+        # One matrix is random, and the other stays at zero.
         if isinstance(base, nn.Embedding):
             nn.init.normal_(self.B)
         elif config.init == "gaussian":
             nn.init.normal_(self.A, std=1 / config.rank)
         else:
-            nn.init.uniform_(self.A, -(bound := math.prod(inputs) ** -0.5), bound)
+            fan_in = inputs * math.prod(kernel)
+            bound = fan_in**-0.5  # as nn.Linear initialises its weight
+            nn.init.uniform_(self.A, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
         base = self.base
         if isinstance(base, nn.Embedding):
-            return base(x) + F.linear(F.embedding(x, self.A.T, base.padding_idx) * self.scale, self.B)
+            out = base(x)
+            low_rank = F.embedding(x, self.A.T, base.padding_idx)  # [..., rank]
+            return out + F.linear(low_rank * self.scale, self.B)
         dropped = F.dropout(x, self.dropout, self.training)
         if isinstance(base, nn.Conv2d):
-            low = F.conv2d(dropped, self.A, None, base.stride, base.padding, base.dilation)
-            return base(x) + F.conv2d(low * self.scale, self.B)
-        return base(x) + F.linear(F.linear(dropped, self.A) * self.scale, self.B)
+            low_rank = F.conv2d(dropped, self.A, None, base.stride, base.padding, base.dilation)  # `rank` channels
+            out = base(x)
+            return out + F.conv2d(low_rank * self.scale, self.B)
+        out = base(x)
+        low_rank = F.linear(dropped, self.A)  # [..., rank]
+        return out + F.linear(low_rank * self.scale, self.B)
 
 
 class Rows(nn.Module):
-    """Trains some tokens' rows of an embedding or a head, such as a new token's, and leaves the others exactly be."""
+    """An embedding or output head `base` in which only the tokens `ids` are trained, such as newly added ones.
+
+    `rows` [len(ids), width] replaces those tokens' rows of the weight. All other rows stay exactly as they are.
+    """
 
     def __init__(self, base: nn.Module, ids: Sequence[int], rows: nn.Parameter) -> None:
         super().__init__()
-        self.base, self.ids, self.rows = base, list(ids), rows
+        self.base = base
+        self.ids = list(ids)
+        self.rows = rows
 
     def forward(self, x: Tensor) -> Tensor:
-        ids, out = torch.tensor(self.ids, device=x.device), self.base(x)
-        if x.is_floating_point():
-            return out.index_copy(-1, ids, F.linear(x, self.rows))
-        found, which = (x[..., None] == ids).max(-1)
-        return torch.where(found[..., None], F.embedding(which, self.rows), out)
+        ids = torch.tensor(self.ids, device=x.device)
+        out = self.base(x)
+        if x.is_floating_point():  # a head: x holds hidden states, and the trained tokens' logits are replaced
+            logits = F.linear(x, self.rows)  # [..., len(ids)]
+            return out.index_copy(-1, ids, logits)
+        # An embedding: x holds token ids, and the trained tokens' embeddings are replaced.
+        matches = x[..., None] == ids  # [..., len(ids)]
+        is_trained, row_index = matches.max(dim=-1)
+        embeddings = F.embedding(row_index, self.rows)
+        return torch.where(is_trained[..., None], embeddings, out)
 
 
 def add_lora(model: nn.Module, config: LoRAConfig, allowed: Callable[[str], bool] = bool) -> list[str]:
-    """Freeze `model`, and wrap those of the `allowed` layers that `config.targets` name. Returns their names."""
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | nn.Embedding)
-        or (isinstance(layer, nn.Conv2d) and layer.groups == 1 and layer.padding_mode == "zeros")
-        if allowed(name)
-    }
-    matches = {target: [name for name in layers if f".{name}".endswith(f".{target}")] for target in config.targets}
-    if missing := [target for target, names in matches.items() if not names] or not matches:
-        choices = sorted({name.rpartition(".")[2] for name in layers})
-        raise ValueError(f"targets {missing if matches else []} match no layer. Choose from: {', '.join(choices)}.")
+    """Freeze `model`, wrap the layers that `config.targets` names in a `LoRA`, and return those layers' full names.
+
+    Only layers for which `allowed(name)` is true are considered. By default that is all but `model` itself, whose name
+    is empty. A target that matches no layer is an error.
+    """
+    candidates = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Conv2d) and (layer.groups != 1 or layer.padding_mode != "zeros"):
+            continue  # the adapter's own convolution has neither option
+        if isinstance(layer, nn.Linear | nn.Embedding | nn.Conv2d) and allowed(name):
+            candidates[name] = layer
+
+    missing = []
+    for target in dict.fromkeys(config.targets):  # each target once, in order
+        if not any(matches_target(name, target) for name in candidates):
+            missing.append(target)
+    if missing or not config.targets:
+        choices = sorted({name.split(".")[-1] for name in candidates})
+        raise ValueError(f"targets {missing} match no layer. Choose from: {', '.join(choices)}.")
+
     model.requires_grad_(False)
-    chosen = [name for name in layers if any(name in names for names in matches.values())]
-    for name in chosen:
-        model.set_submodule(name, LoRA(layers[name], config).train(layers[name].training))
-    return chosen
+    wrapped_names = []
+    for name, layer in candidates.items():
+        if any(matches_target(name, target) for target in config.targets):
+            wrapped = LoRA(layer, config)
+            wrapped.train(layer.training)
+            model.set_submodule(name, wrapped)
+            wrapped_names.append(name)
+    return wrapped_names
+
+
+def matches_target(name: str, target: str) -> bool:
+    """Return whether a layer's dotted `name` ends in the whole parts `target`: "mlp.up_proj" does not match "proj"."""
+    return name == target or name.endswith(f".{target}")
 
 
 @torch.no_grad()
 def merge_lora(model: nn.Module) -> None:
-    """Replace each wrapped layer with a plain one. Tied layers come apart, since their updates may differ."""
-    for name, layer in reversed(list(model.named_modules())):  # inner ones first: Rows may hold a LoRA
-        if isinstance(layer, LoRA | Rows):
-            weight = layer.base.get_parameter("weight").float()
-            if isinstance(layer, Rows):
-                weight = weight.index_copy(0, torch.tensor(layer.ids, device=weight.device), layer.rows)
-            else:
-                weight = merged_weight(weight, layer.A, layer.B, layer.scale, isinstance(layer.base, nn.Embedding))
-            layer.base.weight = nn.Parameter(weight, requires_grad=False)
-            model.set_submodule(name, layer.base)
+    """Replace each `LoRA` and `Rows` in `model` with its base layer, whose weight now includes what was trained.
+
+    The merged weights are float32 and frozen. Layers that were tied no longer are, since their updates may differ.
+    """
+    modules = list(model.named_modules())
+    for name, layer in reversed(modules):  # inner ones first, because a Rows may wrap a LoRA
+        if not isinstance(layer, LoRA | Rows):
+            continue
+        weight = layer.base.get_parameter("weight").float()
+        if isinstance(layer, Rows):
+            ids = torch.tensor(layer.ids, device=weight.device)
+            weight = weight.index_copy(0, ids, layer.rows)
+        else:
+            is_embedding = isinstance(layer.base, nn.Embedding)
+            weight = merged_weight(weight, layer.A, layer.B, layer.scale, is_embedding)
+        layer.base.weight = nn.Parameter(weight, requires_grad=False)
+        model.set_submodule(name, layer.base)

@@ -1,9 +1,15 @@
-"""MaskGIT (Chang et al., 2022): learn to fill in hidden tokens, then generate by filling in all, a few more a pass.
+"""MaskGIT (Chang et al., 2022): masking for training, and parallel decoding with classifier-free guidance.
 
-Imports only torch, so it can be copied alone. It knows no model: decoding takes any function from tokens to logits.
-The randomness is an argument, so a row's draws depend on no other row.
+A model is trained to predict tokens that were replaced by a mask token. To generate, start with every token masked.
+Each pass samples all the masked tokens at once, keeps the most confident, and masks the rest again. A schedule says
+how many stay masked, and falls to none.
 
-Shapes: B rows, N tokens, V codes.
+Design choices:
+- The file imports only torch, so it can be copied alone. It knows no model: decoding takes any function from tokens to
+  logits.
+- Decoding takes its random numbers as an argument, so a row's result does not depend on the rest of the batch.
+
+Shapes: B rows (the sequences of a batch), N tokens per row, V the codes that a token can be.
 """
 
 import math
@@ -12,46 +18,76 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-Logits = Callable[[Tensor], Tensor]  # tokens [B, N] to logits [B, N, V]
+Logits = Callable[[Tensor], Tensor]  # a model: from tokens [B, N], some of them masked, to logits [B, N, V]
 
 
 def cosine(progress: Tensor) -> Tensor:
-    """The share of tokens still hidden, when `progress` of the passes are done."""
+    """The cosine schedule: the fraction of tokens still masked when the fraction `progress` of the passes is done."""
     return (progress * math.pi / 2).cos()
 
 
 def linear(progress: Tensor, start: float = 1.0) -> Tensor:
+    """The linear schedule: the fraction of tokens still masked falls evenly from `start` to 0."""
     return start * (1 - progress)
 
 
 def cosine_mask(codes: Tensor, min_rate: float, generator: torch.Generator) -> Tensor:
-    """Choose the positions to hide in `codes` [B, N]: at least one a row, so that every row has a loss."""
-    noise = torch.rand(len(codes), 1 + codes.shape[1], generator=generator, device=generator.device)
-    rates = cosine(noise[:, :1]).clamp(min=min_rate)
-    return (noise[:, 1:].argsort(1) < (rates * codes.shape[1]).round().clamp(min=1)).to(codes.device)
+    """Return the positions of `codes` [B, N] to mask in training, as bool [B, N].
+
+    Each row takes its masking rate from a random point of the cosine schedule, but no less than `min_rate`. At least
+    one position is masked, so that every row has a loss.
+    """
+    B, N = codes.shape[:2]
+    uniform = torch.rand(B, 1 + N, generator=generator, device=generator.device)
+    rates = cosine(uniform[:, :1]).clamp(min=min_rate)  # [B, 1]
+    counts = (rates * N).round().clamp(min=1)
+    permutation = uniform[:, 1:].argsort(dim=1)  # [B, N]: 0..N-1 in a random order
+    masked = permutation < counts
+    return masked.to(codes.device)
 
 
 def guided(logits_of_both: Logits, scale: float) -> Logits:
-    """Classifier-free guidance. `logits_of_both` takes the rows twice: without the condition, then with it."""
+    """Return a model with classifier-free guidance (CFG) of strength `scale`, where 1 is no guidance.
 
-    def logits(tokens: Tensor) -> Tensor:
-        without, given = logits_of_both(tokens.repeat(2, 1)).float().chunk(2)
-        return without + scale * (given - without)
+    `logits_of_both` receives the batch twice over, [2·B, N]. It must treat the first half as unconditional, and the
+    second half as conditional.
+    """
 
-    return logits
+    def guided_logits(tokens: Tensor) -> Tensor:
+        both = logits_of_both(tokens.repeat(2, 1)).float()  # [2·B, N, V]
+        unconditional, conditional = both.chunk(2)
+        return unconditional + scale * (conditional - unconditional)
+
+    return guided_logits
 
 
-def draw(logits: Tensor, uniform: Tensor, temperature: float, top_k: int | None) -> tuple[Tensor, Tensor]:
-    """Codes [B, N], by inverting their distribution at `uniform` [B, N] in [0, 1); and their log-probabilities."""
+def sample(logits: Tensor, uniform: Tensor, temperature: float, top_k: int | None) -> tuple[Tensor, Tensor]:
+    """Sample codes [B, N] from `logits` [B, N, V], and return them with their log-probabilities [B, N].
+
+    `uniform` [B, N] holds random numbers in [0, 1). A temperature of 0 is greedy decoding. The log-probabilities are
+    the model's own, before temperature and top-k.
+    """
     logits = logits.float()
     if temperature == 0:
-        codes = logits.argmax(-1, keepdim=True)
+        codes = logits.argmax(dim=-1, keepdim=True)
+    elif top_k and top_k < logits.shape[-1]:
+        top_logits, indices = logits.topk(top_k)
+        choice = inverse_cdf(top_logits, uniform, temperature)
+        codes = indices.gather(-1, choice)
     else:
-        kept, indices = logits.topk(top_k) if top_k and top_k < logits.shape[-1] else (logits, None)
-        cumulative = ((kept - kept.amax(-1, keepdim=True)) / temperature).exp().cumsum(-1)
-        codes = (cumulative[..., :-1] <= uniform[..., None] * cumulative[..., -1:]).sum(-1, keepdim=True)
-        codes = codes if indices is None else indices.gather(-1, codes)
-    return codes[..., 0], logits.gather(-1, codes)[..., 0] - logits.logsumexp(-1)
+        codes = inverse_cdf(logits, uniform, temperature)
+    log_probs = logits.gather(-1, codes)[..., 0] - logits.logsumexp(dim=-1)
+    return codes[..., 0], log_probs
+
+
+def inverse_cdf(logits: Tensor, uniform: Tensor, temperature: float) -> Tensor:
+    """Return the index [B, N, 1] at which the CDF of softmax(`logits` / `temperature`) first exceeds `uniform`."""
+    largest = logits.amax(dim=-1, keepdim=True)
+    weights = ((logits - largest) / temperature).exp()  # softmax, not normalised
+    cdf = weights.cumsum(dim=-1)
+    threshold = uniform[..., None] * cdf[..., -1:]  # [B, N, 1]
+    # Leaving out the last entry keeps the index in range, however the threshold is rounded.
+    return (cdf[..., :-1] <= threshold).sum(dim=-1, keepdim=True)
 
 
 def decode(
@@ -65,20 +101,39 @@ def decode(
     schedule: Callable[[Tensor], Tensor] = cosine,
     first_pass: int = 0,
 ) -> Iterator[Tensor]:
-    """Fill in the `mask_id`s of `tokens` [B, N], and yield them after each pass. After the last, none is left.
+    """Fill in the positions of `tokens` [B, N] that hold `mask_id`, and yield the tokens after each pass.
 
-    `uniform` [passes, 2, B, N] is the randomness. A pass draws every hidden token, and hides the least confident again.
-    `noise` blurs that ranking, and falls to 0: without it the likeliest tokens always go first, and variety collapses.
+    After the last pass none is masked. Tokens that were not masked at the start never change.
+
+    `uniform` [passes, 2, B, N] holds random numbers in [0, 1), and sets the number of passes. In each pass, the first
+    [B, N] samples the codes, and the second makes Gumbel noise that is added to their confidence. That noise is scaled
+    by `noise` at first, and falls to 0. Without it the likeliest tokens are always kept first, and variety collapses.
+    `first_pass` starts partway through the schedule, for tokens that are only partly masked.
     """
-    passes, N = len(uniform), tokens.shape[1]
-    for number in range(first_pass, passes):
-        hidden = tokens == mask_id
-        codes, confidence = draw(logits_of(tokens), uniform[number, 0], temperature, top_k)
-        tokens = codes.where(hidden, tokens)
-        if number < passes - 1:
-            gumbel = -(-uniform[number, 1].clamp(min=1e-20).log()).log()
-            confidence = (confidence + noise * (1 - number / (passes - 1)) * gumbel).where(hidden, math.inf)
-            due = int(N * schedule(torch.tensor(number + 1) / passes))  # in float32, to round as diffusers does
-            count = (hidden.sum(1, keepdim=True) - 1).clamp(max=due).clamp(min=1)
-            tokens = tokens.masked_fill(hidden & (confidence.argsort(dim=1, stable=True).argsort(1) < count), mask_id)
+    passes = len(uniform)
+    N = tokens.shape[1]
+    for step in range(first_pass, passes):
+        # Sample every masked position.
+        masked = tokens == mask_id
+        codes, confidence = sample(logits_of(tokens), uniform[step, 0], temperature, top_k)
+        tokens = torch.where(masked, codes, tokens)
+
+        if step < passes - 1:
+            # Add noise to the confidence. Tokens from earlier passes rank as certain.
+            exponential = -uniform[step, 1].clamp(min=1e-20).log()
+            gumbel = -exponential.log()
+            noise_scale = noise * (1 - step / (passes - 1))
+            confidence = confidence + noise_scale * gumbel
+            confidence = confidence.where(masked, math.inf)
+
+            # Follow the schedule, but keep at least one new token and, above all, leave one for the next pass.
+            progress = torch.tensor(step + 1) / passes  # in float32, so that the count rounds as it does in diffusers
+            scheduled = int(N * schedule(progress))
+            all_but_one = masked.sum(dim=1, keepdim=True) - 1  # [B, 1]
+            count = all_but_one.clamp(max=scheduled).clamp(min=1)
+
+            # Mask the `count` least confident again.
+            order = confidence.argsort(dim=1, stable=True)
+            rank = order.argsort(dim=1)  # [B, N], 0 for the least confident
+            tokens = tokens.masked_fill(masked & (rank < count), mask_id)
         yield tokens

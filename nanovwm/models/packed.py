@@ -1,7 +1,13 @@
-"""Layers whose weights are laid out once for the CPU's kernels. They are put into a model from outside, for inference.
+"""Faster CPU inference with prepacked weights: linear layers, convolutions and a fused LLaMA block.
 
-With the few rows of a decode step, or the few frames of a pass, torch spends much of each call rearranging the weight.
-The operators used here are private to torch, so nothing outside this file names them.
+The CPU's kernels (oneDNN, also called MKLDNN) need a weight in a memory layout of their own, and torch converts it on
+every call. With the few rows of a decode step, or the few frames of a tokenizer pass, that takes much of the time.
+These layers convert, or pack, a copy of the weight once.
+
+They are swapped into a model from outside, and can't be trained. Each must be rebuilt when the original weight changes.
+The operators are private to torch, so no other file names them. Ask `can_pack` first: it tests that they still work.
+
+Shapes are those of llama.py.
 """
 
 import functools
@@ -14,28 +20,38 @@ from torch import Tensor, nn
 
 from .llama import Block, LayerCache, PositionInfo, apply_rope, attend
 
-PACKED_FROM_WIDTH = 128  # in a narrower transformer, calling these kernels costs more than their products save
-ROWS_HINT = 16  # the layout chosen for 16 rows is also the best at 1 and at 256
-FRAMES_HINT, SIDE_HINT = 4, 32
+PACKED_FROM_WIDTH = 128  # in a narrower transformer, calling these kernels costs more than they save
+
+# oneDNN chooses a weight's layout for an expected input size. Inputs of other sizes work too.
+ROWS_HINT = 16  # a linear layer's rows; the layout chosen for 16 is also the best for 1 and for 256
+FRAMES_HINT = 4  # a convolution's batch size
+SIDE_HINT = 32  # a convolution's height and width
+
+# oneDNN can fuse an activation into a layer. This is its name, scalar arguments and algorithm, for no activation.
+NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
 
 
 class PackedLinear(nn.Module):
-    """Holds a copy of `weight` [out, in], so it must be rebuilt when that changes. For inference only."""
+    """A linear layer without bias, which holds a packed copy of `weight` [out, in]."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), ROWS_HINT)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, *NO_ACTIVATION)
 
 
 class HalfLinear(nn.Module):
-    """Likewise, but it stores float16 and computes in float32. A decode step waits on memory, so it is much faster."""
+    """Like `PackedLinear`, but it stores the weight in float16, and still computes in float32.
+
+    A decode step is bound by memory bandwidth, so reading half the bytes makes it much faster.
+    """
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        with warnings.catch_warnings(action="ignore"):  # that the operator is deprecated; see `half_available`
+        # torch warns that this operator is deprecated. `half_available` will notice when it is gone.
+        with warnings.catch_warnings(action="ignore"):
             self.packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().contiguous(), None)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -44,78 +60,129 @@ class HalfLinear(nn.Module):
 
 @functools.cache
 def half_available() -> bool:
-    """Whether this build of torch has the operator, and it leaves its input in float32."""
+    """Return whether this build of torch can run `HalfLinear`, and does so without rounding the input to float16."""
+    x = torch.tensor([[1 / 3, 1e-9, 1e9, 0]])  # float16 would round the first, flush the second and overflow the third
     try:
-        return torch.equal(HalfLinear(torch.eye(4))(x := torch.tensor([[1 / 3, 1e-9, 1e9, 0]])), x)
+        identity = HalfLinear(torch.eye(4))
+        return torch.equal(identity(x), x)
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
 def can_halve(weight: Tensor) -> bool:
-    """If float16 loses less of it than float32's own rounding would. So it is with weights published in 16 bits."""
-    return half_available() and bool((weight.half() - weight).abs().max() <= weight.abs().max() * 2**-23)
+    """Return whether `HalfLinear` can store `weight` with no more error than float32 has on its largest value.
+
+    That holds for weights that were published in 16 bits.
+    """
+    if not half_available():
+        return False
+    error = (weight.half() - weight).abs().max()
+    float32_rounding = weight.abs().max() * 2**-23
+    return bool(error <= float32_rounding)
 
 
 def linear(weight: Tensor, half: bool) -> nn.Module:
-    return HalfLinear(weight) if half and can_halve(weight) else PackedLinear(weight)
+    """Return a `HalfLinear` for `weight` if `half` allows one and the weight fits, and otherwise a `PackedLinear`."""
+    if half and can_halve(weight):
+        return HalfLinear(weight)
+    return PackedLinear(weight)
 
 
 class PackedBlock(nn.Module):
-    """A LLaMA `Block` as four packed products, as q/k/v and gate/up are fused. `half` allows `HalfLinear`."""
+    """A LLaMA `Block` in four packed matrix products instead of seven: q, k and v are fused, and so are gate and up.
+
+    `half` allows weights to be stored in float16, where they fit.
+    """
 
     def __init__(self, block: Block, half: bool = False) -> None:
         super().__init__()
-        attention, mlp = block.self_attn, block.mlp
-        qkv = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
-        self.heads, self.eps = [len(weight) // attention.head_size for weight in qkv], block.input_layernorm.eps
-        gains = [block.input_layernorm.weight, block.post_attention_layernorm.weight]
-        # The norms' gains are folded into the weights, unless those must stay within 16 bits.
-        self.gains, folded = [gain if half else None for gain in gains], [1 if half else gain for gain in gains]
-        self.qkv, self.out = linear(torch.cat(qkv) * folded[0], half), linear(attention.o_proj.weight, half)
-        self.gate_up = linear(torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]) * folded[1], half)
+        attention = block.self_attn
+        mlp = block.mlp
+        qkv_weights = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
+        self.heads = [len(weight) // attention.head_size for weight in qkv_weights]  # H, K, K
+        self.eps = block.input_layernorm.eps
+
+        qkv_weight = torch.cat(qkv_weights)
+        gate_up_weight = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
+        attention_gain = block.input_layernorm.weight
+        mlp_gain = block.post_attention_layernorm.weight
+        self.gains: list[Tensor | None]  # what the two RMSNorms still have to multiply by
+        if half:  # a weight times a gain would no longer fit in float16
+            self.gains = [attention_gain, mlp_gain]
+        else:  # fold each norm's gain into the weight that follows it
+            self.gains = [None, None]
+            qkv_weight = qkv_weight * attention_gain
+            gate_up_weight = gate_up_weight * mlp_gain
+
+        self.qkv = linear(qkv_weight, half)
+        self.out = linear(attention.o_proj.weight, half)
+        self.gate_up = linear(gate_up_weight, half)
         self.down = linear(mlp.down_proj.weight, half)
 
     def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
-        (H, K, _), width = self.heads, x.shape[2:]
-        qkv = self.qkv(F.rms_norm(x, width, self.gains[0], self.eps)).unflatten(2, (H + 2 * K, -1)).transpose(1, 2)
-        q, k = apply_rope(qkv[:, : H + K], place).split([H, K], 1)
-        x = x + self.out(attend(q, k, qkv[:, H + K :], place, cache).transpose(1, 2).flatten(2))
-        gate, up = self.gate_up(F.rms_norm(x, width, self.gains[1], self.eps)).chunk(2, -1)
+        H, K, _ = self.heads
+        attention_gain, mlp_gain = self.gains
+        norm_shape = x.shape[2:]  # (W,)
+
+        normed = F.rms_norm(x, norm_shape, attention_gain, self.eps)
+        qkv = self.qkv(normed).unflatten(2, (H + 2 * K, -1)).transpose(1, 2)  # [B, H + 2·K, T, D]
+        qk = apply_rope(qkv[:, : H + K], place)  # queries and keys in one call
+        q, k = qk.split([H, K], dim=1)
+        v = qkv[:, H + K :]
+        attended = attend(q, k, v, place, cache)
+        attended = attended.transpose(1, 2).flatten(2)  # [B, T, H·D]
+        x = x + self.out(attended)
+
+        normed = F.rms_norm(x, norm_shape, mlp_gain, self.eps)
+        gate, up = self.gate_up(normed).chunk(2, dim=-1)
         return x + self.down(F.silu(gate) * up)
 
 
 class PackedConv(nn.Module):
-    """A packed copy of `conv`, for channels-last pictures."""
+    """A convolution or transposed convolution that holds a packed copy of `conv`'s weight. It works channels-last."""
 
     def __init__(self, conv: nn.Conv2d | nn.ConvTranspose2d) -> None:
         super().__init__()
-        ops, weight, self.bias = torch.ops.mkldnn, conv.weight.detach(), conv.bias
-        self.shape: tuple[Any, ...] = conv.padding, conv.stride, conv.dilation, conv.groups
-        reorder, self.convolve = ops._reorder_convolution_weight, ops._convolution_pointwise
+        self.bias = conv.bias
+        self.shape: tuple[Any, ...]  # the convolution's geometry, in the order that the operators take it
         if conv.transposed:
-            reorder, self.convolve = ops._reorder_convolution_transpose_weight, ops._convolution_transpose_pointwise
-            self.shape = conv.padding, conv.output_padding, *self.shape[1:]
-        self.packed = reorder(weight, *self.shape, [FRAMES_HINT, conv.in_channels, SIDE_HINT, SIDE_HINT])
+            reorder = torch.ops.mkldnn._reorder_convolution_transpose_weight
+            self.convolve = torch.ops.mkldnn._convolution_transpose_pointwise
+            self.shape = (conv.padding, conv.output_padding, conv.stride, conv.dilation, conv.groups)
+        else:
+            reorder = torch.ops.mkldnn._reorder_convolution_weight
+            self.convolve = torch.ops.mkldnn._convolution_pointwise
+            self.shape = (conv.padding, conv.stride, conv.dilation, conv.groups)
+        expected_input = [FRAMES_HINT, conv.in_channels, SIDE_HINT, SIDE_HINT]
+        self.packed = reorder(conv.weight.detach(), *self.shape, expected_input)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
-        return self.convolve(x, self.packed, self.bias, *self.shape, "none", [], "")
+        return self.convolve(x, self.packed, self.bias, *self.shape, *NO_ACTIVATION)
 
 
 @functools.cache
 @torch.no_grad()
 def available() -> bool:
-    """Whether this build of torch has the operators, and they still compute what we expect."""
-    weight, x = torch.arange(12.0).view(3, 4), torch.ones(2, 1, 4)
-    picture = torch.arange(32.0).view(1, 2, 4, 4) / 32
-    with torch.random.fork_rng([]):
-        convs = nn.Conv2d(2, 3, 3, padding=1), nn.ConvTranspose2d(2, 3, 4, stride=2, padding=1)
+    """Return whether this build of torch has the oneDNN operators, and they agree with the ordinary layers."""
+    weight = torch.arange(12.0).view(3, 4)
+    x = torch.ones(2, 1, 4)
+    image = torch.arange(32.0).view(1, 2, 4, 4) / 32
+    with torch.random.fork_rng([]):  # initialising these must not advance the caller's RNG
+        convs = (nn.Conv2d(2, 3, 3, padding=1), nn.ConvTranspose2d(2, 3, 4, stride=2, padding=1))
     try:
-        linear_works = torch.equal(PackedLinear(weight)(x), F.linear(x, weight))
-        return linear_works and all(PackedConv(conv)(picture).allclose(conv(picture), atol=1e-5) for conv in convs)
+        packed_linear = PackedLinear(weight)
+        if not torch.equal(packed_linear(x), F.linear(x, weight)):
+            return False
+        for conv in convs:
+            packed_conv = PackedConv(conv)
+            if not torch.allclose(packed_conv(image), conv(image), atol=1e-5):
+                return False
     except (AttributeError, RuntimeError, TypeError):
         return False
+    return True
 
 
 def can_pack(weight: Tensor) -> bool:
+    """Return whether a layer with this `weight` can be replaced by a packed one."""
     return weight.is_cpu and weight.dtype == torch.float32 and available()

@@ -1,7 +1,10 @@
-"""Faster twins of the models, for inference. They give the plain models' results to rounding.
+"""Build faster, inference-only copies of the tokenizer and the transformer.
 
-A twin shares every weight that it doesn't rearrange, and the plain model is left as it was: that is the one to
-train and to save. `signature` tells when a twin has gone stale.
+The fast paths are upsampling folded into convolutions, prepacked weights on a CPU, and a decode step compiled with
+torch.compile on a GPU. Outputs match the original's up to floating-point error.
+
+A copy shares every weight whose layout it doesn't change. The original is not modified; train and save that one. When
+its `signature` changes, the copy is stale and must be built again.
 """
 
 import copy
@@ -22,65 +25,88 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def signature(module: nn.Module) -> object:
-    """Changes when a weight is replaced or written to."""
+    """Return a cheap fingerprint of `module`, which changes when a weight is replaced or written to."""
     parameters = list(module.parameters())
-    # Fused optimizers and `.data` write without counting a new version, so look at some of each weight too.
-    glimpse = torch.cat([p.detach()[0].flatten()[:16] for p in parameters])
-    return [(p.data_ptr(), p._version) for p in parameters], glimpse.tolist()
+    versions = [(parameter.data_ptr(), parameter._version) for parameter in parameters]
+    # Fused optimizers and writes through `.data` don't advance `_version`, so include a few values of each weight too.
+    first_values = [parameter.detach()[0].flatten()[:16] for parameter in parameters]
+    return versions, torch.cat(first_values).tolist()
 
 
-def twin(module: M) -> M:
-    """New modules around the same weights."""
-    return copy.deepcopy(module, {id(p): p for p in module.parameters()})
+def copy_sharing_weights(module: M) -> M:
+    """Return a copy of `module` with the same parameter objects, whose submodules can be replaced independently."""
+    already_copied = {id(parameter): parameter for parameter in module.parameters()}  # deepcopy reuses these as is
+    return copy.deepcopy(module, already_copied)
 
 
 def fold_upsampling(conv: nn.Conv2d) -> nn.ConvTranspose2d:
-    """Nearest 2× upsampling and then `conv` (3×3), as one transposed convolution with 4/9 of the arithmetic.
+    """Return one transposed convolution that equals 2× nearest upsampling followed by the 3×3 `conv`.
 
-    An input pixel becomes a 2×2 block, so it reaches 4×4 outputs, each through the sum of the taps that land on it.
+    Upsampling turns an input pixel into a 2×2 block, which reaches 4×4 outputs. Its weight on each is the sum of the
+    kernel entries that overlap the block. That is 16 products per input pixel instead of 4·9, or 4/9 of the arithmetic.
     """
+    padded = F.pad(conv.weight, (1, 1, 1, 1))  # [out, in, 5, 5]
+    kernel = F.avg_pool2d(padded, 2, stride=1, divisor_override=1)  # [out, in, 4, 4]: the sum of each 2×2 window
+    kernel = kernel.flip(2, 3).transpose(0, 1)  # a transposed convolution takes it mirrored, and as [in, out, 4, 4]
     folded = nn.ConvTranspose2d(conv.in_channels, conv.out_channels, 4, stride=2, padding=1, device="meta")
-    sums = F.avg_pool2d(F.pad(conv.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
-    folded.weight, folded.bias = nn.Parameter(sums.flip(2, 3).transpose(0, 1)), conv.bias
+    folded.weight = nn.Parameter(kernel)
+    folded.bias = conv.bias
     return folded
 
 
 def fast_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
-    tuned = twin(tokenizer)
-    for module in list(tuned.modules()):
-        if isinstance(module, Stage) and module.upsamplers and isinstance(up := module.upsamplers[0], Upsample):
-            module.upsamplers[0] = fold_upsampling(up.conv)
-    for name, module in list(tuned.named_modules()):
+    """Return an inference copy of `tokenizer`, with upsampling folded and every convolution packed or channels-last."""
+    fast = copy_sharing_weights(tokenizer)
+
+    stages = [module for module in fast.modules() if isinstance(module, Stage)]
+    for stage in stages:
+        if len(stage.upsamplers) == 0:
+            continue
+        upsample = stage.upsamplers[0]
+        if isinstance(upsample, Upsample):
+            stage.upsamplers[0] = fold_upsampling(upsample.conv)
+
+    for name, module in list(fast.named_modules()):
         if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             continue
         if packed.can_pack(module.weight):
-            tuned.set_submodule(name, packed.PackedConv(module))
+            fast.set_submodule(name, packed.PackedConv(module))
         else:
-            module.weight = nn.Parameter(module.weight.contiguous(memory_format=torch.channels_last))
-    return tuned
+            channels_last = module.weight.contiguous(memory_format=torch.channels_last)
+            module.weight = nn.Parameter(channels_last)
+    return fast
 
 
 def compile_step(sampler: Sampler, **options: Any) -> None:
-    """Compile the decode step, at its first call. If this machine can't (it lacks Triton, say), it runs eagerly."""
-    eager, compiled = sampler.next_code, torch.compile(sampler.next_code, dynamic=False, **options)
+    """Replace `sampler`'s decode step with a compiled one. `options` go to torch.compile.
+
+    Compilation happens at the first call. If it fails, for lack of Triton say, the step warns and then runs eagerly.
+    """
+    eager = sampler.next_code
+    compiled = torch.compile(eager, dynamic=False, **options)
 
     def next_code(*arguments: Any) -> tuple[Tensor, Tensor]:
         try:
             return compiled(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             warnings.warn(f"the decode step did not compile, so it runs eagerly: {error}", stacklevel=1)
-            sampler.next_code, sampler.static_shapes = eager, False  # type: ignore[method-assign]
+            sampler.next_code = eager  # type: ignore[method-assign]
+            sampler.static_shapes = False
             return eager(*arguments)
 
-    sampler.next_code, sampler.static_shapes = next_code, True  # type: ignore[method-assign, assignment]
+    sampler.next_code = next_code  # type: ignore[method-assign, assignment]
+    sampler.static_shapes = True
 
 
 def fast_sampler(sampler: Sampler) -> Sampler:
-    tuned, weight = twin(sampler), next(sampler.head.parameters())
-    if weight.is_cuda:
-        compile_step(tuned)
-    elif packed.can_pack(weight) and weight.shape[1] >= packed.PACKED_FROM_WIDTH:
+    """Return an inference copy of `sampler`: compiled on a GPU, and packed on a CPU if it is wide enough to gain."""
+    fast = copy_sharing_weights(sampler)
+    head_weight = next(sampler.head.parameters())
+    width = head_weight.shape[1]
+    if head_weight.is_cuda:
+        compile_step(fast)
+    elif packed.can_pack(head_weight) and width >= packed.PACKED_FROM_WIDTH:
         blocks = [module for module in sampler.modules() if isinstance(module, Block)]
-        tuned.transformer.layers = nn.ModuleList(map(packed.PackedBlock, blocks))
-        tuned.head = packed.PackedLinear(weight)
-    return tuned
+        fast.transformer.layers = nn.ModuleList(packed.PackedBlock(block) for block in blocks)
+        fast.head = packed.PackedLinear(head_weight)
+    return fast

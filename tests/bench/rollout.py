@@ -11,7 +11,7 @@ import torch
 
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import WorldModel
-from nanovwm.world.fast import twin
+from nanovwm.world.fast import copy_sharing_weights
 from nanovwm.world.ivideogpt import Metadata
 from recorded import write_case
 
@@ -74,7 +74,7 @@ def masked(model, samples, target):
 
 def plans(model):
     """Ours includes the rewards. The peer only generates the codes, and would need another pass for them."""
-    dynamics = twin(model.dynamics)
+    dynamics = copy_sharing_weights(model.dynamics)
     dynamics.reward_linear = torch.nn.Linear(dynamics.llm.config.hidden_size, 1)
     model = WorldModel(model.tokenizer, dynamics, model.metadata)
     context, actions = inputs(model)[0], torch.randn(1, 64, 5, model.action_size)

@@ -48,7 +48,7 @@ def test_a_toy_model_with_two_modes_yields_both_and_no_mask():
 @pytest.mark.parametrize(("temperature", "top_k"), [(1, None), (0.5, None), (2, 3), (0, None)])
 def test_draws_follow_their_distribution(temperature, top_k):
     logits, uniform = torch.tensor([0.0, 2, -math.inf, 1, 0.5]), torch.arange(4000)[None] / 4000
-    codes, confidence = maskgit.draw(logits.expand(1, 4000, -1), uniform, temperature, top_k)
+    codes, confidence = maskgit.sample(logits.expand(1, 4000, -1), uniform, temperature, top_k)
     want = (logits.where(logits >= logits.topk(top_k or 5).values[-1], -math.inf) / max(temperature, 1e-3)).softmax(0)
     torch.testing.assert_close(codes[0].bincount(minlength=5) / 4000, want, atol=1e-3, rtol=0)
     torch.testing.assert_close(confidence, logits.log_softmax(0)[codes])
