@@ -1,6 +1,20 @@
-"""Train the dynamics model on a frozen tokenizer's codes: next tokens, rewards, and the actions it was given."""
+"""The training task of the dynamics model: the transformer that predicts a video's next frame, given an action.
 
-from collections import defaultdict
+This is the second stage of training. The tokenizer (tokenizer.py, beside this file) is trained first, and frozen here.
+It turns each frame of a clip into discrete codes, and a LLaMA learns next-token prediction on the sequence
+
+    [context codes] sep [N codes of future frame 1] sep [N codes of future frame 2] ...
+
+where the action that leads to a frame is added to the embedding of the separator before it. With MaskGIT decoding, the
+model learns to fill in randomly masked codes instead. models/dynamics.py has the model and the token layout.
+
+The file follows the data: `Config` holds the recipe, `Examples.load` makes a `Batch`, and `Task.losses` turns that into
+a loss. training/trainer.py calls them, and owns the optimizer, mixed precision and distributed training.
+
+Shapes: B clips, C context frames, F future frames, N codes per future frame, L tokens per clip, A inputs of the action
+layer, H and W the height and width of a frame.
+"""
+
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,7 +24,7 @@ import torch
 from torch import Tensor
 
 from ...formats.adapters import is_adapter, write_adapter
-from ...formats.pictures import as_floats, with_error, write_pictures
+from ...formats.pictures import as_floats
 from ...formats.schema import build, require
 from ...formats.weights import digest, new_model
 from ...messages import InputError
@@ -30,28 +44,30 @@ from ..data.datasets import Mixture
 from ..data.token_cache import TokenCache
 from ..fast import fast_tokenizer
 from ..ivideogpt import DatasetInfo, Metadata
-from ..metrics.report import evaluate
 from ..model import WorldModel
 from ..units import normalise, symlog
 from .heads import action_spaces, inherit
-from .video import load_mixture, validation_clips, write_preview
+from .validation import validation_losses, validation_rollouts
+from .video import load_mixture, write_preview
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    pretrained: str | None = None
-    tokenizer: str | None = None  # the pretrained model's, if not given
-    context_frames: int | None = None  # fewer than the tokenizer's shortens its context
+    """The [model] table of a recipe. `pretrained` and `tokenizer` are each a run folder, a model folder or a Hub id."""
+
+    pretrained: str | None = None  # the world model to fine-tune; None trains a new transformer
+    tokenizer: str | None = None  # defaults to the pretrained model's
+    context_frames: int | None = None  # set it to use fewer context frames than the tokenizer was trained with
     dropout: float = 0.1
-    actions: bool = True  # if the data has them
-    decoding: Literal["autoregressive", "maskgit"] | None = None  # the pretrained model's, or else autoregressive
-    passes: int = 4  # a frame, with maskgit
-    llama: dict[str, Any] = field(default_factory=dict)  # the keys of LlamaConfig
+    actions: bool = True  # condition on actions, if the data has them
+    decoding: Literal["autoregressive", "maskgit"] | None = None  # default: the pretrained model's, or autoregressive
+    passes: int = 4  # MaskGIT's forward passes per frame, when sampling
+    llama: dict[str, Any] = field(default_factory=dict)  # the transformer's sizes: the fields of LlamaConfig
 
     def __post_init__(self) -> None:
-        require(self, 0, "dropout", maximum=0.9)
+        require(self, 0, "dropout", maximum=0.9)  # the number before the field names is their minimum
         require(self, 1, "context_frames", "passes", maximum=1024)
         if not (self.pretrained or self.tokenizer):
             raise ValueError("pretrained or model.tokenizer must be set, to a run folder, a model folder or a Hub id")
@@ -59,11 +75,11 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
-    """Weights beside the token loss. A head with no weight is not built."""
+    """The weights of the losses that are added to the tokens' cross-entropy. A head whose weight is 0 is not built."""
 
-    reward: float = 1.0
-    action_recon: float = 0.0
-    code_distance: float = 0.0
+    reward: float = 1.0  # the squared error of a head that predicts each step's reward
+    action_recon: float = 0.0  # the squared error of a head that recovers the input action from the hidden states
+    code_distance: float = 0.0  # the expected distance from the predicted code to the true one; see token_distances
 
     def __post_init__(self) -> None:
         require(self, 0, "reward", "action_recon", "code_distance")
@@ -71,6 +87,8 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """A whole recipe. Each field is a table of the TOML file."""
+
     data: DataConfig
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
@@ -79,182 +97,334 @@ class Config:
 
 
 class Batch(NamedTuple):
-    clips: Tensor  # token ids [B, L] from the cache, or else frames, uint8 [B, C + F, H, W, 3]
-    actions: Tensor  # [B, F, A], normalised
-    rewards: Tensor  # [B, F], after symlog; NaN for a data set that has none
-    masked: Tensor  # [B, F, N] the codes to hide, for masked decoding; else N is 0
+    clips: Tensor  # token ids [B, L] if they are cached on disk, or else uint8 frames [B, C + F, H, W, 3]
+    actions: Tensor  # [B, F, A]: the normalised action that leads to each future frame
+    rewards: Tensor  # [B, F], compressed by symlog(r) = sign(r)·log(1 + |r|); NaN if the data set has no rewards
+    masked: Tensor  # bool [B, F, N]: the codes that MaskGIT masks. It is empty, [B, F, 0], for an autoregressive model
 
 
 @dataclass
 class Examples:
-    mixture: Mixture
-    datasets: dict[str, DatasetInfo]
-    context: int
-    action_inputs: int
-    masked_codes: int = 0  # N, for masked decoding
-    caches: dict[str, TokenCache] = field(default_factory=dict)
+    """Loads training batches on the CPU. It holds no model, because it is copied into the data loader's workers."""
+
+    mixture: Mixture  # one data set, or several that are sampled by weight
+    datasets: dict[str, DatasetInfo]  # by data set name: how its actions are normalised
+    context: int  # C
+    action_inputs: int  # A
+    masked_codes: int = 0  # N for MaskGIT, and 0 for an autoregressive model
+    caches: dict[str, TokenCache] = field(default_factory=dict)  # by data set name; empty if tokens aren't cached
 
     def __len__(self) -> int:
         return len(self.mixture)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        draws = [(*self.mixture.draw(index, rng), rng) for index, rng in zip(indices, rngs, strict=True)]
-        if self.caches:
-            clips = torch.cat([self.caches[dataset.name].read([index]) for dataset, index, _ in draws])
-        else:
-            clips = torch.stack([self.mixture.clip(*draw) for draw in draws])
-        steps = [self.steps(dataset.name, dataset.train, [index], rng) for dataset, index, rng in draws]
-        return Batch(clips, *map(torch.cat, zip(*steps, strict=True))), len(indices)  # every clip has as many tokens
+        """Return the batch of the examples `indices`, and its weight among the micro-batches of a step.
+
+        Each example has its own RNG, so it comes out the same however a step is split over processes and workers.
+        """
+        clips = []
+        actions = []
+        rewards = []
+        masked = []
+        for index, rng in zip(indices, rngs, strict=True):
+            dataset, clip_index = self.mixture.draw(index, rng)
+            if self.caches:
+                clip = self.caches[dataset.name].read([clip_index])[0]  # [L]
+            else:
+                clip = self.mixture.clip(dataset, clip_index, rng)  # [C + F, H, W, 3], augmented if the recipe asks
+            clip_actions, clip_rewards, clip_masked = self.steps(dataset.name, dataset.train, [clip_index], rng)
+            clips.append(clip)
+            actions.append(clip_actions)
+            rewards.append(clip_rewards)
+            masked.append(clip_masked)
+        batch = Batch(torch.stack(clips), torch.cat(actions), torch.cat(rewards), torch.cat(masked))
+        return batch, len(indices)  # all clips have the same number of tokens, so each weighs the same
 
     def steps(self, name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> tuple[Tensor, ...]:
-        """All of a Batch but its clips."""
-        (actions, rewards), dataset, shape = clips.steps(indices), self.datasets[name], (len(indices), clips.frames - 1)
-        actions = actions if actions is not None and dataset.action_size else torch.zeros(*shape, 0)
-        rewards = torch.full(shape, torch.nan) if rewards is None else symlog(rewards)
-        masked = torch.zeros(len(indices), clips.frames - self.context, self.masked_codes, dtype=torch.bool)
+        """Return `Batch.actions`, `Batch.rewards` and `Batch.masked` for the clips `indices` of the data set `name`.
+
+        A step here is an environment step: the transition from one frame to the next.
+        """
+        info = self.datasets[name]
+        num_clips = len(indices)
+        num_steps = clips.frames - 1  # C + F - 1
+        actions, rewards = clips.steps(indices)  # [B, C + F - 1, action size] and [B, C + F - 1]; each may be None
+
+        if actions is None or not info.action_size:
+            actions = torch.zeros(num_clips, num_steps, 0)
+        # Each data set has its own slice of the A inputs. This fills the other data sets' slices with zeros.
+        actions = normalise(actions, info, self.action_inputs)  # [B, C + F - 1, A]
+
+        if rewards is None:
+            rewards = torch.full((num_clips, num_steps), torch.nan)  # the reward loss skips NaN
+        rewards = symlog(rewards)
+
+        masked = torch.zeros(num_clips, clips.frames - self.context, self.masked_codes, dtype=torch.bool)
         if self.masked_codes:
             generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
-            masked = cosine_mask(masked.flatten(0, 1), 0, generator).view_as(masked)
-        future = slice(self.context - 1, None)
-        return normalise(actions, dataset, self.action_inputs)[:, future], rewards[:, future], masked
+            by_frame = masked.flatten(0, 1)  # [B·F, N]: each frame samples its own mask ratio
+            masked = cosine_mask(by_frame, min_rate=0, generator=generator).view_as(masked)
+
+        # Step t leads from frame t to frame t + 1, so step C - 1 is the one that leads to the first future frame.
+        first_step = self.context - 1
+        return actions[:, first_step:], rewards[:, first_step:], masked
+
+
+class Task:
+    """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
+
+    held_out = None  # `validate` does the scoring
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config = config
+        self.device = device
+        self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
+        if config.model.pretrained:
+            self.base = ivideogpt.find(config.model.pretrained)
+
+        # 1. The frozen tokenizer. It decides the vocabulary, and which tokens stand where in a sequence.
+        self.tokenizer = self._load_tokenizer()
+        self.layout = TokenLayout.of(self.tokenizer.config)
+
+        # 2. The transformer. Its heads depend on which actions and rewards the data has.
+        llama_config, pretrained = self._load_architecture()
+        self.mixture = load_mixture(config.data, self.tokenizer.config)
+        self.model, self.metadata = self._build_model(llama_config, pretrained)
+        # If lora.rank is set, this freezes the LLaMA and adds LoRA to it. The heads still train in full.
+        self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
+
+        # 3. What the trainer needs to know.
+        self.blocks = list(self.model.llm.model.layers)  # the units of FSDP sharding and activation checkpointing
+        self.state: dict[str, Tensor] = {}  # other tensors to checkpoint: there are none
+        self.inputs = {  # hashes that must be the same when a run resumes
+            "episodes": self.mixture.fingerprint(),
+            "tokenizer weights": digest(self.tokenizer.state_dict()),
+        }
+
+        # 4. What `losses` needs. The codec runs an inference copy of the tokenizer, a few frames at a time.
+        self.tokenizer.to(device)
+        self.codec = Codec(fast_tokenizer(self.tokenizer))
+        self.distances: Tensor | None = None
+        if config.loss.code_distance:
+            self.distances = token_distances(self.tokenizer, self.layout)
+
+        # 5. The source of batches.
+        self.examples = self._build_examples()
+
+    def _load_tokenizer(self) -> CompressiveVQ:
+        """Load the tokenizer that the recipe names, or else the pretrained model's."""
+        config = self.config.model
+        folder = self.base
+        if config.tokenizer:
+            folder = ivideogpt.find(config.tokenizer)
+        assert folder is not None  # ModelConfig requires one of the two
+        return ivideogpt.load_tokenizer(folder, context_frames=config.context_frames)
+
+    def _load_architecture(self) -> tuple[LlamaConfig, Dynamics | None]:
+        """Return the transformer's sizes, and the pretrained transformer that they come from, if there is one."""
+        sizes = self.config.model.llama
+        if "vocab_size" in sizes:
+            raise InputError("model.llama.vocab_size follows from the tokenizer. Remove the key.")
+        if self.base is None:
+            llama_config = build(LlamaConfig, sizes | {"vocab_size": self.layout.vocab_size}, "model.llama")
+            return llama_config, None
+        pretrained = ivideogpt.load_dynamics(self.base, self.layout)
+        check_architecture(sizes, pretrained.llm.config, "model.llama")  # the recipe may not ask for other sizes
+        return pretrained.llm.config, pretrained
+
+    def _build_model(self, llama_config: LlamaConfig, pretrained: Dynamics | None) -> tuple[Dynamics, Metadata]:
+        """Return the model to train, and the metadata that is saved with it and says how to run it.
+
+        The model is built anew even when fine-tuning, because the new data may need other heads.
+        """
+        config = self.config
+        old_metadata = Metadata()
+        old_action_inputs = 0
+        if self.base is not None and pretrained is not None:
+            old_metadata = ivideogpt.load_metadata(self.base)
+            old_action_inputs = pretrained.action_size
+
+        # Give each data set a slice of the action layer's inputs. `kept` lists those that reuse pretrained weights.
+        datasets, action_inputs, kept = action_spaces(
+            self.mixture, config.model.actions, old_metadata.datasets, old_action_inputs
+        )
+        has_rewards = any(info.rewards for info in datasets.values())
+
+        def make_model() -> Dynamics:
+            return Dynamics(
+                llama_config,
+                self.layout,
+                action_size=action_inputs,
+                reward=has_rewards and config.loss.reward > 0,
+                action_recon=action_inputs > 0 and config.loss.action_recon > 0,
+                dropout=config.model.dropout,
+            )
+
+        model = new_model(make_model, "model.llama")  # refuses absurd sizes before it allocates any memory
+        if pretrained is None:
+            embed_codebooks(model, self.tokenizer)
+        else:
+            inherit(model, pretrained, kept)
+
+        metadata = Metadata(
+            horizon=config.data.clip_frames - self.layout.context_frames,  # F
+            goal_conditioned=config.data.goal,
+            decoding=config.model.decoding or old_metadata.decoding,
+            passes=config.model.passes,
+            reward_transform="symlog",
+            datasets=datasets,
+        )
+        return model, metadata
+
+    def _build_examples(self) -> Examples:
+        """Return the training examples, with their tokens cached on disk if that will save time."""
+        data = self.config.data
+        train = self.config.train
+        masked_codes = 0
+        if self.metadata.decoding == "maskgit":
+            masked_codes = self.layout.frame_tokens
+        examples = Examples(
+            self.mixture,
+            self.metadata.datasets,
+            context=self.layout.context_frames,
+            action_inputs=self.model.action_size,
+            masked_codes=masked_codes,
+        )
+
+        # A cache helps only if clips are seen more than once, and augmentation would change their tokens each time.
+        clips_seen = train.total_steps(len(self.mixture)) * train.batch_size
+        if data.cache_tokens and clips_seen > len(self.mixture) and data.augment == "none":
+            examples.caches = self._fill_token_caches()
+        return examples
+
+    def _fill_token_caches(self) -> dict[str, TokenCache]:
+        """Tokenize every training clip that an earlier run hasn't, and return each data set's cache by name."""
+        data = self.config.data
+        root = Path(data.cache).expanduser()
+        tokenizer_key = f"{self.tokenizer.config} {self.inputs['tokenizer weights']}"
+        tokens_per_clip = self.layout.length(data.clip_frames - self.layout.context_frames)  # L
+        caches = {}
+        for dataset in self.mixture.datasets:
+            cache = TokenCache(root, dataset.train, tokenizer_key, tokens_per_clip)
+            cache.fill(self.tokenize)
+            caches[dataset.name] = cache
+        return caches
+
+    @torch.no_grad()
+    def tokenize(self, clips: Tensor) -> Tensor:
+        """Return the token ids [B, L] of the frames `clips` [B, C + F, 3, H, W], which are in 0..1."""
+        # A rollout tokenizes in float32. Mixed precision would choose slightly different codes to train on.
+        with torch.autocast(self.device.type, enabled=False):
+            context_codes, future_codes = self.codec.encode(clips.to(self.device))
+            return self.layout.join(context_codes, future_codes)
+
+    def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        """Return the total to minimise, under "loss", and its unweighted terms for the log.
+
+        In training, `model` is `self.model` inside any wrappers such as DDP, so it is only used for the forward pass.
+        """
+        ids = batch.clips  # [B, L], if the tokens were cached
+        if batch.clips.dtype == torch.uint8:
+            ids = self.tokenize(as_floats(batch.clips))
+        masked = None
+        if batch.masked.numel() > 0:
+            masked = batch.masked
+
+        prediction = model(ids, batch.actions, masked)
+        # The cross-entropy of the future frames' tokens, and the squared error of each head that the model has.
+        terms = self.model.losses(prediction, ids, batch.actions, batch.rewards)
+
+        if self.distances is not None:
+            context_length = self.layout.length(frames=0)
+            targets = ids[:, context_length + 1 :]  # [B, targets]: all that follows the first future frame's separator
+            probs = prediction.logits.float().softmax(dim=-1)  # [B, targets, vocabulary]
+            expected_distance = (probs * self.distances[targets]).sum(dim=-1)  # [B, targets]
+            terms["code_distance_loss"] = prediction.mean(expected_distance)  # with MaskGIT, over the masked codes only
+
+        weights = {
+            "token_loss": 1.0,
+            "reward_loss": self.config.loss.reward,
+            "action_recon_loss": self.config.loss.action_recon,
+            "code_distance_loss": self.config.loss.code_distance,
+        }
+        weighted = [weights[name] * term for name, term in terms.items()]
+        return {"loss": torch.stack(weighted).sum(), **terms}
+
+    def preview(self, picture: Path) -> None:
+        """Write an image of a few training clips to `picture`. The training loop calls this before the first step."""
+        write_preview(self.mixture, self.layout.context_frames, picture)
+
+    def before_step(self, step: int, steps: int) -> None:
+        """The trainer calls this before each optimizer step. This task has nothing to do then."""
+
+    def validate(self, model: Dynamics, picture: Path) -> dict[str, float]:
+        """Return the losses and the rollout scores (PSNR, SSIM) of held-out clips, and write a GIF of some rollouts.
+
+        `model` is an unwrapped copy of `self.model`, with the EMA weights if the run keeps any. It is safe to change.
+        """
+        merge_lora(model)
+
+        def losses_of(name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> dict[str, Tensor]:
+            frames = clips.stored(indices)  # uint8 [B, C + F, H, W, 3]
+            actions, rewards, masked = self.examples.steps(name, clips, indices, rng)
+            batch = Batch(frames, actions, rewards, masked)
+            return self.losses(model, moved(batch, self.device))
+
+        losses = validation_losses(losses_of, self.mixture, self.config.train)
+        scores = validation_rollouts(self.tokenizer, model, self.metadata, self.mixture, picture)
+        return losses | scores
+
+    def export(self, model: Dynamics, folder: Path) -> None:
+        """Save the world model to `folder`/model, from a copy like `validate`'s. A LoRA run also saves its adapter."""
+        if self.lora.rank and self.base:
+            adapter_folder = folder / "adapter"
+            base = base_name(self.config.model.pretrained or "", self.base)
+            write_adapter(adapter_folder, model, self.lora, base, prefix="llm.")
+            # The adapter needs the tokenizer's weights only if they aren't the base model's.
+            has_own_tokenizer = bool(self.config.model.tokenizer)
+            ivideogpt.save_tokenizer(adapter_folder, self.tokenizer, weights=has_own_tokenizer)
+            ivideogpt.save_metadata(adapter_folder, self.metadata)
+            merge_lora(model)
+        any_dataset = self.mixture.datasets[0].name  # a WorldModel must pick one, but it saves the metadata of all
+        world = WorldModel(self.tokenizer, model, self.metadata, any_dataset)
+        world.save_pretrained(folder / "model")
 
 
 @torch.no_grad()
 def embed_codebooks(dynamics: Dynamics, tokenizer: CompressiveVQ) -> None:
-    """Start each code's embedding as a random projection of its vector, so that codes that look alike begin close."""
-    table, std = dynamics.llm.model.embed_tokens.weight, dynamics.llm.config.initializer_range
-    first = 0
-    for quantizer in (tokenizer.quantize, tokenizer.dynamics_quantize):
-        book = quantizer.embedding.weight
-        projected = (book - book.mean(0)) @ torch.randn(book.shape[1], table.shape[1])
-        rows = table[first : (first := first + len(book))]
-        rows.mul_(0.5).add_(projected * std / projected.std().clamp(min=1e-9))
+    """Add a random projection of each code's codebook vector to its initial token embedding, in place.
+
+    Codes that look alike then start with similar embeddings, which the transformer would otherwise have to learn.
+    """
+    embeddings = dynamics.llm.model.embed_tokens.weight  # [vocabulary, width]
+    init_std = dynamics.llm.config.initializer_range
+    first_id = 0
+    for quantizer in (tokenizer.quantize, tokenizer.dynamics_quantize):  # the context's codes, then the future frames'
+        codebook = quantizer.embedding.weight  # [codes, code size]
+        centred = codebook - codebook.mean(dim=0)
+        projection = torch.randn(codebook.shape[1], embeddings.shape[1])
+        projected = centred @ projection  # [codes, width]
+        projected = projected * init_std / projected.std().clamp(min=1e-9)
+
+        rows = embeddings[first_id : first_id + len(codebook)]
+        rows.mul_(0.5)  # keep the random initialisation too, at half its size
+        rows.add_(projected)
+        first_id += len(codebook)
 
 
 @torch.no_grad()
 def token_distances(tokenizer: CompressiveVQ, layout: TokenLayout) -> Tensor:
-    """[vocabulary, vocabulary]: how unlike two dynamics codes look, with a mean of 1. Any other pair is 1 apart.
+    """Return the distance [vocabulary, vocabulary] between each pair of tokens, for the code distance loss.
 
-    Cross-entropy holds every wrong code equally wrong. Charging for the expected distance as well teaches the model
-    to miss narrowly, so that a sampled object moves by a pixel and doesn't vanish. It also makes it overconfident.
+    Between two codes of future frames, it is the Euclidean distance of their codebook vectors, scaled to a mean of 1.
+    Any other two different tokens are 1 apart.
+
+    Cross-entropy treats every wrong code as equally wrong. A loss on the expected distance teaches the model to miss
+    narrowly, so that an object in a sampled frame moves by a pixel and doesn't vanish. It also makes it overconfident.
     """
-    book = tokenizer.dynamics_quantize.embedding.weight
-    table, between = 1 - torch.eye(layout.vocab_size, device=book.device), torch.cdist(book, book)
-    table[layout.dynamics_ids, layout.dynamics_ids] = between / between.mean().clamp(min=1e-9)
-    return table
-
-
-class Task:
-    held_out = None  # `validate` does the scoring
-
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device, model, data = config, device, config.model, config.data
-        self.base = ivideogpt.find(model.pretrained) if model.pretrained else None
-        folder = self.base if self.base and not model.tokenizer else ivideogpt.find(model.tokenizer or "")
-        self.tokenizer = ivideogpt.load_tokenizer(folder, context_frames=model.context_frames)
-        self.layout = layout = TokenLayout.of(self.tokenizer.config)
-        if "vocab_size" in model.llama:
-            raise InputError("model.llama.vocab_size follows from the tokenizer. Remove the key.")
-        if self.base:
-            base = ivideogpt.load_dynamics(self.base, layout)
-            check_architecture(model.llama, llama := base.llm.config, "model.llama")
-        else:
-            llama = build(LlamaConfig, model.llama | {"vocab_size": layout.vocab_size}, "model.llama")
-        self.mixture = mixture = load_mixture(data, self.tokenizer.config)
-
-        known = ivideogpt.load_metadata(self.base) if self.base else Metadata()
-        known_inputs = base.action_size if self.base else 0
-        datasets, inputs, kept = action_spaces(mixture, model.actions, known.datasets, known_inputs)
-        reward = config.loss.reward > 0 and any(dataset.rewards for dataset in datasets.values())
-        recon = inputs > 0 and config.loss.action_recon > 0
-        self.model = new_model(lambda: Dynamics(llama, layout, inputs, reward, recon, model.dropout), "model.llama")
-        if self.base:
-            inherit(self.model, base, kept)
-        else:
-            embed_codebooks(self.model, self.tokenizer)
-        # Only the LLaMA is adapted, so the heads train in full.
-        self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, model.pretrained, is_adapter(self.base))
-        self.blocks = list(self.model.llm.model.layers)
-        self.state: dict[str, Tensor] = {}
-
-        horizon, decoding = data.clip_frames - layout.context_frames, model.decoding or known.decoding
-        self.metadata = Metadata(
-            horizon=horizon,
-            goal_conditioned=data.goal,
-            decoding=decoding,
-            passes=model.passes,
-            reward_transform="symlog",
-            datasets=datasets,
-        )
-        self.inputs = {"episodes": mixture.fingerprint(), "tokenizer weights": digest(self.tokenizer.state_dict())}
-        self.codec = Codec(fast_tokenizer(self.tokenizer.to(device)))
-        self.distances = token_distances(self.tokenizer, layout) if config.loss.code_distance else None
-        masked_codes = layout.frame_tokens if decoding == "maskgit" else 0
-        self.examples = Examples(mixture, datasets, layout.context_frames, inputs, masked_codes)
-        repeats = config.train.total_steps(len(mixture)) * config.train.batch_size > len(mixture)
-        if data.cache_tokens and repeats and data.augment == "none":
-            root, key = Path(data.cache).expanduser(), f"{self.tokenizer.config} {self.inputs['tokenizer weights']}"
-            for dataset in mixture.datasets:
-                self.examples.caches[dataset.name] = TokenCache(root, dataset.train, key, layout.length(horizon))
-                self.examples.caches[dataset.name].fill(self.tokenize)
-
-    def preview(self, picture: Path) -> None:
-        write_preview(self.mixture, self.layout.context_frames, picture)
-
-    @torch.no_grad()
-    def tokenize(self, clips: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):  # the codes that a rollout will see are float32's
-            return self.layout.join(*self.codec.encode(clips.to(self.device)))
-
-    def before_step(self, step: int, steps: int) -> None:
-        pass
-
-    def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        ids = self.tokenize(as_floats(batch.clips)) if batch.clips.dtype == torch.uint8 else batch.clips
-        weights = {"token": 1.0} | vars(self.config.loss)
-        out = model(ids, batch.actions, batch.masked if batch.masked.numel() else None)
-        parts = self.model.losses(out, ids, batch.actions, batch.rewards)
-        if self.distances is not None:
-            missed_by = self.distances[ids[:, self.layout.length(0) + 1 :]]
-            parts["code_distance_loss"] = out.mean((out.logits.float().softmax(-1) * missed_by).sum(-1))
-        weighted = [weights[name.removesuffix("_loss")] * part for name, part in parts.items()]
-        return {"loss": torch.stack(weighted).sum(), **parts}
-
-    def validate(self, model: Dynamics, picture: Path) -> dict[str, float]:
-        merge_lora(model)
-        train, held = self.config.train, validation_clips(self.mixture)
-        size = train.micro_batch_size or min(train.batch_size, 16)
-        scores: dict[str, float] = defaultdict(float)
-        pictures, rng = [], np.random.default_rng(0)
-        for dataset, indices, weight in held:
-            assert dataset.held
-            for some in (indices[first : first + size] for first in range(0, len(indices), size)):
-                batch = Batch(dataset.held.stored(some), *self.examples.steps(dataset.name, dataset.held, some, rng))
-                for name, loss in self.losses(model, moved(batch, self.device)).items():
-                    scores[name] += weight * loss.item() * len(some) / len(indices)
-            # Tuning copies the weights, or compiles on a GPU, and would have to each time.
-            world = WorldModel(self.tokenizer, model, self.metadata, dataset.name, tuned=False)
-            report, frames = evaluate(world, dataset.held, indices)
-            pictures.append({name: clips[1:2] if len(held) > 1 else clips for name, clips in frames.items()})
-            # A model that takes no actions from a data set scores the same however they are shuffled.
-            psnrs = {f"{name}_psnr": (found or report)["psnr"] for name, found in report["baselines"].items()}
-            for name, value in ({"psnr": report["psnr"], "ssim": report["ssim"]} | psnrs).items():
-                scores[name] += weight * value
-            if len(held) > 1:
-                scores[f"psnr/{dataset.name}"] = report["psnr"]
-        if not model.action_size:
-            scores.pop("shuffled_actions_psnr", None)
-        if pictures:
-            shown = {name: torch.cat([frames[name] for frames in pictures]) for name in pictures[0]}
-            write_pictures(picture.with_suffix(".gif"), with_error(shown), self.layout.context_frames)
-        return dict(scores)
-
-    def export(self, model: Dynamics, folder: Path) -> None:
-        if self.lora.rank and self.base:
-            base = base_name(self.config.model.pretrained or "", self.base)
-            write_adapter(folder / "adapter", model, self.lora, base, prefix="llm.")
-            ivideogpt.save_tokenizer(folder / "adapter", self.tokenizer, weights=bool(self.config.model.tokenizer))
-            ivideogpt.save_metadata(folder / "adapter", self.metadata)
-            merge_lora(model)
-        world = WorldModel(self.tokenizer, model, self.metadata, self.mixture.datasets[0].name)
-        world.save_pretrained(folder / "model")
+    codebook = tokenizer.dynamics_quantize.embedding.weight  # [codes, code size]
+    code_distances = torch.cdist(codebook, codebook)  # [codes, codes]
+    distances = 1 - torch.eye(layout.vocab_size, device=codebook.device)
+    code_ids = layout.dynamics_ids  # the slice of the vocabulary that holds these codes
+    distances[code_ids, code_ids] = code_distances / code_distances.mean().clamp(min=1e-9)
+    return distances

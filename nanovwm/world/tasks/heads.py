@@ -1,7 +1,8 @@
-"""Which inputs of the action layer each data set gets, and which heads a pretrained model hands on.
+"""Fit the dynamics model's action layer to the data, and carry a pretrained model's heads over when fine-tuning.
 
-Data sets don't share inputs: one robot's first axis means nothing to another. So each has a layer of its own in
-effect, and they differ freely in size, range and stride.
+The action layer is the linear layer that embeds an action. Each data set of a mixture gets its own slice of its
+inputs, because one robot's first axis means nothing to another robot. In effect each has a layer of its own, so data
+sets can differ freely in action size, range and stride.
 """
 
 from dataclasses import replace
@@ -15,53 +16,90 @@ from ..data.datasets import Mixture
 from ..ivideogpt import DatasetInfo
 from .video import describe
 
-Kept = list[tuple[slice, slice]]  # inputs of the new action layer, and those of the pretrained one that they continue
+# Pairs of a slice of the new action layer's inputs, and the slice of the pretrained layer whose weights it keeps.
+Kept = list[tuple[slice, slice]]
 
 
 def action_spaces(
     mixture: Mixture, with_actions: bool, known: dict[str, DatasetInfo], known_inputs: int
 ) -> tuple[dict[str, DatasetInfo], int, Kept]:
-    """The record of each data set, and the layer's inputs in all. `known` are a pretrained model's data sets.
+    """Return each data set's record by name, the action layer's number of inputs, and the pretrained slices to keep.
 
-    A data set continues the known one of its name, or a lone one the lone one, if their actions are alike. It then
-    keeps the units that the layer was trained in.
+    `known` holds the data sets of the pretrained model, and `known_inputs` is the size of its action layer. A data set
+    keeps the weights of its pretrained counterpart if their actions are compatible. It then also keeps the
+    normalisation that those weights were trained with.
     """
-    lone = next(iter(known.values()), DatasetInfo()) if len(known) <= 1 == len(mixture.datasets) else None
-    records, inputs, kept = {}, 0, []
+    records = {}
+    total_inputs = 0
+    kept = []
     for dataset in mixture.datasets:
-        size, old = dataset.train.action_size * with_actions, known.get(dataset.name, lone)
-        choices = dataset.choices if size else 0
-        old_size = 0 if old is None else known_inputs if old.action_size is None else old.action_size
-        alike = old and size == old_size > 0 and (0 < choices <= old.action_choices or not choices + old.action_choices)
-        units: dict[str, Any] = dataset.train.action_statistics() if size and not choices else {}
-        if old and alike:
-            choices = old.action_choices
-            units |= {"action_mean": old.action_mean, "action_std": old.action_std}
+        size = dataset.train.action_size if with_actions else 0
+        choices = 0  # of a discrete action; 0 for a continuous one
+        if size:
+            choices = dataset.choices
+        statistics: dict[str, Any] = {}
+        if size and not choices:
+            statistics = dataset.train.action_statistics()
+        record = replace(
+            describe(dataset), action_size=size, action_offset=total_inputs, action_choices=choices, **statistics
+        )
+
+        old = _counterpart(dataset.name, mixture, known)
+        if old is not None and _actions_are_compatible(record, old, known_inputs):
+            record = replace(
+                record, action_choices=old.action_choices, action_mean=old.action_mean, action_std=old.action_std
+            )
+            kept.append((record.inputs(0), old.inputs(known_inputs)))
         elif size and known_inputs:
             note(f"the action layer starts afresh for {dataset.name}: its actions aren't those it was trained on")
-        record = replace(describe(dataset), action_size=size, action_offset=inputs, action_choices=choices, **units)
+
         records[dataset.name] = record
-        inputs = record.inputs(0).stop
-        if old and alike:
-            kept.append((record.inputs(0), old.inputs(known_inputs)))
-    return records, inputs, kept
+        total_inputs = record.inputs(0).stop  # the argument matters only for a record that has no action_size
+    return records, total_inputs, kept
+
+
+def _counterpart(name: str, mixture: Mixture, known: dict[str, DatasetInfo]) -> DatasetInfo | None:
+    """Return the pretrained data set that `name` continues: its namesake, or the only one if each side has one."""
+    if name in known:
+        return known[name]
+    if len(mixture.datasets) != 1 or len(known) > 1:
+        return None
+    if not known:  # a published model records no data set, and takes actions as they are given
+        return DatasetInfo()
+    (only,) = known.values()
+    return only
+
+
+def _actions_are_compatible(new: DatasetInfo, old: DatasetInfo, old_inputs: int) -> bool:
+    """Return whether weights that were trained on the actions of `old` can take those of `new`."""
+    old_size = old.action_size
+    if old_size is None:
+        old_size = old_inputs
+    if not new.action_size or new.action_size != old_size:
+        return False
+    if new.action_choices:
+        return new.action_choices <= old.action_choices
+    return old.action_choices == 0
 
 
 @torch.no_grad()
 def inherit(model: Dynamics, base: Dynamics, kept: Kept) -> None:
-    """Copy the LLaMA of `base`, and what still fits of its heads."""
+    """Copy the LLaMA of the pretrained `base` into `model`, along with the parts of its heads that still fit."""
     model.llm.load_state_dict(base.llm.state_dict())
     for name in ("action_linear", "reward_linear", "action_recon_linear"):
-        old, new = getattr(base, name), getattr(model, name)
+        old = getattr(base, name)
+        new = getattr(model, name)
         if old is None:
             continue
         if new is None:
             note(f"the pretrained {name} is dropped: this run has nothing to train it with")
         elif name == "reward_linear":
             new.load_state_dict(old.state_dict())
-        elif name == "action_linear":
-            for here, there in kept:
-                new.weight[:, here], new.bias[:] = old.weight[:, there], old.bias
-        else:
-            for here, there in kept:
-                new.weight[here], new.bias[here] = old.weight[there], old.bias[there]
+        elif name == "action_linear":  # actions are its inputs, so a slice is some columns of the weight
+            for new_slice, old_slice in kept:
+                new.weight[:, new_slice] = old.weight[:, old_slice]
+                new.bias[:] = old.bias
+        else:  # actions are its outputs, so a slice is some rows
+            for new_slice, old_slice in kept:
+                new.weight[new_slice] = old.weight[old_slice]
+                new.bias[new_slice] = old.bias[old_slice]

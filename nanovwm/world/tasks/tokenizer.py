@@ -1,4 +1,13 @@
-"""Train the compressive tokenizer to reconstruct a clip's context and a few of its future frames."""
+"""The training task of the video tokenizer, a VQ-VAE. This is the first stage of training a world model.
+
+The tokenizer learns to reconstruct a clip's context frames and a few of its future frames. The loss is the pixel error,
+plus the codebook and commitment losses, plus LPIPS if the recipe asks for it. Dead codes are restarted now and then.
+
+`Config` holds the recipe, `Examples.load` makes a `Batch`, and `Task.losses` turns that into a loss.
+training/trainer.py calls them.
+
+Shapes: B clips, C context frames, F future frames, H and W the height and width of a frame.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,14 +19,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.episodes import evenly
-from ...formats import adapters
-from ...formats.adapters import write_adapter
+from ...formats.adapters import is_adapter, write_adapter
 from ...formats.pictures import as_floats, with_error, write_pictures
 from ...formats.schema import build, require
 from ...formats.weights import new_model
 from ...messages import InputError
 from ...metrics.frames import score
-from ...metrics.lpips import load_lpips
+from ...metrics.lpips import LPIPS, load_lpips
 from ...models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ...models.lora import LoRAConfig, merge_lora
 from ...models.vq import ResnetBlock
@@ -30,14 +38,17 @@ from ..data.datasets import Mixture
 from .video import describe, load_mixture, validation_clips, write_preview
 
 LORA_TARGETS = ("conv1", "conv2", "quant_linear", "post_quant_linear")
+SHOWN_CLIPS = 4  # in the GIF that each validation writes
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    pretrained: str | None = None
-    context_frames: int | None = None  # fewer than the pretrained model's shortens its context
+    """The [model] table of a recipe."""
+
+    pretrained: str | None = None  # the model whose tokenizer to fine-tune; None trains a new one
+    context_frames: int | None = None  # set it to use fewer context frames than the pretrained tokenizer
     dropout: float = 0.1
-    vq: dict[str, Any] = field(default_factory=dict)  # the keys of CompressiveVQConfig
+    vq: dict[str, Any] = field(default_factory=dict)  # the tokenizer's sizes: the fields of CompressiveVQConfig
 
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)
@@ -48,12 +59,14 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LossConfig:
+    """The [loss] table of a recipe."""
+
     pixels: Literal["l1", "l2"] = "l1"
-    lpips: float = 0.0
-    lpips_weights: str | None = None  # a folder or a Hub id; see metrics/lpips.py
-    vq: float = 1.0  # the weight of the codebook and commitment terms
-    future_frames: int = 7  # drawn at random from each clip
-    revive_every: int = 100  # steps; 0 leaves unused codes where they are
+    lpips: float = 0.0  # the weight of the perceptual loss
+    lpips_weights: str | None = None  # a folder or a Hub id; see nanovwm/metrics/lpips.py
+    vq: float = 1.0  # the weight of the codebook and commitment losses
+    future_frames: int = 7  # how many to sample from each clip
+    revive_every: int = 100  # the steps between restarts of dead codes; 0 leaves them where they are
 
     def __post_init__(self) -> None:
         require(self, 0, "lpips", "vq", "revive_every")
@@ -62,6 +75,8 @@ class LossConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """A whole recipe. Each field is a table of the TOML file."""
+
     data: DataConfig
     model: ModelConfig = field(default_factory=ModelConfig)
     loss: LossConfig = field(default_factory=LossConfig)
@@ -70,104 +85,168 @@ class Config:
 
 
 class Batch(NamedTuple):
-    clips: Tensor  # uint8 [B, C + future_frames, H, W, 3]
+    clips: Tensor  # uint8 [B, C + F, H, W, 3]
 
 
 @dataclass
 class Examples:
+    """Loads training batches on the CPU. It holds no model, because it is copied into the data loader's workers."""
+
     mixture: Mixture
-    context: int
-    future_frames: int
+    context: int  # C
+    future_frames: int  # F, if the clips have that many
 
     def __len__(self) -> int:
         return len(self.mixture)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
+        """Return the batch of the examples `indices`, and its size.
+
+        Each future frame is encoded from the context alone, so a random few of them will do, in any order.
+        """
+        context_frames = list(range(self.context))
         clips = []
         for index, rng in zip(indices, rngs, strict=True):
-            dataset, index = self.mixture.draw(index, rng)
-            future = self.context + rng.permutation(dataset.train.frames - self.context)[: self.future_frames]
-            clips.append(self.mixture.clip(dataset, index, rng, [*range(self.context), *future.tolist()]))
+            dataset, clip_index = self.mixture.draw(index, rng)
+            shuffled = self.context + rng.permutation(dataset.train.frames - self.context)
+            future_frames = shuffled[: self.future_frames].tolist()
+            clips.append(self.mixture.clip(dataset, clip_index, rng, context_frames + future_frames))
         return Batch(torch.stack(clips)), len(indices)
 
 
 class Task:
+    """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
+
     held_out = None  # `validate` does the scoring
 
     def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device, model = config, device, config.model
-        self.base = base = ivideogpt.find(model.pretrained) if model.pretrained else None
-        if base:
-            self.model = ivideogpt.load_tokenizer(base, model.dropout, model.context_frames)
-            check_architecture(model.vq, self.model.config, "model.vq")
-        else:
-            sizes = build(CompressiveVQConfig, model.vq, "model.vq")
-            self.model = new_model(lambda: CompressiveVQ(sizes, model.dropout), "model.vq")
+        self.config = config
+        self.device = device
+        self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
+        if config.model.pretrained:
+            self.base = ivideogpt.find(config.model.pretrained)
+
+        self.model = self._build_model()
         self.codebooks = Codebooks({"context": self.model.quantize, "future": self.model.dynamics_quantize}, device)
-        self.state = self.codebooks.uses
+        self.state = self.codebooks.uses  # checkpointed, so that a resumed run restarts the same dead codes
         if any(target.endswith("embedding") for target in config.lora.targets):
             raise InputError("lora.targets can't name a codebook: codes are found by searching its weights")
-        self.lora = adapt(self.model, config.lora, LORA_TARGETS, model.pretrained, adapters.is_adapter(base))
+        self.lora = adapt(self.model, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # The units of FSDP sharding and activation checkpointing.
         self.blocks = [module for module in self.model.modules() if isinstance(module, ResnetBlock)]
+        self.lpips = self._load_lpips()
 
+        self.context = self.model.config.context_length  # C
+        self.mixture = load_mixture(config.data, self.model.config)
+        self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
+        self.inputs = {"episodes": self.mixture.fingerprint()}  # must be the same when a run resumes
+
+    def _build_model(self) -> CompressiveVQ:
+        """Return the pretrained tokenizer, or else a new one with the recipe's sizes."""
+        config = self.config.model
+        if self.base is None:
+            sizes = build(CompressiveVQConfig, config.vq, "model.vq")
+            return new_model(lambda: CompressiveVQ(sizes, config.dropout), "model.vq")
+        model = ivideogpt.load_tokenizer(self.base, config.dropout, config.context_frames)
+        check_architecture(config.vq, model.config, "model.vq")
+        return model
+
+    def _load_lpips(self) -> LPIPS | None:
+        """Return the network of the perceptual loss, or None if the recipe doesn't use that loss."""
+        if not self.config.loss.lpips:
+            return None
         try:
-            self.lpips = load_lpips(config.loss.lpips_weights)[0].to(device) if config.loss.lpips else None
+            network, _ = load_lpips(self.config.loss.lpips_weights)
         except InputError as error:
             raise InputError(f"{error}\nSet loss.lpips_weights to a folder of them, or loss.lpips=0.") from error
-
-        self.context, self.mixture = self.model.config.context_length, load_mixture(config.data, self.model.config)
-        self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
-        self.inputs = {"episodes": self.mixture.fingerprint()}
-
-    def preview(self, picture: Path) -> None:
-        write_preview(self.mixture, self.context, picture)
+        return network.to(self.device)
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        out, C = model(clips := as_floats(batch.clips)), self.context
+        """Return the total to minimise, under "loss", and its unweighted terms for the log."""
+        config = self.config.loss
+        C = self.context
+        clips = as_floats(batch.clips)  # [B, C + F, 3, H, W]
+        out = model(clips)
         self.codebooks.count("context", out.context.codes)
         self.codebooks.count("future", out.future.codes)
-        distance, frames = F.l1_loss if self.config.loss.pixels == "l1" else F.mse_loss, out.frames.float()
-        context, future = distance(frames[:, :C], clips[:, :C]), distance(frames[:, C:], clips[:, C:])
-        vq = out.context.loss + out.future.loss
-        loss = context + future + self.config.loss.vq * vq
-        parts = {"context_loss": context, "future_loss": future, "vq_loss": vq}
-        if self.lpips:
-            distances = self.lpips(frames.flatten(0, 1), clips.flatten(0, 1)).view(clips.shape[:2])
-            parts["lpips_loss"] = distances[:, :C].mean() + distances[:, C:].mean()
-            loss = loss + self.config.loss.lpips * parts["lpips_loss"]
-        return {"loss": loss, **parts}
+
+        # The context and the future are averaged separately, so they weigh the same however many frames each has.
+        decoded = out.frames.float()
+        pixel_loss = F.l1_loss if config.pixels == "l1" else F.mse_loss
+        context_loss = pixel_loss(decoded[:, :C], clips[:, :C])
+        future_loss = pixel_loss(decoded[:, C:], clips[:, C:])
+        vq_loss = out.context.loss + out.future.loss
+        loss = context_loss + future_loss + config.vq * vq_loss
+        terms = {"context_loss": context_loss, "future_loss": future_loss, "vq_loss": vq_loss}
+
+        if self.lpips is not None:
+            distances = self.lpips(decoded.flatten(0, 1), clips.flatten(0, 1))
+            distances = distances.view(clips.shape[:2])  # [B, C + F]
+            terms["lpips_loss"] = distances[:, :C].mean() + distances[:, C:].mean()
+            loss = loss + config.lpips * terms["lpips_loss"]
+        return {"loss": loss, **terms}
+
+    def preview(self, picture: Path) -> None:
+        """Write an image of a few training clips to `picture`."""
+        write_preview(self.mixture, self.context, picture)
 
     def before_step(self, step: int, steps: int) -> None:
-        every = 0 if self.lora.rank else self.config.loss.revive_every
-        if revival_is_due(step, steps, every, new=not self.base):
-            rng = np.random.default_rng([self.config.train.seed, step, 2])
-            indices = rng.integers(len(self.examples), size=REVIVAL_EXAMPLES).tolist()
-            clips = as_floats(self.examples.load(indices, [rng] * len(indices))[0].clips.to(self.device))
-            self.codebooks.revive(self.model, clips, lambda some: [part.latents for part in self.model(some)[1:]], rng)
+        """Restart the dead codes when that is due, by moving them onto the encoder's latents of some random clips."""
+        interval = self.config.loss.revive_every
+        if self.lora.rank:  # LoRA freezes the codebooks
+            interval = 0
+        if not revival_is_due(step, steps, interval, new=self.base is None):
+            return
+        rng = np.random.default_rng([self.config.train.seed, step, 2])  # the same on every rank
+        indices = rng.integers(len(self.examples), size=REVIVAL_EXAMPLES).tolist()
+        batch, _ = self.examples.load(indices, [rng] * len(indices))
+        clips = as_floats(batch.clips.to(self.device))
+
+        def latents_of(some_clips: Tensor) -> list[Tensor]:
+            out = self.model(some_clips)
+            return [out.context.latents, out.future.latents]
+
+        self.codebooks.revive(self.model, clips, latents_of, rng)
 
     def validate(self, model: CompressiveVQ, picture: Path) -> dict[str, float]:
-        held = [(d.held, i, share / len(some)) for d, some, share in validation_clips(self.mixture) for i in some]
-        if not held:
+        """Return the PSNR of reconstructed held-out clips and each codebook's usage, and write a GIF of a few clips."""
+        selected = []  # for each clip to score: its data set's held-out clips, its index in them, and its weight
+        for dataset, indices, dataset_weight in validation_clips(self.mixture):
+            assert dataset.held
+            for index in indices:
+                selected.append((dataset.held, index, dataset_weight / len(indices)))
+        if not selected:
             return {}
-        C, psnr, counts = self.context, [], {name: torch.zeros(len(uses)) for name, uses in self.state.items()}
-        shown: dict[str, list[Tensor]] = {"truth": [], "decoded": []}
-        for number, (clips, index, weight) in enumerate(held):
-            assert clips
-            out = model(clip := clips.pixels([index]).to(self.device))
-            psnr.append(score(out.frames, clip)["psnr"] * weight)
-            for name, count in counts.items():
-                count += getattr(out, name).codes.flatten().bincount(minlength=len(count)).cpu()
-            if number in evenly(len(held), 4):
-                shown["truth"].append(clip)
-                shown["decoded"].append(out.frames.clamp(0, 1))
-        write_pictures(picture.with_suffix(".gif"), with_error({k: torch.cat(v) for k, v in shown.items()}), C)
 
-        by_frame = torch.cat(psnr).sum(0)
-        scores = {"psnr": by_frame[C:].mean().item(), "context_psnr": by_frame[:C].mean().item()}
-        return scores | usage(counts["context"], "context_") | usage(counts["future"], "future_")
+        weighted_psnrs = []
+        code_counts = {name: torch.zeros(len(uses)) for name, uses in self.state.items()}
+        shown_numbers = evenly(len(selected), SHOWN_CLIPS)
+        shown_truth = []
+        shown_decoded = []
+        for number, (clips, index, weight) in enumerate(selected):
+            clip = clips.pixels([index]).to(self.device)  # [1, C + F, 3, H, W]
+            out = model(clip)
+            weighted_psnrs.append(score(out.frames, clip)["psnr"] * weight)
+            for name, codes in (("context", out.context.codes), ("future", out.future.codes)):
+                codebook_size = len(code_counts[name])
+                code_counts[name] += codes.flatten().bincount(minlength=codebook_size).cpu()
+            if number in shown_numbers:
+                shown_truth.append(clip)
+                shown_decoded.append(out.frames.clamp(0, 1))
+
+        C = self.context
+        videos = {"truth": torch.cat(shown_truth), "decoded": torch.cat(shown_decoded)}
+        write_pictures(picture.with_suffix(".gif"), with_error(videos), C)
+
+        psnr = torch.cat(weighted_psnrs).sum(dim=0)  # [C + F]
+        scores = {"psnr": psnr[C:].mean().item(), "context_psnr": psnr[:C].mean().item()}
+        scores |= usage(code_counts["context"], "context_")
+        scores |= usage(code_counts["future"], "future_")
+        return scores
 
     def export(self, model: CompressiveVQ, folder: Path) -> None:
+        """Save the tokenizer to `folder`/model. A LoRA run also saves its adapter, to `folder`/adapter."""
         if self.lora.rank and self.base:
             base = base_name(self.config.model.pretrained or "", self.base)
             write_adapter(folder / "adapter", model, self.lora, base)

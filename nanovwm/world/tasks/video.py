@@ -1,4 +1,4 @@
-"""What the two video tasks share: reading, showing and recording their clips."""
+"""What the tokenizer and dynamics tasks share: loading their data, previewing it, and choosing validation clips."""
 
 from pathlib import Path
 
@@ -13,11 +13,14 @@ from ..data.config import DataConfig
 from ..data.datasets import Dataset, Mixture
 from ..ivideogpt import DatasetInfo
 
-PREVIEW_CLIPS, PREVIEW_FRAMES = 4, 16
+PREVIEW_CLIPS = 4
+PREVIEW_FRAMES = 16
 
 
 def load_mixture(data: DataConfig, tokenizer: CompressiveVQConfig) -> Mixture:
-    if data.clip_frames <= (context := tokenizer.context_length):
+    """Load the data sets at the tokenizer's resolution, after checking that their clips fit its context."""
+    context = tokenizer.context_length
+    if data.clip_frames <= context:
         raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after {context} of context")
     if data.goal and context < 2:
         raise InputError("data.goal takes one of the context frames, so it needs a tokenizer that has two or more")
@@ -25,25 +28,48 @@ def load_mixture(data: DataConfig, tokenizer: CompressiveVQConfig) -> Mixture:
 
 
 def describe(dataset: Dataset) -> DatasetInfo:
-    """All but its actions."""
-    config, held = dataset.config, dataset.held.sources if dataset.held else []
-    reading = config.stride, config.camera, config.alignment, config.upside_down, config.center_crop
-    fingerprints = tuple(source.fingerprint for source in held if source.fingerprint)
-    return DatasetInfo(*reading, rewards=dataset.train.has_rewards, held_out=fingerprints)
+    """Return the record of `dataset` that is saved with a model. heads.py fills in the fields about actions."""
+    held_out: tuple[str, ...] = ()
+    if dataset.held:
+        held_out = tuple(source.fingerprint for source in dataset.held.sources if source.fingerprint)
+    config = dataset.config
+    return DatasetInfo(
+        stride=config.stride,
+        camera=config.camera,
+        alignment=config.alignment,
+        upside_down=config.upside_down,
+        center_crop=config.center_crop,
+        rewards=dataset.train.has_rewards,
+        held_out=held_out,
+    )
 
 
 def write_preview(mixture: Mixture, context: int, picture: Path) -> None:
-    """Shows at a glance a wrong camera, a picture that is upside down, or a stride at which nothing moves."""
-    rng, count, clips = np.random.default_rng(0), max(1, PREVIEW_CLIPS // len(mixture.datasets)), {}
+    """Write an image of a few training clips from each data set.
+
+    It shows at a glance a wrong camera, frames that are upside down, or a stride at which nothing moves.
+    """
+    rng = np.random.default_rng(0)
+    clips_per_dataset = max(1, PREVIEW_CLIPS // len(mixture.datasets))
+    clips = {}
     for dataset in mixture.datasets:
-        indices = (evenly(len(dataset.train), count) * count)[:count]
-        frames = [mixture.clip(dataset, index, rng, slice(PREVIEW_FRAMES)) for index in indices]
+        indices = evenly(len(dataset.train), clips_per_dataset)
+        frames = []
+        for number in range(clips_per_dataset):
+            index = indices[number % len(indices)]  # a data set with too few clips repeats them
+            frames.append(mixture.clip(dataset, index, rng, slice(PREVIEW_FRAMES)))
         clips[dataset.name] = as_floats(torch.stack(frames))
     write_pictures(picture, clips, context)
 
 
 def validation_clips(mixture: Mixture) -> list[tuple[Dataset, list[int], float]]:
-    """Each data set that holds some out, which of those to score, and the weight of its scores."""
-    held = [(dataset, len(dataset.held)) for dataset in mixture.datasets if dataset.held]
-    total = sum(dataset.share for dataset, _ in held)
-    return [(d, evenly(count, max(1, d.config.val_examples // len(held))), d.share / total) for d, count in held]
+    """Return each data set that has held-out clips, the indices of those to score, and the weight of its scores."""
+    datasets = [dataset for dataset in mixture.datasets if dataset.held]
+    total_share = sum(dataset.share for dataset in datasets)
+    selections = []
+    for dataset in datasets:
+        assert dataset.held
+        max_clips = max(1, dataset.config.val_examples // len(datasets))
+        indices = evenly(len(dataset.held), max_clips)
+        selections.append((dataset, indices, dataset.share / total_share))
+    return selections
