@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -51,9 +52,11 @@ def test_half_precision_follows_float32(base, dynamics, task, precision, monkeyp
 
 def test_fp16_lowers_its_loss_scale_until_gradients_fit(dynamics):
     perform([*dynamics, "train.precision=fp16", "loss.reward=1e3", "train.steps=20", "train.max_skipped_steps=1"])
-    skipped = logged("runs/demo", "skipped_steps")[-1]
-    assert skipped > 1 and logged("runs/demo", "loss_scale")[-1] in (2 ** (16 - skipped), None)
-    assert skipped < 15
+    skipped = logged("runs/demo", "skipped_steps")  # the total so far, at each of the 20 steps
+    assert len(skipped) == 20 and 1 < skipped[-1] < 15
+    # A step that overflows halves the scale and logs none. Every other step logs the scale that it used.
+    want = [None if now > before else 2 ** (16 - now) for before, now in pairwise([0, *skipped])]
+    assert logged("runs/demo", "loss_scale") == want
 
 
 def test_the_average_is_what_is_validated_and_exported(dynamics):
