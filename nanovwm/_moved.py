@@ -140,6 +140,15 @@ MOVED: dict[str, str | None] = {
     "world.data.sources:cached": "world.data.sources:load_source",
     "world.data.clips:evenly": "data.episodes:evenly",
     # world.metrics and world.cli
+    "world.metrics.report:ROWS_A_BATCH": "world.metrics.report:ROLLOUTS_PER_BATCH",
+    "world.metrics.report:PIXELS_A_BATCH": "world.metrics.report:PIXELS_PER_BATCH",
+    "world.metrics.report:SAMPLES_A_PASS": "world.metrics.report:SAMPLES_PER_PASS",
+    "world.metrics.control:LEAST_DISTANCE": "world.metrics.control:MIN_DISTANCE",
+    "world.metrics.control:EPISODES_A_BATCH": "world.metrics.control:EPISODES_PER_BATCH",
+    "world.metrics.page:guesses": "world.metrics.page:predictors",
+    "world.metrics.page:picture": "world.metrics.page:image_tag",
+    "world.cli.plan:SHOWN": "world.cli.plan:SHOWN_EPISODES",
+    "world.play:POLICY": "world.play:CONTENT_SECURITY_POLICY",
     # world.tasks
     # image
     "image.cli:fitted": "image.cli:read_and_crop",

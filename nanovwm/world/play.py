@@ -1,7 +1,10 @@
-"""Steer a world model from a browser. A standard-library server gives out play.html, and a frame for each request.
+"""Play a world model interactively in a browser, for `sample.py --play`.
 
-It listens on 127.0.0.1 only. Any site that the user has open could still send requests there, directly or under a
-name of its own that resolves to it, so the Host and the Origin must both be the server's.
+A standard-library HTTP server serves play.html. The page posts each action to /step, and gets the next frame back.
+
+The server listens on 127.0.0.1 only. Any site that the user has open could still send requests there, either directly
+(CSRF) or through a name of its own that resolves to that address (DNS rebinding). So a request's Host and Origin
+headers must both be the server's.
 """
 
 import base64
@@ -19,88 +22,112 @@ import torch
 from torch import Tensor
 
 from ..data import pushing
-from ..formats.pictures import to_bytes
+from ..formats.pictures import as_floats, to_bytes
 from ..messages import InputError
 from .model import WorldModel
 from .state import State
 
 MAX_REQUEST_BYTES = 4096
-POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
 
 
 class Game:
-    """Starts from `context` [1, C, 3, H, W]. Without one, from the pushing world, which then runs alongside."""
+    """One rollout that the user steers. `reset`, `step` and `view` return the JSON that the page draws.
+
+    `start` makes a State from a context. The game starts from `context` [1, C, 3, H, W] if there is one. Otherwise it
+    starts from episode `first` of the pushing world, and the real world runs beside the model with the same actions.
+    """
 
     def __init__(self, model: WorldModel, start: Callable[[Tensor], State], context: Tensor | None, first: int = 0):
         if not model.action_size:
             raise InputError("this model takes no actions, so there is nothing to steer")
-        self.model, self.start, self.context, self.episode = model, start, context, first
-        self.axes = model.action_size // model.dataset.stride
+        self.model = model
+        self.start = start
+        self.context = context
+        self.episode = first
+        self.axes = model.action_size // model.dataset.stride  # a model step joins `stride` actions of this size
         if context is None and (self.axes != 2 or model.dataset.action_choices):
             raise InputError("this model doesn't take the pushing world's actions. Give --input EPISODE.")
+        # The real pushing world, if it runs: the pusher's position [1, 2], the block's, and the colours.
+        self.real: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
         self.reset({"again": True})
 
     def reset(self, request: dict[str, Any]) -> dict[str, Any]:
-        self.episode += not request.get("again")
-        self.steps, self.real, context, model = 0, None, self.context, self.model
+        """Start the next episode, or the same one if the request says "again". Return its first view."""
+        model = self.model
+        if not request.get("again"):
+            self.episode += 1
+        self.steps = 0
+        context = self.context
         if context is None:
             (path,) = pushing.trajectories(1, 2, held_out=True, first=self.episode)
-            self.real = path.pushers[:1], path.blocks[:1], path.colours
-            frame = torch.from_numpy(pushing.render(*self.real, model.resolution)).movedim(3, 1) / 255
+            self.real = (path.pushers[:1], path.blocks[:1], path.colours)
+            pixels = pushing.render(*self.real, model.resolution)  # uint8 [1, H, W, 3]
+            frame = as_floats(pixels)
             context = frame.expand(1, model.context_frames, -1, -1, -1)
         self.state = self.start(context)
-        facts = {"size": model.resolution, "axes": self.axes, "choices": model.dataset.action_choices}
-        return self.view(context[0, -1], None) | facts
+        setup = {"size": model.resolution, "axes": self.axes, "choices": model.dataset.action_choices}
+        return self.view(context[0, -1], None) | setup
 
     def step(self, request: dict[str, Any]) -> dict[str, Any]:
-        """`action` is a discrete action, or how far each axis is pushed towards its least (-1) or greatest (1)."""
+        """Take the request's "action", and return the next view.
+
+        The action is a discrete choice, or else how far each axis is pushed towards its minimum (-1) or maximum (1).
+        """
         action = torch.tensor(request["action"], dtype=torch.float32)
         if action.shape != (self.axes,):
             raise InputError(f"action must be a list of {self.axes} numbers")
-        action = action.repeat(self.model.dataset.stride)
+        action = action.repeat(self.model.dataset.stride)  # the action is held for the whole stride
         if not self.model.dataset.action_choices:
-            low, high = self.model.action_range
-            rest = torch.zeros_like(low).clamp(low, high)
-            action = rest + action.clamp(-1, 1) * torch.where(action > 0, high - rest, rest - low)
+            action = self._to_data_units(action)
+
         step = self.state.step(action[None])
-        assert step.frames is not None
-        for move in action.view(-1, 1, self.axes).numpy():
-            self.real = self.real and (*pushing.move(*self.real[:2], move), self.real[2])
         self.steps += 1
-        return self.view(step.frames[0, 0], None if step.rewards is None else step.rewards.item())
+        if self.real is not None:
+            pusher, block, colours = self.real
+            for move in action.view(-1, 1, self.axes).numpy():
+                pusher, block = pushing.move(pusher, block, move)
+            self.real = (pusher, block, colours)
+
+        assert step.frames is not None
+        reward = None
+        if step.rewards is not None:
+            reward = step.rewards.item()
+        return self.view(step.frames[0, 0], reward)
+
+    def _to_data_units(self, joystick: Tensor) -> Tensor:
+        """Map `joystick` from -1..1 onto the range of the training actions. 0 maps to the action nearest to zero."""
+        low, high = self.model.action_range
+        rest = torch.zeros_like(low).clamp(low, high)
+        reach = torch.where(joystick > 0, high - rest, rest - low)
+        return rest + joystick.clamp(-1, 1) * reach
 
     def view(self, frame: Tensor, reward: float | None) -> dict[str, Any]:
-        def screen(pixels: np.ndarray, reward: float | None) -> dict[str, Any]:
-            return {"pixels": base64.b64encode(pixels.tobytes()).decode(), "reward": reward}
+        """Return the step count, the model's `frame` [3, H, W] and `reward`, and those of the real world if it runs."""
+        real = None
+        if self.real is not None:
+            pusher, block, colours = self.real
+            pixels = pushing.render(pusher, block, colours, frame.shape[1])
+            real = _screen(pixels, pushing.reward(block).item())
+        return {"step": self.steps, "model": _screen(to_bytes(frame), reward), "real": real}
 
-        real = self.real and screen(pushing.render(*self.real, len(frame[0])), pushing.reward(self.real[1]).item())
-        return {"step": self.steps, "model": screen(to_bytes(frame), reward), "real": real}
+
+def _screen(pixels: np.ndarray, reward: float | None) -> dict[str, Any]:
+    """Return one world's part of a view: its raw RGB bytes in base64, and its reward."""
+    return {"pixels": base64.b64encode(pixels.tobytes()).decode(), "reward": reward}
 
 
 def make_server(game: Game, port: int) -> ThreadingHTTPServer:
-    page, lock = Path(__file__).with_name("play.html").read_bytes(), threading.Lock()
+    """Return a server for `game` that listens on `port`, or on any free port for 0. The caller runs and closes it."""
+    page = Path(__file__).with_name("play.html").read_bytes()
+    lock = threading.Lock()  # each connection has its own thread, and they share one game
 
     class Handler(BaseHTTPRequestHandler):
-        protocol_version, disable_nagle_algorithm, timeout = "HTTP/1.1", True, 30  # one connection for all the frames
-
-        def reply(self, body: bytes, kind: str) -> None:
-            self.send_response(HTTPStatus.OK)
-            self.send_header("Content-Type", kind)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("Content-Security-Policy", f"{POLICY}; frame-ancestors 'none'")
-            self.end_headers()
-            self.wfile.write(body)
-
-        def admitted(self, *paths: str) -> bool:
-            host = self.headers["Host"]
-            ours = host in (f"127.0.0.1:{server.server_port}", f"localhost:{server.server_port}")
-            if not ours or self.headers["Origin"] not in (None, f"http://{host}"):
-                self.send_error(HTTPStatus.FORBIDDEN, explain=f"Open http://127.0.0.1:{server.server_port}/")
-            elif self.path not in paths:
-                self.send_error(HTTPStatus.NOT_FOUND)
-            else:
-                return True
-            return False
+        protocol_version = "HTTP/1.1"  # keep-alive, so that one connection carries all the frames
+        disable_nagle_algorithm = True  # send each small reply at once
+        timeout = 30
 
         def do_GET(self) -> None:
             if self.admitted("/"):
@@ -109,25 +136,50 @@ def make_server(game: Game, port: int) -> ThreadingHTTPServer:
         def do_POST(self) -> None:
             if not self.admitted("/step", "/reset"):
                 return
-            length = self.headers["Content-Length"] or ""
+            length = self.headers.get("Content-Length", "")
             if not length.isdecimal():
-                return self.send_error(HTTPStatus.LENGTH_REQUIRED)
-            if len(length) > 9 or int(length) > MAX_REQUEST_BYTES:
-                return self.send_error(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+                self.send_error(HTTPStatus.LENGTH_REQUIRED)
+                return
+            if len(length) > 9 or int(length) > MAX_REQUEST_BYTES:  # int() raises an error on thousands of digits
+                self.send_error(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+                return
+            handler = game.step if self.path == "/step" else game.reset
             try:
                 request = json.loads(self.rfile.read(int(length)))
                 with lock:
-                    answer = (game.step if self.path == "/step" else game.reset)(request)
+                    view = handler(request)
             except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
-                return self.send_error(HTTPStatus.BAD_REQUEST, explain=str(error))
-            self.reply(json.dumps(answer).encode(), "application/json")
+                self.send_error(HTTPStatus.BAD_REQUEST, explain=str(error))
+                return
+            self.reply(json.dumps(view).encode(), "application/json")
+
+        def admitted(self, *paths: str) -> bool:
+            """Return whether the request is from the server's own page and for one of `paths`. If not, refuse it."""
+            host = self.headers["Host"]
+            is_our_host = host in (f"127.0.0.1:{server.server_port}", f"localhost:{server.server_port}")
+            is_our_origin = self.headers["Origin"] in (None, f"http://{host}")
+            if not (is_our_host and is_our_origin):
+                self.send_error(HTTPStatus.FORBIDDEN, explain=f"Open http://127.0.0.1:{server.server_port}/")
+                return False
+            if self.path not in paths:
+                self.send_error(HTTPStatus.NOT_FOUND)
+                return False
+            return True
+
+        def reply(self, body: bytes, kind: str) -> None:
+            self.send_response(HTTPStatus.OK)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Security-Policy", f"{CONTENT_SECURITY_POLICY}; frame-ancestors 'none'")
+            self.end_headers()
+            self.wfile.write(body)
 
         def handle(self) -> None:
             with suppress(ConnectionError):  # the tab was closed
                 super().handle()
 
         def log_message(self, *_: Any) -> None:
-            pass
+            """Log nothing. The default would print a line for every frame."""
 
     try:
         server = ThreadingHTTPServer(("127.0.0.1", port), Handler)

@@ -1,4 +1,7 @@
-"""`eval.py`: score a world model, print a table, and write metrics.json, report.html and a GIF."""
+"""`eval.py` for a world model: score it, print a table, and write metrics.json, report.html and a GIF.
+
+This file chooses the clips and loads the networks of LPIPS and FVD. world/metrics/report.py does the scoring.
+"""
 
 import argparse
 from typing import Any
@@ -22,98 +25,160 @@ from ..model import WorldModel
 from . import plan
 from .inputs import check_actions, frames_to_predict, load_model, reading_for, wants_goal
 
-PAPER_SAMPLES = 100
+PAPER_SAMPLES = 100  # the iVideoGPT paper reports the best of this many samples
 
 
 def run(args: argparse.Namespace) -> None:
+    """Run the command. Under torchrun, all ranks share the scoring and rank 0 writes the results."""
     if not args.data and not args.plan:
         raise InputError("--data is missing. Give episodes, or 'pushing' for the built-in world.")
     with ranks.process_group(args.device):
         folder = ivideogpt.find(args.model)
         model = load_model(folder, args)
-        args.out.mkdir(parents=True, exist_ok=True)  # fail before the work, not after it
+        args.out.mkdir(parents=True, exist_ok=True)  # so that a bad --out fails before the work, and not after it
         if args.plan:
-            return ranks.on_rank0(lambda: plan.run(model, folder, args))
-        notes: list[str] = []
-        clips = find_clips(model, args, notes)
-        networks, hashes = load_networks(model, args, clips.frames, notes)
-        samples = args.samples or (PAPER_SAMPLES if args.protocol == "ivideogpt" else 1)
-        protocol = Protocol(args.protocol, samples, args.temperature, args.top_k, args.seed)
-        chosen = evenly(len(clips), args.examples)
-        report, pictures = evaluate(model, clips, chosen, protocol, networks, on_all_ranks=True)
-        if ranks.rank():
+            ranks.on_rank0(lambda: plan.run(model, folder, args))
             return
-    settings = {"model": args.model, "dataset": args.dataset, "data": args.data, "start_before": args.start_before}
-    report["protocol"] |= settings | reading_for(model, args)._asdict() | {"dtype": str(model.dtype)}
-    if (metadata := model.metadata).decoding == "maskgit":
-        report["protocol"] |= {"passes": metadata.passes, "confidence_noise": metadata.confidence_noise}
+
+        notes: list[str] = []  # what a reader of the report should know; the calls below add to it
+        clips = find_clips(model, args, notes)
+        networks, network_hashes = load_networks(model, args, clips.frames, notes)
+        default_samples = PAPER_SAMPLES if args.protocol == "ivideogpt" else 1
+        protocol = Protocol(args.protocol, args.samples or default_samples, args.temperature, args.top_k, args.seed)
+        indices = evenly(len(clips), args.examples)
+        report, pictures = evaluate(model, clips, indices, protocol, networks, on_all_ranks=True)
+        if ranks.rank() != 0:
+            return
+
+    report["protocol"] |= _settings(model, args)
+    report["sha256"] = {"model": ivideogpt.file_hashes(folder), **network_hashes}
+    if model.metadata.decoding == "maskgit":
         notes.append("The loss is of masked codes, so it can't be set beside an autoregressive model's.")
-    report |= {"sha256": {"model": ivideogpt.file_hashes(folder), **hashes}, "notes": notes}
+    report["notes"] = notes
+
     write_json(args.out / "metrics.json", report)
     print(page.as_text(report))
     write_pictures(args.out / "rollouts.gif", with_error(pictures), model.context_frames)
     with replacing(args.out / "report.html") as file:
-        file.write_text(page.as_page(report, pictures), "utf-8", "replace")
+        file.write_text(page.as_page(report, pictures), encoding="utf-8", errors="replace")
     note(f"wrote metrics.json, report.html and rollouts.gif to {args.out}")
 
 
+def _settings(model: WorldModel, args: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings that `evaluate` doesn't record itself, but that are needed to repeat the evaluation."""
+    settings = {
+        "model": args.model,
+        "dataset": args.dataset,
+        "data": args.data,
+        "start_before": args.start_before,
+        **reading_for(model, args)._asdict(),
+        "dtype": str(model.dtype),
+    }
+    if model.metadata.decoding == "maskgit":
+        settings["passes"] = model.metadata.passes
+        settings["confidence_noise"] = model.metadata.confidence_noise
+    return settings
+
+
 def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) -> Clips:
-    C, stride, size, goal = model.context_frames, model.dataset.stride, model.resolution, wants_goal(model, args.goal)
-    if args.protocol == "ivideogpt":
-        args.start_before = args.start_before or 1
+    """Return all the clips of --data that may be scored. Episodes that are left out are mentioned in `notes`."""
+    stride = model.dataset.stride
+    goal = wants_goal(model, args.goal)
+    if args.protocol == "ivideogpt" and not args.start_before:
+        args.start_before = 1  # the paper's clips all start at frame 0
+
     if args.data == PUSHING:
-        frames = args.frames or model.horizon
-        sources = pushing_sources(args.examples, span(C + frames, stride, goal), size, held_out=True)
+        clip_frames = model.context_frames + (args.frames or model.horizon)
+        sources = pushing_sources(args.examples, span(clip_frames, stride, goal), model.resolution, held_out=True)
     else:
-        reading = reading_for(model, args)
-        jobs = [(entry, (size, size)) for entry in find_episodes(args.data, reading.camera)[1]]
-        loaded = load_sources(jobs, reading, args.cache.expanduser())
-        good = [source for source in loaded if isinstance(source, Source)]
-        frames = args.frames or (frames_to_predict(model, good, goal) if good else 1)
-        sources = [source for source in usable(args.data, loaded, span(C + frames, stride, goal)) if source]
-        if skipped := len(loaded) - len(sources):
-            notes.append(f"{skipped} of the {len(loaded)} episodes were skipped, as unreadable or too short.")
-        recorded = {fingerprint for info in model.metadata.datasets.values() for fingerprint in info.held_out}
-        held = [source for source in sources if source.fingerprint in recorded]
-        if 0 < len(held) < len(sources) and not args.all:
-            notes.append(f"Of {len(sources)} episodes, only the {len(held)} that training held out are scored.")
-            sources = held
-        elif recorded and len(held) < len(sources):
-            notes.append(f"{len(sources) - len(held)} episodes are not among those that training held out.")
-    clips = Clips(sources, C + frames, stride, args.start_before, goal)
+        sources, clip_frames = _load_episodes(model, args, goal, notes)
+        sources = _prefer_held_out(model, sources, args.all, notes)
+
+    clips = Clips(sources, clip_frames, stride, args.start_before, goal)
     check_actions(model, clips, args.data)
     return clips
+
+
+def _load_episodes(
+    model: WorldModel, args: argparse.Namespace, goal: bool, notes: list[str]
+) -> tuple[list[Source], int]:
+    """Return the episodes of --data that are readable and long enough, and the number of frames in a clip."""
+    reading = reading_for(model, args)
+    _, entries = find_episodes(args.data, reading.camera)
+    jobs = [(entry, (model.resolution, model.resolution)) for entry in entries]
+    loaded = load_sources(jobs, reading, args.cache.expanduser())  # an error message for each unreadable episode
+    readable = [source for source in loaded if isinstance(source, Source)]
+
+    if args.frames:
+        future_frames = args.frames
+    elif readable:
+        future_frames = frames_to_predict(model, readable, goal)
+    else:
+        future_frames = 1  # any number will do, because `usable` is about to report the error
+    clip_frames = model.context_frames + future_frames
+
+    checked = usable(args.data, loaded, span(clip_frames, model.dataset.stride, goal))
+    sources = [source for source in checked if source is not None]
+    skipped = len(loaded) - len(sources)
+    if skipped:
+        notes.append(f"{skipped} of the {len(loaded)} episodes were skipped, as unreadable or too short.")
+    return sources, clip_frames
+
+
+def _prefer_held_out(model: WorldModel, sources: list[Source], keep_all: bool, notes: list[str]) -> list[Source]:
+    """Return the episodes that training held out. If there are none, or with `keep_all`, return them all."""
+    fingerprints: set[str] = set()
+    for info in model.metadata.datasets.values():
+        fingerprints.update(info.held_out)
+    held_out = [source for source in sources if source.fingerprint in fingerprints]
+    if len(held_out) == len(sources):
+        return sources
+    if held_out and not keep_all:
+        notes.append(f"Of {len(sources)} episodes, only the {len(held_out)} that training held out are scored.")
+        return held_out
+    if fingerprints:
+        notes.append(f"{len(sources) - len(held_out)} episodes are not among those that training held out.")
+    return sources
 
 
 def load_networks(
     model: WorldModel, args: argparse.Namespace, frames: int, notes: list[str]
 ) -> tuple[Networks, dict[str, dict[str, str]]]:
-    """Weights that the user names must load. If the published ones can't be had, their score is left out."""
+    """Return the networks of LPIPS and FVD, and the hashes of their weight files.
 
-    def load(metric: str, source: str | None) -> tuple[Any, dict[str, str]]:
-        if metric == "fvd":
-            fvd.check_frames(frames)
-            return fvd.load_i3d(source, model.device)
-        if model.resolution < 16:
-            raise InputError("LPIPS needs frames of 16 pixels or more")
-        network, files = load_lpips(source)
-        return network.to(model.device), files
-
-    networks, hashes = {}, {}
-    for metric in ("lpips", "fvd"):
-        if (source := getattr(args, metric)) == "off":
+    Weights that the user names must load. If the default ones don't, their metric is left out, with a note.
+    """
+    networks = {}
+    hashes = {}
+    for metric, source in (("lpips", args.lpips), ("fvd", args.fvd)):
+        if source == "off":
             continue
         failure = None
         try:
-            network, files = load(metric, source)
+            network, file_hashes = _load_network(metric, source, model, frames)
         except InputError as error:
             if source:
                 raise
             failure = str(error).rstrip(".")
-        if failure := next(filter(None, ranks.all_gather(failure)), None):  # every rank scores it, or none does
-            notes.append(f"No {metric.upper()}: {failure}.")
+        # Either every rank computes a metric, or none does.
+        failures = [message for message in ranks.all_gather(failure) if message]
+        if failures:
+            notes.append(f"No {metric.upper()}: {failures[0]}.")
         else:
-            networks[metric], hashes[metric] = network, files
-    if set(hashes.get("fvd", {}).values()) - {fvd.PUBLISHED_SHA256}:
+            networks[metric] = network
+            hashes[metric] = file_hashes
+
+    if "fvd" in hashes and any(digest != fvd.PUBLISHED_SHA256 for digest in hashes["fvd"].values()):
         notes.append(f"{args.fvd} is not the published I3D, so this FVD can't be set beside a paper's.")
     return Networks(networks.get("lpips"), networks.get("fvd")), hashes
+
+
+def _load_network(metric: str, source: str | None, model: WorldModel, frames: int) -> tuple[Any, dict[str, str]]:
+    """Return one metric's network and its files' hashes, after checking that the clips are large enough for it."""
+    if metric == "fvd":
+        fvd.check_frames(frames)
+        return fvd.load_i3d(source, model.device)
+    if model.resolution < 16:
+        raise InputError("LPIPS needs frames of 16 pixels or more")
+    network, file_hashes = load_lpips(source)
+    return network.to(model.device), file_hashes

@@ -1,4 +1,4 @@
-"""What eval.py and sample.py share: fitting the user's episodes to a model."""
+"""What eval.py and sample.py share: loading a world model, and fitting the user's episodes to it."""
 
 import argparse
 from collections.abc import Sequence
@@ -14,37 +14,67 @@ from ..model import WorldModel
 
 
 def load_model(source: str | Path, args: argparse.Namespace) -> WorldModel:
-    args.temperature = 1.0 if args.temperature is None else args.temperature
-    args.top_k = 100 if args.top_k is None else args.top_k
-    options = {"dataset": args.dataset, "passes": args.steps, "confidence_noise": args.confidence_noise}
-    return WorldModel.from_pretrained(source, checked_device(args.device), **options)
+    """Load the model as the flags ask, and fill in a world model's default sampling parameters in `args`."""
+    if args.temperature is None:
+        args.temperature = 1.0
+    if args.top_k is None:
+        args.top_k = 100
+    return WorldModel.from_pretrained(
+        source,
+        checked_device(args.device),
+        dataset=args.dataset,
+        passes=args.steps,
+        confidence_noise=args.confidence_noise,
+    )
 
 
 def reading_for(model: WorldModel, args: argparse.Namespace) -> Reading:
-    """As the model's training data was read, but for what the flags say."""
-    flags = {key: value for key in Reading._fields if (value := getattr(args, key, None)) is not None}
-    return reading_of(model.dataset)._replace(**flags)
+    """Return how to read episodes: as the model's training data was read, except where a flag says otherwise."""
+    overrides = {}
+    for key in Reading._fields:
+        value = getattr(args, key, None)
+        if value is not None:
+            overrides[key] = value
+    return reading_of(model.dataset)._replace(**overrides)
 
 
 def wants_goal(model: WorldModel, asked: bool) -> bool:
-    """A published model doesn't record that it takes one."""
-    if asked and (model.context_frames < 2 or (model.metadata.datasets and not model.metadata.goal_conditioned)):
+    """Return whether to condition on a goal image.
+
+    A model that was trained here records whether it takes one. A published model doesn't, so the user has to ask.
+    """
+    metadata = model.metadata
+    if not asked:
+        return metadata.goal_conditioned
+    trained_without_goal = bool(metadata.datasets) and not metadata.goal_conditioned
+    if model.context_frames < 2 or trained_without_goal:
         raise InputError("--goal is given, but this model was not trained to reach one. See data.goal.")
-    return asked or model.metadata.goal_conditioned
+    return True
 
 
 def frames_to_predict(model: WorldModel, sources: Sequence[Source], goal: bool, start: int = 0) -> int:
-    """The model's horizon, or as much of it as the longest episode has."""
+    """Return the default for --frames: the model's horizon, or as much of it as the longest episode covers."""
     longest = max(source.length for source in sources)
-    return max(1, min(model.horizon, (longest - start - 1) // model.dataset.stride + 1 + goal - model.context_frames))
+    available = (longest - start - 1) // model.dataset.stride + 1  # the frames from `start` on, at the model's stride
+    context_frames = model.context_frames
+    if goal:
+        context_frames -= 1  # the goal takes one context slot
+    return max(1, min(model.horizon, available - context_frames))
 
 
 def check_actions(model: WorldModel, clips: Clips, path: str) -> None:
+    """Raise an InputError unless the model can take the actions of `clips`, which were read from `path`."""
     if model.action_size and clips.action_size != model.action_size:
-        found = f"actions of size {clips.action_size // clips.stride}" if clips.action_size else "no actions"
+        # Both sizes count all the actions of one stride. The message gives the size of a single action.
+        found = "no actions"
+        if clips.action_size:
+            found = f"actions of size {clips.action_size // clips.stride}"
         raise InputError(
             f"{path} has {found}, but the model takes actions of size {model.action_size // clips.stride}."
             " Give episodes of the model's robot, or fine-tune it on these."
         )
-    if 0 < (choices := model.dataset.action_choices) < (most := max(source.choices for source in clips.sources)):
-        raise InputError(f"{path} has the action {most - 1}, but the model's are 0 to {choices - 1}")
+    model_choices = model.dataset.action_choices
+    if model_choices:
+        data_choices = max(source.choices for source in clips.sources)
+        if data_choices > model_choices:
+            raise InputError(f"{path} has the action {data_choices - 1}, but the model's are 0 to {model_choices - 1}")

@@ -1,4 +1,9 @@
-"""`sample.py`: roll a world model out from an episode's first frames, with that episode's actions or the user's."""
+"""`sample.py` for a world model: roll it out from an episode's first frames, and write a video, an image or arrays.
+
+The episode's own actions drive the rollout. With --play, the user's do, from a browser.
+
+Shapes: B clips, C context frames (not counting a goal), F future frames, A action size.
+"""
 
 import argparse
 from functools import partial
@@ -11,97 +16,187 @@ from torch import Tensor
 from ...data.episodes import Stored, standardise
 from ...data.find import blaming, find_episode
 from ...data.pushing import PUSHING
-from ...formats.pictures import SUFFIXES, read_picture, to_bytes, write_pictures
+from ...formats.pictures import SUFFIXES, as_floats, read_picture, to_bytes, write_pictures
 from ...messages import InputError, import_extra, note
 from ..data.clips import Clips, span
 from ..data.sources import Source, in_memory, pushing_sources
-from ..model import WorldModel
+from ..model import Rollout, WorldModel
 from ..play import Game, make_server
 from .inputs import check_actions, frames_to_predict, load_model, reading_for, wants_goal
 
-PUSHING_CLIPS = 4
-
-
-def read_input(model: WorldModel, args: argparse.Namespace) -> list[Source]:
-    if args.input is None and PUSHING not in model.metadata.datasets:
-        raise InputError(f"{args.model} needs frames to start from. Give --input EPISODE.")
-    if args.input in (None, PUSHING):
-        length = args.start + span(model.context_frames + (args.frames or model.horizon), model.dataset.stride)
-        first, count = (args.seed * PUSHING_CLIPS, PUSHING_CLIPS) if args.episode is None else (args.episode, 1)
-        return pushing_sources(count, length, model.resolution, held_out=True, first=first)
-    entry = find_episode(args.input, (reading := reading_for(model, args)).camera, args.episode)
-    if args.out.resolve() in [file.resolve() for file in entry.files]:
-        raise InputError(f"--out {args.out} is the input, and would be written over")
-    with blaming(entry.name):
-        return [in_memory(entry.name, standardise(entry.open(), reading, (model.resolution,) * 2)[0])]
-
-
-def read_goal(model: WorldModel, args: argparse.Namespace) -> Tensor:
-    """[3, H, W]. A picture file is the right way up, whatever the episodes are."""
-    stored = Stored([read_picture(Path(args.goal))[None]])
-    reading = reading_for(model, args)._replace(upside_down=False)
-    return torch.from_numpy(standardise(stored, reading, (model.resolution,) * 2)[0].frames[0]).permute(2, 0, 1) / 255
-
-
-def play(model: WorldModel, args: argparse.Namespace) -> None:
-    sources, context = read_input(model, args), None
-    if args.input not in (None, PUSHING):
-        if args.start >= len(clips := Clips(sources, model.context_frames, model.dataset.stride)):
-            raise InputError(f"{args.input} is too short for --start {args.start}")
-        context = clips.pixels([args.start])
-    start = partial(model.start, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
-    with make_server(Game(model, start, context, args.episode or 0), args.port) as server:
-        print(f"Open http://127.0.0.1:{server.server_port}/ to play. Ctrl-C stops.", flush=True)
-        server.serve_forever()
+PUSHING_CLIPS = 4  # how many episodes of the built-in world to roll out, unless --episode picks one
 
 
 def run(args: argparse.Namespace) -> None:
-    args.out = out = args.out or Path("rollout.gif")
+    """Run the command."""
+    if not args.out:
+        args.out = Path("rollout.gif")
+    _check_output(args.out)
+    model = load_model(args.model, args)
+    if args.play:
+        play(model, args)
+    else:
+        _sample(model, args)
+
+
+def _check_output(out: Path) -> None:
+    """Fail before the work if the result could not be written to `out`."""
     suffix = out.suffix.lower()
     if suffix not in (*SUFFIXES, ".npz") or out.is_dir():
         raise InputError(f"--out {out} must be a file that ends in {', '.join(SUFFIXES)} or .npz")
     if suffix == ".mp4":
         import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"writing {out}")
-    model = load_model(args.model, args)
-    if args.play:
-        return play(model, args)
-    path, stride, goal = args.input or PUSHING, model.dataset.stride, wants_goal(model, args.goal is not None)
-    sources, C = read_input(model, args), model.context_frames - goal
-    # Only the episode's actions limit a rollout. Without them it may outlast the episode, with no truth beside it.
-    driven = model.action_size > 0 and sources[0].action_size > 0
-    frames = args.frames or frames_to_predict(model, sources, goal, args.start)
-    has_truth = driven or (goal and not args.goal) or args.start + span(C + frames, stride) <= sources[0].length
-    clips = Clips(sources, C + frames if has_truth else C, stride)
-    if args.start >= (starts := len(clips) // len(sources)):
-        raise InputError(f"{path} is too short for --start {args.start}: the last clip starts at step {starts - 1}")
-    indices = [args.start + starts * number for number in range(len(sources))]
-    truth, actions, plan = clips.pixels(indices), None, None
-    if driven:
-        check_actions(model, clips, path)
-        actions = clips.steps(indices)[0]
-        plan = None if actions is None else actions[:, C - 1 :]
-    elif model.action_size:
-        note(
-            f"{path} has no actions, so every step gets {'the mean' if model.dataset.action_mean else 'a zero'} action"
-        )
-        plan = torch.tensor(model.dataset.action_mean or [0.0] * model.action_size).expand(len(truth), frames, -1)
-    target = read_goal(model, args).expand_as(truth[:, 0]) if args.goal else truth[:, -1] if goal else None
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    draws = {"samples": args.samples, "temperature": args.temperature, "top_k": args.top_k, "seed": args.seed}
-    rollout = model.rollout(truth[:, :C], plan, frames=frames, goal=target, **draws)
-    assert rollout.frames is not None
-    if suffix == ".npz":
-        arrays = {"frames": to_bytes(rollout.frames), "codes": rollout.codes.cpu().numpy()}
-        if rollout.rewards is not None:
-            arrays["rewards"] = rollout.rewards.cpu().numpy()
-        with out.open("wb") as file:
-            np.savez_compressed(file, allow_pickle=False, **arrays)
+
+def _sample(model: WorldModel, args: argparse.Namespace) -> None:
+    """Roll the model out from --input, and write the result to --out."""
+    path = args.input or PUSHING
+    stride = model.dataset.stride
+    has_goal = wants_goal(model, args.goal is not None)
+    sources = read_input(model, args)
+    C = model.context_frames
+    if has_goal:
+        C -= 1  # the goal takes one context slot
+    future_frames = args.frames or frames_to_predict(model, sources, has_goal, args.start)
+
+    # The episode has to cover the rollout only if it supplies the actions or the goal. Otherwise the rollout may
+    # outlast it, and is shown with no truth beside it.
+    uses_episode_actions = model.action_size > 0 and sources[0].action_size > 0
+    uses_episode_goal = has_goal and not args.goal
+    is_long_enough = args.start + span(C + future_frames, stride) <= sources[0].length
+    has_truth = uses_episode_actions or uses_episode_goal or is_long_enough
+    clip_frames = C + future_frames if has_truth else C
+    clips = Clips(sources, clip_frames, stride)
+    indices = _clips_at_start(clips, args.start, path)
+    truth = clips.pixels(indices)  # [B, clip_frames, 3, H, W]
+
+    episode_actions = None  # [B, C + F - 1, A], to draw beside the frames
+    actions = None  # [B, F, A], to drive the rollout
+    if uses_episode_actions:
+        check_actions(model, clips, path)
+        episode_actions, _ = clips.steps(indices)
+        assert episode_actions is not None
+        actions = episode_actions[:, C - 1 :]
+    elif model.action_size:
+        actions = _default_action(model, path).expand(len(truth), future_frames, -1)
+
+    goal = None  # [B, 3, H, W]
+    if args.goal:
+        goal = read_goal(model, args).expand_as(truth[:, 0])
+    elif has_goal:
+        goal = truth[:, -1]
+
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    context = truth[:, :C]
+    rollout = model.rollout(
+        context,
+        actions,
+        frames=future_frames,
+        samples=args.samples,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        seed=args.seed,
+        goal=goal,
+    )
+
+    if args.out.suffix.lower() == ".npz":
+        _write_arrays(args.out, rollout)
     else:
-        shown = {"truth": truth} if has_truth else {}
-        for number, sample in enumerate(samples := rollout.frames.cpu().unbind(1), 1):
-            shown[f"sample {number}" if len(samples) > 1 else "model"] = torch.cat([truth[:, :C], sample], 1)
-        if target is not None:
-            shown["goal"] = target[:, None].expand(-1, C + frames, -1, -1, -1)
-        write_pictures(out, shown, C, actions)
-    note(f"wrote {out}: {frames} frames from {C}")
+        videos = {}
+        if has_truth:
+            videos["truth"] = truth
+        videos |= _sample_videos(context, rollout)
+        if goal is not None:
+            videos["goal"] = goal[:, None].expand(-1, C + future_frames, -1, -1, -1)
+        write_pictures(args.out, videos, C, episode_actions)
+    note(f"wrote {args.out}: {future_frames} frames from {C}")
+
+
+def read_input(model: WorldModel, args: argparse.Namespace) -> list[Source]:
+    """Return the episodes to start from: the one that --input names, or some of the built-in pushing world."""
+    if args.input is None and PUSHING not in model.metadata.datasets:
+        raise InputError(f"{args.model} needs frames to start from. Give --input EPISODE.")
+    if args.input in (None, PUSHING):
+        clip_frames = model.context_frames + (args.frames or model.horizon)
+        length = args.start + span(clip_frames, model.dataset.stride)
+        if args.episode is None:
+            first = args.seed * PUSHING_CLIPS
+            count = PUSHING_CLIPS
+        else:
+            first = args.episode
+            count = 1
+        return pushing_sources(count, length, model.resolution, held_out=True, first=first)
+
+    reading = reading_for(model, args)
+    entry = find_episode(args.input, reading.camera, args.episode)
+    input_files = [file.resolve() for file in entry.files]
+    if args.out.resolve() in input_files:
+        raise InputError(f"--out {args.out} is the input, and would be written over")
+    with blaming(entry.name):
+        episode = standardise(entry.open(), reading, (model.resolution, model.resolution))[0]
+        return [in_memory(entry.name, episode)]
+
+
+def read_goal(model: WorldModel, args: argparse.Namespace) -> Tensor:
+    """Return the image file --goal as a frame [3, H, W], cropped and resized as the episodes' frames are."""
+    image = read_picture(Path(args.goal))
+    stored = Stored([image[None]])  # an episode of one frame
+    # An image file is the right way up, even if the episodes are stored upside down.
+    reading = reading_for(model, args)._replace(upside_down=False)
+    episode = standardise(stored, reading, (model.resolution, model.resolution))[0]
+    return as_floats(episode.frames[0])
+
+
+def _clips_at_start(clips: Clips, start: int, path: str) -> list[int]:
+    """Return the index of each episode's clip that begins at step `start`. The episodes all have the same length."""
+    num_episodes = len(clips.sources)
+    clips_per_episode = len(clips) // num_episodes
+    if start >= clips_per_episode:
+        last_start = clips_per_episode - 1
+        raise InputError(f"{path} is too short for --start {start}: the last clip starts at step {last_start}")
+    return [episode * clips_per_episode + start for episode in range(num_episodes)]
+
+
+def _default_action(model: WorldModel, path: str) -> Tensor:
+    """Return the action [A] to use when the episode at `path` has none, and tell the user."""
+    if model.dataset.action_mean:
+        note(f"{path} has no actions, so every step gets the mean action")
+        return torch.tensor(model.dataset.action_mean)
+    note(f"{path} has no actions, so every step gets a zero action")
+    return torch.zeros(model.action_size)
+
+
+def _write_arrays(out: Path, rollout: Rollout) -> None:
+    assert rollout.frames is not None
+    arrays = {"frames": to_bytes(rollout.frames), "codes": rollout.codes.cpu().numpy()}
+    if rollout.rewards is not None:
+        arrays["rewards"] = rollout.rewards.cpu().numpy()
+    with out.open("wb") as file:
+        np.savez_compressed(file, allow_pickle=False, **arrays)
+
+
+def _sample_videos(context: Tensor, rollout: Rollout) -> dict[str, Tensor]:
+    """Return each sample of `rollout` after its `context`, as [B, C + F, 3, H, W], by the label to show above it."""
+    assert rollout.frames is not None
+    samples = rollout.frames.cpu().unbind(dim=1)
+    videos = {}
+    for number, sample in enumerate(samples, start=1):
+        label = f"sample {number}" if len(samples) > 1 else "model"
+        videos[label] = torch.cat([context, sample], dim=1)
+    return videos
+
+
+def play(model: WorldModel, args: argparse.Namespace) -> None:
+    """Serve the page on which the user steers the model, until Ctrl-C."""
+    sources = read_input(model, args)
+    context = None  # without one, the game starts from the pushing world
+    if args.input not in (None, PUSHING):
+        clips = Clips(sources, model.context_frames, model.dataset.stride)
+        if args.start >= len(clips):
+            raise InputError(f"{args.input} is too short for --start {args.start}")
+        context = clips.pixels([args.start])
+    start = partial(model.start, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
+    game = Game(model, start, context, first=args.episode or 0)
+    with make_server(game, args.port) as server:
+        print(f"Open http://127.0.0.1:{server.server_port}/ to play. Ctrl-C stops.", flush=True)
+        server.serve_forever()

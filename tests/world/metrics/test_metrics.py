@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file
 from scipy.linalg import sqrtm
 from skimage.metrics import mean_squared_error, peak_signal_noise_ratio, structural_similarity
 
@@ -118,11 +120,29 @@ def test_standard_errors_count_episodes_not_clips():
     assert report.standard_error(values, np.zeros(9, int)) is None
 
 
+@torch.no_grad()
+def perplexity_by_transformers(ids, actions):
+    """The demo model's perplexity on `ids` [B, L], from its files alone. transformers aligns logits and labels."""
+    weights = {name: w.float() for name, w in load_file(DEMO_MODEL / "transformer/model.safetensors").items()}
+    config = transformers.LlamaConfig.from_json_file(DEMO_MODEL / "transformer/config.json")
+    llama = transformers.LlamaForCausalLM(config).eval()
+    llama.load_state_dict({name.removeprefix("llm."): w for name, w in weights.items() if name.startswith("llm.")})
+
+    units = json.loads((DEMO_MODEL / "nanovwm.json").read_text())["datasets"]["pushing"]
+    normalised = (actions - torch.tensor(units["action_mean"])) / torch.tensor(units["action_std"])
+    separators = (ids[0] == config.vocab_size - 1).nonzero()[:, 0]  # one opens each future frame
+    embeddings = llama.model.embed_tokens(ids)
+    embeddings[:, separators] += normalised @ weights["action_linear.weight"].T + weights["action_linear.bias"]
+    labels = ids.clone()
+    labels[:, : separators[0] + 1] = -100  # the context and the first separator are given, and not predicted
+    return llama(inputs_embeds=embeddings, labels=labels).loss.exp().item()
+
+
 @pytest.mark.parametrize("rows_a_batch", [1, 32])
 @pytest.mark.parametrize("name", ["default", "ivideogpt"])
 def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, lpips_folder, monkeypatch):
     model, clips = WorldModel.from_pretrained(DEMO_MODEL), Clips(pushing_sources(3, 3, 32, True), 3)
-    monkeypatch.setattr(report, "ROWS_A_BATCH", rows_a_batch)
+    monkeypatch.setattr(report, "ROLLOUTS_PER_BATCH", rows_a_batch)
     lpips, paper = load_lpips(str(lpips_folder))[0], name == "ivideogpt"
     got, pictures = report.evaluate(model, clips, range(3), report.Protocol(name, 4, 2.0), report.Networks(lpips))
 
@@ -141,9 +161,7 @@ def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, lpips
     assert got["psnr"] == pytest.approx(by_clip.mean().item(), abs=1e-3) == np.mean(got["curves"]["psnr"])
     assert got["lpips"] == pytest.approx((distances.amin(1) if paper else distances).mean().item(), abs=1e-4)
     assert got["reward_error"] == pytest.approx((out.rewards - rewards[:, None]).abs().mean().item(), abs=1e-4)
-    inputs = model.inputs.normalised(actions, 3, 2)
-    loss = model.dynamics.losses(model.dynamics(ids, inputs), ids, None, None)["token_loss"]
-    assert got["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
+    assert got["perplexity"] == pytest.approx(perplexity_by_transformers(ids, actions), rel=1e-4)
     worst = by_clip.argmin()
     assert got["examples"]["worst"]["episode"] == f"pushing episode {worst}"
     shown = out.frames[worst, psnr[worst].argmax() if paper else 0]
