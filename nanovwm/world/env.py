@@ -13,13 +13,10 @@ import torch
 from torch import Tensor
 
 from ..arguments import checked_count
-from ..data.find import find_episodes
-from ..data.pushing import PUSHING
 from ..formats.pictures import to_bytes
 from ..messages import InputError, import_extra
 from .data.clips import Clips, span
-from .data.datasets import reading_of, usable
-from .data.sources import load_sources, pushing_sources
+from .data.datasets import reading_of, sources_at
 from .inputs import MAX_ROWS
 from .model import WorldModel
 from .planning.plan import checked_bounds
@@ -35,16 +32,20 @@ FrameFunction = Callable[[Tensor], Any]  # a reward or termination function: fra
 
 
 def openings(model: WorldModel, path: str | Path) -> Tensor:
-    """The first frames [N, C, 3, H, W] of each episode at `path`."""
-    C, stride, size, reading = model.context_frames, model.dataset.stride, model.resolution, reading_of(model.dataset)
+    """Return the first frames [N, C, 3, H, W] of each episode at `path`."""
+    C = model.context_frames
+    stride = model.dataset.stride
     with tempfile.TemporaryDirectory() as cache:
-        if path == PUSHING:
-            sources = pushing_sources(PUSHING_STARTS, span(C, stride) + 1, size, held_out=True)
-        else:
-            jobs = [(entry, (size, size)) for entry in find_episodes(path, reading.camera)[1]]
-            loaded = load_sources(jobs, reading, Path(cache), shared=False)
-            sources = list(filter(None, usable(str(path), loaded, span(C, stride))))
-        clips = Clips(sources, C, stride, start_before=1)
+        found = sources_at(
+            path,
+            reading_of(model.dataset),
+            model.resolution,
+            Path(cache),
+            clip_span=lambda _: span(C, stride),
+            pushing_episodes=PUSHING_STARTS,
+            shared=False,
+        )
+        clips = Clips(found.test, C, stride, start_before=1)
         return clips.pixels(range(len(clips)))
 
 

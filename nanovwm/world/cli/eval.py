@@ -4,11 +4,11 @@ This file chooses the clips and loads the networks of LPIPS and FVD. world/metri
 """
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 from ... import ranks
 from ...data.episodes import evenly
-from ...data.find import find_episodes
 from ...data.pushing import PUSHING
 from ...formats.pictures import with_error, write_pictures
 from ...formats.weights import replacing, write_json
@@ -17,8 +17,8 @@ from ...metrics import fvd
 from ...metrics.lpips import load_lpips
 from .. import ivideogpt
 from ..data.clips import Clips, span
-from ..data.datasets import usable
-from ..data.sources import Source, load_sources, pushing_sources
+from ..data.datasets import sources_at
+from ..data.sources import Source
 from ..metrics import page
 from ..metrics.report import Networks, Protocol, evaluate
 from ..model import WorldModel
@@ -87,42 +87,31 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
     if args.protocol == "ivideogpt" and not args.start_before:
         args.start_before = 1  # the paper's clips all start at frame 0
 
-    if args.data == PUSHING:
-        clip_frames = model.context_frames + (args.frames or model.horizon)
-        sources = pushing_sources(args.examples, span(clip_frames, stride, goal), model.resolution, held_out=True)
-    else:
-        sources, clip_frames = _load_episodes(model, args, goal, notes)
+    def clip_frames(readable: Sequence[Source]) -> int:
+        if args.frames:
+            return model.context_frames + args.frames
+        if not readable:  # pushing episodes are generated as long as we ask
+            return model.context_frames + model.horizon
+        return model.context_frames + frames_to_predict(model, readable, goal)
+
+    found = sources_at(
+        args.data,
+        reading_for(model, args),
+        model.resolution,
+        args.cache.expanduser(),
+        clip_span=lambda readable: span(clip_frames(readable), stride, goal),
+        pushing_episodes=args.examples,
+    )
+    sources = found.test
+    if found.skipped:
+        total = len(sources) + found.skipped
+        notes.append(f"{found.skipped} of the {total} episodes were skipped, as unreadable or too short.")
+    if args.data != PUSHING:
         sources = _prefer_held_out(model, sources, args.all, notes)
 
-    clips = Clips(sources, clip_frames, stride, args.start_before, goal)
+    clips = Clips(sources, clip_frames(found.readable), stride, args.start_before, goal)
     check_actions(model, clips, args.data)
     return clips
-
-
-def _load_episodes(
-    model: WorldModel, args: argparse.Namespace, goal: bool, notes: list[str]
-) -> tuple[list[Source], int]:
-    """Return the episodes of --data that are readable and long enough, and the number of frames in a clip."""
-    reading = reading_for(model, args)
-    _, entries = find_episodes(args.data, reading.camera)
-    jobs = [(entry, (model.resolution, model.resolution)) for entry in entries]
-    loaded = load_sources(jobs, reading, args.cache.expanduser())  # an error message for each unreadable episode
-    readable = [source for source in loaded if isinstance(source, Source)]
-
-    if args.frames:
-        future_frames = args.frames
-    elif readable:
-        future_frames = frames_to_predict(model, readable, goal)
-    else:
-        future_frames = 1  # any number will do, because `usable` is about to report the error
-    clip_frames = model.context_frames + future_frames
-
-    checked = usable(args.data, loaded, span(clip_frames, model.dataset.stride, goal))
-    sources = [source for source in checked if source is not None]
-    skipped = len(loaded) - len(sources)
-    if skipped:
-        notes.append(f"{skipped} of the {len(loaded)} episodes were skipped, as unreadable or too short.")
-    return sources, clip_frames
 
 
 def _prefer_held_out(model: WorldModel, sources: list[Source], keep_all: bool, notes: list[str]) -> list[Source]:
