@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ._moved import Finder
 
 if TYPE_CHECKING:
-    from .data.find import read_episode
+    from .data.find import read_episode, read_episodes
     from .image.model import ImageModel
     from .text.model import TextModel
     from .world.env import WorldEnv as WorldEnv
@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from .world.planning.plan import plan
 
 # WorldEnv and WorldVectorEnv are public too. They need gymnasium, so `import *` leaves them out.
-__all__ = ["ImageModel", "TextModel", "WorldModel", "plan", "read_episode"]
+__all__ = ["ImageModel", "TextModel", "WorldModel", "plan", "read_episode", "read_episodes"]
 _HOMES = {
     "WorldModel": ".world.model",
     "WorldEnv": ".world.env",
     "WorldVectorEnv": ".world.env",
     "plan": ".world.planning.plan",
     "read_episode": ".data.find",
+    "read_episodes": ".data.find",
     "ImageModel": ".image.model",
     "TextModel": ".text.model",
 }

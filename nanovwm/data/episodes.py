@@ -5,7 +5,7 @@ converting pixels to uint8 RGB, resizing, and aligning actions and rewards with 
 
 An episode passes through three records: Entry (found, not yet read), Stored (as its file has it) and Episode.
 
-Shapes: T frames, H height, W width, A action size.
+Shapes: T frames, H height, W width, A action size, S state size.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,7 @@ from ..messages import InputError, SetupError
 MAX_BYTES = 8 << 30  # of one array, and of an episode's frames
 MAX_SIDE = 8192
 MAX_FRAMES = 1_000_000
+MAX_INSTRUCTION = 10_000  # characters
 RESIZE_BATCH = 16  # frames that are held as floats at a time
 ACTION_KEYS = ("action", "actions", "act", "acts")
 REWARD_KEYS = ("reward", "rewards", "rew", "next.reward")
@@ -35,11 +37,14 @@ Alignment = Literal["leads_from", "led_to"]  # whether row t of the actions lead
 
 @dataclass(frozen=True)
 class Episode:
-    """A video with its actions and rewards. Row t of each belongs to the step from frame t to frame t + 1."""
+    """A video of T frames and T - 1 steps. Step t goes from frame t to frame t + 1. What a file lacks is None."""
 
     frames: np.ndarray  # uint8 [T, H, W, 3]
     actions: np.ndarray | None = None  # float32 [T - 1, A], or int64 [T - 1, 1] if discrete
     rewards: np.ndarray | None = None  # float32 [T - 1]
+    terminated: np.ndarray | None = None  # bool [T - 1]: the step ended the task. A time limit doesn't count
+    states: np.ndarray | None = None  # float32 [T, S]: the robot's own state at each frame
+    instruction: str | None = None  # the task, in words
 
 
 class Reading(NamedTuple):
@@ -53,14 +58,27 @@ class Reading(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """An episode's arrays as its file has them, before any conversion."""
+    """An episode's arrays as its file has them, before any conversion.
+
+    A reader drops no rows. It hands over `actions`, `rewards` and `terminated` with the T - 1 or T rows that the file
+    has, and states its format's alignments. Of T rows, "leads_from" drops the last and "led_to" drops the first.
+    The user's option replaces `alignment`, and so moves the actions and each array whose own alignment is None.
+    """
 
     frames: Iterable[np.ndarray]  # in chunks [t, ...], so that a long video is resized as it is decoded
     actions: np.ndarray | None = None
     rewards: np.ndarray | None = None
     camera: str | None = None  # the camera that was chosen, if it has a name
-    alignment: Alignment = "leads_from"
-    action_names: str = ""  # the column names, joined by spaces, if the actions came from a table with a header
+    alignment: Alignment = "leads_from"  # of the actions
+    action_names: str = ""  # joined by spaces: a table's columns, or the arrays that the actions were joined from
+    terminated: np.ndarray | None = None  # flags of any numeric type
+    states: np.ndarray | None = None  # [T, S]
+    instruction: str | None = None
+    reward_alignment: Alignment | None = None
+    terminated_alignment: Alignment | None = None  # "led_to" where the flag marks the last frame, as `is_terminal` does
+    state_names: str = ""  # joined by spaces: the arrays that the states were joined from
+    one_hot: bool = False  # whether the format stores discrete actions as one-hot rows
+    notes: tuple[str, ...] = ()  # what the user should know. Name no file, so that a run can count equal notes
 
 
 class Entry(NamedTuple):
@@ -72,6 +90,7 @@ class Entry(NamedTuple):
     open: Callable[[], Stored]
     part: str = ""  # which episode it is, if `path` holds several
     held_out: bool | None = None  # set if the data set has its own validation split
+    group: str = ""  # entries with the same group are views of one episode, and stay on one side of any split
 
     @property
     def name(self) -> str:
@@ -94,6 +113,18 @@ def find_key(keys: Iterable[str], names: Sequence[str]) -> str | None:
     return found[0]
 
 
+def cut_stream(length: int, starts: Iterable[int]) -> list[range]:
+    """Cut a stream of `length` rows into episodes, and return each one's rows.
+
+    `starts` are the rows at which an episode begins, in any order. Row 0 always does, so no row is left out.
+    """
+    cuts = sorted({0, length, *map(int, starts)})
+    if cuts[0] < 0 or cuts[-1] > length:
+        outside = cuts[0] if cuts[0] < 0 else cuts[-1]
+        raise InputError(f"has an episode's border at row {outside}, but only {length} rows")
+    return [range(start, stop) for start, stop in pairwise(cuts)]
+
+
 def is_pictures(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     """Return whether an array of this shape and dtype looks like a sequence of images."""
     if dtype.kind not in "uif":
@@ -103,8 +134,14 @@ def is_pictures(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     if len(shape) == 4:
         channels_last = shape[3] in (1, 3, 4)
         channels_first = shape[1] in (1, 4) or shape[1] in range(3, 49, 3)  # up to 16 stacked RGB frames
-        return channels_last or channels_first
+        return channels_last or channels_first or _is_stacked_last(shape)
     return False
+
+
+def _is_stacked_last(shape: tuple[int, ...]) -> bool:
+    """Return whether this is [T, H, W, 3k], a stack of RGB frames. The channels are shorter than the height."""
+    _, H, W, channels = shape
+    return channels in range(6, 49, 3) and channels < H and min(H, W) >= 8
 
 
 def choose_camera(cameras: Sequence[str], asked: str | None) -> str:
@@ -143,7 +180,7 @@ def as_rgb(array: np.ndarray) -> np.ndarray:
         raise InputError(f"its array of frames is empty: the shape is {list(array.shape)}")
     if array.ndim == 3:
         array = array[..., None]
-    elif array.shape[3] not in (1, 3, 4):  # channels first
+    elif array.shape[3] not in (1, 3, 4) and not _is_stacked_last(array.shape):  # channels first
         array = array.transpose(0, 2, 3, 1)
 
     if array.shape[3] == 4:
@@ -190,7 +227,7 @@ def resize(frames: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def as_steps(rows: np.ndarray | None, what: str, frames: int, alignment: Alignment) -> np.ndarray | None:
-    """Return actions or rewards as [frames - 1, columns], with one row per step. `what` names them in errors.
+    """Return actions, rewards or flags as [frames - 1, columns], with one row per step. `what` names them in errors.
 
     A file with one row per frame has a row too many. That is the first if rows led to their frames, or else the last.
     """
@@ -241,50 +278,115 @@ def _is_one_hot(rows: np.ndarray) -> bool:
     return bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all())
 
 
-def standardise(stored: Stored, reading: Reading, sides: tuple[int, int] | None = None) -> tuple[Episode, str, str]:
-    """Return the Episode, its fingerprint, and a description of how it was read.
+class Converted(NamedTuple):
+    """An Episode, and what was learned in reading it. The hashes are of the stored arrays, so resizing keeps them."""
 
-    Frames are resized so that their height and width each lie in the range `sides`. The fingerprint hashes the first
-    frame, the last frame and the actions before resizing, so it recognises the episode under any name or at any size.
-    """
-    frames, first_frame, last_frame = _read_frames(stored.frames, reading, sides)
+    episode: Episode
+    fingerprint: str  # a hash of the first frame, the last frame and the actions. Older runs recorded only this one
+    content_hash: str  # a hash of everything in the episode
+    about: str  # how it was read
+    notes: tuple[str, ...]
+
+
+def standardise(stored: Stored, reading: Reading, sides: tuple[int, int] | None = None) -> tuple[Episode, str, str]:
+    """Return the Episode, its fingerprint, and a description of how it was read. See `convert`."""
+    converted = convert(stored, reading, sides)
+    return converted.episode, converted.fingerprint, converted.about
+
+
+def convert(stored: Stored, reading: Reading, sides: tuple[int, int] | None = None) -> Converted:
+    """Convert stored arrays to an Episode. Frames are resized so that their height and width each lie in `sides`."""
+    frames, first_frame, last_frame, frames_hash = _read_frames(stored.frames, reading, sides)
+    T = len(frames)
+    notes = list(stored.notes)
 
     alignment = reading.alignment or stored.alignment
-    actions = as_steps(stored.actions, "action", len(frames), alignment)
-    rewards = as_steps(stored.rewards, "reward", len(frames), alignment)
-    if rewards is not None:
-        if rewards.shape[1] != 1:
-            raise InputError(f"has {rewards.shape[1]} rewards a step. Save one.")
-        rewards = rewards[:, 0].astype(np.float32)
+    actions = as_steps(stored.actions, "action", T, alignment)
     if actions is not None:
-        actions = as_actions(actions, reading.discrete, replay_buffer=stored.alignment == "led_to")
+        replay_buffer = stored.one_hot or stored.alignment == "led_to"
+        actions = as_actions(actions, reading.discrete, replay_buffer)
+    rewards = _as_column(stored.rewards, "reward", T, stored.reward_alignment or alignment, np.float32)
+    terminated = _as_column(stored.terminated, "end flag", T, stored.terminated_alignment or alignment, np.bool_)
+    states = _as_states(stored.states, T)
+    if states is not None and not np.isfinite(states).all():
+        notes.append("the states are left out, as some are NaN or infinite")
+        states = None
+    if len(stored.instruction or "") > MAX_INSTRUCTION:
+        raise InputError(f"its instruction is over the limit of {MAX_INSTRUCTION:,} characters")
+    episode = Episode(frames, actions, rewards, terminated, states, stored.instruction)
 
-    content = first_frame.tobytes() + last_frame.tobytes()
+    if reading.alignment == "led_to" and stored.actions is not None and len(stored.actions) == T - 1:
+        notes.append("alignment=led_to moves no action: there is one row per step, so no row to drop")
+    if stored.rewards is not None and rewards is not None and stored.rewards.any() and not rewards.any():
+        notes.append("every reward is 0: the only other one was in the row that belongs to no step")
+
+    ends = first_frame.tobytes() + last_frame.tobytes()
     if stored.actions is not None:
-        content += stored.actions.tobytes()
-    fingerprint = hashlib.sha256(content).hexdigest()[:12]
+        ends += stored.actions.tobytes()
+    fingerprint = hashlib.sha256(ends).hexdigest()[:12]
+    about = _describe_reading(stored, reading, T, last_frame)
+    return Converted(episode, fingerprint, _content_hash(stored, frames_hash), about, tuple(notes))
 
-    height, width = last_frame.shape[:2]
-    notes = []
+
+def _as_column(rows: np.ndarray | None, what: str, frames: int, alignment: Alignment, dtype: type) -> np.ndarray | None:
+    """Return rewards or flags as [frames - 1]."""
+    rows = as_steps(rows, what, frames, alignment)
+    if rows is None:
+        return None
+    if rows.shape[1] != 1:
+        raise InputError(f"has {rows.shape[1]} {what}s a step. Save one.")
+    return rows[:, 0].astype(dtype)
+
+
+def _as_states(rows: np.ndarray | None, frames: int) -> np.ndarray | None:
+    """Return the robot's states as float32 [frames, S]."""
+    if rows is None:
+        return None
+    if rows.ndim not in (1, 2) or len(rows) != frames or rows.size == 0:
+        raise InputError(f"the state has shape {list(rows.shape)}, but {frames} frames need {frames} rows.")
+    with np.errstate(over="ignore", invalid="ignore"):  # a value that is too large for float32 becomes infinite
+        return rows.reshape(frames, -1).astype(np.float32)
+
+
+def _content_hash(stored: Stored, frames_hash: str) -> str:
+    """Return a hash of all that is stored. Numbers are hashed as float32, so a copy in another dtype is recognised."""
+    digest = hashlib.sha256(f"{frames_hash} {stored.instruction!a}".encode())
+    for rows in (stored.actions, stored.rewards, stored.terminated, stored.states):
+        digest.update(b"|")
+        if rows is not None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                digest.update(rows.astype(np.float32).tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _describe_reading(stored: Stored, reading: Reading, frames: int, stored_frame: np.ndarray) -> str:
+    """Return the camera, the stored size, the alignments and the columns that were used, as one line."""
+    words = {"leads_from": "row t leads from frame t", "led_to": "row t led to frame t"}
+    alignment = reading.alignment or stored.alignment
+    height, width = stored_frame.shape[:2]
+    parts = []
     if stored.camera:
-        notes.append(f"camera {stored.camera}")
-    notes.append(f"{width}×{height}")
+        parts.append(f"camera {stored.camera}")
+    parts.append(f"{width}×{height}")
     if reading.upside_down:
-        notes.append("turned over")
+        parts.append("turned over")
     if stored.actions is not None:
-        if alignment == "led_to" and len(stored.actions) == len(frames):
-            notes.append("action row t led to frame t")
-        else:
-            notes.append("action row t leads from frame t")
+        used = alignment if len(stored.actions) == frames else "leads_from"
+        parts.append(f"action {words[used]}")
         if stored.action_names:
-            notes.append(f"from the columns {stored.action_names}")
-    return Episode(frames, actions, rewards), fingerprint, ", ".join(notes)
+            parts.append(f"from the columns {stored.action_names}")
+    if stored.rewards is not None and stored.reward_alignment and stored.reward_alignment != alignment:
+        parts.append(f"reward {words[stored.reward_alignment]}")
+    if stored.states is not None and stored.state_names:
+        parts.append(f"state from {stored.state_names}")
+    return ", ".join(parts)
 
 
 def _read_frames(
     chunks: Iterable[np.ndarray], reading: Reading, sides: tuple[int, int] | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the flipped, cropped and resized frames [T, H, W, 3], then the first and last frame as they were stored.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, str]:
+    """Return the flipped, cropped and resized frames [T, H, W, 3]. Then, as they were stored: the first frame, the
+    last frame, and a hash of them all.
 
     The limits are checked after every chunk, so an oversized video is refused before it fills the memory.
     """
@@ -292,6 +394,7 @@ def _read_frames(
     too_large = f"its frames are over the limit of {limits}. Shrink or split the episode."
     converted: list[np.ndarray] = []
     count = 0
+    digest = hashlib.sha256()
     for chunk in chunks:
         chunk = as_rgb(chunk)
         if not converted:
@@ -304,6 +407,7 @@ def _read_frames(
             )
         if max(H, W) > MAX_SIDE:
             raise InputError(too_large)
+        digest.update(chunk.data)
 
         if reading.upside_down:
             chunk = chunk[:, ::-1]
@@ -322,4 +426,4 @@ def _read_frames(
             raise InputError(too_large)
     if not converted:
         raise InputError("has no frames")
-    return np.concatenate(converted), first_frame, last_frame
+    return np.concatenate(converted), first_frame, last_frame, digest.hexdigest()

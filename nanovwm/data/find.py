@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import NoReturn, get_args
 
 from ..formats.hub import download, is_hub_id
-from ..messages import InputError, SetupError, brief
-from .episodes import Alignment, Entry, Episode, Reading, standardise
+from ..messages import InputError, SetupError, brief, note
+from .episodes import Alignment, Entry, Episode, Reading, convert
 from .layouts import hdf5, lerobot, npz, videos
 
 SIGNATURES = {b"PK\x03\x04": ".npz", b"\x89HDF": ".hdf5", b"GIF8": ".gif"}  # a file's first four bytes
 HDF5_SUFFIXES = (".hdf5", ".h5")
 KINDS = ".npz, HDF5, LeRobot, videos, GIFs or folders of numbered pictures"
+Lister = Callable[[Path, str | None], list[Entry]]  # from a path and a camera to the episodes there
 
 
 @contextmanager
@@ -44,10 +45,15 @@ def natural_sort_key(name: str) -> list[int | str]:
     return key
 
 
-def entries_in_container(
-    path: Path, lister: Callable[[Path, str | None], list[Entry]], camera: str | None
-) -> list[Entry]:
-    """Return the episodes of an HDF5 file or a LeRobot data set, as `lister` finds them.
+def folder_lister(folder: Path) -> Lister | None:
+    """Return the lister of the format that this folder is a data set of, or None. It owns all that is below."""
+    if (folder / lerobot.INFO).is_file():
+        return lerobot.list_episodes
+    return None
+
+
+def entries_in_container(path: Path, lister: Lister, camera: str | None) -> list[Entry]:
+    """Return the episodes of a file or a data set's folder, as `lister` finds them.
 
     A container that can't be listed becomes one entry that fails when opened, so it is skipped like a damaged episode.
     """
@@ -86,9 +92,10 @@ def entries_under(root: Path, camera: str | None) -> Iterator[Entry]:
             continue
         visited.add(real_folder)
 
-        if (folder / lerobot.INFO).is_file():
+        lister = folder_lister(folder)
+        if lister is not None:
             subfolders.clear()
-            yield from entries_in_container(folder, lerobot.list_episodes, camera)
+            yield from entries_in_container(folder, lister, camera)
             continue
 
         # "~$" begins the lock files of Microsoft Office, and __MACOSX comes out of zip files made on a Mac.
@@ -170,10 +177,65 @@ def read_episode(
     If `path` holds several episodes, `episode` chooses one, counting from 0. If an episode has several cameras,
     `camera` names one. docs/data.md explains the other options.
     """
+    reading = _checked_reading(camera, alignment, upside_down, discrete)
+    return _read(find_episode(path, camera, episode), reading, noted=set())
+
+
+def read_episodes(
+    path: str | Path,
+    camera: str | None = None,
+    *,
+    alignment: Alignment | None = None,
+    upside_down: bool = False,
+    discrete: bool | None = None,
+) -> Iterator[Episode]:
+    """Yield every episode under `path`, in order and one at a time. The options are those of `read_episode`.
+
+    An episode that can't be read is named on stderr and skipped. If none can be read, that is an error.
+    """
+    reading = _checked_reading(camera, alignment, upside_down, discrete)
+    _, entries = find_episodes(path, camera)  # outside the generator, so that a wrong path fails at the call
+    return _read_all(entries, reading)
+
+
+def _checked_reading(
+    camera: str | None, alignment: Alignment | None, upside_down: bool, discrete: bool | None
+) -> Reading:
     if alignment not in (None, *get_args(Alignment)):
         raise InputError(f"alignment must be one of {get_args(Alignment)}, not {alignment!r}")
-    entry = find_episode(path, camera, episode)
-    reading = Reading(camera, alignment, upside_down, discrete=discrete)
+    return Reading(camera, alignment, upside_down, discrete=discrete)
+
+
+def _read(entry: Entry, reading: Reading, noted: set[str]) -> Episode:
+    """Read an episode, and print those of its notes that are not yet in `noted`."""
     with blaming(entry.name):
-        result, _, _ = standardise(entry.open(), reading)
-    return result
+        converted = convert(entry.open(), reading)
+    for text in converted.notes:
+        if text not in noted:
+            noted.add(text)
+            note(f"{entry.name}: {text}")
+    return converted.episode
+
+
+def _read_all(entries: list[Entry], reading: Reading) -> Iterator[Episode]:
+    noted: set[str] = set()
+    failures = []
+    for entry in entries:
+        try:
+            episode = _read(entry, reading, noted)
+        except SetupError:
+            raise
+        except InputError as error:
+            failures.append(str(error))
+            if len(failures) == len(entries):
+                raise nothing_readable(failures[0], len(entries)) from error
+            note(f"skipped {error}")
+            continue
+        yield episode
+
+
+def nothing_readable(first_failure: str, count: int) -> InputError:
+    """Return the error for `count` episodes of which none can be read."""
+    if count == 1:
+        return InputError(first_failure)
+    return InputError(f"{first_failure} No other of the {count} episodes can be read either.")

@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from ...data.episodes import Entry, Reading, evenly
-from ...data.find import find_episodes
+from ...data.find import find_episodes, nothing_readable
 from ...data.pushing import PUSHING
 from ...formats.pictures import as_floats
 from ...messages import InputError, note
@@ -113,10 +113,7 @@ def usable(path: str, loaded: Sequence[Source | str], shortest: int) -> list[Sou
     """
     readable = [source for source in loaded if isinstance(source, Source)]
     if not readable:
-        message = str(loaded[0])
-        if len(loaded) > 1:
-            message += f" No other of the {len(loaded)} episodes can be read either."
-        raise InputError(message)
+        raise nothing_readable(str(loaded[0]), len(loaded))
 
     with_actions = [source for source in readable if source.action_size > 0]
     needs_actions = 2 * len(with_actions) >= len(readable)
@@ -157,6 +154,9 @@ def _print_summary(path: str, sources: Sequence[Source], skipped: Sequence[str])
 
     for about, count in Counter(source.about for source in sources).most_common(5):
         note(f"  {count:,} × {about}")
+    notes = Counter(text for source in sources for text in source.notes)
+    for text, count in notes.most_common(MAX_SKIPPED_SHOWN):
+        note(f"  in {count:,} of them, {text}")
     for reason in skipped[:MAX_SKIPPED_SHOWN]:
         note(f"  skipped {reason}")
     if len(skipped) > MAX_SKIPPED_SHOWN:

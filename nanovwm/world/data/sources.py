@@ -1,9 +1,11 @@
 """Sources: episodes that can be read a clip at a time, and the disk cache of decoded episodes behind them.
 
-Each episode is decoded once into a cache file, which is then memory-mapped. The file has three parts:
+Each episode is decoded once into a cache file, which is then memory-mapped. The file has five parts:
 
-    one line of JSON    the Source's fields, and the shapes of the two arrays
+    one line of JSON    the Source's fields, and the shapes of the arrays
     steps               float32 [T - 1, columns]: the action, then the reward if there is one
+    states              float32 [T, S], or nothing
+    terminated          bool [T - 1], or nothing
     frames              uint8 [T, H, W, 3], already resized
 
 Its name is a hash of the reading options and of the original files' paths, sizes and times, so an edited episode gets
@@ -26,20 +28,21 @@ import numpy as np
 
 from ... import ranks
 from ...data import pushing
-from ...data.episodes import Entry, Episode, Reading, standardise
+from ...data.episodes import Entry, Episode, Reading, convert
 from ...data.find import blaming
 from ...formats.weights import replacing
 from ...messages import InputError, SetupError, progress
 
-VERSION = 1  # of the cache's file format; it is part of the cache key
+VERSION = 2  # of the cache's file format; it is part of the cache key
 HEADER_ALIGNMENT = 64  # the line of JSON is padded to a multiple of this, so that the floats after it are aligned
-MAX_HEADER_BYTES = 1 << 16
+MAX_HEADER_BYTES = 1 << 20
+ARRAYS = {"steps": np.float32, "states": np.float32, "terminated": np.bool_, "frames": np.uint8}  # in the file's order
 MAX_GENERATED = 200_000  # pushing episodes, and frames in one of them
 Sides = tuple[int, int]  # the range that a frame's height and width are each resized into
 
 
 class Source(NamedTuple):
-    """One episode, wherever it is kept. `frames` and `steps` read a slice of its time axis."""
+    """One episode, wherever it is kept. Each function reads a slice of its time axis."""
 
     name: str
     frames: Callable[[slice], np.ndarray]  # uint8 [t, H, W, 3]
@@ -49,9 +52,14 @@ class Source(NamedTuple):
     choices: int  # its largest action + 1 if its actions are discrete, or else 0
     has_rewards: bool
     digest: str  # a hash of its frames and steps, for the token cache's key
-    fingerprint: str = ""  # identifies the original episode at any size; a generated episode has none
+    fingerprint: str = ""  # see `Converted`; a generated episode has none
     about: str = ""  # how it was read, for the summary that a run prints
     action_names: str = ""
+    terminated: Callable[[slice], np.ndarray] | None = None  # bool [t], by step
+    states: Callable[[slice], np.ndarray] | None = None  # float32 [t, S], by frame
+    instruction: str | None = None
+    content_hash: str = ""  # identifies the original episode under any name and at any size
+    notes: tuple[str, ...] = ()  # for the summary
 
 
 def describe(episode: Episode) -> tuple[np.ndarray, dict[str, Any]]:
@@ -78,14 +86,23 @@ def describe(episode: Episode) -> tuple[np.ndarray, dict[str, Any]]:
         "choices": choices,
         "has_rewards": episode.rewards is not None,
         "digest": digest.hexdigest()[:24],
+        "instruction": episode.instruction,
     }
     return steps, fields
+
+
+def _arrays_of(episode: Episode, steps: np.ndarray) -> dict[str, np.ndarray]:
+    """Return those of `ARRAYS` that the episode has, in that order."""
+    arrays = {"steps": steps, "states": episode.states, "terminated": episode.terminated, "frames": episode.frames}
+    return {key: array for key, array in arrays.items() if array is not None}
 
 
 def in_memory(name: str, episode: Episode) -> Source:
     """Return a Source that reads from the arrays of `episode`, with no cache file."""
     steps, fields = describe(episode)
-    return Source(name, frames=episode.frames.__getitem__, steps=steps.__getitem__, **fields)
+    for key, array in _arrays_of(episode, steps).items():
+        fields[key] = array.__getitem__
+    return Source(name, **fields)
 
 
 def pushing_sources(count: int, frames: int, size: int, held_out: bool, first: int = 0) -> list[Source]:
@@ -132,19 +149,19 @@ def read_cached(name: str, path: Path) -> Source | None:
         with path.open("rb") as file:
             header = file.readline(MAX_HEADER_BYTES)
         fields = json.loads(header)
-        frames_shape = tuple(fields.pop("frames"))
-        steps_shape = tuple(fields.pop("steps"))
-        steps_offset = len(header)
-        frames_offset = steps_offset + 4 * math.prod(steps_shape)  # 4 bytes per float32
-        if path.stat().st_size != frames_offset + math.prod(frames_shape):
+        file_name = str(path)
+        offset = len(header)
+        for key, dtype in ARRAYS.items():
+            if key in fields:
+                shape = tuple(fields[key])
+                fields[key] = partial(read_mapped, file_name, offset, dtype, shape)
+                offset += math.prod(shape) * np.dtype(dtype).itemsize
+        if path.stat().st_size != offset:
             return None
 
-        # A data set may have millions of episodes, so each of these strings is kept only once.
-        file_name = str(path)
-        fields["about"] = sys.intern(fields["about"])
-        frames = partial(read_mapped, file_name, frames_offset, np.uint8, frames_shape)
-        steps = partial(read_mapped, file_name, steps_offset, np.float32, steps_shape)
-        return Source(name, frames, steps, **fields)
+        fields["about"] = sys.intern(fields["about"])  # a data set may have millions of episodes that share these
+        fields["notes"] = tuple(sys.intern(text) for text in fields.get("notes", ()))
+        return Source(name, **fields)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
@@ -153,21 +170,24 @@ def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> N
     """Decode an episode into the cache file `path`."""
     with blaming(entry.name):
         stored = entry.open()
-        episode, fingerprint, about = standardise(stored, reading, sides)
-    steps, fields = describe(episode)
-    fields["fingerprint"] = fingerprint
-    fields["about"] = f"{entry.layout}, {about}"
+        converted = convert(stored, reading, sides)
+    steps, fields = describe(converted.episode)
+    arrays = _arrays_of(converted.episode, steps)
+    fields["fingerprint"] = converted.fingerprint
+    fields["content_hash"] = converted.content_hash
+    fields["about"] = f"{entry.layout}, {converted.about}"
+    fields["notes"] = converted.notes
     fields["action_names"] = stored.action_names
-    fields["frames"] = episode.frames.shape
-    fields["steps"] = steps.shape
+    for key, array in arrays.items():
+        fields[key] = array.shape
 
     line = json.dumps(fields)
     header_bytes = (len(line) // HEADER_ALIGNMENT + 1) * HEADER_ALIGNMENT
     header = line.ljust(header_bytes - 1) + "\n"
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(header.encode())
-        file.write(steps.tobytes())
-        file.write(np.ascontiguousarray(episode.frames).data)
+        for array in arrays.values():
+            file.write(np.ascontiguousarray(array).data)
 
 
 def _cache_path(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Path:

@@ -1,0 +1,125 @@
+"""Every episode format in field_cases.py reads right, through `read_episodes` and through a training run's cache."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import field_cases
+from field_cases import Refusal, differences
+from nanovwm import read_episodes
+from nanovwm.data.episodes import Episode, Reading
+from nanovwm.data.find import find_episodes
+from nanovwm.messages import InputError
+from nanovwm.world.data.config import DataConfig
+from nanovwm.world.data.datasets import sources_at
+
+NO_EPISODES = ("chat_", "sharegpt", "llava", "alpaca", "captions_")
+PENDING = {
+    "dreamer_v2",
+    "dreamer_v3_chunks",
+    "dreamer_v3_of_2023",
+    "rlds_steps_in_npz",
+    "flat_npz",
+    "flat_npz_of_transitions",
+    "duplicate_episodes",
+    "calvin",
+    "libero",
+    "libero_replayed",
+    "aloha",
+    "aloha_compressed",
+    "maniskill",
+    "maniskill_without_pictures",
+    "minari",
+}
+PENDING |= {
+    "lerobot_v3",
+    "lerobot_dropped_frames",
+    "lerobot_wall_clock",
+    "lerobot_faster_video",
+    "lerobot_stale_file_index",
+    "lerobot_split_actions",
+    "lerobot_groot",
+    "video_beside_npz",
+    "blank_row_in_actions",
+}
+PENDING |= {
+    "dino_wm_videos",
+    "dino_wm_tensors",
+    "ctrl_world",
+    "rlds",
+    "rlds_action_in_parts",
+    "diffusion_policy_zarr",
+    "umi_zarr_zip",
+}
+NAMES = [name for name in field_cases.CASES if not name.startswith(NO_EPISODES) and name not in PENDING]
+
+
+def assert_refused(message, refusal, case):
+    assert str(case.path) in message
+    assert re.search(refusal.cause, message.replace(str(case.path), ""), re.IGNORECASE)
+
+
+def assert_same(want, got):
+    assert differences(want, got) == []
+    assert want.instruction in (None, got.instruction)
+
+
+def episode_of(source):
+    """The episode as training sees it."""
+    everything = slice(None)
+    steps = source.steps(everything)
+    return Episode(
+        source.frames(everything),
+        steps[:, : source.action_size] if source.action_size else None,
+        steps[:, -1] if source.has_rewards else None,
+        source.terminated and source.terminated(everything),
+        source.states and source.states(everything),
+        source.instruction,
+    )
+
+
+def split(case, size, **options):
+    config = DataConfig(str(case.path), **options)
+    reading = Reading(case.camera)
+    return sources_at(
+        case.path, reading, size, Path("cache"), clip_span=lambda _: 2, pushing_episodes=0, training=config
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_format_reads_right(name, capsys):
+    case = field_cases.write(name, Path("data"))
+    if case.refusal:
+        with pytest.raises(InputError) as error:
+            list(read_episodes(case.path, case.camera))
+        assert_refused(str(error.value), case.refusal, case)
+        return
+
+    wanted = [want for want in case.episodes if not isinstance(want, Refusal)]
+    refusals = [want for want in case.episodes if isinstance(want, Refusal)]
+    for want, got in zip(wanted, read_episodes(case.path, case.camera), strict=True):
+        assert_same(want, got)
+    skipped = [line for line in capsys.readouterr().err.splitlines() if line.startswith("skipped")]
+    for refusal, line in zip(refusals, skipped, strict=True):
+        assert_refused(line, refusal, case)
+
+    # It is found from a folder above it too.
+    entries = find_episodes(case.path, case.camera)[1]
+    numbers = {entry.name: number for number, entry in enumerate(entries)}
+    assert [entry.name for entry in find_episodes("data", case.camera)[1]] == list(numbers)
+
+    size = wanted[0].frames.shape[1]
+    found = split(case, size)
+    assert len(found.train + found.test) == len(wanted)
+    for source in found.train + found.test:
+        assert_same(case.episodes[numbers[source.name]], episode_of(source))
+    if case.held_out is not None:
+        assert [numbers[source.name] for source in found.test] == case.held_out
+
+    for group in case.together:
+        for rule, holdout in (("hashed", 0.1), ("hashed", 0.5), ("hashed", 0.9), ("last", 0.3)):
+            found = split(case, size, split=rule, holdout=holdout)
+            sides = [{numbers[source.name] for source in side} for side in (found.train, found.test)]
+            assert all(sides)
+            assert any(set(group) <= side for side in sides)
