@@ -63,7 +63,9 @@ def find_tables(root: Path) -> list[Path]:
 
 def picture_column(columns: dict[str, Sequence[Any]], name: str, table: Path) -> Sequence[Any]:
     """Return the column of images. The Hub's image folders call the `image` column `file_name`."""
-    if name == "image" and "file_name" in columns:
+    lower_case = {key.lower() for key in columns}
+    has_only_file_name = "file_name" in lower_case and "image" not in lower_case
+    if name == "image" and ("file_name" in columns or has_only_file_name):
         name = "file_name"
     return tables.column(columns, name, table)
 

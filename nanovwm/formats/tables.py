@@ -18,6 +18,9 @@ from ..messages import InputError, brief, import_extra
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 MAX_BYTES = 256 << 20  # 256 MiB
 MAX_JSON_BYTES = 4 << 30  # 4 GiB
+MAX_TITLE_ROWS = 20  # above a header
+HEAD_BYTES = 1 << 20  # how much of a file is read to tell what it holds
+DELIMITERS = ("\t", ";", "|", ",", " ")  # a comma may be a decimal mark, so it comes after those that can't be
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
 
 
@@ -49,9 +52,38 @@ def read_text(path: Path, most: int = MAX_BYTES, errors: str = "strict") -> str:
     return text.rstrip("\x1a")  # the end-of-file character of DOS
 
 
+def read_head(path: Path) -> str:
+    """Return the start of a text file."""
+    with path.open("rb") as file:
+        return decoded(file.read(HEAD_BYTES), errors="replace")
+
+
+def read_json_records(path: Path) -> tuple[str, Iterator[tuple[int, dict[str, Any]]]]:
+    """Return "line" or "record", and the objects of JSON lines or of one JSON list, numbered from 1 in that unit."""
+    text = read_text(path, MAX_JSON_BYTES)
+    if re.match(r"\s*\[", text):
+        return "record", _parse_json_list(text, path)
+    return "line", _parse_json_lines(text, path)
+
+
+def _parse_json_list(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    try:
+        records = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not one whole JSON list: {brief(error)}") from error
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, record {number}: it is {record!r:.60}, but must be a JSON object")
+        yield number, record
+
+
 def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield the line number and the object of each non-empty line in a JSON lines file."""
-    lines = re.split("\r\n?|\n", read_text(path, MAX_JSON_BYTES))
+    yield from _parse_json_lines(read_text(path, MAX_JSON_BYTES), path)
+
+
+def _parse_json_lines(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    lines = re.split("\r\n?|\n", text)
     for number, line in enumerate(lines, 1):
         line = line.strip().removeprefix("\ufeff")  # concatenated files have a byte-order mark where each one starts
         if not line:
@@ -71,17 +103,33 @@ def _guess_delimiter(text: str) -> str:
     tail = text[-20_000:]  # the end of the file, away from any titles
     unquoted = re.sub(r'"[^"]*"', '""', tail)
     lines = [line.strip(" ") for line in unquoted.splitlines() if line.strip()]
-    # A comma may be a decimal mark, so it comes after those that can't be. numpy.savetxt separates cells by spaces.
-    for delimiter in ("\t", ";", "|", ",", " "):
+    for delimiter in DELIMITERS:  # numpy.savetxt separates cells by spaces
         lines_with_it = [line for line in lines if delimiter in line]
         if len(lines_with_it) > len(lines) / 2:
             return delimiter
     return ","
 
 
-def _parse_rows(text: str, path: Path) -> list[Row]:
+def _is_header(cells: list[str], names: Sequence[str]) -> bool:
+    """Return whether `cells` are several, and one of them is among the column `names`, in any letter case."""
+    found = {cell.strip().strip('"').lower() for cell in cells}
+    return len(cells) > 1 and any(name.lower() in found for name in names)
+
+
+def _header_delimiter(text: str, names: Sequence[str]) -> str | None:
+    """Return the delimiter of the first line that has one of the column `names`, or None if no line near the top does.
+
+    Counting delimiters in the other lines would go wrong, because captions are full of commas and semicolons.
+    """
+    for line in text[:20_000].splitlines():
+        for delimiter in DELIMITERS[:-1]:  # not a space, or a title that mentions a column would count
+            if _is_header(line.split(delimiter), names):
+                return delimiter
+    return None
+
+
+def _parse_rows(text: str, delimiter: str, path: Path) -> list[Row]:
     """Return the non-empty rows of delimited `text`, without their trailing empty cells."""
-    delimiter = _guess_delimiter(text)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     try:
@@ -99,22 +147,36 @@ def _parse_rows(text: str, path: Path) -> list[Row]:
     return rows
 
 
-def read_rows(path: Path) -> list[Row]:
-    """Return the rows of a delimited file, all of one width, without empty rows, empty columns or title lines."""
-    rows = _parse_rows(read_text(path, errors="replace"), path)
-    if not rows:
-        raise InputError(f"{path} is empty")
+def _without_titles(rows: list[Row], names: Sequence[str]) -> tuple[list[Row], int]:
+    """Return the rows from the table's first on, and the table's width."""
+    for index, row in enumerate(rows[:MAX_TITLE_ROWS]):
+        if _is_header(row.cells, names):
+            return rows[index:], len(row.cells)
 
-    # A title is a row above the table that is narrower than most and holds no number.
+    # With no header to go by, a title is a row above the table that is narrower than most and holds no number.
     widths = Counter(len(row.cells) for row in rows)
     usual_width, _ = widths.most_common(1)[0]
     while len(rows[0].cells) < usual_width and not any(map(is_number, rows[0].cells)):
         rows.pop(0)
+    return rows, max(usual_width, len(rows[0].cells))
 
-    width = max(usual_width, len(rows[0].cells))
+
+def read_rows(path: Path, names: Sequence[str] = ()) -> list[Row]:
+    """Return the rows of a delimited file, all of one width, without empty rows, empty columns or title lines.
+
+    `names` are columns that the header is likely to have. A row with one of them sets the delimiter and the width.
+    """
+    text = read_text(path, errors="replace")
+    delimiter = _header_delimiter(text, names) or _guess_delimiter(text)
+    rows = _parse_rows(text, delimiter, path)
+    if not rows:
+        raise InputError(f"{path} is empty")
+
+    rows, width = _without_titles(rows, names)
     for line, cells in rows:
         if len(cells) > width:
-            raise InputError(f"{path}, line {line}: {len(cells)} cells, but the table has {width} columns")
+            fix = f"Put text that holds {delimiter!r} in double quotes."
+            raise InputError(f"{path}, line {line}: {len(cells)} cells, but the table has {width} columns. {fix}")
         cells.extend([""] * (width - len(cells)))
 
     filled_columns = [i for i in range(width) if any(row.cells[i] for row in rows)]
@@ -167,7 +229,8 @@ def read_numbers(rows: list[Row], path: Path) -> list[list[float]]:
 
 def _json_lines_columns(path: Path) -> dict[str, Sequence[Any]]:
     """Return a column for each key that any record has. A record that lacks the key gives None."""
-    records = [record for _, record in read_json_lines(path)]
+    _, numbered_records = read_json_records(path)
+    records = [record for _, record in numbered_records]
     columns: dict[str, Sequence[Any]] = {}
     for record in records:
         for key in record:
@@ -185,25 +248,26 @@ def _parquet_columns(path: Path) -> dict[str, Sequence[Any]]:
     return dict(zip(table.column_names, table.columns, strict=True))
 
 
-def _delimited_columns(path: Path) -> dict[str, Sequence[Any]]:
-    header, *rows = read_rows(path)
+def _delimited_columns(path: Path, names: Sequence[str]) -> dict[str, Sequence[Any]]:
+    header, *rows = read_rows(path, names)
     for name, count in Counter(header.cells).items():
         if name and count > 1:
             raise InputError(f"{path} has two columns named {name!r:.60}. Rename one.")
     return {name: [row.cells[i] for row in rows] for i, name in enumerate(header.cells)}
 
 
-def read_columns(path: Path) -> dict[str, Sequence[Any]]:
+def read_columns(path: Path, names: Sequence[str] = ()) -> dict[str, Sequence[Any]]:
     """Return the columns, by name, of a JSON lines file, a parquet file, or a delimited file with a header.
 
-    A parquet file's cells stay in Arrow's format. Pass each through `plain_value` when it is needed.
+    A parquet file's cells stay in Arrow's format. Pass each through `plain_value` when it is needed. `names` are
+    columns that the caller expects, by which a delimited file's header is found.
     """
     suffix = path.suffix.lower()
     if suffix == ".jsonl":
         return _json_lines_columns(path)
     if suffix == ".parquet":
         return _parquet_columns(path)
-    return _delimited_columns(path)
+    return _delimited_columns(path, names)
 
 
 def column(columns: dict[str, Sequence[Any]], name: str, path: Path) -> Sequence[Any]:

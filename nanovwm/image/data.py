@@ -1,7 +1,7 @@
 """The text-to-image data set: images with their prompts, resized and randomly cropped to a square.
 
-The images come from a table (CSV, JSONL or parquet), from files that are named by their prompts, or from the
-generator of coloured shapes.
+The images come from a table (CSV, JSONL or parquet), from files with a caption beside each or a prompt for a name, or
+from the generator of coloured shapes.
 """
 
 import hashlib
@@ -15,11 +15,12 @@ from PIL import Image
 from torch import Tensor
 
 from ..data import shapes
-from ..data.picture_files import find_pictures, find_root, find_tables, picture_column, picture_file
+from ..data.picture_files import find_root, find_tables, picture_column, picture_file, visible_files
 from ..formats import tables
 from ..formats.pictures import PICTURES, as_floats, read_picture
 from ..formats.schema import require
 from ..messages import InputError, note
+from .captions import find_caption_table, names_as_captions, read_caption_files
 
 SHAPES = "shapes"  # the `data.path` that means the generated shapes
 SHAPES_COUNT = 1_000_000
@@ -41,13 +42,18 @@ class ImageDataConfig:
 
 def from_table(table: Path, config: ImageDataConfig) -> tuple[Sequence[Any], list[str]]:
     """Return a table's images, each a path or undecoded bytes, and their prompts."""
-    columns = tables.read_columns(table)
-    prompts = [tables.plain_value(cell) for cell in tables.column(columns, config.prompt_column, table)]
+    columns = tables.read_columns(table, [config.image_column, "file_name", config.prompt_column])
+    try:
+        images = picture_column(columns, config.image_column, table)
+        prompt_cells = tables.column(columns, config.prompt_column, table)
+    except InputError as error:
+        raise InputError(f"{error}. Set data.image_column and data.prompt_column, if it holds the captions.") from error
+    prompts = [tables.plain_value(cell) for cell in prompt_cells]
     for row, prompt in enumerate(prompts, start=1):
         # The replacement character is what bytes in another encoding are decoded to.
         if not isinstance(prompt, str) or "\N{REPLACEMENT CHARACTER}" in prompt:
             raise InputError(f"{table}: row {row} has the prompt {prompt!r:.60}. Give text, saved as UTF-8.")
-    return picture_column(columns, config.image_column, table), prompts
+    return images, prompts
 
 
 class Images:
@@ -63,20 +69,41 @@ class Images:
             return
 
         root = find_root(config.path, f"Give pictures, a table, or {SHAPES!r} for generated ones.")
-        table_files = find_tables(root)
-        if table_files:
-            for table in table_files:
-                images, prompts = from_table(table, config)
-                self.groups.append((table.parent, images))
-                self.prompts += prompts
-        else:
-            files = find_pictures(root)
-            self.groups.append((Path(), [str(file) for file in files]))
-            self.prompts = [file.stem for file in files]
+        source = self._add_images(root)
         if not self.prompts:
             raise InputError(f"{root} holds no pictures ({', '.join(PICTURES)}), nor a table of them")
         first_prompt = config.prompt_prefix + self.prompts[0]
-        note(f"{config.path}: {len(self):,} pictures, prompted as in {first_prompt!r:.80}")
+        note(f"{config.path}: {len(self):,} pictures, prompted as in {first_prompt!r:.80}, from {source}")
+
+    def _add_images(self, root: Path) -> str:
+        """List the images under `root` with their prompts, and return where the prompts came from."""
+        table_files = find_tables(root)
+        if table_files:
+            return self._add_tables(table_files)
+
+        files = visible_files(root)
+        images = [file for file in files if file.suffix.lower() in PICTURES]
+        neighbours = files if root.is_dir() else sorted(root.parent.iterdir())  # a single image may have a caption too
+        prompts = read_caption_files(images, neighbours)
+        source = "their text files"
+        if prompts is None:
+            table = find_caption_table(files)
+            if table is not None:
+                return self._add_tables([table])
+            prompts = names_as_captions(images, files)
+            source = "their names"
+        self.groups.append((Path(), [str(image) for image in images]))
+        self.prompts += prompts
+        return source
+
+    def _add_tables(self, table_files: list[Path]) -> str:
+        for table in table_files:
+            images, prompts = from_table(table, self.config)
+            self.groups.append((table.parent, images))
+            self.prompts += prompts
+        if len(table_files) > 1:
+            return f"{len(table_files)} tables"
+        return table_files[0].name
 
     def __len__(self) -> int:
         if self.generated:

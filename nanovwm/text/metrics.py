@@ -127,7 +127,7 @@ def scoring_batches(examples: Examples) -> Iterator[tuple[list[tuple[Conversatio
         added = 0
         for conversation, encoded in examples.read(index, None):
             if conversation is not None:
-                rows.append((conversation, encoded))
+                rows.append((up_to_last_trained_answer(conversation), encoded))
                 locations.append(location)
                 added += 1
         is_full = len(rows) + added > BATCH_SIZE  # another record like this one wouldn't fit
@@ -136,6 +136,14 @@ def scoring_batches(examples: Examples) -> Iterator[tuple[list[tuple[Conversatio
             yield rows, locations
             rows = []
             locations = []
+
+
+def up_to_last_trained_answer(conversation: Conversation) -> Conversation:
+    """Drop any final turns whose answers have weight 0. They are no truth to compare a generated answer with."""
+    end = len(conversation.turns)
+    while end - 1 in conversation.untrained:
+        end -= 1
+    return conversation._replace(turns=conversation.turns[:end])
 
 
 def move_batch(batch: Batch, model: torch.nn.Module) -> Batch:
@@ -183,7 +191,7 @@ def make_report(answers: list[dict[str, Any]], means: dict[str, float], examples
     report: dict[str, Any] = summarise(answers, means["loss"], is_table)
     report["baselines"] = {"commonest_answer": {"exact_match": baseline_matches / len(answers)}}
     report["groups"] = group_scores
-    report["skipped"] = {"cut_off": examples.faults["cut_off"], "unreadable": examples.faults["unreadable"]}
+    report["skipped"] = {"cut_off": 0, "unreadable": 0} | dict(examples.faults)
     return report
 
 

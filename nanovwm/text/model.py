@@ -92,9 +92,10 @@ def checked_max_new_tokens(sampling: Sampling, parts: answerers.Parts, rows: Seq
     """Return how many tokens to generate at most: as many as were asked for, if they fit after the longest prompt."""
     lengths = [len(row.ids) for row in rows]
     limit = parts.family.limit
+    for length in lengths:
+        if not 1 <= length < limit:
+            raise InputError(f"a prompt must have 1 to {limit - 1} tokens, but has {length}")
     room = limit - max(lengths)
-    if min(lengths) == 0 or room < 1:
-        raise InputError(f"a prompt must have 1 to {limit - 1} tokens, but has {max(lengths)}")
     max_tokens = sampling.max_tokens
     if max_tokens is None:
         max_tokens = parts.rules.max_new_tokens

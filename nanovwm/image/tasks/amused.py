@@ -273,7 +273,7 @@ class Task:
         if self.config.data.validation_prompts:
             prompts = list(self.config.data.validation_prompts)
         elif is_shapes:
-            prompts = shapes.PROMPTS
+            prompts = [self.config.data.prompt_prefix + prompt for prompt in shapes.PROMPTS]
         else:
             _, prompts = self.first_examples()
         write_sheet(picture.with_suffix(".png"), pipeline.generate(prompts), prompts)

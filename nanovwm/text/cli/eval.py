@@ -16,6 +16,7 @@ from ..metrics import score
 from .sample import as_json, load_model
 
 COLUMNS = ("answers", "loss", "exact_match", "precision", "recall", "f1", "iou")
+SKIP_CAUSES = {"cut_off": "whose answer was cut off", "unreadable": "unreadable", "weight_zero": "of weight 0"}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -111,4 +112,5 @@ def print_report(report: dict[str, Any]) -> None:
     print(f"Each group's commonest answer would match {baseline:.3f}.")
     skipped = report["skipped"]
     if any(skipped.values()):
-        print(f"Skipped: {skipped['cut_off']} whose answer was cut off, and {skipped['unreadable']} unreadable.")
+        counts = [f"{count} {SKIP_CAUSES[cause]}" for cause, count in skipped.items()]
+        print(f"Skipped: {', and '.join(counts)}.")

@@ -24,7 +24,7 @@ from ...messages import InputError, SetupError, note
 from ..formats.chat import Chat, Conversation, Encoded, padded
 from ..models.answerer import Media
 from .records import Records
-from .records.chat_file import ChatFile
+from .records.chat_file import ChatFile, is_chat_file
 from .records.labels import Labels
 from .records.mimicit import MimicIt, MixtureEntry, read_yaml
 from .records.questions import Questions
@@ -95,13 +95,14 @@ def open_records(config: ChatDataConfig) -> list[tuple[Records, int]]:
         return [open_entry(entry, config) for entry in read_yaml(root)]
     if suffix in (".jsonl", ".json"):
         return [open_entry(MixtureEntry(name=root.stem, path=str(root)), config)]
-    raise InputError(f"{root} is no .jsonl chat file or .yaml list. For a table, set data.prompts.")
+    raise InputError(f"{root} is no .jsonl or .json chat file, or .yaml list. For a table, set data.prompts.")
 
 
 def open_entry(entry: MixtureEntry, config: ChatDataConfig) -> tuple[Records, int]:
     """Return a mixture entry's chat file or MIMIC-IT dataset, with its examples per epoch."""
-    if entry.path.lower().endswith(".jsonl"):
-        return ChatFile(Path(entry.path).expanduser(), entry.name, config.clip_frames), entry.samples
+    path = Path(entry.path).expanduser()
+    if is_chat_file(path):
+        return ChatFile(path, entry.name, config.clip_frames), entry.samples
     if not config.descriptions:
         entry = replace(entry, descriptions=())
     return MimicIt(entry, config.clip_frames, config.related, config.keep_symbols), entry.samples
@@ -262,6 +263,9 @@ class Examples:
             row = truncate(full_row, self.most)
             if row.scored:
                 result.append((conversation, row))
+            elif len(conversation.untrained) == len(conversation.turns):
+                self.skip("weight_zero", where, "all of its answers have weight 0")
+                result.append((None, row))
             else:
                 detail = f"none of its answer is in the first {self.most} of its {len(full_row.ids)} tokens"
                 self.skip("cut_off", where, detail)

@@ -41,6 +41,7 @@ class Conversation(NamedTuple):
     turns: list[Turn]
     system: str | None = None
     group: str = ""  # its loss and scores are reported under this name
+    untrained: tuple[int, ...] = ()  # the turns, counted from 0, whose answers are only context and carry no loss
 
 
 @dataclass(frozen=True)
@@ -245,6 +246,8 @@ class Chat:
             pieces += self.fill(template, text=[turn.answer])
             question_ids = ids
             ids = self.ids(pieces, known)
+            if number in conversation.untrained:
+                continue
             # The answer's first characters may have merged into one token with the question's last.
             first_scored = common_prefix_length(question_ids, ids)
             first_scored = max(first_scored, 1)  # nothing comes before the first token to predict it from

@@ -84,7 +84,7 @@ class Labels:
 
     def _add_table(self, table: Path, image_column: str) -> None:
         """Read a table's labels, and check that its image files exist."""
-        columns = tables.read_columns(table)
+        columns = tables.read_columns(table, [image_column, "file_name", *self.groups])
         images = picture_column(columns, image_column, table)
         label_columns = [tables.column(columns, name, table) for name in self.prompts.values()]
         rows = zip(images, *label_columns, strict=True)

@@ -132,7 +132,7 @@ class MimicIt:
         self.keep_symbols = keep_symbols
         self.records: Any = read_json(self.file(part.path)).get("data")
         if not isinstance(self.records, dict):
-            raise InputError(f'{part.path} has no table of records under "data". A chat file\'s name ends in .jsonl.')
+            raise InputError(f'{part.path} has no table of records under "data", and is no chat file\'s list or lines')
 
         self.places: dict[str, int] = {}  # from an image's id to its index in `self.images`
         if part.group != "TEXT_ONLY":
@@ -153,21 +153,25 @@ class MimicIt:
     def _list_examples(self, related: bool) -> list[tuple[str, Any]]:
         """Return each example's record id, with the record ids of its in-context examples."""
         if self.part.train_config:
-            return list(read_json(self.file(self.part.train_config)).items())
+            contexts = read_json(self.file(self.part.train_config))
+        elif related:
+            contexts = {name: record.get("rel_ins_ids") or [] for name, record in self.records.items()}
+        else:
+            contexts = {name: [] for name in self.records}
         examples = []
-        for name, record in self.records.items():
-            context = []
-            if related and record.get("rel_ins_ids"):
-                context = record["rel_ins_ids"]
+        for name, context in contexts.items():
+            if isinstance(context, str):  # a single id, written without its list
+                context = [context]
             examples.append((name, context))
         return examples
 
     def _check_example(self, name: str, context: Any) -> None:
         """Raise an error if an example refers to a record that doesn't exist."""
-        record_ids = [name, *context] if isinstance(context, list) else [context]
-        for record_id in record_ids:
+        source = self.part.train_config or self.part.path
+        if not isinstance(context, list):
+            raise InputError(f"{source}, record {name}: its in-context examples must be a list, not {context!r:.60}")
+        for record_id in [name, *context]:
             if not isinstance(record_id, str) or record_id not in self.records:
-                source = self.part.train_config or self.part.path
                 raise InputError(f"{source}, record {name}: {record_id!r:.60} is not a record's id in {self.part.path}")
 
     def file(self, name: str) -> Path:
