@@ -8,6 +8,7 @@ from ._moved import Finder
 
 if TYPE_CHECKING:
     from .data.find import read_episode, read_episodes
+    from .data.write import write_episode
     from .image.model import ImageModel
     from .text.model import TextModel
     from .world.env import WorldEnv as WorldEnv
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from .world.planning.plan import plan
 
 # WorldEnv and WorldVectorEnv are public too. They need gymnasium, so `import *` leaves them out.
-__all__ = ["ImageModel", "TextModel", "WorldModel", "plan", "read_episode", "read_episodes"]
+__all__ = ["ImageModel", "TextModel", "WorldModel", "plan", "read_episode", "read_episodes", "write_episode"]
 _HOMES = {
     "WorldModel": ".world.model",
     "WorldEnv": ".world.env",
@@ -24,6 +25,7 @@ _HOMES = {
     "plan": ".world.planning.plan",
     "read_episode": ".data.find",
     "read_episodes": ".data.find",
+    "write_episode": ".data.write",
     "ImageModel": ".image.model",
     "TextModel": ".text.model",
 }

@@ -106,6 +106,8 @@ MOVED: dict[str, str | None] = {
     "data.layouts.hdf5:opened": "data.layouts.hdf5:open_file",
     "data.layouts.hdf5:member": "data.layouts.hdf5:find_member",
     "data.layouts.hdf5:read": "data.layouts.hdf5:load_array",
+    "data.layouts.hdf5:list_demos": "data.layouts.robomimic:list_demos",
+    "data.layouts.hdf5:open_demo": "data.layouts.robomimic:open_demo",
     "data.layouts.videos:numbered": "data.layouts.videos:camera_and_number",
     # training
     "training.parallel:share_of": "training.parallel:local_shard",

@@ -173,7 +173,8 @@ from nanovwm import WorldEnv, plan
 
 
 def test_the_public_names():
-    assert sorted(nanovwm.__all__) == ["ImageModel", "TextModel", "WorldModel", "plan", "read_episode", "read_episodes"]
+    functions = ["plan", "read_episode", "read_episodes", "write_episode"]
+    assert sorted(nanovwm.__all__) == ["ImageModel", "TextModel", "WorldModel", *functions]
     assert all(getattr(nanovwm, name).__name__ == name for name in (*nanovwm.__all__, "WorldEnv", "WorldVectorEnv"))
 
 

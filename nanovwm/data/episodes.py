@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -95,6 +95,24 @@ class Entry(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.path} {self.part}".rstrip()
+
+
+def failed_entry(path: Path, error: Exception, part: str = "") -> Entry:
+    """Return an Entry that raises `error` when it is opened, so that it is named and skipped like a damaged episode."""
+
+    def fail() -> NoReturn:
+        raise error
+
+    return Entry(path, layout="", files=(), open=fail, part=part)
+
+
+def natural_sort_key(name: str) -> list[int | str]:
+    """Return a sort key that compares runs of digits as numbers, so that 2 comes before 10."""
+    key: list[int | str] = []
+    for index, piece in enumerate(re.split(r"(\d+)", name)):
+        is_digits = index % 2 == 1  # re.split alternates between text and the captured group
+        key.append(int(piece) if is_digits else piece)
+    return key
 
 
 def evenly(count: int, most: int) -> list[int]:

@@ -4,17 +4,15 @@ Finding is cheap: it returns an Entry for each episode, and decodes nothing. doc
 """
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import NoReturn, get_args
+from typing import get_args
 
 from ..formats.hub import download, is_hub_id
 from ..messages import InputError, SetupError, brief, note
-from .episodes import Alignment, Entry, Episode, Reading, convert
-from .layouts import hdf5, lerobot, npz, videos
+from .episodes import Alignment, Entry, Episode, Reading, convert, failed_entry, natural_sort_key
+from .layouts import aloha, calvin, hdf5, lerobot, maniskill, minari, npz_streams, robomimic, videos
 
 SIGNATURES = {b"PK\x03\x04": ".npz", b"\x89HDF": ".hdf5", b"GIF8": ".gif"}  # a file's first four bytes
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -36,20 +34,28 @@ def blaming(name: str | Path) -> Iterator[None]:
         raise InputError(f"{name} is damaged, or is not what its name says ({cause})") from error
 
 
-def natural_sort_key(name: str) -> list[int | str]:
-    """Return a sort key that compares runs of digits as numbers, so that 2 comes before 10."""
-    key: list[int | str] = []
-    for index, piece in enumerate(re.split(r"(\d+)", name)):
-        is_digits = index % 2 == 1  # re.split alternates between text and the captured group
-        key.append(int(piece) if is_digits else piece)
-    return key
-
-
 def folder_lister(folder: Path) -> Lister | None:
     """Return the lister of the format that this folder is a data set of, or None. It owns all that is below."""
     if (folder / lerobot.INFO).is_file():
         return lerobot.list_episodes
+    if (folder / calvin.INDEX).is_file():
+        return calvin.list_episodes
     return None
+
+
+def list_hdf5(path: Path, camera: str | None) -> list[Entry]:
+    """Return the episodes of an HDF5 file. The names of its groups tell its format."""
+    with hdf5.open_file(path) as file:
+        if robomimic.is_own(file):
+            return robomimic.list_demos(path, camera)
+        if aloha.is_own(file):
+            return aloha.list_episodes(path, camera)
+        if maniskill.is_own(file):
+            return maniskill.list_episodes(path, camera)
+        if minari.is_own(file):
+            return minari.list_episodes(path, camera)
+        known = "data/demo_N (robomimic), observations/images (ALOHA), traj_N (ManiSkill) or episode_N (Minari)"
+        raise InputError(f"has no groups {known}. It holds {', '.join(file) or 'nothing':.200}.")
 
 
 def entries_in_container(path: Path, lister: Lister, camera: str | None) -> list[Entry]:
@@ -57,24 +63,20 @@ def entries_in_container(path: Path, lister: Lister, camera: str | None) -> list
 
     A container that can't be listed becomes one entry that fails when opened, so it is skipped like a damaged episode.
     """
-
-    def fail(error: Exception) -> NoReturn:
-        raise error
-
     try:
         return lister(path, camera)
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from error
     except Exception as error:
-        return [Entry(path, layout="", files=(), open=partial(fail, error))]
+        return [failed_entry(path, error)]
 
 
 def entries_in_file(file: Path, suffix: str, camera: str | None) -> list[Entry]:
     """Return the episodes of an .npz or HDF5 file, and none for any other `suffix`."""
     if suffix == ".npz":
-        return [Entry(file, layout=".npz", files=(file,), open=partial(npz.open_npz, file, camera))]
+        return entries_in_container(file, npz_streams.list_episodes, camera)
     if suffix in HDF5_SUFFIXES:
-        return entries_in_container(file, hdf5.list_demos, camera)
+        return entries_in_container(file, list_hdf5, camera)
     return []
 
 
@@ -106,15 +108,26 @@ def entries_under(root: Path, camera: str | None) -> Iterator[Entry]:
         if subfolders:
             tables_in[folder] = videos.tables_by_stem(files)
 
-        array_entries = []
+        chunks = [file for file in files if npz_streams.CHUNK_NAME.fullmatch(file.name)]
+        array_entries = npz_streams.list_chunks(chunks, camera)
         for file in files:
-            array_entries += entries_in_file(file, file.suffix.lower(), camera)
+            if not npz_streams.CHUNK_NAME.fullmatch(file.name):
+                array_entries += entries_in_file(file, file.suffix.lower(), camera)
         yield from array_entries
 
-        # A video or an image with the name of an array file is only a preview of it.
-        taken_stems = {entry.path.stem for entry in array_entries}
-        other_files = [file for file in files if file.stem not in taken_stems]
+        other_files = _without_previews(files, array_entries)
         yield from videos.list_media(folder, other_files, tables_beside, camera)
+
+
+def _without_previews(files: list[Path], array_entries: list[Entry]) -> list[Path]:
+    """Return a folder's files, less the videos and images that only show the episodes of its array files."""
+    if any(maniskill.is_source_of(entry) for entry in array_entries):
+        return []  # its previews may have any name
+    taken_stems = {entry.path.stem for entry in array_entries}
+    for entry in array_entries:
+        if entry.path.suffix.lower() in HDF5_SUFFIXES:
+            taken_stems.update(entry.path.stem + ending for ending in aloha.PREVIEW_ENDINGS)
+    return [file for file in files if file.stem not in taken_stems]
 
 
 def _entries_in_named_file(file: Path, camera: str | None) -> list[Entry]:

@@ -15,23 +15,7 @@ from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.datasets import sources_at
 
 NO_EPISODES = ("chat_", "sharegpt", "llava", "alpaca", "captions_")
-PENDING = {
-    "dreamer_v2",
-    "dreamer_v3_chunks",
-    "dreamer_v3_of_2023",
-    "rlds_steps_in_npz",
-    "flat_npz",
-    "flat_npz_of_transitions",
-    "duplicate_episodes",
-    "calvin",
-    "libero",
-    "libero_replayed",
-    "aloha",
-    "aloha_compressed",
-    "maniskill",
-    "maniskill_without_pictures",
-    "minari",
-}
+PENDING = {"duplicate_episodes"}
 PENDING |= {
     "lerobot_v3",
     "lerobot_dropped_frames",

@@ -1,19 +1,18 @@
-"""Read the HDF5 files of robomimic and LIBERO. A file holds many episodes, which they call demos.
+"""What the HDF5 formats share: finding and loading arrays, and frames that are stored raw or as JPEG rows."""
 
-data/demo_N/obs/CAMERA    frames
-data/demo_N/actions
-data/demo_N/rewards
-mask/train, mask/valid    optional lists of demo names
-"""
-
-from functools import partial
+import io
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...formats.pictures import read_picture
 from ...messages import InputError, import_extra
-from ..episodes import ACTION_KEYS, REWARD_KEYS, Entry, Stored, check_array, choose_camera, find_key, is_pictures
+from ..episodes import MAX_FRAMES, check_array, find_key, is_pictures, natural_sort_key
+
+JPEG_SIGNATURE = b"\xff\xd8"
 
 
 def open_file(path: Path) -> Any:
@@ -37,48 +36,71 @@ def load_array(array: Any) -> np.ndarray:
     return array[()]
 
 
-def list_demos(path: Path, camera: str | None) -> list[Entry]:
-    """Return an Entry for each demo, marked as held out or not if the file has its own split."""
-    with open_file(path) as file:
-        data = find_member(file, "data") or {}
-        demos = [name for name, demo in data.items() if hasattr(demo, "keys")]
-        if not demos:
-            raise InputError(f"has no groups data/demo_N, as robomimic writes. It holds {', '.join(file):.200}.")
-
-        masks = find_member(file, "mask")
-        held_out: dict[str, bool] = {}
-        for split in ("train", "valid"):
-            mask = find_member(masks, split)
-            if mask is None:
-                continue
-            for name in mask.asstr()[: len(demos)]:  # the slice bounds what a damaged file can make us load
-                held_out[name] = split == "valid"
-
-    entries = []
-    for name in demos:
-        read = partial(open_demo, path, name, camera)
-        entries.append(Entry(path, layout="HDF5", files=(path,), open=read, part=name, held_out=held_out.get(name)))
-    return entries
+def load_optional(group: Any, *names: str) -> np.ndarray | None:
+    """Load the member that has one of `names`, if there is one."""
+    member = find_member(group, *names)
+    if member is None:
+        return None
+    return load_array(member)
 
 
-def open_demo(path: Path, name: str, camera: str | None) -> Stored:
-    """Load one camera of the demo `name`, with its actions and rewards."""
-    with open_file(path) as file:
-        demo = find_member(file, "data")[name]
-        observations = find_member(demo, "obs", "observation", "observations") or {}
-        cameras = []
-        for key, array in observations.items():
-            if hasattr(array, "shape") and is_pictures(array.shape, array.dtype):
-                cameras.append(key)
-        if not cameras:
-            raise InputError("has no pictures under obs/. If it holds only states, render them first.")
-        camera = choose_camera(cameras, camera)
+def numbered_groups(group: Any, prefix: str) -> list[str]:
+    """Return the names of the members that are called PREFIX_N."""
+    return [name for name in group if re.fullmatch(rf"{prefix}_\d+", name)]
 
-        actions = find_member(demo, *ACTION_KEYS)
-        rewards = find_member(demo, *REWARD_KEYS)
-        if actions is not None:
-            actions = load_array(actions)
-        if rewards is not None:
-            rewards = load_array(rewards)
-        frames = load_array(observations[camera])
-        return Stored([frames], actions, rewards, camera)
+
+def arrays_under(member: Any) -> dict[str, Any]:
+    """Return the arrays at any depth of a group, by their paths in it. An array itself is returned under its name."""
+    if member is None:
+        return {}
+    if not hasattr(member, "keys"):
+        return {member.name.rpartition("/")[2]: member}
+    paths: list[str] = []
+    member.visit(paths.append)
+    paths.sort(key=natural_sort_key)
+    return {path: member[path] for path in paths if not hasattr(member[path], "keys")}
+
+
+def load_joined(arrays: dict[str, Any]) -> np.ndarray:
+    """Load arrays of shape [T] or [T, columns], and return them side by side."""
+    loaded = [load_array(array) for array in arrays.values()]
+    if any(array.ndim not in (1, 2) or len(array) != len(loaded[0]) for array in loaded):
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
+        raise InputError(f"needs one row per step in each of {shapes:.200}")
+    return np.column_stack(loaded)
+
+
+def load_step_actions(episode: Any, frames: int) -> tuple[np.ndarray, str]:
+    """Load `actions` where the format has exactly one per step. Also return the names of its parts, if any."""
+    parts = arrays_under(find_member(episode, "actions"))
+    if not parts:
+        raise InputError("has no actions, which its format always stores")
+    actions = load_joined(parts)
+    if len(actions) != frames - 1:
+        raise InputError(f"has {len(actions)} rows of actions, but {frames} frames need {frames - 1}")
+    names = " ".join(parts) if len(parts) > 1 else ""
+    return actions, names
+
+
+def is_jpeg_rows(array: Any) -> bool:
+    """Return whether each row is one JPEG file: uint8 [T, L] padded with zeros, or [T] rows of varying length."""
+    is_padded = array.ndim == 2 and array.dtype == np.uint8
+    is_varying = array.ndim == 1 and (array.dtype.metadata or {}).get("vlen") == np.uint8
+    if not (is_padded or is_varying) or array.size == 0:
+        return False
+    start = array[0, :2] if is_padded else array[0][:2]
+    return start.tobytes() == JPEG_SIGNATURE
+
+
+def is_camera(array: Any) -> bool:
+    return array.shape is not None and (is_pictures(array.shape, array.dtype) or is_jpeg_rows(array))
+
+
+def load_frames(array: Any) -> Iterable[np.ndarray]:
+    """Return a camera's frames in chunks. JPEG rows are decoded as they are iterated over."""
+    if not is_jpeg_rows(array):
+        return [load_array(array)]
+    if len(array) > MAX_FRAMES:
+        raise InputError(f"{array.name} is over the limit of {MAX_FRAMES:,} frames")
+    rows = array[()] if array.ndim == 1 else load_array(array)
+    return (read_picture(io.BytesIO(row.tobytes()))[None] for row in rows)
