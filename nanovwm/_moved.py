@@ -138,6 +138,7 @@ MOVED: dict[str, str | None] = {
     "world.data.clips:columns": "world.data.clips:describe_steps",
     "world.data.config:Ingredient": "world.data.config:MixtureEntry",
     "world.data.datasets:MOST_NAMED": "world.data.datasets:MAX_SKIPPED_SHOWN",
+    "world.data.datasets:hold_out": "world.data.split:hold_out",
     "world.data.sources:mapped": "world.data.sources:read_mapped",
     "world.data.sources:cached": "world.data.sources:load_source",
     "world.data.clips:evenly": "data.episodes:evenly",

@@ -26,6 +26,7 @@ from ..devices import checked_device
 from ..formats.schema import build, suggest
 from ..messages import InputError
 from ..training import run_folder
+from ..training.checkpoints import read_state
 from ..training.logs import check_extras
 from ..training.loop import train
 from ..training.recipe import find_recipe, read_recipe
@@ -57,10 +58,15 @@ def run(args: argparse.Namespace) -> None:
         device = checked_device(config.train.device)
 
         # Building a task can take minutes, so first check that the run can start. `find_start` raises if it would
-        # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. The result
-        # is dropped, since `train` looks again once it has locked the folder.
+        # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. `train`
+        # looks again once it has locked the folder.
         out = Path(config.train.out)
-        ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))
+        start = ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))
+        if start is not None and "group_copies" in recipe["data"]:
+            # A resumed run keeps its split. One that began before this key existed let copies fall on both sides.
+            group_copies = read_state(start)["recipe"]["data"].get("group_copies", False)
+            recipe["data"]["group_copies"] = group_copies
+            config = replace(config, data=replace(config.data, group_copies=group_copies))
 
         torch.manual_seed(config.train.seed)  # the same on every rank, so that all start from the same weights
         task = task_module.Task(config, device)

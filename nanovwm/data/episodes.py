@@ -304,6 +304,7 @@ class Converted(NamedTuple):
     content_hash: str  # a hash of everything in the episode
     about: str  # how it was read
     notes: tuple[str, ...]
+    frames_hash: str  # of all the frames
 
 
 def standardise(stored: Stored, reading: Reading, sides: tuple[int, int] | None = None) -> tuple[Episode, str, str]:
@@ -343,7 +344,7 @@ def convert(stored: Stored, reading: Reading, sides: tuple[int, int] | None = No
         ends += stored.actions.tobytes()
     fingerprint = hashlib.sha256(ends).hexdigest()[:12]
     about = _describe_reading(stored, reading, T, last_frame)
-    return Converted(episode, fingerprint, _content_hash(stored, frames_hash), about, tuple(notes))
+    return Converted(episode, fingerprint, _content_hash(stored, frames_hash), about, tuple(notes), frames_hash)
 
 
 def _as_column(rows: np.ndarray | None, what: str, frames: int, alignment: Alignment, dtype: type) -> np.ndarray | None:
@@ -444,4 +445,4 @@ def _read_frames(
             raise InputError(too_large)
     if not converted:
         raise InputError("has no frames")
-    return np.concatenate(converted), first_frame, last_frame, digest.hexdigest()
+    return np.concatenate(converted), first_frame, last_frame, digest.hexdigest()[:16]

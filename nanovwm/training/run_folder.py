@@ -24,7 +24,7 @@ LATEST = "latest"  # as the checkpoint to resume, this means the run's newest
 FIXED = ("train.seed", "train.batch_size", "train.optimizer")
 # Outside [train], only these may change. Most of them say where files are, and hashes check what those files hold.
 MOVABLE = re.compile(
-    r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples)"
+    r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples|group_copies)"
     r"|model\.(pretrained|tokenizer|merge)"
     r"|.*_weights"
 )

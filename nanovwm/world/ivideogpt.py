@@ -62,6 +62,7 @@ class DatasetInfo:
     action_high: tuple[float, ...] = ()
     rewards: bool = True  # whether the data had rewards
     held_out: tuple[str, ...] = ()  # fingerprints of the episodes that were kept out of training
+    held_out_hashes: tuple[str, ...] = ()  # hashes of all that those episodes hold; an older model has none
 
     def __post_init__(self) -> None:
         require(self, 1, "stride")

@@ -15,7 +15,7 @@ from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.datasets import sources_at
 
 NO_EPISODES = ("chat_", "sharegpt", "llava", "alpaca", "captions_")
-PENDING = {"duplicate_episodes"}
+PENDING = set()
 PENDING |= {
     "lerobot_v3",
     "lerobot_dropped_frames",

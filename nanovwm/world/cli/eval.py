@@ -19,6 +19,7 @@ from .. import ivideogpt
 from ..data.clips import Clips, span
 from ..data.datasets import sources_at
 from ..data.sources import Source
+from ..data.split import HeldOut
 from ..metrics import page
 from ..metrics.report import Networks, Protocol, evaluate
 from ..model import WorldModel
@@ -94,6 +95,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
             return model.context_frames + model.horizon
         return model.context_frames + frames_to_predict(model, readable, goal)
 
+    recorded = HeldOut.of(model.metadata.datasets.values())
     found = sources_at(
         args.data,
         reading_for(model, args),
@@ -101,31 +103,35 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
         args.cache.expanduser(),
         clip_span=lambda readable: span(clip_frames(readable), stride, goal),
         pushing_episodes=args.examples,
+        scored=None if args.all else recorded,
     )
     sources = found.test
     if found.skipped:
         total = len(sources) + found.skipped
         notes.append(f"{found.skipped} of the {total} episodes were skipped, as unreadable or too short.")
     if args.data != PUSHING:
-        sources = _prefer_held_out(model, sources, args.all, notes)
+        sources = _prefer_held_out(recorded, sources, args.all, notes)
 
     clips = Clips(sources, clip_frames(found.readable), stride, args.start_before, goal)
     check_actions(model, clips, args.data)
     return clips
 
 
-def _prefer_held_out(model: WorldModel, sources: list[Source], keep_all: bool, notes: list[str]) -> list[Source]:
+def _prefer_held_out(recorded: HeldOut, sources: list[Source], keep_all: bool, notes: list[str]) -> list[Source]:
     """Return the episodes that training held out. If there are none, or with `keep_all`, return them all."""
-    fingerprints: set[str] = set()
-    for info in model.metadata.datasets.values():
-        fingerprints.update(info.held_out)
-    held_out = [source for source in sources if source.fingerprint in fingerprints]
+    held_out = [source for source in sources if recorded.has(source)]
+    doubtful = recorded.doubtful(held_out)
+    if doubtful:
+        notes.append(
+            f"This model knows its held-out episodes only by their end frames and actions. {doubtful} episodes that"
+            " count as held out are alike in those, so some may have been trained on."
+        )
     if len(held_out) == len(sources):
         return sources
     if held_out and not keep_all:
         notes.append(f"Of {len(sources)} episodes, only the {len(held_out)} that training held out are scored.")
         return held_out
-    if fingerprints:
+    if recorded.content_hashes or recorded.fingerprints:
         notes.append(f"{len(sources) - len(held_out)} episodes are not among those that training held out.")
     return sources
 

@@ -53,6 +53,7 @@ class DataConfig:
     val_examples: int = 64
     cache: str = "runs/cache"
     cache_tokens: bool = True  # applies only if the run sees each clip more than once
+    group_copies: bool = True  # whether copies and views of one episode are kept on one side of the split
 
     def __post_init__(self) -> None:
         require(self, 2, "clip_frames", maximum=1024)

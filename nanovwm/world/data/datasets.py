@@ -5,23 +5,27 @@
 """
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ...data.episodes import Entry, Reading, evenly
+from ... import ranks
+from ...data.episodes import Entry, Reading
 from ...data.find import find_episodes, nothing_readable
 from ...data.pushing import PUSHING
 from ...formats.pictures import as_floats
 from ...messages import InputError, note
 from .augment import LEVELS, augment
+from .cache_folder import prune
 from .clips import Clips, span
 from .config import DataConfig
-from .sources import Source, load_sources, pushing_sources
+from .sources import Sides, Source, find_cached, load_sources, pushing_sources
+from .split import HeldOut, choose_episodes, find_groups, keep_together
 
 PUSHING_EPISODES = 4000  # to train on, unless data.max_episodes is set
 MAX_CHOICES = 1024  # discrete actions
@@ -39,67 +43,6 @@ def choices_of(sources: Sequence[Source]) -> int:
     if not all(source.choices for source in sources):
         return 0
     return max(source.choices for source in sources)
-
-
-# The validation split
-
-
-def hold_out(root: Path, entries: Sequence[Entry], share: float, rule: str) -> set[int]:
-    """Return the indices of the validation episodes, which are about the fraction `share` of the entries.
-
-    A data set's own split wins over `rule`. At least one episode is held out and at least one is left to train on,
-    unless `share` is 0 or there is only one.
-    """
-    if share == 0 or len(entries) < 2:
-        return set()
-    own_split = {index for index, entry in enumerate(entries) if entry.held_out}
-    if 0 < len(own_split) < len(entries):
-        return own_split
-    if rule == "last":
-        return _hold_out_last(entries, share)
-    return _hold_out_hashed(root, entries, share)
-
-
-def _hold_out_last(entries: Sequence[Entry], fraction: float) -> set[int]:
-    """Hold out the last episodes of each folder or container, so that every task has some."""
-    by_parent = defaultdict(list)
-    for index, entry in enumerate(entries):
-        parent = entry.path if entry.part else entry.path.parent
-        by_parent[parent].append(index)
-    groups = [group for group in by_parent.values() if len(group) > 1]
-    if not groups:  # every episode has a folder of its own
-        groups = [list(range(len(entries)))]
-
-    held_out = set()
-    for group in groups:
-        count = round(fraction * len(group))
-        count = min(max(count, 1), len(group) - 1)
-        held_out.update(group[-count:])
-    return held_out
-
-
-def _hold_out_hashed(root: Path, entries: Sequence[Entry], fraction: float) -> set[int]:
-    """Hold out the episodes whose names hash low, so that adding or removing an episode doesn't move the others."""
-    hashes = np.zeros(len(entries))  # uniform in 0..1
-    for index, entry in enumerate(entries):
-        name = f"{entry.path.relative_to(root).as_posix()} {entry.part}"
-        digest = hashlib.sha256(name.encode(errors="replace")).digest()
-        hashes[index] = int.from_bytes(digest[:4]) / 2**32
-    count = (hashes < fraction).sum()
-    count = np.clip(count, 1, len(entries) - 1)
-    return set(hashes.argsort()[:count].tolist())
-
-
-def _choose_episodes(root: Path, entries: Sequence[Entry], config: DataConfig) -> tuple[set[int], set[int]]:
-    """Return the indices of the training and validation episodes to decode, within `config.max_episodes`."""
-    held_out = hold_out(root, entries, config.holdout, config.split)
-    train = [index for index in range(len(entries)) if index not in held_out]
-    held = sorted(held_out)
-    max_train = config.max_episodes or len(entries)
-    max_held = max(max_train, config.val_examples)
-    chosen_train = {train[i] for i in evenly(len(train), max_train)}
-    chosen_held = {held[i] for i in evenly(len(held), max_held)}
-    return chosen_train, chosen_held
 
 
 # Skipping episodes
@@ -151,6 +94,13 @@ def _print_summary(path: str, sources: Sequence[Source], skipped: Sequence[str])
     rewards = "rewards" if first.has_rewards else "no rewards"
     frames = sum(source.length for source in sources)
     note(f"{path}: {len(sources):,} episodes, {frames:,} frames, {actions}, {rewards}")
+    extras = {
+        "end flags": sum(1 for source in sources if source.terminated),
+        "states": sum(1 for source in sources if source.states),
+        "an instruction": sum(1 for source in sources if source.instruction),
+    }
+    if any(extras.values()):
+        note("  " + ", ".join(f"{count:,} with {what}" for what, count in extras.items() if count))
 
     for about, count in Counter(source.about for source in sources).most_common(5):
         note(f"  {count:,} × {about}")
@@ -185,6 +135,7 @@ def sources_at(
     pushing_episodes: int,
     training: DataConfig | None = None,
     shared: bool = True,
+    scored: HeldOut | None = None,
 ) -> Found:
     """Return the episodes at `path`, with frames of `size` pixels a side. Files are decoded into the folder `cache`.
 
@@ -193,6 +144,9 @@ def sources_at(
     episodes of exactly that length: one clip each, since overlapping clips teach less.
 
     Without a `training` config, every episode is a test episode. If `shared`, every rank must call this.
+
+    With `scored`, the caller promises to use only those episodes, if any is there. The others may then come at the
+    size that training cached them at, and are not decoded again.
     """
     train_size = size
     if training is not None and training.augment in LEVELS:
@@ -209,19 +163,50 @@ def sources_at(
         return Found(train, test, readable=train + test, skipped=0)
 
     root, entries = find_episodes(path, reading.camera)
+    if shared and training is None:  # for a training run, Mixture does this once for all its data sets
+        ranks.on_rank0(lambda: prune(cache))
     train_indices: set[int] = set()
     test_indices = set(range(len(entries)))
     if training is not None:
-        train_indices, test_indices = _choose_episodes(root, entries, training)
+        train_indices, test_indices = choose_episodes(root, entries, training)
     indices = sorted(train_indices | test_indices)  # in order, so that a video of many episodes is decoded once
-    jobs = []
-    for index in indices:
-        max_side = train_size if index in train_indices else size
-        jobs.append((entries[index], (size, max_side)))
 
-    loaded = load_sources(jobs, reading, cache, shared)
-    readable = [source for source in loaded if isinstance(source, Source)]
-    kept = usable(str(path), loaded, clip_span(readable))
+    sides: dict[int, Sides] = {}
+    results: dict[int, Source | str] = {}
+
+    def load(wanted: dict[int, Sides]) -> None:
+        """Load the episodes that are not yet loaded at the size that `wanted` gives for their index."""
+        changed = [index for index in sorted(wanted) if sides.get(index) != wanted[index]]
+        jobs = [(entries[index], wanted[index]) for index in changed]
+        results.update(zip(changed, load_sources(jobs, reading, cache, shared), strict=True))
+        sides.update(wanted)
+
+    def sides_by_split() -> dict[int, Sides]:
+        return {index: (size, train_size if index in train_indices else size) for index in indices}
+
+    def readable_by_index() -> dict[int, Source]:
+        return {index: source for index, source in results.items() if isinstance(source, Source)}
+
+    if scored is None:
+        load(sides_by_split())
+    else:
+        load({index: _sides_in_cache(entries[index], reading, size, cache, scored) for index in indices})
+    split_note = None
+    if training is not None and training.group_copies:
+        train_indices, split_note = _regroup(entries, readable_by_index(), train_indices)
+        load(sides_by_split())
+
+    readable = list(readable_by_index().values())
+    kept = usable(str(path), list(results.values()), clip_span(readable))
+    if training is not None and test_indices and all(entries[index].held_out for index in test_indices):
+        note("  the data set's own validation split is held out")
+    if split_note is not None:
+        note(split_note)
+    if scored is not None and not any(source is not None and scored.has(source) for source in kept):
+        load(sides_by_split())  # all of them will be used, then
+        reloaded = readable_by_index()
+        kept = [source and reloaded.get(index) for index, source in zip(indices, kept, strict=True)]
+
     train = []
     test = []
     for index, source in zip(indices, kept, strict=True):
@@ -232,6 +217,35 @@ def sources_at(
         else:
             test.append(source)
     return Found(train, test, readable, skipped=kept.count(None))
+
+
+def _sides_in_cache(entry: Entry, reading: Reading, size: int, cache: Path, scored: HeldOut) -> Sides:
+    """Return the larger size at which training with augmentation cached an episode that won't be scored, if it did."""
+    for level in LEVELS.values():
+        larger = (size, level.side(size))
+        with suppress(InputError):  # it is reported when the episode is loaded
+            source = find_cached(entry, reading, larger, cache)
+            if source is not None and not scored.has(source):
+                return larger
+    return (size, size)
+
+
+def _regroup(entries: Sequence[Entry], sources: dict[int, Source], train: set[int]) -> tuple[set[int], str | None]:
+    """Return the training episodes once copies and views are on one side of the split, and a note if there are any."""
+    groups = find_groups(entries, sources)
+    held = sources.keys() - train
+    if not groups or not held:
+        return train, None
+    own = {index for index in held if entries[index].held_out}
+    held = keep_together(groups, train & sources.keys(), held, own)
+
+    first, second = groups[0][:2]
+    count = sum(len(group) for group in groups)
+    found = f"  {count:,} episodes are copies or views of each other, such as {sources[first].name}"
+    found += f" and {sources[second].name}"
+    if len(groups[0]) == len(sources):
+        return train, f"{found}. There are no others, so validation scores what training has seen"
+    return sources.keys() - held, f"{found}. Each such group is on one side of the split"
 
 
 # From sources to training clips
@@ -287,6 +301,7 @@ class Mixture:
     """One or more data sets, as a single stream of training clips."""
 
     def __init__(self, config: DataConfig, size: int) -> None:
+        ranks.on_rank0(lambda: prune(Path(config.cache).expanduser()))
         self.datasets: list[Dataset] = []
         for name, (probability, own_config) in config.parts().items():
             self.datasets.append(load_dataset(name, probability, own_config, size))
@@ -318,6 +333,14 @@ class Mixture:
             return clip
         augmented = augment(as_floats(clip), self.level, self.size, rng)  # [T, 3, H, W] in 0..1
         return augmented.mul_(255).round_().byte().movedim(1, 3)
+
+    def hashes(self) -> dict[str, str]:
+        """Return what must be the same when a run resumes. Older checkpoints have only the first."""
+        content = hashlib.sha256()
+        for dataset in self.datasets:
+            for source in dataset.train.sources:
+                content.update(source.content_hash.encode())
+        return {"episodes": self.fingerprint(), "episodes' frames, rewards, ends or states": content.hexdigest()}
 
     def fingerprint(self) -> str:
         """Return a hash of the training episodes. It changes if one is added, removed or replaced, but not moved."""

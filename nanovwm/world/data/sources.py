@@ -8,8 +8,9 @@ Each episode is decoded once into a cache file, which is then memory-mapped. The
     terminated          bool [T - 1], or nothing
     frames              uint8 [T, H, W, 3], already resized
 
-Its name is a hash of the reading options and of the original files' paths, sizes and times, so an edited episode gets
-a new cache file. It is written atomically, so any number of ranks and runs can share the folder.
+Its name is a hash of the reading options and of the original files' paths, sizes and mtimes, so an edited episode gets
+a new cache file. It is written atomically, so any number of ranks and runs can share the folder. cache_folder.py
+deletes the files that are out of date.
 """
 
 import hashlib
@@ -28,14 +29,15 @@ import numpy as np
 
 from ... import ranks
 from ...data import pushing
-from ...data.episodes import Entry, Episode, Reading, convert
+from ...data.episodes import Entry, Episode, Reading, convert, evenly
 from ...data.find import blaming
 from ...formats.weights import replacing
 from ...messages import InputError, SetupError, progress
+from .cache_folder import MAX_HEADER_BYTES, change_times, checksum, hold, version_of
 
 VERSION = 2  # of the cache's file format; it is part of the cache key
 HEADER_ALIGNMENT = 64  # the line of JSON is padded to a multiple of this, so that the floats after it are aligned
-MAX_HEADER_BYTES = 1 << 20
+MAX_ORIGINALS = 8  # how many of an episode's files its header names
 ARRAYS = {"steps": np.float32, "states": np.float32, "terminated": np.bool_, "frames": np.uint8}  # in the file's order
 MAX_GENERATED = 200_000  # pushing episodes, and frames in one of them
 Sides = tuple[int, int]  # the range that a frame's height and width are each resized into
@@ -60,6 +62,7 @@ class Source(NamedTuple):
     instruction: str | None = None
     content_hash: str = ""  # identifies the original episode under any name and at any size
     notes: tuple[str, ...] = ()  # for the summary
+    shared_hashes: tuple[str, ...] = ()  # an episode that has any of the same is a copy or a view of this one
 
 
 def describe(episode: Episode) -> tuple[np.ndarray, dict[str, Any]]:
@@ -143,12 +146,16 @@ def read_mapped(path: str, offset: int, dtype: type, shape: tuple[int, ...], row
     return array.reshape(shape)[rows]
 
 
-def read_cached(name: str, path: Path) -> Source | None:
-    """Return the Source in a cache file, or None if the file is missing or damaged."""
+def read_cached(name: str, path: Path, files: Sequence[Path] | None = None) -> Source | None:
+    """Return the Source in a cache file, or None if it is missing, damaged, or not made from these original `files`."""
     try:
         with path.open("rb") as file:
             header = file.readline(MAX_HEADER_BYTES)
         fields = json.loads(header)
+        origin = fields.pop("origin")
+        if files is not None and not _is_made_from(files, origin, path, header):
+            return None
+
         file_name = str(path)
         offset = len(header)
         for key, dtype in ARRAYS.items():
@@ -161,18 +168,49 @@ def read_cached(name: str, path: Path) -> Source | None:
 
         fields["about"] = sys.intern(fields["about"])  # a data set may have millions of episodes that share these
         fields["notes"] = tuple(sys.intern(text) for text in fields.get("notes", ()))
+        fields["shared_hashes"] = tuple(fields["shared_hashes"])
         return Source(name, **fields)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
+def _is_made_from(files: Sequence[Path], origin: dict[str, Any], path: Path, header: bytes) -> bool:
+    """Return whether the files still hold what was decoded. Their bytes are read only if a ctime has changed."""
+    times = change_times(files)
+    if times == origin["change_times"]:
+        return True
+    if checksum(files) != origin["checksum"]:
+        return False
+    with suppress(OSError), path.open("r+b") as file:  # record the new times, unless the cache is read-only
+        if file.read(len(header)) == header:  # no other process has replaced the file
+            file.seek(header.index(origin["change_times"].encode()))
+            file.write(times.encode())
+    return True
+
+
+def _shared_hashes(episode: Episode, frames_hash: str) -> list[str]:
+    """Return the hashes that find copies and views: a copy has the same frames, and a view the same actions."""
+    actions = episode.actions
+    # Different episodes may well have the same discrete actions, or the same one or two continuous ones.
+    if actions is None or actions.dtype.kind != "f" or len(np.unique(actions, axis=0)) < 3:
+        return [frames_hash]
+    return [frames_hash, hashlib.sha256(actions.tobytes()).hexdigest()[:16]]
+
+
 def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> None:
     """Decode an episode into the cache file `path`."""
     with blaming(entry.name):
+        origin = {
+            "change_times": change_times(entry.files),
+            "checksum": checksum(entry.files),
+            "files": [version_of(entry.files[index]) for index in evenly(len(entry.files), MAX_ORIGINALS)],
+        }
         stored = entry.open()
         converted = convert(stored, reading, sides)
     steps, fields = describe(converted.episode)
     arrays = _arrays_of(converted.episode, steps)
+    fields["origin"] = origin
+    fields["shared_hashes"] = _shared_hashes(converted.episode, converted.frames_hash)
     fields["fingerprint"] = converted.fingerprint
     fields["content_hash"] = converted.content_hash
     fields["about"] = f"{entry.layout}, {converted.about}"
@@ -184,29 +222,41 @@ def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> N
     line = json.dumps(fields)
     header_bytes = (len(line) // HEADER_ALIGNMENT + 1) * HEADER_ALIGNMENT
     header = line.ljust(header_bytes - 1) + "\n"
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        file.write(header.encode())
-        for array in arrays.values():
-            file.write(np.ascontiguousarray(array).data)
+    try:
+        with replacing(path) as temporary, temporary.open("wb") as file:
+            file.write(header.encode())
+            for array in arrays.values():
+                file.write(np.ascontiguousarray(array).data)
+    except OSError as error:
+        advice = "Set data.cache or --cache to a folder that can be written to"
+        raise SetupError(f"{entry.name} is not in the cache, and can't be added ({error}). {advice}.") from error
 
 
 def _cache_path(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Path:
-    file_stats = []
     with blaming(entry.name):
-        for file in entry.files:
-            real_path = str(file.resolve())
-            stat = file.stat()
-            file_stats.append((real_path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    identity = (VERSION, file_stats, entry.part, tuple(reading), sides)
+        versions = [tuple(version_of(file)) for file in entry.files]
+    identity = (VERSION, versions, entry.part, tuple(reading), sides)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     return folder / "episodes" / key[:2] / key[2:26]
 
 
+def find_cached(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Source | None:
+    """Return an episode's Source if it is in the cache `folder`."""
+    source = read_cached(entry.name, _cache_path(entry, reading, sides, folder), entry.files)
+    if source is not None or reading.discrete is None:
+        return source
+    # Training infers whether actions are discrete, and its model then states it. If they agree, so do the arrays.
+    inferred = find_cached(entry, reading._replace(discrete=None), sides, folder)
+    if inferred is not None and (inferred.action_size == 0 or bool(inferred.choices) == reading.discrete):
+        return inferred
+    return None
+
+
 def load_source(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Source:
     """Return an episode's Source, first decoding it into the cache `folder` if it is not there yet."""
-    path = _cache_path(entry, reading, sides, folder)
-    source = read_cached(entry.name, path)
+    source = find_cached(entry, reading, sides, folder)
     if source is None:
+        path = _cache_path(entry, reading, sides, folder)
         _write_cached(entry, reading, sides, path)
         source = read_cached(entry.name, path)
     assert source is not None
@@ -229,6 +279,8 @@ def load_sources(
         except InputError as error:
             return str(error)
 
+    if shared:
+        hold(folder)
     if shared and ranks.world_size() > 1:
         # An error here would leave the other ranks waiting. It comes up again below, where every rank meets it.
         with suppress(SetupError, OSError):

@@ -8,7 +8,9 @@ Shapes: B clips, L tokens per clip.
 
 import hashlib
 import math
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from torch import Tensor
 from ... import ranks
 from ...formats.weights import replacing
 from ...messages import InputError, progress
+from .cache_folder import hold
 from .clips import Clips
 
 VERSION = 1  # of the file format; it is part of the cache key
@@ -47,6 +50,9 @@ class TokenCache:
 
         `tokenize` maps pixels [B, T, 3, H, W] to token ids [B, L].
         """
+        hold(self.folder.parent)
+        with suppress(OSError):  # the folder may be new, or read-only
+            os.utime(self.folder)  # tokens that no run has used for a month are deleted
         missing = ranks.on_rank0(self._missing_shards)  # one rank looks, so that all divide the same list
         own_shards = missing[ranks.rank() :: ranks.world_size()]
         for shard in progress(own_shards, "tokenizing", "shard"):

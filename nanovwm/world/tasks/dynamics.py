@@ -197,7 +197,7 @@ class Task:
         self.blocks = list(self.model.llm.model.layers)  # the units of FSDP sharding and activation checkpointing
         self.state: dict[str, Tensor] = {}  # other tensors to checkpoint: there are none
         self.inputs = {  # hashes that must be the same when a run resumes
-            "episodes": self.mixture.fingerprint(),
+            **self.mixture.hashes(),
             "tokenizer weights": digest(self.tokenizer.state_dict()),
         }
 

@@ -140,7 +140,7 @@ class Task:
         self.context = self.model.config.context_length  # C
         self.mixture = load_mixture(config.data, self.model.config)
         self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
-        self.inputs = {"episodes": self.mixture.fingerprint()}  # must be the same when a run resumes
+        self.inputs = self.mixture.hashes()  # must be the same when a run resumes
 
     def _build_model(self) -> CompressiveVQ:
         """Return the pretrained tokenizer, or else a new one with the recipe's sizes."""

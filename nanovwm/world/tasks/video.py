@@ -29,9 +29,9 @@ def load_mixture(data: DataConfig, tokenizer: CompressiveVQConfig) -> Mixture:
 
 def describe(dataset: Dataset) -> DatasetInfo:
     """Return the record of `dataset` that is saved with a model. heads.py fills in the fields about actions."""
-    held_out: tuple[str, ...] = ()
+    held_out = []
     if dataset.held:
-        held_out = tuple(source.fingerprint for source in dataset.held.sources if source.fingerprint)
+        held_out = [source for source in dataset.held.sources if source.fingerprint]  # a generated episode has none
     config = dataset.config
     return DatasetInfo(
         stride=config.stride,
@@ -40,7 +40,8 @@ def describe(dataset: Dataset) -> DatasetInfo:
         upside_down=config.upside_down,
         center_crop=config.center_crop,
         rewards=dataset.train.has_rewards,
-        held_out=held_out,
+        held_out=tuple(source.fingerprint for source in held_out),
+        held_out_hashes=tuple(source.content_hash for source in held_out),
     )
 
 

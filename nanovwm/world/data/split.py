@@ -1,0 +1,185 @@
+"""Choose the validation episodes, so that nothing that is scored was also trained on.
+
+Episodes are first split by name, before any is decoded. Once they are, copies and views of one episode are moved to
+one side. A model records its validation episodes by hash, and `HeldOut` finds them again under any name.
+"""
+
+import hashlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...data.episodes import Entry, evenly
+from ..ivideogpt import DatasetInfo
+from .config import DataConfig
+from .sources import Source
+
+MAX_VIEWS = 8  # videos in the folder of one episode
+CAMERA_NUMBER = re.compile(r"(cam|camera|view)[_ -]?\d+", re.IGNORECASE)
+
+
+def hold_out(root: Path, entries: Sequence[Entry], share: float, rule: str) -> set[int]:
+    """Return the indices of the validation episodes, which are about the fraction `share` of the entries.
+
+    A data set's own split wins over `rule`. At least one episode is held out and at least one is left to train on,
+    unless `share` is 0 or there is only one.
+    """
+    if share == 0 or len(entries) < 2:
+        return set()
+    own_split = {index for index, entry in enumerate(entries) if entry.held_out}
+    if 0 < len(own_split) < len(entries):
+        return own_split
+    if rule == "last":
+        return _hold_out_last(entries, share)
+    return _hold_out_hashed(root, entries, share)
+
+
+def _hold_out_last(entries: Sequence[Entry], fraction: float) -> set[int]:
+    """Hold out the last episodes of each folder or container, so that every task has some."""
+    by_parent = defaultdict(list)
+    for index, entry in enumerate(entries):
+        parent = entry.path if entry.part else entry.path.parent
+        by_parent[parent].append(index)
+    groups = [group for group in by_parent.values() if len(group) > 1]
+    if not groups:  # every episode has a folder of its own
+        groups = [list(range(len(entries)))]
+
+    held_out = set()
+    for group in groups:
+        count = round(fraction * len(group))
+        count = min(max(count, 1), len(group) - 1)
+        held_out.update(group[-count:])
+    return held_out
+
+
+def _hold_out_hashed(root: Path, entries: Sequence[Entry], fraction: float) -> set[int]:
+    """Hold out the episodes whose names hash low, so that adding or removing an episode doesn't move the others."""
+    hashes = np.zeros(len(entries))  # uniform in 0..1
+    for index, entry in enumerate(entries):
+        name = f"{entry.path.relative_to(root).as_posix()} {entry.part}"
+        digest = hashlib.sha256(name.encode(errors="replace")).digest()
+        hashes[index] = int.from_bytes(digest[:4]) / 2**32
+    count = (hashes < fraction).sum()
+    count = np.clip(count, 1, len(entries) - 1)
+    return set(hashes.argsort()[:count].tolist())
+
+
+def choose_episodes(root: Path, entries: Sequence[Entry], config: DataConfig) -> tuple[set[int], set[int]]:
+    """Return the indices of the training and validation episodes to decode, within `config.max_episodes`."""
+    held_out = hold_out(root, entries, config.holdout, config.split)
+    train = [index for index in range(len(entries)) if index not in held_out]
+    held = sorted(held_out)
+    max_train = config.max_episodes or len(entries)
+    max_held = max(max_train, config.val_examples)
+    chosen_train = {train[i] for i in evenly(len(train), max_train)}
+    chosen_held = {held[i] for i in evenly(len(held), max_held)}
+    return chosen_train, chosen_held
+
+
+# Copies and views
+
+
+def find_groups(entries: Sequence[Entry], sources: Mapping[int, Source]) -> list[list[int]]:
+    """Return each set of two or more `sources` that are copies or views of one episode, as indices into `entries`."""
+    leader = {index: index for index in sources}  # union-find: a group's leader is its first member
+
+    def find_leader(index: int) -> int:
+        while leader[index] != index:
+            leader[index] = leader[leader[index]]
+            index = leader[index]
+        return index
+
+    view_names = _view_names(entries)
+    first_with: dict[Hashable, int] = {}
+    for index, source in sources.items():
+        keys: list[Hashable] = list(source.shared_hashes)
+        if entries[index].group:
+            keys.append(entries[index].group)
+        if source.action_size == 0:  # views are then known only by their names and their length
+            keys += [(name, source.length) for name in view_names[index]]
+        for key in keys:
+            other = first_with.setdefault(key, index)
+            first, second = sorted((find_leader(index), find_leader(other)))
+            leader[second] = first
+
+    groups = defaultdict(list)
+    for index in sorted(sources):
+        groups[find_leader(index)].append(index)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _view_names(entries: Sequence[Entry]) -> list[list[Hashable]]:
+    """Return, for each video, what its name would share with the episode's other views."""
+    paths = [entry.path for entry in entries if entry.layout == "video"]
+    videos_in = Counter(path.parent for path in paths)
+    folders_with = Counter(path.name for path in paths)
+    names: list[list[Hashable]] = [[] for _ in entries]
+    for index, entry in enumerate(entries):
+        if entry.layout != "video":
+            continue
+        path = entry.path
+        numbers = tuple(re.findall(r"\d+", CAMERA_NUMBER.sub("", path.stem)))
+        if numbers:  # run7_front.mp4 and run7_wrist.mp4
+            names[index].append((path.parent, numbers))
+        if folders_with[path.name] > 1 and videos_in[path.parent] <= MAX_VIEWS:  # run7/front.mp4 and run7/wrist.mp4
+            names[index].append(path.parent)
+    return names
+
+
+def keep_together(groups: Sequence[list[int]], train: set[int], held: set[int], own: set[int]) -> set[int]:
+    """Return the held-out episodes once each group is on one side. `own` are those that the data set itself holds out.
+
+    A group follows its first member, so that the held-out fraction stays about the same however many copies there are.
+    Neither side is left empty. If all episodes are one group that can't be done, and the split stays as it is.
+    """
+    everything = train | held
+    divided = [set(group) for group in groups if train.intersection(group) and held.intersection(group)]
+    if not divided or divided[0] == everything:
+        return held
+
+    result = set(held)
+    for group in divided:
+        if min(group) in held or group & own & held:
+            result |= group
+        else:
+            result -= group
+    if not result:
+        result = divided[-1]
+    if result == everything:
+        result -= divided[0]
+    return result
+
+
+# Finding the validation episodes again
+
+
+class HeldOut(NamedTuple):
+    """The episodes that a model's training held out."""
+
+    content_hashes: frozenset[str] = frozenset()
+    fingerprints: frozenset[str] = frozenset()  # only of an older model, which recorded nothing stronger
+
+    @classmethod
+    def of(cls, datasets: Iterable[DatasetInfo]) -> "HeldOut":
+        content_hashes: set[str] = set()
+        fingerprints: set[str] = set()
+        for dataset in datasets:
+            content_hashes.update(dataset.held_out_hashes)
+            if not dataset.held_out_hashes:
+                fingerprints.update(dataset.held_out)
+        return cls(frozenset(content_hashes), frozenset(fingerprints))
+
+    def has(self, source: Source) -> bool:
+        return source.content_hash in self.content_hashes or source.fingerprint in self.fingerprints
+
+    def doubtful(self, sources: Sequence[Source]) -> int:
+        """Return how many of `sources` are known by a fingerprint that fits different episodes."""
+        matches = [source for source in sources if source.fingerprint in self.fingerprints]
+        contents = defaultdict(set)
+        for source in matches:
+            contents[source.fingerprint].add(source.content_hash)
+        return sum(1 for source in matches if len(contents[source.fingerprint]) > 1)
