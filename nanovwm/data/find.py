@@ -125,7 +125,7 @@ def _without_previews(files: list[Path], array_entries: list[Entry]) -> list[Pat
         return []  # its previews may have any name
     taken_stems = {entry.path.stem for entry in array_entries}
     for entry in array_entries:
-        if entry.path.suffix.lower() in HDF5_SUFFIXES:
+        if entry.layout in (aloha.LAYOUT, ""):  # a file that is too damaged to list has no layout
             taken_stems.update(entry.path.stem + ending for ending in aloha.PREVIEW_ENDINGS)
     return [file for file in files if file.stem not in taken_stems]
 

@@ -13,6 +13,7 @@ from ...messages import InputError
 from ..episodes import Entry, Stored, choose_camera
 from .hdf5 import arrays_under, is_camera, is_jpeg_rows, load_frames, load_joined, load_optional, open_file
 
+LAYOUT = "ALOHA HDF5"
 IMAGES = "observations/images"
 PREVIEW_ENDINGS = ("_video", "_qpos")  # its scripts draw episode_0_video.mp4 and episode_0_qpos.png beside a file
 
@@ -22,7 +23,7 @@ def is_own(file: Any) -> bool:
 
 
 def list_episodes(path: Path, camera: str | None) -> list[Entry]:
-    return [Entry(path, "ALOHA HDF5", files=(path,), open=partial(open_episode, path, camera))]
+    return [Entry(path, LAYOUT, files=(path,), open=partial(open_episode, path, camera))]
 
 
 def open_episode(path: Path, camera: str | None) -> Stored:

@@ -30,6 +30,7 @@ from .split import HeldOut, choose_episodes, find_groups, keep_together
 PUSHING_EPISODES = 4000  # to train on, unless data.max_episodes is set
 MAX_CHOICES = 1024  # discrete actions
 MAX_SKIPPED_SHOWN = 20
+MAX_READINGS_SHOWN = 10
 
 
 def reading_of(settings: Any) -> Reading:
@@ -102,8 +103,11 @@ def _print_summary(path: str, sources: Sequence[Source], skipped: Sequence[str])
     if any(extras.values()):
         note("  " + ", ".join(f"{count:,} with {what}" for what, count in extras.items() if count))
 
-    for about, count in Counter(source.about for source in sources).most_common(5):
+    readings = Counter(source.about for source in sources).most_common()
+    for about, count in readings[:MAX_READINGS_SHOWN]:
         note(f"  {count:,} × {about}")
+    if len(readings) > MAX_READINGS_SHOWN:
+        note(f"  and {len(readings) - MAX_READINGS_SHOWN:,} more combinations of format, camera, size and columns")
     notes = Counter(text for source in sources for text in source.notes)
     for text, count in notes.most_common(MAX_SKIPPED_SHOWN):
         note(f"  in {count:,} of them, {text}")
