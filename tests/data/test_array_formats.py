@@ -257,6 +257,12 @@ def test_minari_dictionaries_give_a_camera_and_joined_actions():
     assert_reads(path, [want], camera="pixels")
 
 
+def test_an_hdf5_file_that_the_caller_has_open_is_read():
+    case = cases.write("minari", Path())
+    with h5py.File(case.path / "data/main_data.hdf5"):
+        assert_reads(case.path, case.episodes)
+
+
 def test_alohas_previews_are_no_episodes():
     case = cases.write("aloha", Path())
     for number in range(2):

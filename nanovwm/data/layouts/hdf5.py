@@ -17,7 +17,12 @@ JPEG_SIGNATURE = b"\xff\xd8"
 
 def open_file(path: Path) -> Any:
     h5py = import_extra("h5py", "h5py", f"reading {path}")
-    return h5py.File(path, "r", locking=False)
+    try:
+        return h5py.File(path, "r", locking=False)  # network file systems may have no locks
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+    return h5py.File(path, "r")  # this process has the file open already, and HDF5 insists on the same setting
 
 
 def find_member(group: Any, *names: str) -> Any:
