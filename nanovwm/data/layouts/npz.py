@@ -162,7 +162,8 @@ class Form(NamedTuple):
 
 PLAIN = Form(".npz")
 FLAT = Form("flat .npz")
-REPLAY_BUFFER = Form(".npz", "led_to", None, "led_to", ("is_terminal",), one_hot=True)  # DrQ-v2 and DreamerV2
+REPLAY_BUFFER = Form(".npz", "led_to", None, "led_to", ("is_terminal",), one_hot=True)  # DrQ-v2 and Meta-World
+DREAMER_V2 = REPLAY_BUFFER._replace(name="DreamerV2 .npz")
 DREAMER_V3 = Form("DreamerV3 .npz", "leads_from", "led_to", "led_to", ("is_terminal",), one_hot=True)
 RLDS_STEPS = Form("RLDS steps in .npz", "leads_from", None, "led_to", ("is_terminal",))
 
@@ -176,7 +177,7 @@ def form_of(archive: Archive) -> Form:
             return DREAMER_V3
         if archive.first_key("is_last") and (archive.first_key("language_instruction") or _acts_in_row_0(archive)):
             return RLDS_STEPS
-        return REPLAY_BUFFER
+        return DREAMER_V2
 
     is_flat = archive.first_key(*FLAT_KEYS) is not None
     if archive.first_key("discount") and not (is_flat and _acts_in_row_0(archive)):

@@ -167,53 +167,31 @@ def sources_at(
         return Found(train, test, readable=train + test, skipped=0)
 
     root, entries = find_episodes(path, reading.camera)
-    if shared and training is None:  # for a training run, Mixture does this once for all its data sets
-        ranks.on_rank0(lambda: prune(cache))
-    train_indices: set[int] = set()
-    test_indices = set(range(len(entries)))
-    if training is not None:
-        train_indices, test_indices = choose_episodes(root, entries, training)
-    indices = sorted(train_indices | test_indices)  # in order, so that a video of many episodes is decoded once
+    files = _Files(str(path), entries, reading, cache, shared)
+    if training is None:
+        return _test_episodes(files, size, clip_span, scored)
+    train_indices, held_indices = choose_episodes(root, entries, training)
 
-    sides: dict[int, Sides] = {}
-    results: dict[int, Source | str] = {}
+    # Decode, then move copies and views to one side. With augmentation, that changes the size that they need.
+    train_sides = (size, train_size)
+    held_sides = (size, size)
+    loaded = files.load(dict.fromkeys(train_indices, train_sides) | dict.fromkeys(held_indices, held_sides))
+    split_notes = []
+    if held_indices and all(entries[index].held_out for index in held_indices):
+        split_notes.append("the data set's own validation split is held out")
+    if training.group_copies:
+        regrouped = _regroup(entries, _readable(loaded), train_indices, split_notes)
+        loaded |= files.load(dict.fromkeys(regrouped - train_indices, train_sides))
+        loaded |= files.load(dict.fromkeys(train_indices - regrouped, held_sides))
+        train_indices = regrouped
 
-    def load(wanted: dict[int, Sides]) -> None:
-        """Load the episodes that are not yet loaded at the size that `wanted` gives for their index."""
-        changed = [index for index in sorted(wanted) if sides.get(index) != wanted[index]]
-        jobs = [(entries[index], wanted[index]) for index in changed]
-        results.update(zip(changed, load_sources(jobs, reading, cache, shared), strict=True))
-        sides.update(wanted)
-
-    def sides_by_split() -> dict[int, Sides]:
-        return {index: (size, train_size if index in train_indices else size) for index in indices}
-
-    def readable_by_index() -> dict[int, Source]:
-        return {index: source for index, source in results.items() if isinstance(source, Source)}
-
-    if scored is None:
-        load(sides_by_split())
-    else:
-        load({index: _sides_in_cache(entries[index], reading, size, cache, scored) for index in indices})
-    split_note = None
-    if training is not None and training.group_copies:
-        train_indices, split_note = _regroup(entries, readable_by_index(), train_indices)
-        load(sides_by_split())
-
-    readable = list(readable_by_index().values())
-    kept = usable(str(path), list(results.values()), clip_span(readable))
-    if training is not None and test_indices and all(entries[index].held_out for index in test_indices):
-        note("  the data set's own validation split is held out")
-    if split_note is not None:
-        note(split_note)
-    if scored is not None and not any(source is not None and scored.has(source) for source in kept):
-        load(sides_by_split())  # all of them will be used, then
-        reloaded = readable_by_index()
-        kept = [source and reloaded.get(index) for index, source in zip(indices, kept, strict=True)]
-
+    readable = list(_readable(loaded).values())
+    kept = usable(files.path, list(loaded.values()), clip_span(readable))
+    for text in split_notes:
+        note(f"  {text}")
     train = []
     test = []
-    for index, source in zip(indices, kept, strict=True):
+    for index, source in zip(loaded, kept, strict=True):
         if source is None:
             continue
         if index in train_indices:
@@ -221,6 +199,47 @@ def sources_at(
         else:
             test.append(source)
     return Found(train, test, readable, skipped=kept.count(None))
+
+
+class _Files(NamedTuple):
+    """The episodes that were found at a path, and how to load them."""
+
+    path: str
+    entries: list[Entry]
+    reading: Reading
+    cache: Path
+    shared: bool
+
+    def load(self, sides: dict[int, Sides]) -> dict[int, Source | str]:
+        """Load the entries that `sides` gives a size for. Return each one's Source or error, by its index."""
+        indices = sorted(sides)  # in order, so that a video of many episodes is decoded once
+        jobs = [(self.entries[index], sides[index]) for index in indices]
+        return dict(zip(indices, load_sources(jobs, self.reading, self.cache, self.shared), strict=True))
+
+
+def _readable(loaded: dict[int, Source | str]) -> dict[int, Source]:
+    return {index: source for index, source in loaded.items() if isinstance(source, Source)}
+
+
+def _test_episodes(
+    files: _Files, size: int, clip_span: Callable[[Sequence[Source]], int], scored: HeldOut | None
+) -> Found:
+    """Return every episode as a test episode. The arguments are those of `sources_at`."""
+    if files.shared:  # for a training run, Mixture prunes once for all its data sets
+        ranks.on_rank0(lambda: prune(files.cache))
+    exact = (size, size)
+    sides = dict.fromkeys(range(len(files.entries)), exact)
+    if scored is not None:
+        for index, entry in enumerate(files.entries):
+            sides[index] = _sides_in_cache(entry, files.reading, size, files.cache, scored)
+    loaded = files.load(sides)
+
+    readable = list(_readable(loaded).values())
+    kept = usable(files.path, list(loaded.values()), clip_span(readable))
+    test = {index: source for index, source in enumerate(kept) if source is not None}
+    if scored is not None and not any(scored.has(source) for source in test.values()):  # then all will be scored
+        test |= _readable(files.load({index: exact for index in test if sides[index] != exact}))
+    return Found([], list(test.values()), readable, skipped=kept.count(None))
 
 
 def _sides_in_cache(entry: Entry, reading: Reading, size: int, cache: Path, scored: HeldOut) -> Sides:
@@ -234,22 +253,24 @@ def _sides_in_cache(entry: Entry, reading: Reading, size: int, cache: Path, scor
     return (size, size)
 
 
-def _regroup(entries: Sequence[Entry], sources: dict[int, Source], train: set[int]) -> tuple[set[int], str | None]:
-    """Return the training episodes once copies and views are on one side of the split, and a note if there are any."""
+def _regroup(entries: Sequence[Entry], sources: dict[int, Source], train: set[int], notes: list[str]) -> set[int]:
+    """Return the training episodes once copies and views are on one side of the split. Any are mentioned in `notes`."""
     groups = find_groups(entries, sources)
     held = sources.keys() - train
     if not groups or not held:
-        return train, None
-    own = {index for index in held if entries[index].held_out}
-    held = keep_together(groups, train & sources.keys(), held, own)
+        return train
 
     first, second = groups[0][:2]
     count = sum(len(group) for group in groups)
-    found = f"  {count:,} episodes are copies or views of each other, such as {sources[first].name}"
-    found += f" and {sources[second].name}"
+    outcome = "Each such group is on one side of the split"
     if len(groups[0]) == len(sources):
-        return train, f"{found}. There are no others, so validation scores what training has seen"
-    return sources.keys() - held, f"{found}. Each such group is on one side of the split"
+        outcome = "There are no others, so validation scores what training has seen"
+    example = f"{sources[first].name} and {sources[second].name}"
+    notes.append(f"{count:,} episodes are copies or views of each other, such as {example}. {outcome}")
+
+    own = {index for index in held if entries[index].held_out}
+    held = keep_together(groups, train & sources.keys(), held, own)
+    return (train | sources.keys()) - held
 
 
 # From sources to training clips

@@ -160,26 +160,22 @@ def keep_together(groups: Sequence[list[int]], train: set[int], held: set[int], 
 class HeldOut(NamedTuple):
     """The episodes that a model's training held out."""
 
-    content_hashes: frozenset[str] = frozenset()
-    fingerprints: frozenset[str] = frozenset()  # only of an older model, which recorded nothing stronger
+    content_hashes: set[str]
+    fingerprints: Counter[str]  # only of an older model, which recorded nothing stronger
 
     @classmethod
     def of(cls, datasets: Iterable[DatasetInfo]) -> "HeldOut":
-        content_hashes: set[str] = set()
-        fingerprints: set[str] = set()
+        held_out = cls(set(), Counter())
         for dataset in datasets:
-            content_hashes.update(dataset.held_out_hashes)
+            held_out.content_hashes.update(dataset.held_out_hashes)
             if not dataset.held_out_hashes:
-                fingerprints.update(dataset.held_out)
-        return cls(frozenset(content_hashes), frozenset(fingerprints))
+                held_out.fingerprints.update(dataset.held_out)
+        return held_out
 
     def has(self, source: Source) -> bool:
         return source.content_hash in self.content_hashes or source.fingerprint in self.fingerprints
 
     def doubtful(self, sources: Sequence[Source]) -> int:
-        """Return how many of `sources` are known by a fingerprint that fits different episodes."""
-        matches = [source for source in sources if source.fingerprint in self.fingerprints]
-        contents = defaultdict(set)
-        for source in matches:
-            contents[source.fingerprint].add(source.content_hash)
-        return sum(1 for source in matches if len(contents[source.fingerprint]) > 1)
+        """Return how many of `sources` have a fingerprint that fits more episodes than were held out with it."""
+        found = Counter(source.fingerprint for source in sources)
+        return sum(found[key] for key, count in self.fingerprints.items() if found[key] > count)

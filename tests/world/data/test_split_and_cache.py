@@ -133,7 +133,7 @@ def test_eval_decodes_nothing_that_training_has(augment, dynamics, run, decoded)
     assert decoded == ["0", "1", "2"]
 
     # Where nothing that was held out is among them, all are scored, and so are needed at the model's size.
-    options = {"clip_span": lambda _: 2, "pushing_episodes": 0, "scored": split.HeldOut(frozenset({"other"}))}
+    options = {"clip_span": lambda _: 2, "pushing_episodes": 0, "scored": split.HeldOut.of([])}
     found = sources_at("data", Reading(), 32, Path("runs/cache"), **options)
     assert [source.frames(slice(1)).shape[1] for source in found.test] == [32] * 3
 
