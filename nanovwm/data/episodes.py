@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ..formats.pictures import without_alpha
 from ..messages import InputError, SetupError
 
 MAX_BYTES = 8 << 30  # of one array, and of an episode's frames
@@ -204,7 +205,12 @@ def as_rgb(array: np.ndarray) -> np.ndarray:
     if array.shape[3] == 4:
         # Four channels are RGBA, or Atari's stack of four grey frames, which shifts by one channel at every step.
         is_frame_stack = len(array) > 1 and np.array_equal(array[1:, ..., :3], array[:-1, ..., 1:])
-        array = array[..., 3:] if is_frame_stack else array[..., :3]
+        if is_frame_stack:
+            array = array[..., 3:]
+        elif array[..., :3].any():  # the fourth channel may be a depth, so it is dropped unless it is all that shows
+            array = array[..., :3]
+        else:
+            array = without_alpha(_as_uint8(array))
     array = array[..., -3:]  # in a stack of RGB frames, the newest is last
 
     array = _as_uint8(array)  # [T, H, W, 1 or 3]

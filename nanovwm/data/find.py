@@ -6,10 +6,11 @@ Finding is cheap: it returns an Entry for each episode, and decodes nothing. doc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from ..formats.hub import download, is_hub_id
+from ..formats.hub import download_dataset, is_hub_id
 from ..messages import InputError, SetupError, brief, note
 from .episodes import Alignment, Entry, Episode, Reading, convert, failed_entry, natural_sort_key
 from .layouts import aloha, calvin, hdf5, lerobot, maniskill, minari, npz_streams, robomimic, videos
@@ -110,8 +111,9 @@ def entries_under(root: Path, camera: str | None) -> Iterator[Entry]:
 
         chunks = [file for file in files if npz_streams.CHUNK_NAME.fullmatch(file.name)]
         array_entries = npz_streams.list_chunks(chunks, camera)
+        npz_tables = videos.npz_tables(folder, files, subfolders)
         for file in files:
-            if not npz_streams.CHUNK_NAME.fullmatch(file.name):
+            if not npz_streams.CHUNK_NAME.fullmatch(file.name) and file not in npz_tables:
                 array_entries += entries_in_file(file, file.suffix.lower(), camera)
         yield from array_entries
 
@@ -137,12 +139,12 @@ def _entries_in_named_file(file: Path, camera: str | None) -> list[Entry]:
     suffix = SIGNATURES.get(signature, file.suffix.lower())
     if suffix not in videos.VIDEOS:
         return entries_in_file(file, suffix, camera)
+    return [videos.media_entry(file, "video", {"": [file]}, videos.tables_of_video(file), camera)]
 
-    tables = videos.tables_by_stem(list(file.parent.iterdir()))
-    own_tables = tables.get(file.stem.lower())
-    if not own_tables:
-        own_tables = tables.get("actions", []) + tables.get("action", [])
-    return [videos.media_entry(file, "video", {"": [file]}, own_tables, camera)]
+
+def _needed_files(name: str | Path, camera: str | None, folder: Path) -> list[str] | None:
+    with blaming(name):
+        return lerobot.needed_files(folder, camera)
 
 
 def find_episodes(path: str | Path, camera: str | None) -> tuple[Path, list[Entry]]:
@@ -150,7 +152,7 @@ def find_episodes(path: str | Path, camera: str | None) -> tuple[Path, list[Entr
     root = Path(path).expanduser()
     has_episode_suffix = root.suffix.lower() in (".npz", *HDF5_SUFFIXES, *videos.VIDEOS)
     if not root.exists() and is_hub_id(path) and not has_episode_suffix:
-        root = download(str(path), repo_type="dataset")
+        root = download_dataset(str(path), partial(_needed_files, path, camera))
 
     if root.is_dir():
         entries = list(entries_under(root, camera))

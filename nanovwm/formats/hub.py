@@ -1,12 +1,14 @@
 """Tell a Hugging Face Hub id from a local path, and download a Hub repository."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..messages import InputError, brief, import_extra
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")  # owner/name, or owner/name@revision
+COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def is_hub_id(source: str | Path) -> bool:
@@ -20,12 +22,24 @@ def is_hub_id(source: str | Path) -> bool:
     return not Path(owner).is_dir()
 
 
+def download_dataset(source: str, choose_files: Callable[[Path], list[str] | None]) -> Path:
+    """Download a Hub data set's meta/ folder, then the files that it is needed for, and return their folder.
+
+    `choose_files` is given the folder once meta/ is in it. It returns glob patterns, or None for every file.
+    """
+    folder = download(source, repo_type="dataset", allow_patterns=["meta/*"])
+    options: dict[str, Any] = {"allow_patterns": choose_files(folder)}
+    if COMMIT.fullmatch(folder.name):  # the client names the folder so. The branch might move between the two calls
+        options["revision"] = folder.name
+    return download(source, repo_type="dataset", **options)
+
+
 def download(source: str, **options: Any) -> Path:
     """Download a Hub repository and return the folder of its files. `options` go to `snapshot_download`."""
     hub = import_extra("huggingface_hub", "huggingface_hub", f"{source} is not on this machine, and downloading it")
     name, _, revision = source.partition("@")
     if revision:
-        options["revision"] = revision
+        options.setdefault("revision", revision)
     try:
         return Path(hub.snapshot_download(name, **options))
     except Exception as error:  # the client's errors share no base class, and differ between its releases

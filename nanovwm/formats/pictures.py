@@ -24,6 +24,7 @@ from ..messages import InputError, brief, import_extra
 PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")  # the suffixes of image files
 KINDS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")  # the only decoders that Pillow may try
 MAX_PICTURE_PIXELS = 120_000_000  # in one image
+NEARLY_WHITE = 240
 
 # Writing previews. Sizes are in pixels.
 SUFFIXES = (".gif", ".mp4", ".png")
@@ -46,9 +47,25 @@ def picture_pixels(image: Image.Image) -> np.ndarray:
     if image.width * image.height > MAX_PICTURE_PIXELS:  # known from the header, before anything is decoded
         raise InputError(f"a picture is {image.width}×{image.height}, over the limit of {MAX_PICTURE_PIXELS:,} pixels")
     upright = ImageOps.exif_transpose(image)
-    if upright.mode == "P":  # Pillow warns if a palette with transparency goes straight to RGB
-        upright = upright.convert("RGBA")
+    if upright.has_transparency_data:
+        return without_alpha(np.array(upright.convert("RGBA")))
     return np.array(upright.convert("RGB"))
+
+
+def without_alpha(rgba: np.ndarray) -> np.ndarray:
+    """Return uint8 RGBA [..., 4] composited over white, or over black if it would not show on white.
+
+    Dropping the alpha would turn a black drawing on a transparent background all black.
+    """
+    rgb = rgba[..., :3]
+    alpha = rgba[..., 3:]
+    if alpha.min() == 255 or alpha.max() == 0:  # some renderers leave the alpha of a whole image at 0
+        return np.ascontiguousarray(rgb)
+    opacity = alpha.astype(np.float32) / 255
+    composite = rgb * opacity + 255 * (1 - opacity)
+    if composite.min() >= NEARLY_WHITE:
+        composite = rgb * opacity
+    return np.rint(composite).astype(np.uint8)
 
 
 def read_picture(file: Path | IO[bytes]) -> np.ndarray:

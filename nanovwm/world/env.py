@@ -16,6 +16,7 @@ from ..arguments import checked_count
 from ..formats.pictures import to_bytes
 from ..messages import InputError, import_extra
 from .data.clips import Clips, span
+from .data.columns import in_order
 from .data.datasets import reading_of, sources_at
 from .inputs import MAX_ROWS
 from .model import WorldModel
@@ -45,7 +46,8 @@ def openings(model: WorldModel, path: str | Path) -> Tensor:
             pushing_episodes=PUSHING_STARTS,
             shared=False,
         )
-        clips = Clips(found.test, C, stride, start_before=1)
+        sources = in_order(found.test, model.dataset.action_names)
+        clips = Clips(sources, C, stride, start_before=1)
         return clips.pixels(range(len(clips)))
 
 

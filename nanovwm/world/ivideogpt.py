@@ -63,6 +63,7 @@ class DatasetInfo:
     rewards: bool = True  # whether the data had rewards
     held_out: tuple[str, ...] = ()  # fingerprints of the episodes that were kept out of training
     held_out_hashes: tuple[str, ...] = ()  # hashes of all that those episodes hold; an older model has none
+    action_names: tuple[str, ...] = ()  # of one action's columns, in the order that the model takes; empty if unnamed
 
     def __post_init__(self) -> None:
         require(self, 1, "stride")

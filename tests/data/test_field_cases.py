@@ -17,17 +17,6 @@ from nanovwm.world.data.datasets import sources_at
 NO_EPISODES = ("chat_", "sharegpt", "llava", "alpaca", "captions_")
 PENDING = set()
 PENDING |= {
-    "lerobot_v3",
-    "lerobot_dropped_frames",
-    "lerobot_wall_clock",
-    "lerobot_faster_video",
-    "lerobot_stale_file_index",
-    "lerobot_split_actions",
-    "lerobot_groot",
-    "video_beside_npz",
-    "blank_row_in_actions",
-}
-PENDING |= {
     "dino_wm_videos",
     "dino_wm_tensors",
     "ctrl_world",

@@ -96,7 +96,7 @@ def test_a_lerobot_template_stays_in_its_folder():
 def test_a_data_set_may_be_a_hub_id(monkeypatch):
     forms.write_lerobot(Path("snapshot"), [EPISODE], "v3.0", "image")
     asked = {("lab/pushes", "dataset"): "snapshot"}
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, repo_type: asked[name, repo_type])
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, repo_type, **_: asked[name, repo_type])
     assert np.array_equal(read_episode("lab/pushes").frames, FRAMES)
 
 
@@ -213,6 +213,7 @@ def test_tables_as_spreadsheets_save_them(table, encoding):
         ("action\n0,5\n1\n2", "line 2: 2 cells"),
         ("dx,dy\n1,2\n3,#DIV/0!", "line 3: '#DIV/0!' is not"),
         ("frame,dx\n1,2\n0,3", "line 3: the column 'frame' is out of order"),
+        ("time,dx\n0,2\n,3", "line 3: the column 'time' is empty"),
         ("frame,dx\n0,2\n1,3\nTotal,5", "line 4: 'Total'"),
         ("frame,reward\n0,1", "no column of actions"),
         ("\n", "is empty"),

@@ -1,65 +1,146 @@
-"""Read the action table of a video or a folder of images: an .npy of actions, or a CSV that may also have rewards."""
+"""Read the action table of a video or a folder of images: an .npy of actions, or an .npz or CSV that may have rewards.
 
+A table's rows are paired with frames by their position alone, so any sign of a lost, doubled or moved row is refused.
+"""
+
+import itertools
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ...formats.tables import Row, is_number, read_numbers, read_rows
 from ...messages import InputError
-from ..episodes import REWARD_KEYS, find_key
-from .npz import read_array
+from ..episodes import ACTION_KEYS, REWARD_KEYS, find_key
+from .npz import Archive, read_array
 
-SUFFIXES = (".npy", ".csv", ".tsv")
+SUFFIXES = (".npy", ".npz", ".csv", ".tsv")
+MAX_NAMES = 20_000  # characters, in the names of all the action columns
 
-# These match whole column names, in lower case and with underscores for spaces.
-ACTION_COLUMN = re.compile(r"(actions?|act)(?![a-z]).*|a_?\d+")
+ACTION_COLUMN = re.compile(r"(actions?|act)(?![a-z]).*|a_?\d+")  # in lower case, with underscores for spaces
+# These match the whole of a column's words, as `_words` gives them.
 COUNTER_COLUMN = re.compile(
-    r"|#|t|(frame|step|time_?step|row)?_?(index|idx|id|no|number)?|time(stamp)?(_s)?|unnamed:_0"
+    r"(frame|step|time_?step|row)?_?(#|index|idx|id|no|nr|num|number)?|(frame|step)_?count(er)?|unnamed_0|t"
+)
+CLOCK_COLUMN = re.compile(
+    r"((wall|sim|clock|unix|utc|epoch|ros|system|elapsed|frame|video)_?)?"
+    r"(ts?|time|(time_?)?stamp|date(_?time)?|elapsed|seconds|secs|ms)"
+    r"(_?([mun]?s|[mn]?secs?|(milli|micro|nano)?seconds|utc))?"
 )
 IGNORED_COLUMN = re.compile(
-    r"(file|image)_?(name|path)?|episode.*|done|terminal|terminated|truncated|discount|is_.*|success"
+    r"(file|image)_?(name|path)?|episode.*|dones?|terminals?|terminated|truncated|timeouts?|discount|is_.*|success"
 )
+# Such as reward_total, which might be a running sum, and capture_time. They are left out with a note.
+UNLIKELY_COLUMN = re.compile(r"(.*_)?(time|timestamp|rewards?|rew)(_.*)?|((total|cumulative)_)?returns?")
+
+
+class Table(NamedTuple):
+    actions: np.ndarray
+    rewards: np.ndarray | None = None
+    names: str = ""  # of the action columns, joined by spaces, if the table has a header
+    notes: tuple[str, ...] = ()  # for the user
+    blank_lines: tuple[int, ...] = ()  # those between its rows, each of which may be a lost action
+
+
+def is_table(path: Path) -> bool:
+    """Return whether a file with one of SUFFIXES is a table. An .npz that has images is an episode instead."""
+    if path.suffix.lower() != ".npz":
+        return True
+    try:
+        return not Archive(path).cameras()
+    except Exception:  # whatever the damage is, the .npz reader will report it
+        return False
 
 
 def read_action_table(path: Path) -> tuple[np.ndarray, np.ndarray | None, str]:
-    """Return the actions, the rewards or None, and the action columns' names ("" if the table has no header).
+    """Return the actions, the rewards or None, and the action columns' names ("" if the table has no header)."""
+    table = read_table(path)
+    return table.actions, table.rewards, table.names
+
+
+def read_table(path: Path) -> Table:
+    """Read an action table in any of its forms. Call `check_blank_lines` once the number of frames is known."""
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return _read_npz(path)
+    if suffix == ".npy":
+        with path.open("rb") as file:
+            return Table(read_array(file, path.name, path.stat().st_size))
+    return _read_delimited(path)
+
+
+def check_blank_lines(table: Table, frames: int, path: Path) -> None:
+    """Refuse a table that would fit the frames with a blank row counted: the rows after it may be one step early."""
+    if not table.blank_lines:
+        return
+    rows = len(table.actions)
+    if rows < frames <= rows + len(table.blank_lines) + 1:
+        raise InputError(
+            f"{path}, line {table.blank_lines[0]} is blank, and may be a lost action of the {frames} frames."
+            " Fill the row in, or delete it if no action is missing."
+        )
+
+
+def _read_npz(path: Path) -> Table:
+    archive = Archive(path)
+    action_key = find_key(archive.shapes, ACTION_KEYS)
+    if action_key is None:
+        found = ", ".join(archive.shapes) or "nothing"
+        raise InputError(f"{path} has neither frames nor an array named action. It holds {found:.200}.")
+    reward_key = find_key(archive.shapes, REWARD_KEYS)
+    rewards = None if reward_key is None else archive.load(reward_key)
+    notes = []
+    if archive.first_key("discount", "is_first"):
+        notes.append("its table has a replay buffer's keys. If row t led to frame t, set the alignment to led_to")
+    return Table(archive.load(action_key), rewards, notes=tuple(notes))
+
+
+def _read_delimited(path: Path) -> Table:
+    """Read a CSV or the like.
 
     The actions are the columns that are named like actions. If there are none, they are all columns with no other use.
     """
-    if path.suffix.lower() == ".npy":
-        with path.open("rb") as file:
-            return read_array(file, path.name, path.stat().st_size), None, ""
-
     rows = read_rows(path)
     has_names = has_header(rows)
+    header = [f"action_{i}" for i in range(len(rows[0].cells))]
     if has_names:
-        header = rows.pop(0)
-        names = [_column_name(cell) for cell in header.cells]
-    else:
-        names = [f"action_{i}" for i in range(len(rows[0].cells))]
-    _check_row_order(rows, names, path)
+        header = rows.pop(0).cells
+    names = [_column_name(cell) for cell in header]
+    words = [_words(cell) for cell in header]
+    rows_are_numbered = _check_row_order(rows, names, words, path)
 
+    rewards = None
     reward_name = find_key(names, REWARD_KEYS)
+    if reward_name is None:  # perhaps it has a unit
+        reward_name = next((name for name, word in zip(names, words, strict=True) if word in REWARD_KEYS), None)
+    if reward_name is not None:
+        rewards = _read_columns(rows, [names.index(reward_name)], path)
+
     unclaimed = []
-    for column, name in enumerate(names):
-        has_other_use = name == reward_name or COUNTER_COLUMN.fullmatch(name) or IGNORED_COLUMN.fullmatch(name)
-        if not has_other_use:
+    for column, word in enumerate(words):
+        has_other_use = any(pattern.fullmatch(word) for pattern in (COUNTER_COLUMN, CLOCK_COLUMN, IGNORED_COLUMN))
+        if not has_other_use and names[column] != reward_name:
             unclaimed.append(column)
-    action_columns = [column for column in unclaimed if ACTION_COLUMN.fullmatch(names[column])]
+    candidates = [column for column in unclaimed if not UNLIKELY_COLUMN.fullmatch(words[column])]
+    action_columns = [column for column in candidates if ACTION_COLUMN.fullmatch(names[column])]
     if not action_columns:
-        action_columns = unclaimed
+        action_columns = candidates
     if not action_columns:
         raise InputError(f"{path} has no column of actions, only {', '.join(names):.200}")
 
-    rewards = None
-    if reward_name is not None:
-        rewards = _read_columns(rows, [names.index(reward_name)], path)
+    notes = []
+    left_out = " ".join(names[column] for column in unclaimed if column not in action_columns)
+    if left_out:
+        advice = "To use one, name it like action_0 or action_x, or name it reward"
+        notes.append(f"these columns are left out: {left_out:.200}. {advice}")
+
     actions = _read_columns(rows, action_columns, path)
     action_names = ""
     if has_names:
         action_names = " ".join(names[column] for column in action_columns)
-    return actions, rewards, action_names[:1000]
+    blank_lines = () if rows_are_numbered else _blank_lines(rows)
+    return Table(actions, rewards, action_names[:MAX_NAMES], tuple(notes), blank_lines)
 
 
 def has_header(rows: list[Row]) -> bool:
@@ -83,6 +164,16 @@ def _column_name(cell: str) -> str:
     return re.sub(r"\s+", "_", name)
 
 
+def _words(cell: str) -> str:
+    """Return a column's words in lower case, joined by underscores, without a unit in brackets.
+
+    "Time (s)" gives time, "frameNumber" frame_number, and "Frame #" frame_#.
+    """
+    text = re.sub(r"(?<=\w)\s*[(\[]\D*[)\]]$", "", cell.removeprefix("# "))
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)
+    return "_".join(re.findall(r"[^\W_]+|#", text.lower())) or cell
+
+
 def _read_columns(rows: list[Row], columns: list[int], path: Path) -> np.ndarray:
     """Return [rows, columns]. It is int64 if every cell is a plain whole number, which may mean discrete actions."""
     selected = []
@@ -94,18 +185,58 @@ def _read_columns(rows: list[Row], columns: list[int], path: Path) -> np.ndarray
     return numbers
 
 
-def _check_row_order(rows: list[Row], names: list[str], path: Path) -> None:
-    """Refuse a table whose frame numbers or times ever decrease.
+def _check_row_order(rows: list[Row], names: list[str], words: list[str], path: Path) -> bool:
+    """Refuse a table whose times ever decrease, or whose frame numbers don't rise evenly.
 
-    If it was sorted by another column, or has totals at the bottom, its rows would be paired with the wrong frames.
+    Return whether some column numbers the rows, which then shows that none is missing.
     """
     if not rows:
-        return
-    for column, name in enumerate(names):
-        if not COUNTER_COLUMN.fullmatch(name) or not is_number(rows[0].cells[column]):
+        return False
+    counters = [column for column, word in enumerate(words) if COUNTER_COLUMN.fullmatch(word)]
+    clocks = [column for column, word in enumerate(words) if CLOCK_COLUMN.fullmatch(word)]
+    # Beside a column of frame numbers, the others may count something else, such as a simulator's steps.
+    frame_counters = [column for column in counters if words[column].startswith("frame")] or counters
+
+    rows_are_numbered = False
+    for column in counters + clocks:
+        if not is_number(rows[0].cells[column]):
             continue
-        counter = _read_columns(rows, [column], path)[:, 0]
-        in_order = np.diff(counter) >= 0  # false next to an empty cell too, which is NaN
+        values = _read_columns(rows, [column], path)[:, 0]
+        is_finite = np.isfinite(values)  # an empty cell is NaN
+        if not is_finite.all():
+            bad_row = rows[np.flatnonzero(~is_finite)[0]]
+            raise InputError(f"{path}, line {bad_row.line}: the column {names[column]!r} is empty, NaN or infinite")
+        gaps = np.diff(values)
+        in_order = gaps >= 0
         if not in_order.all():
             bad_row = rows[np.flatnonzero(~in_order)[0] + 1]
-            raise InputError(f"{path}, line {bad_row.line}: the column {name!r} is out of order")
+            raise InputError(f"{path}, line {bad_row.line}: the column {names[column]!r} is out of order")
+
+        are_whole = np.array_equal(values, np.rint(values))
+        if column not in frame_counters or not are_whole:
+            continue
+        if words[column] in ("t", "id") and 1 not in gaps:  # these are also names for milliseconds, or for the episode
+            continue
+        stride = min(gaps[gaps > 0], default=1)  # a recorder may keep every k-th frame
+        uneven = np.flatnonzero(gaps != stride)
+        if len(uneven) > 0:
+            before = rows[uneven[0]]
+            after = rows[uneven[0] + 1]
+            raise InputError(
+                f"{path}, line {after.line}: the column {names[column]!r} goes from {before.cells[column]} to"
+                f" {after.cells[column]}, so a row is missing or doubled. Give one row for each frame."
+            )
+        rows_are_numbered = True
+    return rows_are_numbered
+
+
+def _blank_lines(rows: list[Row]) -> tuple[int, ...]:
+    """Return the numbers of the blank lines between `rows`."""
+    blank_lines: list[int] = []
+    for before, after in itertools.pairwise(rows):
+        line_breaks = sum(cell.count("\n") for cell in after.cells)  # a row's number is that of its last line
+        blank_lines += range(before.line + 1, after.line - line_breaks)
+    # On Windows, Python's csv module writes a blank line after every row unless it is told not to.
+    if len(rows) > 2 and blank_lines == [row.line + 1 for row in rows[:-1]]:
+        return ()
+    return tuple(blank_lines)

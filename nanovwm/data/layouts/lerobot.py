@@ -1,12 +1,15 @@
-"""Read LeRobot data sets, in versions 2.1 and 3.0.
+"""Read LeRobot data sets, in versions 2.0 (as GR00T writes it), 2.1 and 3.0.
 
-Version 2.1 has one parquet file and one video per episode. Version 3.0 packs many episodes into each. In both, a
-parquet row is one frame: its image is either in the row, or in a video at the row's timestamp.
+Version 2 has one parquet file and one video per episode. Version 3 packs many episodes into each. In both, a parquet
+row is one frame: its image is either in the row, or in a video. Row t's action, reward and end lead from frame t.
 """
 
+import glob
 import io
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,12 +19,15 @@ import numpy as np
 from ...formats.pictures import read_picture
 from ...formats.tables import read_json_lines
 from ...formats.weights import read_json
-from ...messages import InputError, import_extra
-from ..episodes import ACTION_KEYS, REWARD_KEYS, Entry, Stored, choose_camera, find_key
-from .videos import decode_video
+from ...messages import InputError, brief, import_extra
+from ..episodes import Entry, Stored, choose_camera
+from . import lerobot_features
+from .videos import decode_video, frame_times
 
 INFO = "meta/info.json"
+MODALITY = "meta/modality.json"  # GR00T's
 PLACEHOLDER = re.compile(r"\{(\w+):?(0\d)?d?\}")  # in a path template: {video_key} or {episode_index:06d}
+HELD_OUT_SPLITS = ("val", "valid", "validation", "test", "eval")
 
 
 class Reader:
@@ -37,19 +43,22 @@ class Reader:
         self.parquet = import_extra("pyarrow.parquet", "pyarrow", f"reading {root}")
 
         features = self.info["features"]
-        cameras = [key for key, feature in features.items() if feature["dtype"] in ("video", "image")]
-        if not cameras:
-            raise InputError(f"has no camera among its features: {', '.join(features):.200}")
-        self.camera = choose_camera(cameras, camera)
+        listed = lerobot_features.cameras(features)
+        self.camera = choose_camera([key for key in listed if self._has_files(key)] or listed, camera)
         self.in_video = features[self.camera]["dtype"] == "video"
-        action_key = find_key(features, ACTION_KEYS)
-        reward_key = find_key(features, REWARD_KEYS)
-        self.keys = (action_key, reward_key)
+        self.keys = lerobot_features.find_keys(features)
+        self.held_out = _held_out_ranges(self.info)
 
         self.table: tuple[Path, Any] | None = None  # the latest parquet file, and its contents
+        self.times: tuple[Path, np.ndarray] | None = None  # the latest video, and the times of its frames
         self.video: Path | None = None  # the video that is being decoded
         self.frames: Iterator[np.ndarray] = iter(())  # the rest of that video
         self.position = 0  # the number of the frame that `frames` yields next
+
+    def _has_files(self, camera: str) -> bool:
+        if self.info["features"][camera]["dtype"] == "image":
+            return True
+        return any(self.root.glob(_pattern(self.info, "video_path", camera)))
 
     def file(self, template: str, **values: Any) -> Path:
         """Return the path that info.json's `template` gives for these values.
@@ -61,40 +70,62 @@ class Reader:
             key, padding = placeholder.groups(default="")
             return format(values[key], padding)
 
-        name = PLACEHOLDER.sub(fill, self.info[template])
-        relative_path = PurePosixPath(name)
-        if relative_path.is_absolute() or ".." in relative_path.parts:
-            raise InputError(f"{INFO} gives the {template} {name}, which is outside the data set")
-        return self.root / name
+        return self.root / _inside(PLACEHOLDER.sub(fill, self.info[template]), template)
 
-    def entry(self, number: int, data: Path, video: Path | None, seconds: float = 0.0) -> Entry:
-        """Return the Entry of episode `number`, whose rows are in `data` and which starts `seconds` into `video`."""
+    def entry(
+        self,
+        number: int,
+        data: Path,
+        video: Path | None,
+        seconds: float = 0.0,
+        until: float = math.inf,
+        instruction: str | None = None,
+    ) -> Entry:
+        """Return the Entry of episode `number`, which has its rows in `data` and lasts from `seconds` to `until`."""
         frames_file = video or data  # listed first, since episodes with the same first file are decoded by one rank
+        held_out = None
+        if self.held_out:
+            held_out = any(number in numbers for numbers in self.held_out)
         return Entry(
             self.root,
             layout=f"LeRobot {self.info['codebase_version']}",
             files=(frames_file, data, self.root / INFO),
-            open=partial(self.open, number, data, video, seconds),
+            open=partial(self.open, number, data, video, seconds, until, instruction),
             part=f"episode {number}",
+            held_out=held_out,
         )
 
     def list_v2(self) -> Iterator[Entry]:
-        for _, record in read_json_lines(self.root / "meta/episodes.jsonl"):
+        path = self.root / "meta/episodes.jsonl"
+        for _, record in read_json_lines(path):
             number = record["episode_index"]
             chunk = number // self.info["chunks_size"]
             video = None
             if self.in_video:
                 video = self.file("video_path", video_key=self.camera, episode_index=number, episode_chunk=chunk)
             data = self.file("data_path", episode_index=number, episode_chunk=chunk)
-            yield self.entry(number, data, video)
+            entry = self.entry(number, data, video, instruction=_instruction(record))
+            yield entry._replace(files=(*entry.files, path))
 
     def list_v3(self) -> Iterator[Entry]:
-        for path in sorted(self.root.glob("meta/episodes/*/[!.]*.parquet")):
-            columns = [name for name in self.parquet.read_schema(path).names if not name.startswith("stats/")]
-            for row in self.parquet.read_table(path, columns=columns).to_pylist():
+        paths = sorted(self.root.glob("meta/episodes/*/[!.]*.parquet"))
+        if not paths:
+            raise InputError("has no list of its episodes in meta/episodes/. Copy or download it again.")
+        files_of = self._data_files_by_episode()
+        for path in paths:
+            with self._open_parquet(path) as file:
+                columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
+                records = file.read(columns).to_pylist()
+            for row in records:
+                number = row["episode_index"]
                 data = self.file("data_path", chunk_index=row["data/chunk_index"], file_index=row["data/file_index"])
+                # Some releases of LeRobot recorded the wrong file, so the files' own contents count for more.
+                if number in files_of and data not in files_of[number]:
+                    data = files_of[number][0]
+
                 video = None
                 seconds = 0.0
+                until = math.inf
                 if self.in_video:  # each camera moves to a new file at its own pace, and time restarts in each file
                     prefix = f"videos/{self.camera}"
                     video = self.file(
@@ -104,37 +135,90 @@ class Reader:
                         file_index=row[f"{prefix}/file_index"],
                     )
                     seconds = row[f"{prefix}/from_timestamp"]
-                yield self.entry(row["episode_index"], data, video, seconds)
+                    until = row.get(f"{prefix}/to_timestamp", math.inf)
+                entry = self.entry(number, data, video, seconds, until, _instruction(row))
+                yield entry._replace(files=(*entry.files, path))
 
-    def open(self, number: int, data: Path, video: Path | None, seconds: float) -> Stored:
-        """Load the actions and rewards of episode `number`. Its frames are decoded as they are iterated over."""
-        table = self._read_table(data, with_images=video is None)
-        in_episode = table["episode_index"].to_numpy() == number
-        rows = table.filter(in_episode).sort_by("frame_index")
-        action_key, reward_key = self.keys
-        actions = _column(rows, action_key)
-        rewards = _column(rows, reward_key)
+    def _data_files_by_episode(self) -> dict[int, list[Path]]:
+        """Return the data files whose `episode_index` column has each episode."""
+        files_of: dict[int, list[Path]] = {}
+        for path in sorted(self.root.glob(_pattern(self.info, "data_path"))):
+            # A damaged file is reported when one of its episodes is opened.
+            with suppress(InputError, OSError, ValueError, KeyError), self._open_parquet(path) as file:
+                column = file.read(["episode_index"])["episode_index"]
+                for number in column.unique().to_pylist():
+                    files_of.setdefault(number, []).append(path)
+        return files_of
+
+    def _open_parquet(self, path: Path) -> Any:
+        try:
+            return self.parquet.ParquetFile(path)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path.relative_to(self.root)} is damaged or missing ({brief(error)})") from error
+
+    def open(
+        self,
+        number: int,
+        data: Path,
+        video: Path | None,
+        seconds: float,
+        until: float = math.inf,
+        instruction: str | None = None,
+    ) -> Stored:
+        """Load the rows of episode `number`. Its frames are decoded as they are iterated over."""
+        rows = self._read_rows(number, data)
         if video is None:
-            return Stored(_decode_images(rows[self.camera]), actions, rewards, self.camera)
+            frames = _decode_images(rows[self.camera])
+        else:
+            if self.times is None or self.times[0] != video:
+                self.times = (video, frame_times(video))
+            timestamps = rows["timestamp"].to_numpy().astype(float)
+            frame_numbers = _frames_of_rows(self.times[1], timestamps, seconds, until, video)
+            frames = (self.frame(video, frame_number) for frame_number in frame_numbers)
 
-        # Timestamps are float32, so they drift. Rounding each to a frame number is exact.
-        fps = self.info["fps"]
-        timestamps = rows["timestamp"].to_numpy().astype(float)
-        frame_numbers = round(seconds * fps) + np.rint(timestamps * fps).astype(int)
-        if (np.diff(frame_numbers) < 1).any():
-            raise InputError(f"its timestamps don't each reach a later frame, at {fps} frames a second")
-        frames = (self.frame(video, frame_number) for frame_number in frame_numbers)
-        return Stored(frames, actions, rewards, self.camera)
+        notes: list[str] = []
+        terminated = lerobot_features.join_if_sound(rows, self.keys.done, notes)
+        states = lerobot_features.join_if_sound(rows, self.keys.state, notes)
+        return Stored(
+            frames,
+            actions=lerobot_features.join(rows, self.keys.action),
+            rewards=lerobot_features.join(rows, self.keys.reward),
+            camera=self.camera,
+            action_names=lerobot_features.column_names(rows, self.keys.action, self.info["features"]),
+            terminated=terminated,
+            states=states,
+            instruction=instruction,
+            state_names=" ".join(self.keys.state),
+            notes=tuple(notes),
+        )
 
-    def _read_table(self, data: Path, with_images: bool) -> Any:
-        """Return the columns that we use of the parquet file `data`, without reading it again if it is the latest."""
+    def _read_rows(self, number: int, data: Path) -> Any:
+        """Return the rows of episode `number` in the parquet file `data`, in the order of their frames."""
+        name = data.relative_to(self.root)
         if self.table is None or self.table[0] != data:
-            columns = ["episode_index", "frame_index", "timestamp"]
-            columns += [key for key in self.keys if key is not None]
-            if with_images:
-                columns.append(self.camera)
-            self.table = (data, self.parquet.read_table(data, columns=columns))
-        return self.table[1]
+            frames_key = "timestamp" if self.in_video else self.camera
+            required = ["episode_index", frames_key, *self.keys.action, *self.keys.reward]
+            with self._open_parquet(data) as file:
+                present = file.schema_arrow.names
+                for key in required:
+                    if key not in present:
+                        raise InputError(f"{name} has no column {key}. It has {', '.join(present):.200}.")
+                optional = [key for key in ("frame_index", *self.keys.done, *self.keys.state) if key in present]
+                self.table = (data, file.read(required + optional))
+
+        table = self.table[1]
+        rows = table.filter(table["episode_index"].to_numpy() == number)
+        if len(rows) == 0:
+            raise InputError(f"has no rows in {name}")
+        if "frame_index" not in rows.column_names:  # GR00T keeps its rows in order
+            return rows
+        rows = rows.sort_by("frame_index")
+        indices = rows["frame_index"].to_numpy()
+        uneven = np.flatnonzero(np.diff(indices) != 1)
+        if len(uneven) > 0:
+            before, after = indices[uneven[0] : uneven[0] + 2]
+            raise InputError(f"its frame_index in {name} goes from {before} to {after}, so a row is missing or doubled")
+        return rows
 
     def frame(self, video: Path, number: int) -> np.ndarray:
         """Return frame `number` of `video` as [1, H, W, 3]. Going backwards decodes the video again from its start."""
@@ -146,13 +230,38 @@ class Reader:
             self.position += 1
             if self.position > number:
                 return frame
-        raise InputError(f"needs frame {number} of {video}, which has {self.position}")
+        raise InputError(f"needs frame {number} of {video}, which is damaged after {self.position} frames")
 
 
-def _column(rows: Any, key: str | None) -> np.ndarray | None:
-    if key is None:
-        return None
-    return np.array(rows[key].to_pylist())
+def _frames_of_rows(times: np.ndarray, timestamps: np.ndarray, start: float, end: float, video: Path) -> np.ndarray:
+    """Return the number of each row's frame in a video whose frames are shown at `times`.
+
+    The episode owns the frames from `start` up to `end`. Its rows' `timestamps` count from `start`.
+    """
+    gaps = np.diff(times)
+    # Times are stored as float32, so they drift. Half of the shortest frame is enough to put them right.
+    tolerance = min(gaps[gaps > 0], default=1.0) / 2
+    first, stop = times.searchsorted([start - tolerance, end - tolerance])
+    count = max(stop - first, 0)
+    found = f"has {len(timestamps)} rows and {count} frames in {video.name}"
+    if count < len(timestamps):
+        raise InputError(f"{found}. Frames were dropped, so the others can't be paired with their actions.")
+    if count == len(timestamps):  # the timestamps aren't needed, and may be wall-clock times
+        return np.arange(first, stop)
+
+    # The video is faster or longer than the rows, so each row takes the frame nearest to its time.
+    own_times = times[first:stop]
+    wanted = start + timestamps
+    midpoints = (own_times[:-1] + own_times[1:]) / 2
+    nearest = midpoints.searchsorted(wanted)
+    half_a_frame = np.diff(own_times).max() / 2
+    is_inside = (wanted >= own_times[0] - half_a_frame) & (wanted <= own_times[-1] + half_a_frame)
+    if not is_inside.all():
+        outside = timestamps[~is_inside][0]
+        raise InputError(f"{found}, and its timestamp {outside:g} is outside those frames")
+    if (np.diff(nearest) < 1).any():
+        raise InputError(f"{found}, and its timestamps don't each reach a later frame")
+    return first + nearest
 
 
 def _decode_images(column: Any) -> Iterator[np.ndarray]:
@@ -162,11 +271,69 @@ def _decode_images(column: Any) -> Iterator[np.ndarray]:
         yield read_picture(encoded)[None]
 
 
+def _instruction(record: dict[str, Any]) -> str | None:
+    """Return the first of an episode's `tasks`. GR00T lists labels such as "valid" after it."""
+    tasks = record.get("tasks")
+    if isinstance(tasks, list) and tasks:
+        tasks = tasks[0]
+    return tasks if isinstance(tasks, str) else None
+
+
+def _held_out_ranges(info: dict[str, Any]) -> list[range]:
+    """Return the episodes that the data set holds out. Its splits look like {"train": "0:40", "val": "40:50"}."""
+    ranges = []
+    for name, episodes in (info.get("splits") or {}).items():
+        if name.lower() not in HELD_OUT_SPLITS:
+            continue
+        bounds = re.fullmatch(r"(\d+):(\d+)", str(episodes))
+        if bounds is None:
+            raise InputError(f"{INFO} gives the split {name} as {episodes!r:.60}. Write a range such as '40:50'.")
+        ranges.append(range(int(bounds[1]), int(bounds[2])))
+    return ranges
+
+
+def _inside(name: str, template: str) -> str:
+    """Return the relative path `name`, which came from `template`, unless it leads out of the data set."""
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise InputError(f"{INFO} gives the {template} {name}, which is outside the data set")
+    return name
+
+
+def _pattern(info: dict[str, Any], template: str, camera: str = "") -> str:
+    """Return the glob pattern of all the files that info.json's `template` stands for."""
+    pattern = glob.escape(info[template].replace("{video_key}", camera))
+    return _inside(PLACEHOLDER.sub("*", pattern), template)
+
+
+def needed_files(root: Path, camera: str | None) -> list[str] | None:
+    """Return glob patterns of the files that reading `camera` takes, going by meta/ alone. None if not LeRobot's."""
+    if not (root / INFO).is_file():
+        return None
+    info = _read_info(root)
+    cameras = lerobot_features.cameras(info["features"])
+    if camera is None and (root / MODALITY).is_file():  # GR00T's features may list a camera that has no files
+        views = read_json(root / MODALITY).get("video", {})
+        in_use = [view.get("original_key", f"observation.images.{name}") for name, view in views.items()]
+        cameras = [key for key in cameras if key in in_use] or cameras
+    camera = choose_camera(cameras, camera)
+
+    patterns = ["meta/*", _pattern(info, "data_path")]
+    if info["features"][camera]["dtype"] == "video":
+        patterns.append(_pattern(info, "video_path", camera))
+    return patterns
+
+
+def _read_info(root: Path) -> dict[str, Any]:
+    info = read_json(root / INFO)
+    version = str(info.get("codebase_version"))
+    if not version.startswith(("v2.", "v3.")):
+        raise InputError(f"has the LeRobot codebase_version {version}. Convert it to v2.1 or v3.0.")
+    return info
+
+
 def list_episodes(root: Path, camera: str | None) -> list[Entry]:
     """Return an Entry for each episode of the data set in the folder `root`."""
-    version = str(read_json(root / INFO).get("codebase_version"))
-    if version.startswith("v2."):
+    if _read_info(root)["codebase_version"].startswith("v2."):
         return list(Reader(root, camera).list_v2())
-    if version.startswith("v3."):
-        return list(Reader(root, camera).list_v3())
-    raise InputError(f"has the LeRobot codebase_version {version}. Convert it to v2.1 or v3.0.")
+    return list(Reader(root, camera).list_v3())

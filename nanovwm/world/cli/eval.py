@@ -17,6 +17,7 @@ from ...metrics import fvd
 from ...metrics.lpips import load_lpips
 from .. import ivideogpt
 from ..data.clips import Clips, span
+from ..data.columns import in_order
 from ..data.datasets import sources_at
 from ..data.sources import Source
 from ..data.split import HeldOut
@@ -105,7 +106,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
         pushing_episodes=args.examples,
         scored=None if args.all else recorded,
     )
-    sources = found.test
+    sources = in_order(found.test, model.dataset.action_names)
     if found.skipped:
         total = len(sources) + found.skipped
         notes.append(f"{found.skipped} of the {total} episodes were skipped, as unreadable or too short.")

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.episodes import Stored, standardise
+from ...data.episodes import Stored, convert, standardise
 from ...data.find import blaming, find_episode
 from ...data.pushing import PUSHING
 from ...formats.pictures import SUFFIXES, as_floats, read_picture, to_bytes, write_pictures
 from ...messages import InputError, import_extra, note
 from ..data.clips import Clips, span
+from ..data.columns import in_order
 from ..data.sources import Source, in_memory, pushing_sources
 from ..model import Rollout, WorldModel
 from ..play import Game, make_server
@@ -133,8 +134,12 @@ def read_input(model: WorldModel, args: argparse.Namespace) -> list[Source]:
     if args.out.resolve() in input_files:
         raise InputError(f"--out {args.out} is the input, and would be written over")
     with blaming(entry.name):
-        episode = standardise(entry.open(), reading, (model.resolution, model.resolution))[0]
-        return [in_memory(entry.name, episode)]
+        stored = entry.open()
+        converted = convert(stored, reading, (model.resolution, model.resolution))
+    for text in converted.notes:
+        note(f"{entry.name}: {text}")
+    source = in_memory(entry.name, converted.episode)._replace(action_names=stored.action_names)
+    return in_order([source], model.dataset.action_names)
 
 
 def read_goal(model: WorldModel, args: argparse.Namespace) -> Tensor:

@@ -3,6 +3,7 @@
 Shapes: B clips, T frames per clip, A action size, k stride.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ...formats.pictures import as_floats
 from ...messages import InputError
+from .columns import are_misplaced
 from .sources import Source
 
 
@@ -39,8 +41,8 @@ def _check_same_steps(sources: Sequence[Source]) -> None:
             )
 
     episode_by_header = {source.action_names: source.name for source in sources if source.action_names}
-    unordered_headers = {frozenset(header.split()) for header in episode_by_header}
-    if len(unordered_headers) < len(episode_by_header):
+    pairs = itertools.combinations([header.split() for header in episode_by_header], 2)
+    if any(are_misplaced(names, others) for names, others in pairs):
         found = "; ".join(f"{name} has {header}" for header, name in episode_by_header.items())
         raise InputError(f"the action tables have their columns in different orders: {found:.400}")
 

@@ -12,7 +12,8 @@ import torch
 
 from ...messages import note
 from ...models.dynamics import Dynamics
-from ..data.datasets import Mixture
+from ..data.columns import are_misplaced, in_order, shared_names
+from ..data.datasets import Dataset, Mixture
 from ..ivideogpt import DatasetInfo
 from .video import describe
 
@@ -34,6 +35,9 @@ def action_spaces(
     kept = []
     for dataset in mixture.datasets:
         size = dataset.train.action_size if with_actions else 0
+        old = _counterpart(dataset.name, mixture, known)
+        if size and old is not None:
+            _follow_column_order(dataset, old.action_names)
         choices = 0  # of a discrete action; 0 for a continuous one
         if size:
             choices = dataset.choices
@@ -43,12 +47,15 @@ def action_spaces(
         record = replace(
             describe(dataset), action_size=size, action_offset=total_inputs, action_choices=choices, **statistics
         )
+        if size:
+            record = replace(record, action_names=shared_names(dataset.train.sources))
 
-        old = _counterpart(dataset.name, mixture, known)
         if old is not None and _actions_are_compatible(record, old, known_inputs):
             record = replace(
                 record, action_choices=old.action_choices, action_mean=old.action_mean, action_std=old.action_std
             )
+            if not record.action_names:
+                record = replace(record, action_names=old.action_names)
             kept.append((record.inputs(0), old.inputs(known_inputs)))
         elif size and known_inputs:
             note(f"the action layer starts afresh for {dataset.name}: its actions aren't those it was trained on")
@@ -70,12 +77,23 @@ def _counterpart(name: str, mixture: Mixture, known: dict[str, DatasetInfo]) -> 
     return only
 
 
+def _follow_column_order(dataset: Dataset, names: tuple[str, ...]) -> None:
+    """If the data set's action columns are a pretrained model's `names` in another order, put them in the model's."""
+    if not names or set(shared_names(dataset.train.sources)) != set(names):
+        return
+    for clips in (dataset.train, dataset.held):
+        if clips is not None:
+            clips.sources = in_order(clips.sources, names)
+
+
 def _actions_are_compatible(new: DatasetInfo, old: DatasetInfo, old_inputs: int) -> bool:
     """Return whether weights that were trained on the actions of `old` can take those of `new`."""
     old_size = old.action_size
     if old_size is None:
         old_size = old_inputs
     if not new.action_size or new.action_size != old_size:
+        return False
+    if are_misplaced(new.action_names, old.action_names):
         return False
     if new.action_choices:
         return new.action_choices <= old.action_choices
