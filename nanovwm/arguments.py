@@ -3,6 +3,8 @@
 Each check raises an InputError that calls the argument by `name`.
 """
 
+import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,10 +56,21 @@ def has_shape(tensor: Tensor, shape: tuple[int | str, ...]) -> bool:
 
 def checked_count(value: Any, name: str, most: int, least: int = 1) -> int:
     """Return `value` as an int, after checking that it is an integer from `least` to `most`."""
-    is_integer = hasattr(value, "__index__")  # true of NumPy's integers too, and not of floats
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
+    is_integer = isinstance(value, numbers.Integral)  # true of NumPy's integers too, and not of floats
     if not is_integer or not least <= value <= most:
         raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)
+
+
+def checked_number(value: Any, name: str) -> float:
+    """Return `value` as a float, after checking that it is a finite number, 0 or more."""
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:  # this also refuses NaN
+        raise InputError(f"{name} must be 0 or more, not {value!r:.60}")
+    return float(value)
 
 
 def seeded_rngs(seed: Any, rows: int) -> list[np.random.Generator]:

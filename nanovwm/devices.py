@@ -14,7 +14,7 @@ def checked_device(name: str | torch.device | None) -> torch.device:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         probe = torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise InputError(f"device {str(name)!r} can't be used here ({brief(error)}). Try cpu.") from error
     return probe.device  # this has the index too, so "cuda" becomes the current GPU
 

@@ -14,7 +14,7 @@ from ..training.recipe import bundled
 DEMO_MODEL = Path(__file__).parents[1] / "demo_model"
 COMMANDS = {
     "train": "Train a world model, a text-to-image model, the tokenizer of either, or an LLM or VLM.",
-    "eval": "Score a world model's rollouts against three baselines, or its planning; or an LLM's or VLM's answers.",
+    "eval": "Score a world model's rollouts against three baselines, or its planning; or an image or text model.",
     "sample": "Roll a world model out, or play it; generate images from a prompt; or answer a prompt.",
 }
 
@@ -67,7 +67,10 @@ def make_parser(command: str, prog: str | None) -> Parser:
     add_world_flags(parser, command)
     if command == "sample":
         add_prompt_flags(parser)
-        add_image_flags(parser)
+    else:
+        add = parser.flags_for("image and text models", "image", "text")
+        add("--config", metavar="NAME_OR_FILE", help="instead of --data: a recipe, whose held-out data is scored")
+    add_image_flags(parser, command)
     add_text_flags(parser, command)
     return parser
 
@@ -90,7 +93,7 @@ def add_shared_flags(parser: Parser, command: str) -> None:
     if command == "eval":
         add("--examples", type=COUNT, default=256, metavar="N", help="the most clips or records (default: 256)")
         add("--all", action="store_true", help="also score the part of the data that the model trained on")
-        add("--data", metavar="PATH", help="episodes or conversations in any format, or 'pushing'")
+        add("--data", metavar="PATH", help="episodes, conversations or captioned images, or 'pushing'")
         add("--out", type=Path, default=Path("runs/eval"), metavar="DIR", help="for the report (default: runs/eval)")
     else:
         add("--samples", type=COUNT, metavar="S", help="rollouts, images or answers per input (default: 1)")
@@ -136,21 +139,22 @@ def add_prompt_flags(parser: Parser) -> None:
     add("--image", action="append", type=Path, metavar="FILE", help="an image to start from or ask about, or a folder")
 
 
-def add_image_flags(parser: Parser) -> None:
+def add_image_flags(parser: Parser, command: str) -> None:
     add = parser.flags_for("text-to-image models", "image")
+    add("--adapter", metavar="LORA", help="a LoRA file that diffusers saved, or its folder or Hub id")
+    add("--variant", metavar="NAME", help="which of the model's weight files to load, such as fp16")
+    if command == "eval":
+        return
     add("--negative-prompt", metavar="TEXT", help="what to steer away from (default: the empty prompt)")
     add("--guidance", type=float, metavar="X", help="the CFG scale; 1 or less is off (default: the model's, or 10)")
     add("--size", type=COUNT, nargs=2, metavar=("WIDTH", "HEIGHT"), help="default: the trained size")
     add("--mask", type=Path, metavar="FILE", help="inpaint only where this is white")
     add("--strength", type=float, metavar="X", help="the fraction of the steps to run (default: 0.5; with a mask, 1)")
-    add("--adapter", metavar="LORA", help="a LoRA file that diffusers saved, or its folder or Hub id")
 
 
 def add_text_flags(parser: Parser, command: str) -> None:
     add = parser.flags_for("LLMs and VLMs", "text")
-    if command == "eval":
-        add("--config", metavar="NAME_OR_FILE", help="instead of --data: a recipe, whose held-out data is scored")
-    else:
+    if command == "sample":
         add("--video", type=Path, metavar="FILE", help="a video file, or any other episode, to ask about")
         add("--system", metavar="TEXT", help="the system prompt (default: the model's, if any)")
     add("--max-tokens", type=COUNT, metavar="N", help="per answer (default: 256; in eval.py, twice the true answer's)")

@@ -14,7 +14,7 @@ from .flags import COMMANDS, Parser, make_parser
 
 # The module that runs each command for each kind of model. Each has a `run(args)`. A model's files tell its kind.
 RUNNERS = {
-    "eval": {"world": "nanovwm.world.cli.eval", "text": "nanovwm.text.cli.eval"},
+    "eval": {"world": "nanovwm.world.cli.eval", "image": "nanovwm.image.eval", "text": "nanovwm.text.cli.eval"},
     "sample": {"world": "nanovwm.world.cli.sample", "image": "nanovwm.image.cli", "text": "nanovwm.text.cli.sample"},
 }
 # What error messages call each kind.
@@ -66,8 +66,6 @@ def runner_for(command: str, parser: Parser, args: argparse.Namespace) -> str:
     from .kinds import kind_of  # it imports torch
 
     kind = kind_of(args.model)
-    if kind not in RUNNERS[command]:
-        raise InputError(f"{args.model} is {KINDS[kind]}, which eval.py doesn't score. Look at its samples.")
     for dest, kinds in parser.kinds.items():
         was_given = getattr(args, dest) != parser.get_default(dest)
         if was_given and kind not in kinds:

@@ -97,6 +97,8 @@ def convert(kind: Any, value: Any, name: str) -> Any:
     if isinstance(value, Typed):
         value = _parse_typed(kind, value)
 
+    if kind is Any and isinstance(value, dict):  # its values may have been typed on the command line
+        return convert(dict[str, Any], value, name)
     if kind is Any:
         return value
     if isinstance(kind, type) and is_dataclass(kind):

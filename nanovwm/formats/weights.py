@@ -39,6 +39,8 @@ def find_folder(source: str | Path, patterns: list[str]) -> Path:
 
     From the Hub, only the files that match `patterns` are downloaded.
     """
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"source must be a folder or a Hub id, not {source!r:.60}")
     path = Path(source).expanduser()
     if path.is_dir():
         if (path / "model").is_dir():
@@ -151,12 +153,16 @@ def _shard_names(index: Path) -> list[str]:
 
 def read_weights(folder: Path, *stems: str) -> tuple[dict[str, Tensor], Path]:
     """Return the tensors that `save_pretrained` wrote under one of `stems`, and the file for errors to name."""
-    file = _find_weights_file(folder, stems)
+    return read_weights_file(_find_weights_file(folder, stems))
+
+
+def read_weights_file(file: Path) -> tuple[dict[str, Tensor], Path]:
+    """Return the tensors in a weights file, or in the shards that an index lists, and that file."""
     if file.suffix != ".json":
         return read_tensors(file), file
     tensors: dict[str, Tensor] = {}
     for name in _shard_names(file):
-        tensors |= read_tensors(folder / name)
+        tensors |= read_tensors(file.parent / name)
     return tensors, file
 
 

@@ -6,7 +6,7 @@
     tokenizer/         CLIP's tokenizer
     scheduler/         the mask token's id, and the masking schedule
     model_index.json   the class of each part, for diffusers
-    nanovwm.json       optional: sampling defaults, and an adapter's base model
+    nanovwm.json       optional: sampling defaults, the training data, and an adapter's base model
 
 An adapter's folder has pytorch_lora_weights.safetensors in place of the parts. It is merged into its base on loading.
 """
@@ -33,6 +33,7 @@ from ..formats.weights import (
     read_record,
     read_tensors,
     read_weights,
+    read_weights_file,
     replacing,
     write_json,
     write_tensors,
@@ -41,6 +42,7 @@ from ..messages import InputError, brief
 from ..models.clip import CLIPText, CLIPTextConfig
 from ..models.lora import LoRA, LoRAConfig
 from ..models.vq import VQConfig, VQModel
+from . import variants
 from .uvit import MICRO_CONDITIONS, UViT, UViTConfig
 
 M = TypeVar("M", bound=nn.Module)
@@ -105,6 +107,17 @@ class PromptEncoder:
 
 
 @dataclass(frozen=True)
+class TrainingData:
+    """Which data a model trained on, and the `[data]` keys that read it, so that eval.py can find the held-out part."""
+
+    fingerprint: str = ""
+    holdout: float = 0.0
+    image_column: str = "image"
+    prompt_column: str = "text"
+    prompt_prefix: str = ""
+
+
+@dataclass(frozen=True)
 class Metadata:
     """The contents of nanovwm.json. The sampling defaults are those of the published models."""
 
@@ -112,6 +125,8 @@ class Metadata:
     guidance: float = 10.0
     confidence_noise: float = 2.0
     base: str | None = None  # an adapter's base model
+    base_variant: str | None = None  # and which of that model's weight files it was trained on
+    data: TrainingData = TrainingData()
 
 
 class Parts(NamedTuple):
@@ -144,18 +159,22 @@ def byte_prompts(length: int) -> Prompts:
 # Loading
 
 
-def find(source: str | Path) -> Path:
+def find(source: str | Path, variant: str | None = None) -> Path:
     """Return the folder of the model or adapter that `source` names, downloading it if it is a Hub id.
 
-    Half-precision weights are downloaded only from a repository that has no others.
+    Each part's weights are downloaded in `variant` if it has that. Otherwise they are its plain ones, or else fp16.
     """
-    for suffix in (".safetensors", ".fp16.safetensors"):
+    preferences = [None, "fp16"]
+    if variant is not None:
+        preferences.insert(0, variants.checked_variant(variant))
+    lacking = list(STEMS)
+    for wanted in preferences:
         patterns = ["*.json", "tokenizer/*", ADAPTER]
-        for part, stem in STEMS.items():
-            patterns.append(f"{part}/{stem}{suffix}")
-            patterns.append(f"{part}/{stem}-*.safetensors")  # shards
+        for part in lacking:
+            patterns += variants.download_patterns(f"{part}/{STEMS[part]}", wanted)
         folder = find_folder(source, patterns)
-        if (folder / ADAPTER).exists() or any(folder.glob("vqvae/*.safetensors")):
+        lacking = [part for part in lacking if not variants.is_downloaded(folder / part, STEMS[part], wanted)]
+        if (folder / ADAPTER).exists() or not lacking:
             break
     if not (folder / "vqvae").is_dir() and not (folder / ADAPTER).exists():
         raise InputError(
@@ -164,20 +183,32 @@ def find(source: str | Path) -> Path:
     return folder
 
 
-def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0) -> Parts:
-    """Load a model's folder, or the folder of an adapter that names its base. `adapter` is a LoRA file to merge in."""
+def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0, variant: str | None = None) -> Parts:
+    """Load a model's folder, or the folder of an adapter that names its base.
+
+    `adapter` is a LoRA file to merge in. `variant`, such as "fp16", chooses among the files of the model's weights.
+    """
     metadata = read_record(folder / "nanovwm.json", Metadata)
     if metadata is None:
         metadata = Metadata()
     if not (folder / "vqvae").is_dir():  # an adapter's folder
-        parts = load(find_base(folder, adapter), folder / ADAPTER, dropout)
-        return parts._replace(metadata=replace(metadata, base=None))
+        variant = variant or metadata.base_variant
+        parts = load(find_base(folder, adapter, variant), folder / ADAPTER, dropout, variant)
+        return parts._replace(metadata=replace(metadata, base=None, base_variant=None))
     if not (folder / "transformer").is_dir():
         raise InputError(f"{folder} holds a vqvae/ but no transformer/. Train one with model.tokenizer={folder}")
+    if variant is not None:
+        variants.check_exists(folder, STEMS, variant)
 
-    transformer = load_part(folder, "transformer", lambda config: UViT(UViTConfig.from_dict(config), dropout), adapter)
-    text_encoder = load_part(folder, "text_encoder", lambda config: CLIPText(CLIPTextConfig.from_dict(config)), adapter)
-    vqvae = load_vq(folder)
+    def make_transformer(config: dict[str, Any]) -> UViT:
+        return UViT(UViTConfig.from_dict(config), dropout)
+
+    def make_text_encoder(config: dict[str, Any]) -> CLIPText:
+        return CLIPText(CLIPTextConfig.from_dict(config))
+
+    transformer = load_part(folder, "transformer", make_transformer, adapter, variant)
+    text_encoder = load_part(folder, "text_encoder", make_text_encoder, adapter, variant)
+    vqvae = load_vq(folder, variant)
     prompts = load_prompts(folder / "tokenizer")
     scheduler = read_json(folder / "scheduler/scheduler_config.json")
     parts = Parts(transformer, text_encoder, vqvae, prompts, scheduler.get("masking_schedule", "cosine"), metadata)
@@ -185,10 +216,10 @@ def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0) -> Par
     return parts
 
 
-def find_base(folder: Path, second_adapter: Path | None) -> Path:
+def find_base(folder: Path, second_adapter: Path | None, variant: str | None = None) -> Path:
     """Return the base model of the adapter in `folder`. Adapters don't stack, so a second one is refused."""
     if second_adapter is None:
-        bases = adapters.with_bases(folder, find)[1:]
+        bases = adapters.with_bases(folder, lambda name: find(name, variant))[1:]
         if len(bases) == 1 and (bases[0] / "vqvae").is_dir():
             return bases[0]
     raise InputError(f"{folder} is an adapter. Give its base as the model, and it as --adapter or adapter=.")
@@ -211,12 +242,22 @@ def check_parts_fit(parts: Parts, scheduler: dict[str, Any], folder: Path) -> No
             raise InputError(f"{folder}: {name} is {value!r}, but its other parts need one of {allowed}")
 
 
-def load_part(folder: Path, part: str, make: Callable[[dict[str, Any]], M], adapter: Path | None = None) -> M:
+def load_part(
+    folder: Path,
+    part: str,
+    make: Callable[[dict[str, Any]], M],
+    adapter: Path | None = None,
+    variant: str | None = None,
+) -> M:
     """Build the module in `folder`/`part` by calling `make` on its config.json, and give it its weights."""
     config_file = folder / part / "config.json"
     with building(config_file):
         module = make(read_json(config_file))
-    tensors, weights_file = read_weights(folder / part, STEMS[part], "pytorch_model")
+    variant_file = variants.find_file(folder / part, STEMS[part], variant)
+    if variant_file is not None:
+        tensors, weights_file = read_weights_file(variant_file)
+    else:
+        tensors, weights_file = read_weights(folder / part, STEMS[part], "pytorch_model")
     # Old releases of transformers saved this buffer, which is no weight.
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(".position_ids")}
     if adapter is not None:
@@ -225,9 +266,13 @@ def load_part(folder: Path, part: str, make: Callable[[dict[str, Any]], M], adap
     return module.eval()
 
 
-def load_vq(folder: Path) -> VQModel:
+def load_vq(folder: Path, variant: str | None = None) -> VQModel:
     diffusers_defaults = {"layers_per_block": 1, "latent_channels": 3, "num_vq_embeddings": 256}
-    return load_part(folder, "vqvae", lambda config: VQModel(VQConfig.from_dict(diffusers_defaults | config)))
+
+    def make(config: dict[str, Any]) -> VQModel:
+        return VQModel(VQConfig.from_dict(diffusers_defaults | config))
+
+    return load_part(folder, "vqvae", make, variant=variant)
 
 
 def load_prompts(folder: Path) -> Prompts:

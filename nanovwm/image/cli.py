@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from ..arguments import checked_count
 from ..devices import checked_device
 from ..formats.pictures import PICTURES, as_floats, read_picture, save_picture, to_bytes
 from ..messages import InputError, note
-from .model import ImageModel
+from .model import MAX_IMAGES, ImageModel
 
 # The flags that go to `ImageModel.generate` as they are.
 OPTIONS = ("negative_prompt", "guidance", "steps", "strength", "temperature", "top_k", "confidence_noise", "seed")
@@ -43,13 +44,16 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{args.model} makes pictures. Give it a --prompt, and at most one --image to start from.")
     image_file = args.image[0] if args.image else None
     samples = args.samples or 1
+    checked_count(samples * len(args.prompt), "the number of pictures (--samples for each --prompt)", MAX_IMAGES)
     prompts = []
     for prompt in args.prompt:
         prompts += [prompt] * samples
     out = args.out or Path("image.png")
     files = output_files(out, len(prompts), inputs=[image_file, args.mask])
 
-    model = ImageModel.from_pretrained(args.model, checked_device(args.device), adapter=args.adapter)
+    model = ImageModel.from_pretrained(
+        args.model, checked_device(args.device), adapter=args.adapter, variant=args.variant
+    )
     if args.size:
         width, height = args.size
     else:

@@ -4,17 +4,22 @@ The images come from a table (CSV, JSONL or parquet), from files with a caption 
 from the generator of coloured shapes.
 """
 
+import copy
 import hashlib
-from collections.abc import Sequence
+import io
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
 from ..data import shapes
+from ..data.contents import hash_contents
+from ..data.episodes import evenly
 from ..data.picture_files import find_root, find_tables, picture_column, picture_file, visible_files
 from ..formats import tables
 from ..formats.pictures import PICTURES, as_floats, read_picture
@@ -24,6 +29,7 @@ from .captions import find_caption_table, names_as_captions, read_caption_files
 
 SHAPES = "shapes"  # the `data.path` that means the generated shapes
 SHAPES_COUNT = 1_000_000
+HELD_OUT_SHAPES = 10_000  # they are numbered after those that train
 MAX_DAMAGED = 20  # loading fails after this many unreadable images in a row
 
 
@@ -35,9 +41,11 @@ class ImageDataConfig:
     prompt_column: str = "text"
     prompt_prefix: str = ""
     validation_prompts: tuple[str, ...] = ()  # if empty, the data's first few prompts
+    holdout: float = 0.0  # the fraction of the images to keep for validation and eval.py
 
     def __post_init__(self) -> None:
         require(self, 1, "resolution", maximum=4096)
+        require(self, 0, "holdout", maximum=0.9)
 
 
 def from_table(table: Path, config: ImageDataConfig) -> tuple[Sequence[Any], list[str]]:
@@ -57,7 +65,10 @@ def from_table(table: Path, config: ImageDataConfig) -> tuple[Sequence[Any], lis
 
 
 class Images:
-    """An index of images and prompts. An image is decoded only when it is asked for."""
+    """An index of images and prompts. An image is decoded only when it is asked for.
+
+    Its length and indices are those of `rows`: at first the training images. `held_out` and the like give other views.
+    """
 
     def __init__(self, config: ImageDataConfig, resolution: int) -> None:
         self.config = config
@@ -65,6 +76,8 @@ class Images:
         self.generated = config.path == SHAPES
         self.groups: list[tuple[Path, Sequence[Any]]] = []  # a folder, and images whose paths are relative to it
         self.prompts: list[str] = []  # of all the groups, in order
+        self.rows: Sequence[int] = range(SHAPES_COUNT)
+        self.held_out_rows: Sequence[int] = range(SHAPES_COUNT, SHAPES_COUNT + HELD_OUT_SHAPES)
         if self.generated:
             return
 
@@ -72,8 +85,9 @@ class Images:
         source = self._add_images(root)
         if not self.prompts:
             raise InputError(f"{root} holds no pictures ({', '.join(PICTURES)}), nor a table of them")
+        self.rows, self.held_out_rows = self._split(root)
         first_prompt = config.prompt_prefix + self.prompts[0]
-        note(f"{config.path}: {len(self):,} pictures, prompted as in {first_prompt!r:.80}, from {source}")
+        note(f"{config.path}: {len(self.prompts):,} pictures, prompted as in {first_prompt!r:.80}, from {source}")
 
     def _add_images(self, root: Path) -> str:
         """List the images under `root` with their prompts, and return where the prompts came from."""
@@ -105,24 +119,76 @@ class Images:
             return f"{len(table_files)} tables"
         return table_files[0].name
 
-    def __len__(self) -> int:
+    def _files(self) -> Iterator[Path | io.BytesIO]:
+        for folder, images in self.groups:
+            for image in images:
+                yield picture_file(image, folder)
+
+    def _split(self, root: Path) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the rows that train, and those held out. An image with several captions stays on one side."""
+        if not self.config.holdout:
+            return range(len(self.prompts)), []
+        folder = root if root.is_dir() else root.parent
+        keys = []  # a hash of each image's name, so that neither the rows' order nor the folder's place matters
+        for file in self._files():
+            if isinstance(file, Path):
+                identity = ascii(file.as_posix().removeprefix(f"{folder.as_posix()}/")).encode()
+            else:
+                identity = file.getvalue()
+            keys.append(hashlib.sha1(identity).digest())
+        shuffled_keys = sorted(set(keys))
+        count = max(1, round(self.config.holdout * len(shuffled_keys)))
+        held_out_keys = set(shuffled_keys[:count])
+        training_rows = [row for row, key in enumerate(keys) if key not in held_out_keys]
+        held_out_rows = [row for row, key in enumerate(keys) if key in held_out_keys]
+        return training_rows, held_out_rows
+
+    def check_split(self) -> None:
+        """Refuse to train on nothing. If the held-out images are all damaged, say so now and not at validation."""
+        if not self.rows:
+            raise InputError(f"data.holdout leaves no picture of {self.config.path} to train on. Lower it.")
+        if self.held_out_rows:
+            self.held_out()._read_skipping_damaged(0)
+
+    def _view(self, rows: Sequence[int]) -> Self:
+        view = copy.copy(self)
+        view.rows = rows
+        return view
+
+    def held_out(self) -> Self:
+        return self._view(self.held_out_rows)
+
+    def everything(self) -> Self:
+        return self._view(range(SHAPES_COUNT if self.generated else len(self.prompts)))
+
+    def spread(self, most: int) -> Self:
+        """Return at most `most` of these images, evenly spaced. Shapes take their prompts in turn, so use the first."""
         if self.generated:
-            return SHAPES_COUNT
-        return len(self.prompts)
+            return self._view(self.rows[:most])
+        return self._view([self.rows[index] for index in evenly(len(self), most)])
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     def fingerprint(self) -> str:
-        """Return a hash of the prompts, by which a resumed run notices that its data has changed."""
-        return hashlib.sha256(repr(self.prompts).encode()).hexdigest()
+        """Return a hash of the prompts, by which a resumed run notices that they, or the split, have changed."""
+        prompts = [] if self.generated else [self.prompts[row] for row in self.rows]
+        return hashlib.sha256(repr(prompts).encode()).hexdigest()
+
+    def content_hash(self) -> str:
+        """Return a hash of all the prompts and images, held out or not."""
+        return hash_contents(itertools.chain(self.prompts, self._files()))
 
     def read(self, index: int) -> tuple[np.ndarray, str]:
         """Return an image at its own size, as uint8 [H, W, 3], and its prompt without the prefix."""
+        row = self.rows[index]
         if self.generated:
-            return shapes.picture(index, self.resolution)
-        row = index
+            return shapes.picture(row, self.resolution)
+        prompt = self.prompts[row]
         for folder, images in self.groups:
             if row < len(images):
                 file = picture_file(images[row], folder)
-                return read_picture(file), self.prompts[index]
+                return read_picture(file), prompt
             row -= len(images)
         raise IndexError(index)
 
@@ -137,7 +203,7 @@ class Images:
                 attempts_left -= 1
                 if attempts_left == 0:
                     raise
-                note(f"skipped picture {index + 1}: {error}")
+                note(f"skipped picture {self.rows[index] + 1}: {error}")
             index += 1
 
     def load(self, index: int, rng: np.random.Generator) -> tuple[Tensor, str, list[int]]:

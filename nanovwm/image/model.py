@@ -8,8 +8,9 @@
 Shapes: B images, H×W pixels, h×w codes, N = h·w.
 """
 
-import math
-from collections.abc import Callable, Sequence
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -19,8 +20,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..arguments import as_tensor, checked_count, checked_pixels, seeded_rngs
-from ..devices import checked_device, fastest_dtype
+from ..arguments import as_tensor, checked_count, checked_number, checked_pixels, seeded_rngs
+from ..devices import checked_device, checked_dtype
+from ..formats.schema import suggest
 from ..messages import InputError, note, progress
 from ..models import maskgit
 from . import amused
@@ -46,27 +48,16 @@ class ImageModel:
         source: str | Path,
         device: str | torch.device = "cpu",
         *,
-        dtype: torch.dtype | None = None,
+        dtype: str | torch.dtype | None = None,
         adapter: str | Path | None = None,
+        variant: str | None = None,
     ) -> Self:
         """Load a model folder, a run folder, an adapter folder or a Hub id. The VQ model stays in float32.
 
-        `adapter` is a LoRA file that diffusers saved, or its folder or Hub id.
+        `adapter` is a LoRA file that diffusers saved, or its folder or Hub id. `variant`, such as "fp16", chooses
+        which of the model's weight files to load, and has no effect on `dtype`.
         """
-        device = checked_device(device)
-        adapter_file = None
-        if adapter is not None:
-            adapter_file = Path(adapter).expanduser()
-            if not adapter_file.is_file():
-                adapter_file = amused.find(adapter) / amused.ADAPTER
-        parts = amused.load(amused.find(source), adapter_file)
-
-        if dtype is None:
-            dtype = fastest_dtype(device)
-        parts.transformer.to(device, dtype)
-        parts.text_encoder.to(device, dtype)
-        parts.vqvae.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return cls(parts)
+        return cls(load_for_inference(source, checked_device(device), dtype, adapter, variant))
 
     @torch.no_grad()
     def generate(
@@ -84,6 +75,7 @@ class ImageModel:
         top_k: int | None = None,
         confidence_noise: float | None = None,
         seed: int | Sequence[int] = 0,
+        **unknown: Any,
     ) -> Tensor:
         """Return an image for each prompt: [B, 3, H, W] in 0..1. `size` is (H, W).
 
@@ -95,14 +87,20 @@ class ImageModel:
         Inpainting: give `mask` [H, W] as well. The masked codes are then those that touch the mask's ones.
         """
         # Check the arguments, and fill in the defaults.
+        refuse_unknown(unknown)
         prompts = checked_prompts(prompt, negative_prompt)
         steps = checked_count(steps, "steps", MAX_STEPS)
-        top_k = checked_count(top_k or 0, "top_k", 1 << 30, least=0)
+        if top_k is not None:
+            top_k = checked_count(top_k, "top_k", 1 << 30, least=0)
         if guidance is None:
             guidance = self._parts.metadata.guidance
         if confidence_noise is None:
             confidence_noise = self._parts.metadata.confidence_noise
-        check_not_negative(guidance=guidance, temperature=temperature, confidence_noise=confidence_noise)
+        guidance = checked_number(guidance, "guidance")
+        temperature = checked_number(temperature, "temperature")
+        confidence_noise = checked_number(confidence_noise, "confidence_noise")
+        if size is not None:
+            size = checked_size(size)
         first_step = checked_first_step(steps, strength, image, mask)
         if image is not None:
             sides = size or ("H", "W")  # a letter allows any size
@@ -113,23 +111,23 @@ class ImageModel:
         if mask is not None:
             mask = checked_mask(mask, image)
 
-        # Each image has its own RNG, so it doesn't depend on the rest of the batch. A step takes two numbers per
-        # code: one to sample it, and one for its confidence noise. The extra step's numbers mask the input image.
-        noise_per_image = [rng.random((steps + 1, 2, h * w), np.float32) for rng in rngs]
-        uniform = torch.from_numpy(np.stack(noise_per_image, axis=2)).to(self._device)  # [steps + 1, 2, B, N]
-        step_noise = uniform[:-1]  # [steps, 2, B, N]
-        masking_noise = uniform[-1, 0]  # [B, N]
-        tokens, schedule = self._starting_tokens(image, mask, masking_noise, first_step / steps)
-
         images = []
         batch_size = max(1, CODES_PER_BATCH // (h * w))
         for start in range(0, len(prompts), batch_size):
             rows = slice(start, start + batch_size)
+            # Each image has its own RNG, so it doesn't depend on the rest of the batch. A step takes two numbers per
+            # code: one to sample it, and one for its confidence noise. The extra step's numbers mask the input image.
+            noise_per_image = [rng.random((steps + 1, 2, h * w), np.float32) for rng in rngs[rows]]
+            uniform = torch.from_numpy(np.stack(noise_per_image, axis=2)).to(self._device)  # [steps + 1, 2, B, N]
+            step_noise = uniform[:-1]  # [steps, 2, B, N]
+            masking_noise = uniform[-1, 0]  # [B, N]
+            tokens, schedule = self._starting_tokens(image, mask, masking_noise, first_step / steps)
+
             decoding = maskgit.decode(
                 self._logits_function(prompts[rows], negative_prompt, guidance, h, w),
-                tokens[rows],
+                tokens,
                 self._parts.transformer.config.mask_id,
-                step_noise[:, :, rows],
+                step_noise,
                 temperature=temperature,
                 top_k=top_k,
                 noise=confidence_noise,
@@ -196,11 +194,12 @@ class ImageModel:
         else:
             H = W = self.resolution
         downscale = self._parts.vqvae.config.downscale
-        H = checked_count(H, "each side of the picture", MAX_GRID * downscale)
-        W = checked_count(W, "each side of the picture", MAX_GRID * downscale)
+        name = "size" if size else "image"
+        H = checked_count(H, f"{name}: each side of the picture", MAX_GRID * downscale)
+        W = checked_count(W, f"{name}: each side of the picture", MAX_GRID * downscale)
         multiple = amused.size_multiple(self._parts)
         if H % multiple != 0 or W % multiple != 0:
-            raise InputError(f"the picture is {W}×{H}, but this model needs multiples of {multiple}")
+            raise InputError(f"{name}: the picture is {W}×{H}, but this model needs multiples of {multiple}")
         return H // downscale, W // downscale
 
     def _warn_if_truncated(self, texts: list[str]) -> None:
@@ -210,18 +209,53 @@ class ImageModel:
             note(f"a prompt is cut to the {limit} tokens that this model reads")
 
 
-def checked_prompts(prompt: str | Sequence[str], negative_prompt: str) -> list[str]:
-    prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+def load_for_inference(
+    source: str | Path,
+    device: torch.device,
+    dtype: str | torch.dtype | None,
+    adapter: str | Path | None,
+    variant: str | None,
+) -> amused.Parts:
+    """Return the model's parts on `device`. The arguments are those of `ImageModel.from_pretrained`."""
+    dtype = checked_dtype(dtype, device)
+    adapter_file = None
+    if adapter is not None:
+        if not isinstance(adapter, str | Path):
+            raise InputError(f"adapter must be a path or a Hub id, not {adapter!r:.60}")
+        adapter_file = Path(adapter).expanduser()
+        if not adapter_file.is_file():
+            adapter_file = amused.find(adapter) / amused.ADAPTER
+    parts = amused.load(amused.find(source, variant), adapter_file, variant=variant)
+    parts.transformer.to(device, dtype)
+    parts.text_encoder.to(device, dtype)
+    parts.vqvae.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return parts
+
+
+def refuse_unknown(arguments: dict[str, Any]) -> None:
+    """Name a keyword that `generate` lacks, such as diffusers' `guidance_scale`, and the closest that it has."""
+    known = inspect.signature(ImageModel.generate).parameters.keys() - {"self", "unknown"}
+    for name in arguments:
+        raise InputError(f"unknown argument {name}. {suggest(name, sorted(known))}")
+
+
+def checked_prompts(prompt: Any, negative_prompt: Any) -> list[str]:
+    prompts = [prompt]
+    if isinstance(prompt, Iterable) and not isinstance(prompt, str):
+        prompts = list(itertools.islice(prompt, MAX_IMAGES + 1))
     if not all(isinstance(text, str) for text in (*prompts, negative_prompt)):
         raise InputError("prompt must be a text or a list of them, and negative_prompt a text")
-    checked_count(len(prompts), "the number of pictures", MAX_IMAGES)
+    if not 1 <= len(prompts) <= MAX_IMAGES:
+        raise InputError(f"the number of pictures, one for each prompt, must be from 1 to {MAX_IMAGES}")
     return prompts
 
 
-def check_not_negative(**values: float) -> None:
-    for name, value in values.items():
-        if not 0 <= value < math.inf:  # also refuses NaN
-            raise InputError(f"{name} must be 0 or more, not {value}")
+def checked_size(size: Any) -> tuple[int, int]:
+    try:
+        H, W = size
+    except (TypeError, ValueError) as error:
+        raise InputError(f"size must be (height, width) in pixels, not {size!r:.60}") from error
+    return checked_count(H, "the height in size", 1 << 20), checked_count(W, "the width in size", 1 << 20)
 
 
 def checked_first_step(steps: int, strength: float | None, image: Any, mask: Any) -> int:
@@ -231,6 +265,7 @@ def checked_first_step(steps: int, strength: float | None, image: Any, mask: Any
     if strength is None:
         is_image_to_image = image is not None and mask is None
         strength = 0.5 if is_image_to_image else 1.0
+    strength = checked_number(strength, "strength")
     if not 0 < strength <= 1 or int(steps * strength) == 0:
         raise InputError(f"strength must be at most 1, and leave one of the {steps} steps to run. It is {strength}.")
     return steps - int(steps * strength)

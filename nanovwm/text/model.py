@@ -6,9 +6,8 @@ It tokenizes the prompts, encodes the images once, and then decodes with a KV ca
 Shapes: B prompts, T tokens (or a video's frames), H height, W width.
 """
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +15,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..arguments import checked_count, checked_pixels, seeded_rngs
-from ..devices import checked_device, fastest_dtype
+from ..arguments import checked_count, checked_number, checked_pixels, seeded_rngs
+from ..devices import checked_device, checked_dtype
 from ..formats.pictures import picture_pixels, read_picture, to_bytes
+from ..formats.schema import suggest
 from ..messages import InputError, note
 from ..models import packed
 from ..models.llama import Block
@@ -30,6 +30,8 @@ from .models.answerer import Media
 
 BATCH_SIZE = 16  # prompts that are generated together
 MAX_BEAMS = 64
+MAX_PROMPTS = 65_536  # in one call
+MAX_IMAGES = 1024  # images or videos in one prompt
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,33 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy decoding
     top_k: int | None = None
 
+    def __post_init__(self) -> None:
+        checked_number(self.temperature, "temperature")
+        if self.max_tokens is not None:
+            checked_count(self.max_tokens, "max_tokens", 1 << 20)
+        if self.beams is not None:
+            checked_count(self.beams, "beams", MAX_BEAMS, least=0)
+        if self.top_k is not None:
+            checked_count(self.top_k, "top_k", 1 << 30, least=0)
 
-def prepare_for_inference(parts: answerers.Parts, device: torch.device, dtype: torch.dtype | None, tuned: bool) -> None:
+
+def checked_sampling(options: dict[str, Any]) -> Sampling:
+    names = [field.name for field in fields(Sampling)]
+    for name in options:
+        if name not in names:
+            raise InputError(f"unknown argument {name}. {suggest(name, names)}")
+    return Sampling(**options)
+
+
+def prepare_for_inference(
+    parts: answerers.Parts, device: torch.device, dtype: str | torch.dtype | None, tuned: bool
+) -> None:
     """Freeze the model and move it to `device`.
 
     With `tuned`, on a CPU, the weights of its LLaMA blocks and its head are prepacked for faster matmuls. That is done
     in place, so the model can no longer be saved.
     """
-    if dtype is None:
-        dtype = fastest_dtype(device)
+    dtype = checked_dtype(dtype, device)
     model = parts.family.model
     model.requires_grad_(False).eval().to(device, dtype)
 
@@ -123,9 +143,7 @@ def generate_tokens(
 
     `streams` has one RNG per conversation, so that a conversation's random numbers don't depend on its batch.
     """
-    if not 0 <= sampling.temperature < math.inf:
-        raise InputError(f"temperature must be 0 or more, not {sampling.temperature}")
-    top_k = checked_count(sampling.top_k or 0, "top_k", 1 << 30, least=0)
+    top_k = int(sampling.top_k or 0)
     beams = checked_beams(sampling, parts.rules)
     rows = parts.chat.encode(asked)
     max_new_tokens = checked_max_new_tokens(sampling, parts, rows)
@@ -192,7 +210,9 @@ def frames_of(picture: Any, most: int) -> list[np.ndarray]:
 
     if isinstance(picture, np.ndarray) and picture.dtype == np.uint8:
         if picture.ndim not in (3, 4) or picture.shape[-1] != 3 or not picture.size:
-            raise InputError(f"an array of bytes must be [H, W, 3] or [T, H, W, 3], not {list(picture.shape)}")
+            raise InputError(
+                f"image, as an array of bytes, must be [H, W, 3] or [T, H, W, 3], not {list(picture.shape)}"
+            )
         pixels = picture
     else:
         is_video = getattr(picture, "ndim", 3) == 4
@@ -214,7 +234,7 @@ class TextModel:
         source: str | Path,
         device: str | torch.device = "cpu",
         *,
-        dtype: torch.dtype | None = None,
+        dtype: str | torch.dtype | None = None,
         format: str | None = None,
         resolution: int | None = None,
         tuned: bool = True,
@@ -225,6 +245,11 @@ class TextModel:
         path, which prepacks the weights on a CPU.
         """
         device = checked_device(device)
+        dtype = checked_dtype(dtype, device)
+        if format is not None and not isinstance(format, str):
+            raise InputError(f"format must be the name of a prompt format, not {format!r:.60}")
+        if resolution is not None:
+            resolution = checked_count(resolution, "resolution", 4096)
         parts = answerers.load(answerers.find(source), format=format, resolution=resolution)
         prepare_for_inference(parts, device, dtype, tuned)
         return cls(parts)
@@ -243,21 +268,28 @@ class TextModel:
         A single `image` goes with every prompt. With one prompt, a list holds that prompt's images. With a list of
         prompts, a list has one entry for each.
         """
+        sampling = checked_sampling(options)
         conversations = self._asked(prompt, image, system)
-        return answer_all(self._parts, conversations, Sampling(**options), seed)
+        return answer_all(self._parts, conversations, sampling, seed)
 
     def stream(
         self, prompt: str, image: Any = None, *, system: str | None = None, seed: Any = 0, **options: Any
     ) -> Iterator[str]:
         """Yield the answer to one prompt in pieces, as it is generated. The arguments are those of `generate`."""
+        sampling = checked_sampling(options)
+        if not isinstance(prompt, str):
+            raise InputError(f"prompt must be one text to stream its answer, not {prompt!r:.60}")
         (conversation,) = self._asked([prompt], [image], system)
-        return stream_answer(self._parts, conversation, Sampling(**options), seed)
+        return stream_answer(self._parts, conversation, sampling, seed)
 
     def _asked(self, prompt: Any, image: Any, system: str | None) -> list[Conversation]:
         """Check the arguments, and return a conversation of one unanswered turn for each prompt."""
         prompts = [prompt] if isinstance(prompt, str) else prompt
         if not isinstance(prompts, list | tuple) or not all(isinstance(text, str) for text in prompts):
             raise InputError("prompt must be text, or a list of texts")
+        checked_count(len(prompts), "the number of prompts", MAX_PROMPTS, least=0)
+        if system is not None and not isinstance(system, str):
+            raise InputError(f"system must be text, not {system!r:.60}")
 
         if isinstance(image, list | tuple) and not isinstance(prompt, str):
             if len(image) != len(prompts):
@@ -280,4 +312,5 @@ class TextModel:
             return []
         if not isinstance(images, list | tuple):
             images = [images]
+        checked_count(len(images), "the number of images in a prompt", MAX_IMAGES, least=0)
         return [frames_of(image, self._parts.metadata.clip_frames) for image in images]

@@ -26,7 +26,8 @@ from ..training.pretrained import base_name
 from .data.conversations import Batch, ChatDataConfig, Conversations, Examples
 from .formats import answerers
 from .formats.answerers import PARTS, Metadata, Part, Parts, Split
-from .formats.chat import ANSWER_MARKERS, Encoded
+from .formats.chat import ANSWER_MARKERS, END_OF_CHUNK, Encoded
+from .formats.overrides import Overrides
 from .metrics import answer_losses, score
 from .model import Sampling
 
@@ -52,6 +53,14 @@ class ModelConfig:
     bart: dict[str, Any] = field(default_factory=dict)
     davit: dict[str, Any] = field(default_factory=dict)
 
+    # Changes to `pretrained`.
+    trained_weights: str | None = None  # a file of tensors that replace its own
+    config: dict[str, Any] = field(default_factory=dict)  # keys of its config.json
+
+    @property
+    def has_overrides(self) -> bool:
+        return bool(self.trained_weights or self.config)
+
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)
         from_scratch = bool(self.bart or self.davit)
@@ -59,6 +68,8 @@ class ModelConfig:
             raise ValueError("pretrained, or model.bart and model.davit for a new model, must be set, and not both")
         if not all(token.strip() for token in self.added_tokens):
             raise ValueError("added_tokens has one that is blank")
+        if self.has_overrides and (from_scratch or self.merge is False):
+            raise ValueError("trained_weights and model.config need model.pretrained, and can't have model.merge=false")
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,8 @@ def settings_to_record(data: Conversations) -> dict[str, Any]:
 def open_model(base: Path | None, model: ModelConfig, recorded: dict[str, Any]) -> Parts:
     """Load the pretrained model in the folder `base`. With none, build a randomly initialised Florence-2."""
     if base is not None:
-        return answerers.load(base, model.tokenizer, model.dropout, model.added_tokens, **recorded)
+        overrides = Overrides(model.config, model.trained_weights)
+        return answerers.load(base, model.tokenizer, model.dropout, model.added_tokens, overrides, **recorded)
     from .formats.families import florence  # imported late, so that the file can be deleted
 
     files = florence.new(model.bart, model.davit)
@@ -159,6 +171,12 @@ def answer_marker_id(parts: Parts) -> int:
     raise InputError(f"model.train has answer_row, but the format {parts.metadata.format} marks no answer")
 
 
+def end_of_chunk_id(parts: Parts) -> int:
+    if END_OF_CHUNK not in parts.chat.special_tokens():
+        raise InputError(f"data.endofchunk_loss is false, but the format {parts.metadata.format} has no {END_OF_CHUNK}")
+    return parts.chat.tokenizer.ids[END_OF_CHUNK]
+
+
 def train_token_rows(model: nn.Module, weights: dict[str, nn.Parameter], token_ids: list[int]) -> None:
     """Make the rows `token_ids` trainable in each frozen layer of `weights`: the embedding and the output head."""
     rows_of_weight: dict[nn.Parameter, nn.Parameter] = {}  # so that tied layers share their rows
@@ -224,6 +242,8 @@ class Task:
         parts.files.generation["no_repeat_ngram_size"] = 0
         parts.rules = replace(parts.rules, no_repeat_ngram_size=0)
         parts.chat.end_marker = config.data.end_marker
+        if not config.data.endofchunk_loss:
+            parts.chat.untrained_ids = (end_of_chunk_id(parts),)
         self.parts = parts
         self.lora = choose_trained(parts, config.model, config.lora)
         self.model = parts.family.model
@@ -235,7 +255,7 @@ class Task:
         self.examples = Examples(self.data, self.data.train, parts.chat, max_length, training=True)
         self.held_out = Examples(self.data, validation_rows, parts.chat, max_length)
         self.state: dict[str, Tensor] = {}
-        self.inputs = {"records": self.data.fingerprint}
+        self.inputs = {"records": self.data.fingerprint, "questions, answers or images": self.data.content_hash()}
 
         trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
         held = len(self.data.validation) + len(self.data.test)
@@ -298,7 +318,8 @@ class Task:
     def export(self, model: Any, folder: Path) -> None:
         """Write what trained to adapter/ if a pretrained model was partly frozen, and the whole model to model/."""
         partly_frozen = any(not parameter.requires_grad for parameter in model.parameters())
-        if self.base is not None and partly_frozen:
+        # An adapter would be loaded onto the base as its own files have it, without the overrides.
+        if self.base is not None and partly_frozen and not self.config.model.has_overrides:
             base = base_name(self.config.model.pretrained or "", self.base)
             answerers.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
             merge = self.config.model.merge

@@ -230,14 +230,48 @@ def test_florence_equals_transformers(naming):
         for twin in (model, theirs):  # each search is a little likelier to end than the last
             twin.model.language_model.decoder.layers[-1].final_layer_norm.bias += twin.lm_head.weight[2] * 0.15
         options = {"num_beams": beams, "early_stopping": early, "no_repeat_ngram_size": gram, "max_new_tokens": 14}
+        options |= {"forced_bos_token_id": 0, "forced_eos_token_id": 2}
         rules = replace(parts.rules, **options)
         reader = generation.Reader(model, batch.ids[:, :1], torch.zeros(3), model.see(batch.media), 14)
         greedy = generation.tokens(reader, rules, lambda: None, 0, None)
         got = generation.beam_search(reader, rules) if beams > 1 else list(greedy)[-1]
-        wanted = theirs.generate(**inputs, **options, forced_bos_token_id=0, forced_eos_token_id=2, pad_token_id=1)
+        wanted = theirs.generate(**inputs, **options, pad_token_id=1)
         assert got == [row[1 : row.index(2, 1) + 1] for row in wanted.tolist()]
         lengths.update(map(len, got))
-    assert len(lengths) > 2 and parts.rules.num_beams == 3 == parts.rules.no_repeat_ngram_size
+    assert len(lengths) > 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "want"),
+    [
+        ("native", "as saved", (1, 0, None)),
+        ("native", "{}", (1, 0, None)),
+        ("native", '{"num_beams": 2}', (2, 0, None)),
+        ("native", None, (3, 3, 0)),
+        ("microsoft", None, (3, 3, 0)),
+        ("microsoft", '{"num_beams": 2}', (2, 3, 0)),
+    ],
+)
+def test_microsofts_generation_settings_are_for_its_layout_or_a_folder_with_none(layout, settings, want):
+    write_family("florence", Path("m"))
+    if layout == "microsoft":
+        as_microsofts(Path("m"))
+    if settings is None:
+        Path("m/generation_config.json").unlink(missing_ok=True)
+    elif settings != "as saved":
+        Path("m/generation_config.json").write_text(settings)
+    rules = load("m").rules
+    assert (rules.num_beams, rules.no_repeat_ngram_size, rules.forced_bos_token_id) == want
+
+
+def test_a_florence_that_transformers_saved_answers_as_it_does_there():
+    write_family("florence", Path("m"))
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained("m")
+    model = TextModel.from_pretrained("m")
+    chat = model._parts.chat
+    inputs = florence_inputs(chat.encode(model._asked("<C>", noise(0), None)))
+    want = theirs.generate(**inputs, max_new_tokens=12)[0].tolist()
+    assert model.generate("<C>", noise(0), max_tokens=12) == [chat.tokenizer.decode(want, special=False).strip()]
 
 
 def test_florences_prompts_on_barts_real_tokenizer():

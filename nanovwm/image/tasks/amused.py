@@ -27,11 +27,13 @@ from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture
 from .. import amused, uvit
 from ..data import ImageDataConfig, Images
+from ..metrics import masked_losses
 from ..model import AESTHETIC_SCORE, ImageModel
 
 LORA_TARGETS = ("to_q", "to_k", "to_v")
 TEXT_LORA_TARGETS = ("q_proj", "k_proj", "v_proj")
 PREVIEW_IMAGES = 4
+VALIDATION_IMAGES = 32  # scored at each masking rate
 ACCURACY_SAMPLES = 160  # generated at each validation on the shapes
 IGNORE_INDEX = -100  # a target that carries no loss
 
@@ -47,6 +49,7 @@ class ModelConfig:
     confidence_noise: float | None = None
     uvit: dict[str, Any] = field(default_factory=dict)  # the keys of UViTConfig
     clip: dict[str, Any] = field(default_factory=dict)  # the keys of CLIPTextConfig
+    variant: str | None = None  # which of the pretrained model's weight files to load, such as "fp16"
 
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)
@@ -54,6 +57,8 @@ class ModelConfig:
         require(self, 0, "guidance", "confidence_noise")
         if bool(self.pretrained) == bool(self.tokenizer):
             raise ValueError("pretrained, or model.tokenizer for a new model, must be set, and not both")
+        if self.variant and not self.pretrained:
+            raise ValueError("variant is for model.pretrained")
 
 
 @dataclass(frozen=True)
@@ -165,7 +170,7 @@ def new_parts(model: ModelConfig) -> amused.Parts:
 
 def pretrained_parts(folder: Path, model: ModelConfig) -> amused.Parts:
     """Load the model in `folder` for fine-tuning. Its text encoder is frozen unless the config says otherwise."""
-    parts = amused.load(folder, dropout=model.dropout)
+    parts = amused.load(folder, dropout=model.dropout, variant=model.variant)
     check_architecture(model.uvit, parts.transformer.config, "model.uvit")
     check_architecture(model.clip, parts.text_encoder.config, "model.clip")
     parts.text_encoder.requires_grad_(model.train_text_encoder)
@@ -179,6 +184,11 @@ def with_sampling_defaults(parts: amused.Parts, model: ModelConfig) -> amused.Pa
     if model.confidence_noise is not None:
         metadata = replace(metadata, confidence_noise=model.confidence_noise)
     return parts._replace(metadata=metadata)
+
+
+def with_training_data(parts: amused.Parts, data: ImageDataConfig, content_hash: str) -> amused.Parts:
+    record = amused.TrainingData(content_hash, data.holdout, data.image_column, data.prompt_column, data.prompt_prefix)
+    return parts._replace(metadata=replace(parts.metadata, data=record))
 
 
 class Task:
@@ -197,7 +207,7 @@ class Task:
         self.base: Path | None = None
         base_is_adapter = False
         if model.pretrained:
-            self.base = amused.find(model.pretrained)
+            self.base = amused.find(model.pretrained, model.variant)
             base_is_adapter = not (self.base / "vqvae").is_dir()
             parts = pretrained_parts(self.base, model)
         else:
@@ -219,16 +229,22 @@ class Task:
 
         # The trainer moves `self.model` to the device, and the frozen VQ model is no part of that.
         parts.vqvae.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.parts = parts
+        images = Images(config.data, resolution)
+        images.check_split()
+        content_hash = images.content_hash()
+        self.parts = with_training_data(parts, config.data, content_hash)
         self.model = TrainableParts(parts.transformer, parts.text_encoder)
         block_types = (uvit.Layer, uvit.ConvNext, uvit.CrossAttentionBlock, clip.Layer)
         self.blocks = [module for module in self.model.modules() if isinstance(module, block_types)]
 
         encode = amused.PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
-        images = Images(config.data, resolution)
         self.examples = Examples(images, encode, grid, config.loss)
         self.state: dict[str, Tensor] = {}
-        self.inputs = {"pictures": images.fingerprint(), "VQ weights": digest(parts.vqvae.state_dict())}
+        self.inputs = {
+            "pictures": images.fingerprint(),
+            "captions or images": content_hash,
+            "VQ weights": digest(parts.vqvae.state_dict()),
+        }
 
     def first_examples(self) -> tuple[Tensor, list[str]]:
         """Return the data's first few images and their prompts, cropped in the same way on every call."""
@@ -267,8 +283,9 @@ class Task:
         return self.parts._replace(transformer=model.transformer, text_encoder=model.text_encoder)
 
     def validate(self, model: TrainableParts, picture: Path) -> dict[str, float]:
-        """Sample the validation prompts to `picture`. On the generated shapes, also return the accuracy."""
-        pipeline = ImageModel(self.with_weights(model))
+        """Sample the validation prompts to `picture`, and return the loss by masking rate and the shapes' accuracy."""
+        parts = self.with_weights(model)
+        pipeline = ImageModel(parts)
         is_shapes = self.examples.images.generated
         if self.config.data.validation_prompts:
             prompts = list(self.config.data.validation_prompts)
@@ -277,9 +294,14 @@ class Task:
         else:
             _, prompts = self.first_examples()
         write_sheet(picture.with_suffix(".png"), pipeline.generate(prompts), prompts)
+
+        images = self.examples.images.held_out()
+        if len(images) == 0:
+            images = self.examples.images
+        scores = masked_losses(parts, images.spread(VALIDATION_IMAGES))
         if is_shapes:
-            return {"accuracy": self._shapes_accuracy(pipeline)}
-        return {}
+            scores["accuracy"] = self._shapes_accuracy(pipeline)
+        return scores
 
     def _shapes_accuracy(self, pipeline: ImageModel) -> float:
         """Return the fraction of samples that show the colour and the shape that their prompt asks for."""
@@ -295,6 +317,7 @@ class Task:
         """Write `folder`/model with any LoRA merged in, and `folder`/adapter if only LoRA layers were trained."""
         if self.base is not None and self.config.lora.rank and not self.config.model.train_text_encoder:
             base = base_name(self.config.model.pretrained or "", self.base)
-            amused.save_adapter(folder / "adapter", self.with_weights(model), base)
+            metadata = replace(self.parts.metadata, base_variant=self.config.model.variant)
+            amused.save_adapter(folder / "adapter", self.with_weights(model)._replace(metadata=metadata), base)
         merge_lora(model)
         amused.save(folder / "model", self.with_weights(model))

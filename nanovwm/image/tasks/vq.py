@@ -95,10 +95,11 @@ class Task:
         self.blocks = [module for module in self.model.modules() if isinstance(module, ResnetBlock)]
 
         images = Images(config.data, resolution)
+        images.check_split()
         self.examples = Examples(images)
         self.codebooks = Codebooks({"codes": self.model.quantize}, device)
         self.state = self.codebooks.uses  # checkpointed, so that a resumed run restarts the same codes
-        self.inputs = {"pictures": images.fingerprint()}
+        self.inputs = {"pictures": images.fingerprint(), "captions or images": images.content_hash()}
 
     def preview(self, picture: Path) -> None:
         pixels = self.examples.some(PREVIEW_IMAGES, np.random.default_rng(0))
@@ -125,8 +126,11 @@ class Task:
         return {"loss": loss, "pixel_loss": pixel_loss, "vq_loss": quantized.loss}
 
     def validate(self, model: VQModel, picture: Path) -> dict[str, float]:
-        """Return the PSNR and the codebook usage on training images, since none are held out."""
-        originals = self.examples.some(VALIDATION_IMAGES, np.random.default_rng(0)).to(self.device)
+        """Return the PSNR and the codebook usage: on held-out images if `data.holdout` is set, or on training ones."""
+        examples = self.examples
+        if self.config.data.holdout:
+            examples = Examples(examples.images.held_out())
+        originals = examples.some(VALIDATION_IMAGES, np.random.default_rng(0)).to(self.device)
         decoded_batches = []
         code_batches = []
         for pixels in originals.split(VALIDATION_BATCH_SIZE):

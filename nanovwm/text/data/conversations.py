@@ -7,6 +7,7 @@ Shapes: R rows of conversation, T tokens, S tokens that carry loss (over all row
 """
 
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.contents import hash_contents
 from ...data.picture_files import find_root
 from ...data.pushing import PUSHING
 from ...formats.schema import require
@@ -63,6 +65,8 @@ class ChatDataConfig:
     test: float = 0.0
     split_seed: int = 0
     val_examples: int = 256
+
+    endofchunk_loss: bool = True  # whether Otter's <|endofchunk|> token carries loss
 
     def __post_init__(self) -> None:
         require(self, 2, "max_length")
@@ -146,6 +150,10 @@ class Conversations:
                 set_rows = np.resize(set_rows, (samples, 2))  # leaves the last ones out, or repeats from the first
             epoch.append(set_rows)
         self.train = np.concatenate(epoch)
+
+    def content_hash(self) -> str:
+        """Return a hash that changes with any text or image. `fingerprint` has only the keys of the split."""
+        return hash_contents(itertools.chain.from_iterable(records.contents() for records in self.sets))
 
 
 def split_by_key(keys: list[str], config: ChatDataConfig) -> tuple[np.ndarray, int, int]:

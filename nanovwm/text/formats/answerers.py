@@ -37,6 +37,7 @@ from ..models.answerer import Answerer
 from ..models.generation import Rules
 from .chat import FORMATS, Chat, Encoded
 from .families import Family, Files
+from .overrides import Overrides
 
 # From config.json's `model_type` to the file in families/. Each is imported only when needed, so any can be deleted.
 FAMILIES = {
@@ -146,7 +147,8 @@ def read_files(folders: list[Path], tokenizer: str | None) -> Files:
         processor = read_first_json(folders, "preprocessor_config.json")
     tensors, _ = read_weights(base, "model", "pytorch_model")
     generation = read_first_json(folders, "generation_config.json")
-    return Files(config, tensors, text_tokenizer, processor, generation)
+    has_generation_config = any((folder / "generation_config.json").exists() for folder in folders)
+    return Files(config, tensors, text_tokenizer, processor, generation, has_generation_config=has_generation_config)
 
 
 def read_first_json(folders: list[Path], name: str) -> dict[str, Any]:
@@ -189,16 +191,25 @@ def grow_vocabulary(table: Tensor, rows: int) -> Tensor:
 
 
 def load(
-    folder: Path, tokenizer: str | None = None, dropout: float = 0.0, new: tuple[str, ...] | None = None, **changes: Any
+    folder: Path,
+    tokenizer: str | None = None,
+    dropout: float = 0.0,
+    new: tuple[str, ...] | None = None,
+    overrides: Overrides | None = None,
+    **changes: Any,
 ) -> Parts:
     """Load the model or adapter in `folder`.
 
     `new` lists tokens to add. Passing it, even empty, means that the model will be trained, so tokens that the chat
-    template needs may be added too. Each of `changes` that isn't None replaces that field of the model's `Metadata`.
+    template needs may be added too. `overrides` change its config and weights. Each of `changes` that isn't None
+    replaces that field of the model's `Metadata`.
     """
     folders = adapters.with_bases(folder, find)
     chain = [adapters.read_adapter(adapter_folder) for adapter_folder in folders[:-1]]
     files = read_files(folders, tokenizer)
+    source = folders[-1]
+    if overrides is not None:
+        source = overrides.apply(files, folders)
 
     metadata = None
     for candidate in folders:
@@ -208,9 +219,9 @@ def load(
     files.tuned = metadata is not None or new is not None
     if metadata is None:
         metadata = Metadata()
-    overrides = {key: value for key, value in changes.items() if value is not None}
-    metadata = replace(metadata, **overrides)
-    return assemble(files, metadata, folders[-1], chain, dropout, new)
+    stated = {key: value for key, value in changes.items() if value is not None}
+    metadata = replace(metadata, **stated)
+    return assemble(files, metadata, source, chain, dropout, new)
 
 
 def assemble(

@@ -148,6 +148,7 @@ class Chat:
     end_marker: bool = True  # false drops the EOS that closes a conversation
     rewrite: Callable[[str], str] = str  # applied to the question before an encoder reads it
     prompt_room: int = 0  # how many tokens fit in the encoder beside the image
+    untrained_ids: tuple[int, ...] = ()  # tokens that carry no loss, even in an answer
 
     def special_tokens(self) -> list[str]:
         """Return the special tokens that the template spells out, each once. The tokenizer must have them all."""
@@ -256,7 +257,9 @@ class Chat:
         ends_with_answer = len(ids) - 1 in scored_positions
         if not self.end_marker and ends_with_answer and ids[-1] == self.tokenizer.role("eos"):
             ids = ids[:-1]
-        loss_mask = [position in scored_positions for position in range(len(ids))]
+        loss_mask = []
+        for position, token in enumerate(ids):
+            loss_mask.append(position in scored_positions and token not in self.untrained_ids)
         encoder_ids = self._encoder_ids(turns, media, system)
         return Encoded(ids, loss_mask, media, answer_starts, encoder_ids)
 

@@ -4,7 +4,7 @@ Each file has a class that follows `Records`. To add a reader, write one and ope
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -34,6 +34,9 @@ class Records(Protocol):
 
         Training passes an `rng`. Scoring passes None, and must get the same conversations every time.
         """
+
+    def contents(self) -> Iterator[object]:
+        """Yield the texts and images that training reads, for `hash_contents`."""
 
 
 def evenly_spaced(frames: Sequence[T], most: int) -> list[T]:

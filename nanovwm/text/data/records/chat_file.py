@@ -8,13 +8,14 @@ is read.
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ....data.find import read_episode
-from ....data.picture_files import picture_file
+from ....data.picture_files import find_pictures, picture_file
 from ....formats.pictures import PICTURES, read_picture
 from ....formats.tables import read_head, read_json_records
 from ....messages import InputError
@@ -249,6 +250,17 @@ class ChatFile:
                 return image_key(media[0].files[0], self.path)
         first_question, _, _ = record.turns[0]
         return first_question
+
+    def contents(self) -> Iterator[object]:
+        for record in self.records:
+            yield record.system, record.untrained
+            for question, answer, media in record.turns:
+                yield question, answer
+                for medium in media:
+                    if medium.is_video_file and medium.files[0].is_dir():
+                        yield from find_pictures(medium.files[0])
+                    else:
+                        yield from medium.files
 
     def where(self, index: int) -> str:
         return f"{self.path}, {self.unit} {self.records[index].line}"

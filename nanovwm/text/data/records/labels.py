@@ -8,7 +8,7 @@ import ast
 import bisect
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +106,12 @@ class Labels:
         """Return which table holds the record `index`, and its row there."""
         table = bisect.bisect(self.starts, index) - 1
         return table, index - self.starts[table]
+
+    def contents(self) -> Iterator[object]:
+        yield from self.labels
+        for table, images in zip(self.tables, self.pictures, strict=True):
+            for image in images:
+                yield picture_file(image, table.parent)
 
     def where(self, index: int) -> str:
         table, row = self.find(index)

@@ -8,7 +8,7 @@ import base64
 import functools
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -214,6 +214,15 @@ class MimicIt:
             return read_picture(io.BytesIO(file_bytes))
         except (ValueError, TypeError) as error:
             raise InputError(f"the image {name} in {self.part.images} is damaged: {brief(error)}") from error
+
+    def contents(self) -> Iterator[object]:
+        yield from self.examples
+        image_ids = set()
+        for name, record in self.records.items():
+            yield name, record["instruction"], record["answer"], self.pictures(name)
+            image_ids.update(self.pictures(name))
+        for image_id in sorted(image_ids):
+            yield tables.plain_value(self.images[self.places[image_id]])
 
     def where(self, index: int) -> str:
         name, _ = self.examples[index]

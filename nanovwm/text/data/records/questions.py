@@ -3,6 +3,8 @@
 The questions call the pusher "the disc" and the block "the square". Positions are (x, y) in table widths, with y down.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ....data import pushing
@@ -70,6 +72,9 @@ class Questions:
     def __init__(self) -> None:
         self.keys = [str(number) for number in range(COUNT)]
         self.groups = list(QUESTIONS)
+
+    def contents(self) -> Iterator[object]:
+        return iter(())  # they are generated, so there is nothing to edit
 
     def where(self, index: int) -> str:
         return f"the pushing world's episode {index}"

@@ -3,6 +3,7 @@
 It has the shot categorizer's four columns. As in a real table, some cells hold several labels and some hold none.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,9 @@ class Shots:
         # wrong one, just as for a real table.
         header: dict[str, Any] = {name: [name] for name in COLUMNS}
         self.columns = [column(header, name, Path("shots"))[0] for name in prompts.values()]
+
+    def contents(self) -> Iterator[object]:
+        return iter(())  # they are generated, so there is nothing to edit
 
     def where(self, index: int) -> str:
         return f"the generated shot {index}"

@@ -40,6 +40,7 @@ class Files:
     processor: dict[str, Any] = field(default_factory=dict)  # preprocessor_config.json
     generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
     tuned: bool = False  # whether nanovwm fine-tuned this model, or is about to
+    has_generation_config: bool = False  # whether there is a generation_config.json, even an empty one
 
 
 @dataclass

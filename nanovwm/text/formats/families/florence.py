@@ -41,7 +41,7 @@ RENAMES = {
     r"\.fn(\.dw|\.net)?(?=\.)": "",
 }
 
-# Defaults for preprocessor_config.json and generation_config.json.
+# Defaults for preprocessor_config.json, and Microsoft's generation settings.
 IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 GENERATION = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "num_beams": 3, "no_repeat_ngram_size": 3}
 
@@ -216,21 +216,28 @@ def convert_tensors(published: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
+def default_generation(config: dict[str, Any]) -> dict[str, Any]:
+    """Return Microsoft's generation settings, overridden by any that config.json has."""
+    generation = dict(GENERATION)
+    for key in (*GENERATION, "early_stopping"):
+        value = config["text_config"].get(key)
+        if value is not None:
+            generation[key] = value
+    return generation
+
+
 def read(files: Files, dropout: float) -> Family:
     bart, vision = configs(files.config)
+    is_microsofts = "dim_embed" in files.config["vision_config"]
     files.tensors = convert_tensors(files.tensors)
 
     has_room_for_tokens = len(files.tokenizer) + len(TOKENS) <= bart.vocab_size
     if has_room_for_tokens or TOKENS[0] in files.tokenizer.ids:
         files.tokenizer.add(TOKENS, special=False)  # prompts and labels may use them
 
-    # generation_config.json overrides the generation settings in config.json, which override the defaults.
-    generation = dict(GENERATION)
-    for key in (*GENERATION, "early_stopping"):
-        value = files.config["text_config"].get(key)
-        if value is not None:
-            generation[key] = value
-    files.generation = generation | files.generation
+    # In a folder that transformers saved, generation_config.json has all the settings, even where it is silent.
+    if is_microsofts or not files.has_generation_config:
+        files.generation = default_generation(files.config) | files.generation
 
     files.processor = IMAGENET | {"size": {"height": 768, "width": 768}} | files.processor
     preprocessor = Square(files.processor, vision)
