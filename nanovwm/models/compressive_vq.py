@@ -24,7 +24,8 @@ Design choices:
 - Submodules and config keys are named as in iVideoGPT's published checkpoints.
 
 Shapes: B clips, C context frames, F future frames, H×W pixels, M codes per context frame, N codes per future frame,
-d the size of a codebook vector. A stage's feature map has `width` channels and h×w positions. Everything is square.
+d the size of a codebook vector (`code_size`). A stage's feature map has `width` channels and h×w positions. Everything
+is square. From vq.py: the first stage is `stem_stride` times smaller than the frame, and the last `downscale` times.
 """
 
 import math
@@ -55,7 +56,7 @@ class CompressiveVQConfig(VQConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.resolution > 4096 or self.context_length > 1024:
+        if self.resolution > 4096 or self.context_length > 1024:  # so that a damaged config is refused at once
             raise ValueError("resolution is at most 4096, and context_length at most 1024")
         patch_pixels = self.downscale * self.patch_size
         if self.resolution % patch_pixels != 0:
@@ -85,7 +86,7 @@ class CrossAttention(nn.Module):
         self.kv_norm = nn.GroupNorm(groups, width)
         self.q_pos_emb = nn.Parameter(torch.zeros(side * side, width))
         self.kv_pos_emb = nn.Parameter(torch.zeros(context_length * side * side, width))
-        nn.init.zeros_(self.att.out_proj.weight)  # so attention adds nothing at the start of training
+        nn.init.zeros_(self.att.out_proj.weight)  # so the context has no effect at the start of training
 
     def remember(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the keys and values [B, HEADS, C·h·w, width / HEADS] of context `features` [B·C, width, h, w]."""
@@ -119,9 +120,9 @@ class CrossAttention(nn.Module):
         attended = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
         attended = attended.transpose(1, 2).reshape(tokens.shape)  # [B·F, h·w, width]
         branch = self.att.out_proj(attended)
-        branch = F.dropout(branch, dropout)
+        branch = F.dropout(branch, dropout, self.training)
         branch = branch.mT.unflatten(2, x.shape[2:])  # [B·F, width, h, w]
-        return F.silu(x + branch)
+        return F.silu(x + branch)  # the published weights were trained with this SiLU on the sum
 
 
 class CrossAttentions(nn.ModuleList):
@@ -163,7 +164,8 @@ class CondEncoder(Encoder):
     """The future frames' encoder: an `Encoder` that also holds cross-attention blocks, which run in its tap."""
 
     def __init__(self, config: CompressiveVQConfig, dropout: float) -> None:
-        super().__init__(replace(config, mid_block_add_attention=True))  # that option is only for the context's stacks
+        # The future's stacks always have self-attention in the mid block. The config's flag is for the context's.
+        super().__init__(replace(config, mid_block_add_attention=True))
         widths = config.block_out_channels
         sites = {}
         side = config.resolution // config.stem_stride
@@ -192,7 +194,7 @@ class CondDecoder(Decoder):
 
 
 class Reconstruction(NamedTuple):
-    """A clip after encoding and decoding. Each `Quantized` holds codes, their vectors, and its codebook's loss."""
+    """A clip after encoding and decoding. Each `Quantized` has codes, their vectors, the latents and a loss."""
 
     frames: Tensor  # [B, C + F, 3, H, W], not clamped to 0..1
     context: Quantized  # codes [B, C, M]
@@ -226,14 +228,14 @@ class CompressiveVQ(VQModel):
         quantized = self.encode(frames.flatten(0, 1), tap)  # codes [B·C, grid, grid]; the tap fills `memory`
         vectors = quantized.vectors.reshape(B, C, M, -1)
         codes = quantized.codes.reshape(B, C, M)
-        return Quantized(vectors, codes, quantized.latents, quantized.loss), memory
+        return Quantized(vectors, codes, quantized.latents, quantized.loss), memory  # latents stay [B·C, h, w, d]
 
     def encode_future(self, frames: Tensor, memory: Memory) -> Quantized:
         """Return the codes [B, F, N] and vectors [B, F, N, d] of `frames` [B, F, 3, H, W], given the encoder memory."""
         tap = self.cond_encoder.cross_att_blocks.reader(memory)
         latents = self.cond_encoder(frames.flatten(0, 1), tap)  # [B·F, latent_channels, grid, grid]
 
-        # Cut the latents into n×n patches of p×p, and flatten each patch into one vector.
+        # Cut the latents into an n×n grid of patches, each p×p, and flatten each patch into one vector.
         p = self.config.patch_size
         n = self.config.grid // p
         patches = latents.unflatten(2, (n, p)).unflatten(4, (n, p))  # [B·F, latent_channels, n, p, n, p]
@@ -255,7 +257,7 @@ class CompressiveVQ(VQModel):
         """Return the frames [B, F, 3, H, W] of `vectors` [B, F, N, d], given the decoder memory."""
         patches = self.post_quant_linear(vectors)  # [B, F, N, p·p·latent_channels]
 
-        # Put the n×n patches of p×p back together: the inverse of the cut in `encode_future`.
+        # Put the grid of p×p patches back together: the inverse of the cut in `encode_future`.
         grid = self.config.grid
         p = self.config.patch_size
         n = grid // p

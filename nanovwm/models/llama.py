@@ -12,8 +12,8 @@ Design choices:
   their ends, with padding on the left. See `KVCache.splice`.
 - `Transformer` takes embeddings, not ids, so that a caller can mix in other inputs such as actions or images.
 
-Shapes: B rows (the sequences of a batch), T new tokens, L cached positions, W width (`hidden_size`), H query heads,
-K key/value heads, D head size, V vocabulary size.
+Shapes: B rows (the sequences of a batch), T new tokens, L positions of the cache, filled or not,
+W width (`hidden_size`), H query heads, K key/value heads, D head size, V vocabulary size.
 """
 
 import math
@@ -48,7 +48,7 @@ class LlamaConfig:
 
     def __post_init__(self) -> None:
         self._check_positive()
-        if self.num_hidden_layers > 1024:
+        if self.num_hidden_layers > 1024:  # so that a damaged config is refused at once
             raise ValueError(f"num_hidden_layers is {self.num_hidden_layers}, and the limit is 1024")
         if self.num_attention_heads % self.kv_heads != 0:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
@@ -84,7 +84,7 @@ class LlamaConfig:
         """Build a config from a Hugging Face config.json. Options that would need different maths are refused."""
         # Versions of transformers differ in where they save RoPE's options, and older ones call the kind "type".
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        rope = {"rope_type": rope.get("type", "default")} | rope
+        rope = {"rope_type": rope.get("type", "default")} | rope  # a "rope_type" in the file wins
         config = config | rope  # newer ones keep rope_theta among those options
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
 
@@ -144,7 +144,7 @@ class LayerCache(NamedTuple):
     keys: Tensor  # [B, K, slots, D] each row's own, written in place
     values: Tensor  # [B, K, slots, D]
     # The shared prefix, read only: one (keys, values) segment for each fork so far, oldest first. A segment is
-    # [B / n, K, its length, D], and each of its rows serves n adjacent rows of the batch.
+    # [B / n, K, its length, D], and each of its rows serves n adjacent rows: the product of the branches since.
     shared: tuple[tuple[Tensor, Tensor], ...] = ()
 
 
@@ -152,11 +152,11 @@ class KVCache(NamedTuple):
     """The keys and values of earlier tokens, for every layer.
 
     A position is a token's index in the whole sequence. A slot is an index into a row's own `keys` and `values`, so
-    slot = position - start. In a new cache the two are the same. This is one row after `fork(2, end=4, length=7)`:
+    slot = position - start. In a new cache the two are the same. After `fork(2, end=4, length=7)`, one row is two:
 
         position   0 1 2 3   4 5 6
-        row 0     [ shared ] [ own ]    start = 4, so positions 4, 5 and 6 are slots 0, 1 and 2
-        row 1     [ prefix ] [ own ]
+        row 0     [ prefix ] [ own ]    start = 4, so positions 4, 5 and 6 are slots 0, 1 and 2
+        row 1     [  same  ] [ own ]    both rows read one copy of the prefix
 
     The cache does not record how full it is. The caller keeps count, and passes it to these methods as `end`: the
     first position not yet written. A `length` is a capacity in positions, which includes the shared prefix.
@@ -191,7 +191,7 @@ class KVCache(NamedTuple):
         """Return a cache in which each row has become `branches` adjacent rows, with capacity `length`.
 
         Nothing is copied: the positions before `end` become the new rows' shared prefix, as a view. This cache can
-        still be used, since it only writes at `end` and later. A fork can be forked again.
+        still be used, if its caller writes only at `end` and later. A fork can be forked again.
         """
         layers = []
         for keys, values, shared in self.upto(end).layers:
@@ -207,8 +207,8 @@ class KVCache(NamedTuple):
     def splice(self, end: int, rows: Tensor, other: "KVCache", length: int) -> tuple["KVCache", int]:
         """Return a copy of capacity `length` in which the rows with indices `rows` hold `other`, and the copy's `end`.
 
-        This restarts some sequences of a batch while the rest go on. `other` has a row for each of `rows`. It must be
-        full, have no shared prefix, and be no longer than `end`. Its tokens are aligned to the right, so that every
+        This restarts some sequences of a batch while the rest go on. `other` has a row for each of `rows`. It must have
+        no empty slots, padding or shared prefix, and be no longer than `end`. It is aligned to the right, so that every
         row's next token has the same position. What is to their left becomes padding, which is masked:
 
             row 0   a b c d e     splice x y into row 1     a b c d e     padding 0
@@ -249,7 +249,7 @@ class PositionInfo(NamedTuple):
     cos: Tensor  # [T, D], or [B, 1, T, D] if the cache has padding
     sin: Tensor  # the same shape, with the first D / 2 channels negated for `apply_rope`
     slots: Tensor  # [T] where the new keys and values go in the cache
-    # With a cache: [T, L] or [B, 1, T, L] of 0 and -inf, added to the scores. L includes the shared prefix.
+    # With a cache: [T, L] or [B, 1, T, L] of 0 and -inf, to add to scores that we may compute ourselves.
     # Without one: bool [T, T], true where attention is allowed, or None for causal attention.
     mask: Tensor | None
 
@@ -260,7 +260,7 @@ def position_info(
     """Return the `PositionInfo` of new tokens at `positions` [T]. `x` gives only the dtype and device.
 
     Attention is causal unless `visible` (bool [T, T]) is given: new token i then attends to new token j where
-    visible[i, j]. Either way, it attends to all the real tokens already in the cache.
+    visible[i, j], as MaskGIT needs. Either way, it attends to all the real tokens already in the cache.
     """
     slots = positions
     mask = visible
@@ -334,7 +334,7 @@ def attend_with_shared_prefix(q: Tensor, cache: LayerCache, mask: Tensor) -> Ten
     # Grouped-query attention: the G query heads that share a key/value head are treated as G times as many tokens.
     G = H // K
     q = q.reshape(B, K, -1, D) * D**-0.5  # [B, K, G·T, D]
-    mask = mask.tile(G, 1)  # [..., G·T, L]
+    mask = mask.tile(G, 1)  # [..., G·T, L]: `tile` repeats the last two dimensions
 
     segment_scores = [shared_matmul(q, keys.mT) for keys, _ in cache.shared]
     segment_scores.append(q @ cache.keys.mT)
@@ -433,7 +433,8 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """Return the final hidden states [B, T, W] of the embeddings `x` [B, T, W], and add the tokens to `cache`.
 
-        `positions` [T] is 0..T-1 by default. `visible` (bool [T, T]) replaces the causal mask among these T tokens.
+        `positions` [T] is 0..T-1 by default, which suits a prefill. A decode step must give its own, or it overwrites
+        the start of the cache. `visible` (bool [T, T]) replaces the causal mask among these T tokens.
         """
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)

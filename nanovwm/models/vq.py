@@ -3,7 +3,8 @@
     pixels -> Encoder -> latents -> VectorQuantizer -> codes and their vectors -> Decoder -> pixels
 
 The codebook is a learned table of vectors. Quantizing replaces each latent with the nearest of them, and a code is
-that vector's index in the table. An image thus becomes a grid of integers, which a transformer can model.
+that vector's index in the table. An image thus becomes a grid of integers, which a transformer can model. A 1×1
+convolution on each side of the quantizer converts between the latents' `latent_channels` and the vectors' size, d.
 
 Design choices:
 - The file imports only torch, so it can be copied alone. The reconstruction and adversarial losses are not here.
@@ -13,7 +14,8 @@ Design choices:
 - The encoder and decoder take a `tap`: a callback that can read or replace the feature map after each stage.
   compressive_vq.py adds cross-attention through it. An image tokenizer has no use for it.
 
-Shapes: B images, H×W pixels, h×w the grid of codes (H and W divided by `downscale`), d the size of a codebook vector.
+Shapes: B images, H×W pixels, h×w the grid of codes (H and W divided by `downscale`), d the size of a codebook vector
+(`code_size`). The config's "block" is a `Stage` here: all the layers at one resolution.
 `width` is always a number of channels.
 """
 
@@ -48,12 +50,12 @@ class VQConfig:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type not in (int, int | None) or value is None:
+            if field.type not in (int, int | None) or value is None:  # check only the integer fields
                 continue
             if type(value) is not int or value < 1:
                 raise ValueError(f"{field.name} must be a positive integer, not {value!r}")
         widths = self.block_out_channels
-        if not 0 < len(widths) <= 16 or self.layers_per_block > 64:
+        if not 0 < len(widths) <= 16 or self.layers_per_block > 64:  # so that a damaged config is refused at once
             raise ValueError("block_out_channels takes 1 to 16 widths, and layers_per_block is at most 64")
         for width in widths:
             if type(width) is not int or width < 1 or width % self.norm_num_groups != 0:
@@ -283,7 +285,7 @@ class VectorQuantizer(nn.Module):
             codebook = self.embedding.weight.float()  # [count, d]
             # |x - c|² = |x|² - 2 x·c + |c|². The first term is the same for every code, and the rest is a linear layer.
             squared_norms = codebook.square().sum(dim=1)
-            distances = F.linear(latents.float(), -2 * codebook, squared_norms)  # [..., count], less |x|²
+            distances = F.linear(latents.float(), -2 * codebook, squared_norms)  # [..., count], minus |x|²
             return distances.argmin(dim=-1)
 
     def forward(self, latents: Tensor) -> Quantized:
@@ -292,7 +294,7 @@ class VectorQuantizer(nn.Module):
         vectors = self.embedding(codes)
         codebook_loss = F.mse_loss(vectors, latents.detach())  # moves the codebook towards the encoder's output
         commitment_loss = F.mse_loss(latents, vectors.detach())  # moves the encoder's output towards the codebook
-        loss = codebook_loss + commitment_loss
+        loss = codebook_loss + commitment_loss  # the commitment weight is 1, as in iVideoGPT, not VQ-VAE's 0.25
         # argmin has no gradient. The straight-through estimator has the value of `vectors`, and passes its gradient
         # to `latents` unchanged.
         straight_through = latents + (vectors - latents).detach()
@@ -303,15 +305,15 @@ class VectorQuantizer(nn.Module):
         """Restart dead codes: overwrite the vectors marked in `dead` (bool [count]) with some of `latents` [..., d].
 
         A code that is never the nearest gets no gradient, so it would stay unused. Latents are sampled in proportion
-        to their squared distance from their nearest code, as in k-means++. Most of a frame is background, so uniform
-        sampling would spend the codebook on that.
+        to their squared distance from their nearest code, as in k-means++. Most of an image is background, so uniform
+        sampling would spend the codebook on that. The training loop counts uses, and calls this every so often.
         """
         latents = latents.flatten(0, -2)  # [n, d]
         vectors = self.embedding(self.nearest(latents))
         errors = (latents - vectors).square().sum(dim=1)  # [n]
         weights = errors.cpu() + 1e-12  # the generator is on the CPU, and multinomial needs enough positive weights
         dead_codes = dead.nonzero()[: len(latents), 0]  # each latent is used at most once
-        if len(dead_codes) == 0 or not weights.isfinite().all():
+        if len(dead_codes) == 0 or not weights.isfinite().all():  # a diverging run is the training loop's to report
             return
         chosen = torch.multinomial(weights, len(dead_codes), generator=generator)
         self.embedding.weight[dead_codes] = latents[chosen]
@@ -341,7 +343,7 @@ class VQModel(nn.Module):
         return self.decoder(latents, tap)
 
     def forward(self, pixels: Tensor) -> tuple[Any, ...]:
-        """Return the reconstruction [B, 3, H, W] of `pixels`, and their `Quantized`."""
+        """Return the reconstruction [B, 3, H, W] of `pixels`, and their `Quantized`. A subclass returns more."""
         quantized = self.encode(pixels)
         reconstruction = self.decode(quantized.vectors)
         return reconstruction, quantized
