@@ -31,6 +31,7 @@ from .config import TrainConfig
 from .logs import Logs, peak_gigabytes
 from .optim import learning_rate
 from .trainer import Progress, Task, Trainer
+from .validation import validate
 
 
 def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[str, Any], resume: str | None) -> None:
@@ -204,36 +205,16 @@ def prune_checkpoints(config: TrainConfig) -> None:
 
 
 def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
-    """Write one row of metrics to the logs. If `validating`, validate first, and add the scores and sample images.
-
-    A task can validate in two ways, and may use both. All ranks together compute the losses on its `held_out`
-    examples. Then rank 0 alone calls its `validate` with an unsharded copy of the model, which can generate samples.
-    """
+    """Write one row of metrics to the logs. If `validating`, validate first, and add the scores and sample images."""
     step = trainer.progress.step
     row = take_training_metrics(trainer)
-
-    model = None  # stays None on all ranks but 0, and for a model that is too large to gather
-    scores: dict[str, float] = {}
+    images: list[Path] = []
     if validating:
-        if not trainer.stays_sharded:
-            model = trainer.plain_model()
-        scores = trainer.held_out_losses()
-
-    @torch.no_grad()
-    def validate_and_write() -> None:
-        images = []
-        if model is not None:
-            image_path = Path(trainer.config.out, f"samples/step-{step:06d}")  # the task adds a suffix, such as .gif
-            scores.update(trainer.task.validate(model, image_path))
-            images = sorted(image_path.parent.glob(f"{image_path.name}.*"))
+        scores, images = validate(trainer)
+        row |= {f"val_{name}": score for name, score in scores.items()}
         if scores:
-            summary = ", ".join(f"{name} {score:.4g}" for name, score in scores.items())
-            note(f"step {step}, validation: {summary}")
-        for name, score in scores.items():
-            row[f"val_{name}"] = score
-        logs[0].write(step, row, images)
-
-    ranks.on_rank0(validate_and_write)
+            note(f"step {step}, validation: " + ", ".join(f"{name} {score:.4g}" for name, score in scores.items()))
+    ranks.on_rank0(lambda: logs[0].write(step, row, images))
 
 
 def take_training_metrics(trainer: Trainer) -> dict[str, float]:

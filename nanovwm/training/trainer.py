@@ -58,13 +58,6 @@ class Task(Protocol):
         """The training data."""
 
     @property
-    def held_out(self) -> Examples | None:
-        """Validation data that all ranks score together with `losses`, or None to leave validation to `validate`.
-
-        Under FSDP, a task that has this is assumed too large for one rank. Its `validate` is then not called.
-        """
-
-    @property
     def state(self) -> dict[str, Tensor]:
         """Any other tensors to save in a checkpoint, such as codebook usage. They must be the same on every rank."""
 
@@ -132,7 +125,8 @@ class Trainer:
 
         # A model that stays sharded, such as a large LLM, is never held whole in one rank's memory, even for export.
         # Its frozen weights are memory-mapped from their files, so keep those and they will need no gathering.
-        self.stays_sharded = is_sharded(config) and task.held_out is not None
+        self.held_out: Examples | None = getattr(task, "held_out", None)  # only such a task has it; see validation.py
+        self.stays_sharded = is_sharded(config) and self.held_out is not None
         self.frozen: dict[str, Tensor] = {}
         if self.stays_sharded:
             for name, parameter in task.model.named_parameters():
@@ -276,15 +270,15 @@ class Trainer:
 
     @torch.no_grad()
     def held_out_losses(self) -> dict[str, float]:
-        """Return the mean losses over `task.held_out`, if any. Each rank scores a part of it, so all must call this.
+        """Return the mean losses over `held_out`, if any. Each rank scores a part of it, so all must call this.
 
         It scores the model that is being trained, not the EMA.
         """
-        if not self.task.held_out:
+        if not self.held_out:
             return {}
         sums: dict[str, Tensor] = {}  # for each loss, [its sum over the items, the number of items]
         self.model.eval()
-        for batch, counts in load_once(self.task.held_out, self.config):
+        for batch, counts in load_once(self.held_out, self.config):
             for name, loss in self.losses(batch).items():
                 count = counts.get(name, counts["loss"])
                 sums[name] = sums.get(name, 0) + torch.tensor([loss.item() * count, count])

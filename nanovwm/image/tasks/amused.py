@@ -194,8 +194,6 @@ def with_training_data(parts: amused.Parts, data: ImageDataConfig, content_hash:
 class Task:
     """What the trainer needs to train aMUSEd. `training.trainer.Task` describes each attribute and method."""
 
-    held_out = None  # `validate` does the scoring
-
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config
         self.device = device

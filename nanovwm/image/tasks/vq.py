@@ -81,8 +81,6 @@ class Examples:
 class Task:
     """What the trainer needs to train a VQ model. `training.trainer.Task` describes each attribute and method."""
 
-    held_out = None  # `validate` does the scoring
-
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config
         self.device = device
