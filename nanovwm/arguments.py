@@ -20,6 +20,8 @@ MAX_SEED = 2**64 - 1
 
 def as_tensor(value: Any, name: str) -> Tensor:
     """Return a tensor, an array or nested lists of numbers as a tensor."""
+    if isinstance(value, np.ndarray):
+        value = np.require(value, requirements=["C", "W"])  # torch takes no flipped view, and warns of a read-only one
     try:
         return torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:

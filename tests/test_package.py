@@ -20,12 +20,15 @@ from safetensors.torch import load_file
 
 import nanovwm
 from nanovwm._moved import MOVED
+from recorded import CASES
 from tiny_amused import tiny_pipeline
 from tiny_runs import DYNAMICS, ROOT, TOKENIZER
 
 PACKAGE = ROOT / "nanovwm"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXAMPLES = dict(re.findall(r"## ([^\n]+)\n.*?```python\n(.*?)```", (ROOT / "docs/vendoring.md").read_text(), re.DOTALL))
+COPIED = ["llama.py", "vq.py", "clip.py", "lora.py", "maskgit.py", "The world model"]
+RELEASED = dict(zip(COPIED, json.loads((CASES / "61c7577/examples.json").read_text())["vendoring.md"], strict=True))
 REQUIRED = {"torch", "numpy", "safetensors", "sentencepiece", "PIL", "imageio", "scipy", "tqdm"}
 ORACLES = {"transformers", "accelerate", "diffusers", "peft", "tokenizers"}
 # A file may import from its own folder, and from the layers before its own. Folders of one layer are strangers.
@@ -42,7 +45,8 @@ LAYERS = [
 WORLD_LAYERS = [
     "__init__ ivideogpt codec fast",
     "units context data",
-    "inputs",
+    "inputs window",
+    "sequence",
     "state",
     "model",
     "planning",
@@ -178,10 +182,11 @@ def test_the_public_names():
     assert all(getattr(nanovwm, name).__name__ == name for name in (*nanovwm.__all__, "WorldEnv", "WorldVectorEnv"))
 
 
-@pytest.mark.parametrize("title", ["llama.py", "vq.py", "clip.py", "lora.py", "maskgit.py", "The world model"])
-def test_a_copied_file_runs_alone(title, case_folder):
+@pytest.mark.parametrize("examples", [EXAMPLES, pytest.param(RELEASED, marks=pytest.mark.slow)], ids=["now", "61c7577"])
+@pytest.mark.parametrize("title", COPIED)
+def test_a_copied_file_runs_alone(title, examples, case_folder):
     Path("ivideogpt").symlink_to(folder := case_folder("ivideogpt-tiny-action-free"))
-    code = "import sys; sys.modules['nanovwm'] = None\n" + EXAMPLES[title]
+    code = "import sys; sys.modules['nanovwm'] = None\n" + examples[title]
     if "amused/" in code:
         tiny_pipeline(False).save_pretrained("amused")
     if title.endswith(".py"):

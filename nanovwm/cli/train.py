@@ -26,7 +26,6 @@ from ..devices import checked_device
 from ..formats.schema import build, suggest
 from ..messages import InputError
 from ..training import run_folder
-from ..training.checkpoints import read_state
 from ..training.logs import check_extras
 from ..training.loop import train
 from ..training.recipe import find_recipe, read_recipe
@@ -46,31 +45,33 @@ def run(args: argparse.Namespace) -> None:
     """Train as the parsed command line says. `args` has `config`, `overrides` and `resume`, from flags.py."""
     resume, overrides = resume_and_overrides(args)
     task_name, config = load_config(args.config, overrides)
+    out = Path(config.train.out)
+    if resume:  # a run that began before some features existed goes on without them
+        older = run_folder.overrides_for_older_run(out, resume, as_json(task_name, config))
+        task_name, config = load_config(args.config, [*older, *overrides])
+    recipe = as_json(task_name, config)
     task_module = importlib.import_module(TASKS[task_name])
     check_extras(config.train.log_to)  # fail now if TensorBoard or wandb is asked for but not installed
-
-    # The run folder and each checkpoint record the recipe with every default filled in. A round trip through JSON
-    # turns its tuples into lists, so that on resuming it compares equal to the saved one.
-    recipe = {"task": task_name, **asdict(config)}
-    recipe = json.loads(json.dumps(recipe))
 
     with ranks.process_group(config.train.device):  # sets up torch.distributed under torchrun, and else does nothing
         device = checked_device(config.train.device)
 
         # Building a task can take minutes, so first check that the run can start. `find_start` raises if it would
-        # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. `train`
-        # looks again once it has locked the folder.
-        out = Path(config.train.out)
-        start = ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))
-        if start is not None and "group_copies" in recipe["data"]:
-            # A resumed run keeps its split. One that began before this key existed let copies fall on both sides.
-            group_copies = read_state(start)["recipe"]["data"].get("group_copies", False)
-            recipe["data"]["group_copies"] = group_copies
-            config = replace(config, data=replace(config.data, group_copies=group_copies))
+        # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. The result
+        # is dropped, since `train` looks again once it has locked the folder.
+        ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))
 
         torch.manual_seed(config.train.seed)  # the same on every rank, so that all start from the same weights
         task = task_module.Task(config, device)
         train(task, config.train, device, recipe, resume)
+
+
+def as_json(task_name: str, config: Any) -> dict[str, Any]:
+    """Return the recipe with every default filled in, as the run folder and each checkpoint record it.
+
+    A round trip through JSON turns its tuples into lists, so that on resuming it compares equal to the saved one.
+    """
+    return json.loads(json.dumps({"task": task_name, **asdict(config)}))
 
 
 def resume_and_overrides(args: argparse.Namespace) -> tuple[str | None, list[str]]:

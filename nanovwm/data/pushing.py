@@ -90,10 +90,14 @@ class Trajectory(NamedTuple):
         return render(self.pushers[window], self.blocks[window], self.colours, size)
 
 
-def trajectories(count: int, frames: int, held_out: bool = False, first: int = 0) -> list[Trajectory]:
+def trajectories(
+    count: int, frames: int, held_out: bool = False, first: int = 0, players: float = 0.0
+) -> list[Trajectory]:
     """Return episodes `first` to `first + count - 1` of the training series, or of the held-out series.
 
     Each episode has its own RNG, so it is the same whatever `count` is, and asking for more `frames` only continues it.
+    A scripted policy steers the pusher, mostly at the block. In the fraction `players` of the episodes it is steered as
+    a person does with the arrow keys, and the block may start anywhere, walls and corners included.
     """
     # An episode uses one row of 8 uniforms for its setup, and one more for each step.
     rows = []
@@ -102,7 +106,8 @@ def trajectories(count: int, frames: int, held_out: bool = False, first: int = 0
         rows.append(rng.random((LEAD_IN + frames, 8)))
     uniforms = np.stack(rows, axis=1)  # [LEAD_IN + T, E, 8]
     setup = uniforms[0]
-    pusher, block = _start_positions(setup)
+    is_player = setup[:, 4:5] < players
+    pusher, block = _start_positions(setup, anywhere=setup[:, 4:5] < 1.4 * players)  # some scripted ones too
     colours = _pick_colours(setup)
     jitter = setup[:, 7:] ** 2  # most episodes move smoothly; some are as jumpy as a planner's first guesses
 
@@ -110,12 +115,14 @@ def trajectories(count: int, frames: int, held_out: bool = False, first: int = 0
     block_history = [block]
     action_history = []
     heading = np.zeros((count, 2))
+    keys = np.zeros((count, 2))
     for step, uniform in enumerate(uniforms[1:]):
         # The policy holds its heading, and picks a new one at 35% of the steps.
         changes_heading = (uniform[:, 4:5] < 0.35) | (step == 0)
         heading = np.where(changes_heading, _new_heading(pusher, block, uniform), heading)
         noise = jitter * (2 * uniform[:, 5:7] - 1)
-        action = np.clip(heading + noise, -1, 1).astype(np.float32)
+        keys = _held_keys(keys, uniform, is_first=step == 0)
+        action = np.where(is_player, keys, np.clip(heading + noise, -1, 1)).astype(np.float32)
         pusher, block = move(pusher, block, action)
         pusher_history.append(pusher)
         block_history.append(block)
@@ -129,9 +136,22 @@ def trajectories(count: int, frames: int, held_out: bool = False, first: int = 0
     return [Trajectory(pushers[i], blocks[i], colours[i], steps[i]) for i in range(count)]
 
 
-def _start_positions(uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _held_keys(keys: np.ndarray, uniform: np.ndarray, is_first: bool) -> np.ndarray:
+    """Return a player's next action [E, 2], of -1, 0 or 1 on each axis, from columns 0 to 2 and 4 of `uniform`.
+
+    Keys are held for 4.5 steps on average. A third of the changes are to a rest, which lasts 12 steps on average.
+    """
+    is_resting = ~keys.any(axis=1, keepdims=True)
+    changes = (uniform[:, 4:5] < np.where(is_resting, 0.08, 0.22)) | is_first
+    new_keys = np.where(uniform[:, 2:3] < 0.25, 0, np.floor(3 * uniform[:, :2]) - 1)
+    return np.where(changes, new_keys, keys)
+
+
+def _start_positions(uniform: np.ndarray, anywhere: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return positions [E, 2] of the pusher and the block that don't overlap, from columns 0 to 3 of `uniform`."""
-    block = 0.25 + 0.5 * uniform[:, :2]
+    in_the_middle = 0.25 + 0.5 * uniform[:, :2]
+    on_the_table = np.clip(uniform[:, :2], HALF, 1 - HALF)  # against a wall in 44% of these
+    block = np.where(anywhere, on_the_table, in_the_middle)
     pusher = RADIUS + (1 - 2 * RADIUS) * uniform[:, 2:4]
     # A pusher that is too near the block is moved to its left or right, whichever side has more room.
     too_near = np.abs(pusher - block).max(axis=1) < HALF + RADIUS

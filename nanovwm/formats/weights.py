@@ -72,15 +72,15 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_record(path: Path, kind: type[T]) -> T | None:
     """Return a nanovwm.json as the dataclass `kind`, or None if there is no such file.
 
-    The file's `format_version` must equal the default of that field in `kind`.
+    The file's `format_version` may be at most the default of that field in `kind`. Later versions only add keys.
     """
     if not path.exists():
         return None
     content = read_json(path)
     version = content.get("format_version")
     supported = vars(kind)["format_version"]
-    if version != supported:
-        raise InputError(f"{path} has format_version {version}; this release reads {supported}. Upgrade nanovwm.")
+    if version not in range(1, supported + 1):
+        raise InputError(f"{path} has format_version {version}; this release reads up to {supported}. Upgrade nanovwm.")
     try:
         return build(kind, content)
     except InputError as error:

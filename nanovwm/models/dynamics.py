@@ -11,7 +11,7 @@ A clip is one sequence. With C = 2, M = 4 and N = 3, writing | and S for the two
 
     c c c c | c c c c   S d d d   S d d d   ...
                         ^     ^
-                        |     the frame's reward is predicted from the hidden state of its last code
+                        |     the frame's reward, and whether it ended the task, are predicted at its last code
                         the action that leads to the frame is embedded, and added to this separator's embedding
 
 `TokenLayout` describes that sequence. `Dynamics` holds the weights, and runs whole clips at once for training.
@@ -148,7 +148,8 @@ class Prediction(NamedTuple):
     logits: Tensor  # [B, P, vocab_size]
     rewards: Tensor | None  # [B, F], if the model has a reward head
     actions: Tensor | None  # [B, F, 1 + N, A] each frame's action as recovered from each token, if it has that head
-    scored: Tensor | None  # bool [B, P] the targets that were masked, and so count in the loss; None means all
+    scored: Tensor | None  # bool [B, P] the targets that count in the loss, such as the masked ones; None means all
+    termination_logits: Tensor | None = None  # [B, F] that each frame ended the task, if the model has that head
 
     def mean(self, values: Tensor) -> Tensor:
         """Return the mean of `values` [B, P] over the targets that count. Every clip has the same weight."""
@@ -158,11 +159,24 @@ class Prediction(NamedTuple):
         counts = self.scored.sum(dim=1)
         return (totals / counts).mean()
 
+    def without_first(self, targets: int) -> "Prediction":
+        """Return the prediction with its first `targets` left out of every mean, because those tokens are given."""
+        if not targets:
+            return self
+        B, P, _ = self.logits.shape
+        scored = (torch.arange(P, device=self.logits.device) >= targets).expand(B, P)
+        return self._replace(scored=scored if self.scored is None else scored & self.scored)
+
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """Return the float32 cross-entropy [B, T] of each of `targets` [B, T] under `logits` [B, T, vocab_size]."""
     losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
     return losses.view(targets.shape)
+
+
+def scalar_head(head: nn.Linear | None, hidden: Tensor) -> Tensor | None:
+    """Return the one output [...] of an optional head for `hidden` [..., W], or None if the model lacks that head."""
+    return None if head is None else head(hidden)[..., 0]
 
 
 def mask_embeddings(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tensor:
@@ -179,10 +193,10 @@ def mask_embeddings(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tens
 
 
 class Dynamics(nn.Module):
-    """A LLaMA over the token layout, with up to three linear layers around it.
+    """A LLaMA over the token layout, with up to four linear layers around it.
 
-    An `action_size` above 0 adds the action embedding. `reward` adds the reward head. `action_recon` adds a head that
-    reconstructs a frame's action from its hidden states, for an auxiliary loss. Generation does not use that one.
+    An `action_size` above 0 adds the action embedding. `reward` and `termination` add those heads. `action_recon` adds
+    one that reconstructs a frame's action from its hidden states, for an auxiliary loss. Generation does not use it.
     """
 
     def __init__(
@@ -193,6 +207,7 @@ class Dynamics(nn.Module):
         reward: bool = False,
         action_recon: bool = False,
         dropout: float = 0.0,
+        termination: bool = False,
     ) -> None:
         super().__init__()
         if config.vocab_size != layout.vocab_size:
@@ -203,6 +218,7 @@ class Dynamics(nn.Module):
         self.action_linear = nn.Linear(action_size, config.hidden_size) if action_size else None
         self.reward_linear = nn.Linear(config.hidden_size, 1) if reward else None
         self.action_recon_linear = nn.Linear(config.hidden_size, action_size) if action_recon else None
+        self.termination_linear = nn.Linear(config.hidden_size, 1) if termination else None
         if self.action_linear is not None:  # start at zero, so that adding actions leaves a pre-trained model as it was
             nn.init.zeros_(self.action_linear.weight)
             nn.init.zeros_(self.action_linear.bias)
@@ -218,7 +234,8 @@ class Dynamics(nn.Module):
             action_size = weights["action_linear.weight"].shape[-1]
         reward = "reward_linear.weight" in weights
         action_recon = "action_recon_linear.weight" in weights
-        return cls(config, layout, action_size, reward, action_recon)
+        termination = "termination_linear.weight" in weights
+        return cls(config, layout, action_size, reward, action_recon, termination=termination)
 
     def forward(self, ids: Tensor, actions: Tensor | None = None, masked: Tensor | None = None) -> Prediction:
         """Predict the future tokens of whole clips `ids` [B, L] in one pass, with teacher forcing.
@@ -255,14 +272,13 @@ class Dynamics(nn.Module):
             scored = F.pad(masked, (1, 0))  # [B, F, 1 + N], false at the separators
             scored = scored.flatten(1)[:, 1:]
 
-        rewards = None
-        if self.reward_linear is not None:
-            at_last_code = hidden_by_frame[:, :, -1]  # [B, F, W]
-            rewards = self.reward_linear(at_last_code)[..., 0]
+        at_last_code = hidden_by_frame[:, :, -1]  # [B, F, W]
+        rewards = scalar_head(self.reward_linear, at_last_code)
+        termination_logits = scalar_head(self.termination_linear, at_last_code)
         recovered_actions = None
         if self.action_recon_linear is not None:
             recovered_actions = self.action_recon_linear(hidden_by_frame)
-        return Prediction(logits, rewards, recovered_actions, scored)
+        return Prediction(logits, rewards, recovered_actions, scored, termination_logits)
 
     def _mask_codes(self, x: Tensor, masked: Tensor, action_embeddings: Tensor | None) -> Tensor:
         """Return the embeddings `x` [B, L, W] with `mask_embeddings` in place of the `masked` [B, F, N] codes."""
@@ -319,7 +335,7 @@ class Sampler(nn.Module):
         input of each pass   [S]  [d1]  [d2]     [d3 S]  [d4]  [d5]
         code sampled          d1   d2    d3        d4     d5    d6     <- d6 is now pending
 
-    A model with a reward head can't wait, because the reward comes from the last code's hidden state.
+    A model with a reward or termination head can't wait, because those read the last code's hidden state.
     """
 
     class Past(NamedTuple):
@@ -329,6 +345,7 @@ class Sampler(nn.Module):
         length: int  # the positions of the cache that are filled, which is also the position of the next token
         unread: Tensor  # [B, T, W] the embeddings of the pending tokens; T is 0 if there are none
         last: Tensor  # [B, N, W] the previous frame's embeddings. Only `MaskedSampler` uses and updates them
+        termination_logits: Tensor | None = None  # [B] that the latest frame ended the task, if the model has that head
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__()
@@ -336,6 +353,7 @@ class Sampler(nn.Module):
         self.transformer = dynamics.llm.model
         self.action_linear = dynamics.action_linear
         self.reward_linear = dynamics.reward_linear
+        self.termination_linear = dynamics.termination_linear
         # Only dynamics codes may be sampled, so the head is cut down to their rows. An index into its output is then a
         # code, not a token id. The meta device avoids allocating a weight that is replaced at once.
         head_weight = dynamics.llm.lm_head.weight.detach()[self.layout.dynamics_ids]  # [D, W], a view
@@ -446,13 +464,14 @@ class Sampler(nn.Module):
     def close(self, past: Past) -> tuple[Tensor | None, Past]:
         """Finish a frame whose last code is pending, and return its rewards [B] and the new state.
 
-        The rewards need a pass over that code. Without a reward head they are None, and the code stays pending.
+        The reward and termination heads need a pass over that code. Without either head, the code stays pending.
         """
-        if self.reward_linear is None:
+        if self.reward_linear is None and self.termination_linear is None:
             return None, past
         hidden, past = self.read(past, past.unread)
-        rewards = self.reward_linear(hidden[:, -1])[:, 0]
-        return rewards, past
+        at_last_code = hidden[:, -1]  # [B, W]
+        past = past._replace(termination_logits=scalar_head(self.termination_linear, at_last_code))
+        return scalar_head(self.reward_linear, at_last_code), past
 
     def caught_up(self, past: Past) -> Past:
         """Return the state with no pending tokens, after running any that there are into the KV cache."""

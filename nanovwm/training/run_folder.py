@@ -4,6 +4,7 @@ One rule shapes all of it: a run never overwrites another run's work. Only rank 
 """
 
 import errno
+import json
 import re
 import shlex
 import shutil
@@ -28,6 +29,14 @@ MOVABLE = re.compile(
     r"|model\.(pretrained|tokenizer|merge)"
     r"|.*_weights"
 )
+# Keys that a later release turned on in a recipe or by default, each with the value that does what runs did before.
+ADDED_KEYS = {
+    "data.group_copies": False,
+    "data.sliding": False,
+    "model.own_samples": 0,
+    "model.random_codes": 0,
+    "loss.termination": 0,
+}
 
 
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -58,6 +67,7 @@ def changes(saved: dict[str, Any], recipe: dict[str, Any], source: Path) -> list
     """
     old = flattened(saved)
     new = flattened(recipe)
+    old = {key: value for key, value in ADDED_KEYS.items() if new.get(key)} | old
     found = []
     for key in old | new:
         # A new `section.key` was added by a later release, so it counts as unchanged. A new key that is nested deeper,
@@ -71,6 +81,20 @@ def changes(saved: dict[str, Any], recipe: dict[str, Any], source: Path) -> list
             raise InputError(f"{source} is of another run: {change}. Use its config.json, or a new train.out.")
         found.append(change)
     return found
+
+
+def overrides_for_older_run(out: Path, resume: str, recipe: dict[str, Any]) -> list[str]:
+    """Return the overrides that let a run which began without some of ADDED_KEYS go on as it began."""
+    found = checkpoints.listed(out) if resume == LATEST else [named_checkpoint(resume)]
+    if not found:
+        return []
+    old = ADDED_KEYS | flattened(checkpoints.read_state(found[-1])["recipe"])
+    new = flattened(recipe)
+    overrides = []
+    for key, value in ADDED_KEYS.items():
+        if old[key] == value and new.get(key, value) != value:
+            overrides.append(f"{key}={json.dumps(value)}")
+    return overrides
 
 
 def find_start(out: Path, resume: str | None, recipe: dict[str, Any]) -> Path | None:

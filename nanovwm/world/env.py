@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments import checked_count
+from ..arguments import as_tensor, checked_count
 from ..formats.pictures import to_bytes
 from ..messages import InputError, import_extra
 from .data.clips import Clips, span
 from .data.columns import in_order
 from .data.datasets import reading_of, sources_at
-from .inputs import MAX_ROWS
+from .inputs import MAX_ROWS, checked_temperature
 from .model import WorldModel
-from .planning.plan import checked_bounds
-from .state import State
+from .planning.plan import action_bounds
+from .state import ENDING_THRESHOLD, State
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -52,13 +52,14 @@ def openings(model: WorldModel, path: str | Path) -> Tensor:
 
 
 def action_space(model: WorldModel, bounds: tuple[Any, Any] | None) -> gym.Space:
-    low, high = model.action_range if bounds is None else checked_bounds(bounds, model.action_size)
-    choices = model.dataset.action_choices
-    if not choices:
+    low, high = action_bounds(model, bounds)
+    if not model.dataset.action_choices:
         return gym.spaces.Box(low.numpy(), high.numpy())
+    first = low.long().numpy()
+    counts = high.long().numpy() - first + 1
     if model.action_size == 1:
-        return gym.spaces.Discrete(choices)
-    return gym.spaces.MultiDiscrete([choices] * model.action_size)  # at stride k, one step takes k actions
+        return gym.spaces.Discrete(counts[0], start=first[0])
+    return gym.spaces.MultiDiscrete(counts, start=first)  # at stride k, one step takes k actions
 
 
 class WorldVectorEnv(gym.vector.VectorEnv):
@@ -97,7 +98,7 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         self._max_steps = checked_count(max_steps, "max_steps", 1 << 62)
         self._reward = reward
         self._terminate = terminate
-        self._temperature = temperature
+        self._temperature = checked_temperature(temperature)
         self._top_k = top_k
         self._state: State | None = None
 
@@ -137,7 +138,7 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         """Step every episode, with no autoreset. Return the rewards [B], and which episodes terminated [B]."""
         if self._state is None:
             raise gym.error.ResetNeeded("call reset before step")
-        actions = torch.as_tensor(actions)
+        actions = as_tensor(actions, "actions")
         if actions.ndim == 1:  # one discrete action per environment
             actions = actions[:, None]
         step = self._state.step(actions)
@@ -145,7 +146,11 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         frames = step.frames[:, 0]  # [B, 3, H, W]
 
         rewards = step.rewards if self._reward is None else self._reward(frames)
-        terminated = np.zeros(self.num_envs) if self._terminate is None else self._terminate(frames)
+        terminated = torch.zeros(self.num_envs)
+        if self._terminate is not None:
+            terminated = self._terminate(frames)
+        elif step.terminated is not None:
+            terminated = step.terminated > ENDING_THRESHOLD
         self._frames = to_bytes(frames)
         self._steps = self._steps + 1
         return self._as_array(rewards).astype(float), self._as_array(terminated).astype(bool)
@@ -197,7 +202,7 @@ class WorldEnv(gym.Env):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         batch = self._batch
-        rewards, terminated = batch.advance(torch.as_tensor(action).reshape(1, -1))
+        rewards, terminated = batch.advance(as_tensor(action, "action").reshape(1, -1))
         return batch.observations[0], float(rewards[0]), bool(terminated[0]), bool(batch.out_of_time[0]), {}
 
     def render(self) -> Any:

@@ -22,15 +22,46 @@ from ..models.llama import Block
 from ..models.vq import Stage, Upsample
 
 M = TypeVar("M", bound=nn.Module)
+PROBED_VALUES = 32
 
 
 def signature(module: nn.Module) -> object:
-    """Return a cheap fingerprint of `module`, which changes when a weight is replaced or written to."""
+    """Return a fingerprint of `module`, which changes when a weight is replaced or written to. It reads every weight.
+
+    Fused optimizers and writes through `.data` don't advance a tensor's `_version`, so the values count too.
+    """
     parameters = list(module.parameters())
-    versions = [(parameter.data_ptr(), parameter._version) for parameter in parameters]
-    # Fused optimizers and writes through `.data` don't advance `_version`, so include a few values of each weight too.
-    first_values = [parameter.detach()[0].flatten()[:16] for parameter in parameters]
-    return versions, torch.cat(first_values).tolist()
+    sums = torch.stack([parameter.detach().sum(dtype=torch.float32) for parameter in parameters])
+    return _versions(parameters), sums.nan_to_num().tolist()
+
+
+def _versions(parameters: list[nn.Parameter]) -> list[tuple[int, int]]:
+    return [(parameter.data_ptr(), parameter._version) for parameter in parameters]
+
+
+class WeightWatch:
+    """Tells whether the weights of `modules` are still those that they had when this was made."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        self.modules = nn.ModuleList(modules)
+        parameters = list(self.modules.parameters())
+        self.signature = signature(self.modules)
+        self.versions = _versions(parameters)
+        # Views of a few values, spread evenly over each weight's memory. Joining them takes one call.
+        self.probes = []
+        for parameter in parameters:
+            count = min(PROBED_VALUES, parameter.numel())
+            stride = (parameter.numel() - 1) // max(count - 1, 1)
+            self.probes.append(parameter.detach().as_strided([count], [stride]))
+        self.probed = torch.cat(self.probes).nan_to_num()
+
+    def unchanged(self, thorough: bool) -> bool:
+        """`thorough` reads every value. Otherwise a write through `.data` to a small part of a weight can be missed."""
+        if thorough and signature(self.modules) != self.signature:
+            return False
+        if _versions(list(self.modules.parameters())) != self.versions:
+            return False
+        return torch.equal(torch.cat(self.probes).nan_to_num(), self.probed)
 
 
 def copy_sharing_weights(module: M) -> M:

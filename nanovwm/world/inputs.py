@@ -3,13 +3,14 @@
 Shapes: B contexts, S samples of each, C context frames, F future frames, A action size, L tokens.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..arguments import checked_count, checked_pixels
+from ..arguments import as_tensor, checked_count, checked_pixels
 from ..messages import InputError
 from ..models.dynamics import TokenLayout
 from .ivideogpt import DatasetInfo, Metadata
@@ -63,6 +64,21 @@ def chosen_dataset(metadata: Metadata, name: str | None, action_inputs: int) -> 
     if not recorded_sizes <= {0, action_size} or dataset.inputs(action_inputs).stop > action_inputs:
         raise InputError(f"nanovwm.json's actions don't fit the model's action layer, of size {action_inputs}")
     return dataset, action_size
+
+
+def checked_context(value: Any) -> Tensor:
+    """Return `value` as a tensor, and refuse too large a batch before anything reads its pixels."""
+    context = as_tensor(value, "context")
+    if context.ndim > 0 and len(context) > MAX_ROWS:
+        raise InputError(f"context has {len(context):,} rows, and the limit is {MAX_ROWS:,}. Give fewer at once.")
+    return context
+
+
+def checked_temperature(value: Any) -> float:
+    temperature = as_tensor(value, "temperature")
+    if temperature.numel() != 1 or temperature.is_complex() or not 0 <= temperature < math.inf:
+        raise InputError(f"temperature must be 0 (greedy) or more, not {value!r:.60}")
+    return float(value)
 
 
 def rollout_size(context: Tensor, actions: Tensor | None, frames: int | None, samples: int | None) -> tuple[int, int]:

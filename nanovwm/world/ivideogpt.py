@@ -33,7 +33,7 @@ from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.llama import LlamaConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PUBLISHED_CLIP_FRAMES = 16  # the length of the published models' training clips, context included
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
@@ -64,6 +64,7 @@ class DatasetInfo:
     held_out: tuple[str, ...] = ()  # fingerprints of the episodes that were kept out of training
     held_out_hashes: tuple[str, ...] = ()  # hashes of all that those episodes hold; an older model has none
     action_names: tuple[str, ...] = ()  # of one action's columns, in the order that the model takes; empty if unnamed
+    terminations: bool = False  # whether the data said which steps ended the task
 
     def __post_init__(self) -> None:
         require(self, 1, "stride")
@@ -105,10 +106,12 @@ class Metadata:
     confidence_noise: float = 1.0  # with maskgit, the noise on the order in which codes are unmasked
     reward_transform: Literal["none", "symlog"] = "none"
     datasets: dict[str, DatasetInfo] = field(default_factory=dict)
+    overlap: int = 0  # the frames carried from one window to the next by a sliding model; 0 renews the context instead
 
     def __post_init__(self) -> None:
         require(self, 1, "horizon", "passes", maximum=MAX_HORIZON)
         require(self, 0, "confidence_noise")
+        require(self, 0, "overlap", maximum=2 * MAX_HORIZON)
 
 
 def find(source: str | Path) -> Path:
@@ -280,11 +283,11 @@ def save_dynamics(folder: Path, dynamics: Dynamics, horizon: int) -> None:
         "eos_token_id": None,
     }
     write_json(folder / "transformer/config.json", config)
-    has_heads = dynamics.action_size or dynamics.reward_linear is not None
+    has_heads = any(layer is not llm for layer in dynamics.children())
     module = dynamics if has_heads else llm  # without heads, it is stored as a plain LLaMA
     write_tensors(stored_tensors(module), folder / TRANSFORMER)
 
 
 def save_metadata(folder: Path, metadata: Metadata) -> None:
     """Write nanovwm.json."""
-    write_json(folder / "nanovwm.json", asdict(metadata))
+    write_json(folder / "nanovwm.json", asdict(metadata) | {"format_version": FORMAT_VERSION})

@@ -13,7 +13,7 @@ H×W pixels, L tokens.
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import as_tensor, checked_count, seeded_rngs
-from ..devices import checked_device, fastest_dtype
+from ..devices import checked_device, checked_dtype
 from ..formats import adapters
 from ..formats.schema import build
 from ..messages import InputError
@@ -30,15 +30,30 @@ from ..models.dynamics import Dynamics, Sampler, TokenLayout
 from ..models.masked_sampler import MaskedSampler
 from . import fast, ivideogpt
 from .codec import Codec
-from .inputs import MAX_ROWS, Inputs, check_output_size, checked_codes, chosen_dataset, rollout_size
+from .inputs import (
+    MAX_ROWS,
+    Inputs,
+    check_output_size,
+    checked_codes,
+    checked_context,
+    checked_temperature,
+    chosen_dataset,
+    rollout_size,
+)
 from .ivideogpt import Metadata
 from .state import Sampling, State, Step
 
 
-class Rollout(NamedTuple):
+class RolloutTuple(NamedTuple):
     frames: Tensor | None  # [B, S, F, 3, H, W] in 0..1, or None if not decoded
     codes: Tensor  # [B, S, F, N] indices into the dynamics codebook
     rewards: Tensor | None  # [B, S, F], or None if the model predicts none
+
+
+class Rollout(RolloutTuple):
+    """Unpacks to frames, codes and rewards. Anything else is an attribute, so that it always unpacks to three."""
+
+    terminated: Tensor | None = None  # [B, S, F] the probability that each step ended the task, if it is predicted
 
 
 def stacked(steps: Sequence[Step]) -> Rollout:
@@ -47,11 +62,22 @@ def stacked(steps: Sequence[Step]) -> Rollout:
     def over_time(values: list[Any]) -> Any:
         return None if values[0] is None else torch.stack(values, dim=2)
 
-    return Rollout(
+    rollout = Rollout(
         frames=over_time([step.frames for step in steps]),
         codes=over_time([step.codes for step in steps]),
         rewards=over_time([step.rewards for step in steps]),
     )
+    rollout.terminated = over_time([step.terminated for step in steps])
+    return rollout
+
+
+class Generators(NamedTuple):
+    """What `WorldModel.generators` has built, and what from."""
+
+    codec: Codec
+    sampler: Sampler
+    source: tuple[CompressiveVQ, Dynamics, bool]
+    watch: fast.WeightWatch
 
 
 class WorldModel:
@@ -76,10 +102,9 @@ class WorldModel:
 
         # A model trained on several data sets has action units for each, and runs as one of them.
         self.dataset, self.action_size = chosen_dataset(metadata, dataset, dynamics.action_size)
-
-        # Built by `generators`, beside the signature of the weights that they were built from.
-        self._generators: tuple[Codec, Sampler] | None = None
-        self._signature: object = None
+        if 0 < metadata.overlap < self.context_frames:
+            raise InputError(f"nanovwm.json's overlap must be 0, or at least the {self.context_frames} context frames")
+        self._built: Generators | None = None
 
     @classmethod
     def from_pretrained(
@@ -87,7 +112,7 @@ class WorldModel:
         source: str | Path,
         device: str | torch.device = "cpu",
         *,
-        dtype: torch.dtype | None = None,
+        dtype: str | torch.dtype | None = None,
         horizon: int | None = None,
         dataset: str | None = None,
         passes: int | None = None,
@@ -97,16 +122,17 @@ class WorldModel:
         """Load a model folder, a run folder or a Hub id.
 
         `dtype` is the transformer's: bfloat16 on a GPU that has it, else float32. The tokenizer stays in float32.
-        `horizon` is how many frames are predicted before the KV cache is rebuilt (see state.py).
+        `horizon` is how many frames are predicted before the KV cache is rebuilt (see sequence.py).
         `dataset` names the data set whose actions the model will be given, if it was trained on several.
         `passes` per frame and `confidence_noise` replace those recorded by a model that decodes with MaskGIT.
         `tuned=False` runs the reference modules in place of the faster inference copies of fast.py.
         """
         device = checked_device(device)
+        dtype = checked_dtype(dtype, device)
         folder = ivideogpt.find(source)
         metadata = ivideogpt.load_metadata(folder)
         if horizon is not None:
-            metadata = replace(metadata, horizon=checked_count(horizon, "horizon", ivideogpt.MAX_HORIZON))
+            horizon = checked_count(horizon, "horizon", ivideogpt.MAX_HORIZON)
         maskgit_options = {"passes": passes, "confidence_noise": confidence_noise}
         overrides = {key: value for key, value in maskgit_options.items() if value is not None}
         if overrides:
@@ -118,8 +144,10 @@ class WorldModel:
         with torch.inference_mode(False):
             tokenizer = ivideogpt.load_tokenizer(folder).to(device)
             dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config))
-            dynamics.to(device, dtype or fastest_dtype(device))
-        return cls(tokenizer, dynamics, metadata, dataset, tuned)
+            dynamics.to(device, dtype)
+        model = cls(tokenizer, dynamics, metadata, dataset, tuned)
+        model.horizon = horizon or model.horizon  # `metadata` keeps the trained one, which is what gets saved
+        return model
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the model in iVideoGPT's layout, which `from_pretrained` reads."""
@@ -127,7 +155,7 @@ class WorldModel:
         if adapters.is_adapter(folder):
             raise InputError(f"{folder} holds an adapter, which would hide the model. Save it to another folder.")
         ivideogpt.save_tokenizer(folder, self.tokenizer)
-        ivideogpt.save_dynamics(folder, self.dynamics, self.horizon)
+        ivideogpt.save_dynamics(folder, self.dynamics, self.metadata.horizon or self.horizon)
         ivideogpt.save_metadata(folder, self.metadata)
 
     @property
@@ -153,20 +181,26 @@ class WorldModel:
         return self.dynamics.reward_linear is not None and self.dataset.rewards
 
     @property
+    def predicts_termination(self) -> bool:
+        return self.dynamics.termination_linear is not None and self.dataset.terminations
+
+    @property
     def inputs(self) -> Inputs:
         """The checks on frames and actions for this model. States, planners and environments use them too."""
         action_inputs = self.dynamics.action_size
         return Inputs(self.resolution, self.action_size, action_inputs, self.dataset, self.device, self.dtype)
 
-    def generators(self) -> tuple[Codec, Sampler]:
+    def generators(self, thorough: bool = True) -> tuple[Codec, Sampler]:
         """Return the codec, which runs the tokenizer, and the sampler, which runs the transformer.
 
         Their fast paths hold repacked copies of the weights, so they are rebuilt whenever the weights have changed.
+        A `thorough` check reads every weight. Each step of a state makes the quick one.
         """
-        signature = (self.tuned, fast.signature(self.tokenizer), fast.signature(self.dynamics))
-        if self._generators is not None and signature == self._signature:
-            return self._generators
-        self._generators = None  # free the old copies before making new ones
+        built = self._built
+        if built and built.source == (self.tokenizer, self.dynamics, self.tuned) and built.watch.unchanged(thorough):
+            return built.codec, built.sampler
+        del built
+        self._built = None  # free the old copies before making new ones
 
         tokenizer = self.tokenizer
         sampler = Sampler(self.dynamics)
@@ -175,9 +209,14 @@ class WorldModel:
         if self.tuned:
             tokenizer = fast.fast_tokenizer(tokenizer)
             sampler = fast.fast_sampler(sampler)
-        self._generators = (Codec(tokenizer), sampler)
-        self._signature = signature
-        return self._generators
+        codec = Codec(tokenizer)
+        watch = fast.WeightWatch(self.tokenizer, self.dynamics)
+        self._built = Generators(codec, sampler, (self.tokenizer, self.dynamics, self.tuned), watch)
+        return codec, sampler
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle and deepcopy. Repacked weights can't be pickled, so a copy builds its own."""
+        return vars(self) | {"_built": None}
 
     def start(
         self,
@@ -214,7 +253,7 @@ class WorldModel:
         `actions` are [B, F, A], or [B, S, F, A] to give each sample its own. A model without actions takes `frames=F`.
         `decode=False` returns only codes and rewards, which is faster.
         """
-        context = as_tensor(context, "context")
+        context = checked_context(context)
         actions = self.inputs.actions(actions)
         frames, samples = rollout_size(context, actions, frames, samples)
         if decode:
@@ -234,11 +273,14 @@ class WorldModel:
         self, context: Any, samples: int, temperature: float, top_k: int | None, seed: Any, goal: Any, horizon: int
     ) -> State:
         """Check the arguments of `start`, and return a state whose KV cache has room for `horizon` frames."""
+        context = checked_context(context)
         if goal is None:
             if self.metadata.goal_conditioned:
                 raise InputError("this model was trained to reach a goal. Give goal= [B, 3, H, W], or --goal.")
             context = self.inputs.pixels(context, "context", "B", self.context_frames)
         else:
+            if self.metadata.overlap:
+                raise InputError("this model was not trained to reach a goal. To plan towards one, see plan(goal=).")
             if self.context_frames < 2:
                 raise InputError("this model has one context frame, so it has no place for a goal")
             context = self.inputs.pixels(context, "context", "B", self.context_frames - 1)
@@ -246,11 +288,10 @@ class WorldModel:
             context = torch.cat([goal[:, None], context], dim=1)
 
         samples = checked_count(samples, "samples", MAX_ROWS // len(context))
-        if not 0 <= temperature < math.inf:
-            raise InputError(f"temperature must be 0 (greedy) or more, not {temperature}")
+        temperature = checked_temperature(temperature)
         if top_k is not None:
             top_k = checked_count(top_k, "top_k", 1 << 30, least=0)
-        sampling = Sampling(samples, float(temperature), top_k, seeded_rngs(seed, len(context)))
+        sampling = Sampling(samples, temperature, top_k, seeded_rngs(seed, len(context)))
         return State(self, context, sampling, horizon, has_goal=goal is not None)
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """The Gymnasium environments and the planner, on the shipped demo model."""
 
+import copy
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -104,8 +105,8 @@ def test_planning_by_reward_pushes_the_block_towards_the_centre(model):
 
 def test_planning_by_a_goal_picture_gets_there(model):
     pusher, block, goal = np.array([[0.2, 0.15]]), np.array([[0.5, 0.7]]), (0.7, 0.3)
-    for _ in range(8):
-        state = model.start(picture(pusher[0], block[0])[None], temperature=0)
+    for seed in range(8):
+        state = model.start(picture(pusher[0], block[0])[None], temperature=0, seed=seed)
         action = plan(state, goal=picture(goal, block[0]), plans=32, frames=3, rounds=2)[:, 0]
         pusher, block = pushing.move(pusher, block, action.numpy())
     assert np.linalg.norm(pusher - goal) < 0.08
@@ -145,3 +146,50 @@ def test_eval_plans_in_closed_loop(run, refusal, starts, monkeypatch):
         assert report["pusher"]["planner"]["success"] >= 0.8 and report["block"]["planner"]["success"] >= 0.5
     assert Image.open("out/plan-block.gif").n_frames > 5
     assert "needs the real world" in refusal("eval", "--plan", "--data", "episodes")
+
+
+def test_discrete_bounds_hold_in_plans_and_in_the_environment(discrete):
+    context = torch.rand(1, discrete.context_frames, 3, *[discrete.resolution] * 2)
+    options = {"frames": 2, "plans": 8, "decode": False, "previous": torch.zeros(1, 2, 1), "bounds": (0.5, 2)}
+    for sign, best in ((1, 2), (-1, 1)):
+        found = plan(discrete.start(context), lambda _, tried, sign=sign: sign * tried.sum((2, 3)), **options)
+        assert found.flatten().tolist() == [best, best]
+    assert WorldEnv(discrete, context, bounds=(1, 2)).action_space == gym.spaces.Discrete(2, start=1)
+    with pytest.raises(InputError, match="bounds leave none"):
+        WorldEnv(discrete, context, bounds=(0.2, 0.8))
+
+
+def test_a_previous_plan_is_brought_within_the_bounds(model):
+    state, options = model.start(picture((0.2, 0.2), (0.5, 0.5))[None]), {"frames": 2, "plans": 4, "rounds": 1}
+    found = plan(state, lambda _, tried: tried.sum((2, 3)), previous=torch.ones(1, 2, 2), bounds=(0, 0.25), **options)
+    assert torch.equal(found, torch.full((1, 2, 2), 0.25))
+
+
+def test_a_rows_plan_follows_from_its_own_seed_and_planning_leaves_the_state_as_it_was(model):
+    context = torch.stack([picture((0.2, 0.2), (0.4, 0.5)), picture((0.8, 0.3), (0.6, 0.4))])
+    options = {"frames": 2, "plans": 6, "rounds": 2}
+    state, untouched = (model.start(context, temperature=2, seed=[3, 4]) for _ in range(2))
+    alone = plan(model.start(context[1:], temperature=2, seed=[4]), **options)
+    torch.testing.assert_close(plan(state, **options)[1:], alone)
+    push = torch.ones(2, 2)
+    assert torch.equal(state.fork(8).step(push).codes, untouched.fork(8).step(push).codes)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"score": lambda _, tried: tried[:, :, 0, 0] * torch.nan}, "score of every plan"),
+        ({"bounds": (0, torch.inf)}, "bounds must be"),
+        ({"bounds": 1}, "bounds must be"),
+    ],
+)
+def test_a_plan_that_would_mean_nothing_is_refused(model, options, message):
+    with pytest.raises(InputError, match=message):
+        plan(model.start(picture((0.2, 0.2), (0.5, 0.5))[None]), frames=1, plans=2, rounds=1, **options)
+
+
+def test_a_running_environment_can_be_copied(model):
+    env = WorldEnv(model, picture((0.2, 0.2), (0.5, 0.5))[None])
+    env.reset(seed=0)
+    env.step([1, 0])
+    assert np.array_equal(copy.deepcopy(env).step([0, 1])[0], env.step([0, 1])[0])

@@ -71,6 +71,7 @@ class Clips:
         self.span = span(frames, stride, goal)
         self.action_size = sources[0].action_size * stride
         self.has_rewards = sources[0].has_rewards
+        self.has_endings = any(source.terminated is not None for source in sources)
 
         lengths = np.array([source.length for source in sources])
         clips_per_episode = np.clip(lengths - self.span + 1, 0, start_before)
@@ -127,6 +128,19 @@ class Clips:
         if self.has_rewards:
             rewards = steps[..., -1].sum(dim=2)
         return actions, rewards
+
+    def endings(self, indices: Sequence[int]) -> Tensor:
+        """Return [B, T - 1]: 1 at the step that ended the task, 0 before it, and NaN after it or if unknown."""
+        endings = torch.full((len(indices), self.frames - 1), torch.nan)
+        for row, (source, start) in enumerate(self.locate(indices)):
+            if source.terminated is None:
+                continue
+            terminated = torch.tensor(source.terminated(slice(start, start + self.span - 1)))
+            labels = terminated.view(-1, self.stride).any(dim=1).float()
+            if labels.any():
+                labels[labels.argmax() + 1 :] = torch.nan
+            endings[row, endings.shape[1] - len(labels) :] = labels  # the step from a goal has none
+        return endings
 
     def action_statistics(self) -> dict[str, tuple[float, ...]]:
         """Return the mean, std, minimum and maximum [k * A] of the actions, under the keys that a model saves.

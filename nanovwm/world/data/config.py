@@ -54,11 +54,14 @@ class DataConfig:
     cache: str = "runs/cache"
     cache_tokens: bool = True  # applies only if the run sees each clip more than once
     group_copies: bool = True  # whether copies and views of one episode are kept on one side of the split
+    sliding: bool | None = None  # a clip's context is anywhere in its episode. Default: as the pretrained model's was
 
     def __post_init__(self) -> None:
         require(self, 2, "clip_frames", maximum=1024)
         require(self, 1, "stride", "max_episodes", "start_before", "val_examples", maximum=10**7)
         require(self, 0, "holdout", maximum=0.9)
+        if self.sliding and self.goal:
+            raise ValueError("sliding and data.goal are both set, but a goal is a clip's end. Set data.sliding=false.")
         if not self.path and not self.mixture:
             raise ValueError("path is missing. Give it, or a data.mixture.")
         if self.path and self.mixture:

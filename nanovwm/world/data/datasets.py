@@ -24,10 +24,14 @@ from .augment import LEVELS, augment
 from .cache_folder import prune
 from .clips import Clips, span
 from .config import DataConfig
+from .endings import absorbing
+from .sliding import SlidingClips
 from .sources import Sides, Source, find_cached, load_sources, pushing_sources
 from .split import HeldOut, choose_episodes, find_groups, keep_together
 
 PUSHING_EPISODES = 4000  # to train on, unless data.max_episodes is set
+PUSHING_EXTRA_FRAMES = 24
+PUSHING_PLAYERS = 0.4
 MAX_CHOICES = 1024  # discrete actions
 MAX_SKIPPED_SHOWN = 20
 MAX_READINGS_SHOWN = 10
@@ -129,6 +133,14 @@ class Found(NamedTuple):
     skipped: int  # how many were unreadable or unusable
 
 
+def _pushing_training_sources(config: DataConfig, frames: int, size: int) -> list[Source]:
+    """A sliding model needs longer episodes, to take distant contexts from, and all that a player may do in them."""
+    count = config.max_episodes or PUSHING_EPISODES
+    if not config.sliding:
+        return pushing_sources(count, frames, size, held_out=False)
+    return pushing_sources(count, frames + PUSHING_EXTRA_FRAMES, size, held_out=False, players=PUSHING_PLAYERS)
+
+
 def sources_at(
     path: str | Path,
     reading: Reading,
@@ -140,6 +152,7 @@ def sources_at(
     training: DataConfig | None = None,
     shared: bool = True,
     scored: HeldOut | None = None,
+    past_endings: int = 0,
 ) -> Found:
     """Return the episodes at `path`, with frames of `size` pixels a side. Files are decoded into the folder `cache`.
 
@@ -148,6 +161,7 @@ def sources_at(
     episodes of exactly that length: one clip each, since overlapping clips teach less.
 
     Without a `training` config, every episode is a test episode. If `shared`, every rank must call this.
+    A training episode that terminated is continued for `past_endings` steps (see endings.py).
 
     With `scored`, the caller promises to use only those episodes, if any is there. The others may then come at the
     size that training cached them at, and are not decoded again.
@@ -160,7 +174,7 @@ def sources_at(
         frames = clip_span([])
         train = []
         if training is not None:
-            train = pushing_sources(training.max_episodes or PUSHING_EPISODES, frames, train_size, held_out=False)
+            train = _pushing_training_sources(training, frames, train_size)
         test = pushing_sources(pushing_episodes, frames, size, held_out=True)
         if training is not None:
             _print_summary(PUSHING, train + test, skipped=[])
@@ -184,6 +198,10 @@ def sources_at(
         loaded |= files.load(dict.fromkeys(regrouped - train_indices, train_sides))
         loaded |= files.load(dict.fromkeys(train_indices - regrouped, held_sides))
         train_indices = regrouped
+    if past_endings:
+        for index, readable_source in _readable(loaded).items():
+            if index in train_indices:
+                loaded[index] = absorbing(readable_source, past_endings)
 
     readable = list(_readable(loaded).values())
     kept = usable(files.path, list(loaded.values()), clip_span(readable))
@@ -287,9 +305,15 @@ class Dataset(NamedTuple):
     choices: int  # the number of discrete actions, or 0
 
 
-def load_dataset(name: str, share: float, config: DataConfig, size: int) -> Dataset:
-    """Return the data set at `config.path`, and print a summary of it. Every rank must call this."""
+def load_dataset(
+    name: str, share: float, config: DataConfig, size: int, context: int = 1, endings: bool = False
+) -> Dataset:
+    """Return the data set at `config.path`, and print a summary of it. Every rank must call this.
+
+    `context` is the tokenizer's number of context frames. With `endings`, training clips may run past an ending.
+    """
     assert config.path
+    future_steps = (config.clip_frames - context) * config.stride
     found = sources_at(
         config.path,
         reading_of(config),
@@ -298,6 +322,7 @@ def load_dataset(name: str, share: float, config: DataConfig, size: int) -> Data
         clip_span=lambda _: span(config.clip_frames, config.stride, config.goal),
         pushing_episodes=config.val_examples,
         training=config,
+        past_endings=future_steps - 1 if endings else 0,  # so the last clip's first predicted step is the ending
     )
     train = found.train
     held = found.test
@@ -305,11 +330,17 @@ def load_dataset(name: str, share: float, config: DataConfig, size: int) -> Data
         train = held
         held = []
 
+    start_before = config.start_before
+    if config.path == PUSHING and not start_before:
+        start_before = 1  # episodes cost nothing there, and overlapping clips teach less
+
     def clips_of(sources: Sequence[Source]) -> Clips:
-        return Clips(sources, config.clip_frames, config.stride, config.start_before, config.goal)
+        return Clips(sources, config.clip_frames, config.stride, start_before, config.goal)
 
     clips_of(train + held)  # only for its checks: the two splits must agree with each other too
     train_clips = clips_of(train)
+    if config.sliding:
+        train_clips = SlidingClips(train_clips, context)
     choices = choices_of(train + held)
     if choices > MAX_CHOICES:
         raise InputError(f"{config.path} has over {MAX_CHOICES} discrete actions. If amounts, set data.discrete=false.")
@@ -325,11 +356,11 @@ def load_dataset(name: str, share: float, config: DataConfig, size: int) -> Data
 class Mixture:
     """One or more data sets, as a single stream of training clips."""
 
-    def __init__(self, config: DataConfig, size: int) -> None:
+    def __init__(self, config: DataConfig, size: int, context: int = 1, endings: bool = False) -> None:
         ranks.on_rank0(lambda: prune(Path(config.cache).expanduser()))
         self.datasets: list[Dataset] = []
         for name, (probability, own_config) in config.parts().items():
-            self.datasets.append(load_dataset(name, probability, own_config, size))
+            self.datasets.append(load_dataset(name, probability, own_config, size, context, endings))
         self.size = size
         self.level = LEVELS.get(config.augment)  # None without augmentation
         cdf = np.cumsum([dataset.share for dataset in self.datasets])

@@ -108,13 +108,15 @@ def in_memory(name: str, episode: Episode) -> Source:
     return Source(name, **fields)
 
 
-def pushing_sources(count: int, frames: int, size: int, held_out: bool, first: int = 0) -> list[Source]:
+def pushing_sources(
+    count: int, frames: int, size: int, held_out: bool, first: int = 0, players: float = 0.0
+) -> list[Source]:
     """Return `count` episodes of the pushing world. Only positions are kept; frames are rendered when they are read."""
     if max(count, frames) > MAX_GENERATED or count * frames > 100 * MAX_GENERATED:
         limits = f"{MAX_GENERATED:,} of either, and {100 * MAX_GENERATED:,} frames in all"
         raise InputError(f"{count:,} pushing episodes of {frames:,} frames are over the limit of {limits}")
     sources = []
-    trajectories = pushing.trajectories(count, frames, held_out, first)
+    trajectories = pushing.trajectories(count, frames, held_out, first, players)
     for number, trajectory in enumerate(trajectories, start=first):
         digest = hashlib.sha256()
         for array in trajectory:

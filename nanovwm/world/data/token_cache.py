@@ -22,6 +22,7 @@ from ...formats.weights import replacing
 from ...messages import InputError, progress
 from .cache_folder import hold
 from .clips import Clips
+from .sliding import OWN_CONTEXT, SlidingClips
 
 VERSION = 1  # of the file format; it is part of the cache key
 SHARD_CLIPS = 256
@@ -34,6 +35,8 @@ class TokenCache:
         """`tokenizer` is a fingerprint of the tokenizer's config and weights, and `length` is L."""
         key = hashlib.sha256(f"{VERSION} {tokenizer} {clips.frames} {clips.stride} {clips.goal}".encode())
         key.update(clips.offsets.tobytes())
+        if isinstance(clips, SlidingClips):
+            key.update(f"sliding {clips.context} {OWN_CONTEXT}".encode())
         for source in clips.sources:
             key.update(source.digest.encode())
         # A generated episode's digest covers its positions, but not how they are rendered. One clip's pixels do.

@@ -20,6 +20,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import ranks
@@ -230,7 +231,16 @@ class Scorer:
             _, future_codes = layout.split(ids)  # [1, frames, codes per frame]
             generator = torch.Generator().manual_seed(row)
             masked = cosine_mask(future_codes[0], min_rate=0, generator=generator)[None]
-        out = model.dynamics(ids, model.inputs.normalised(actions, 1, frames), masked)
+        inputs = model.inputs.normalised(actions, 1, frames)
+        given = 0
+        if model.metadata.overlap:  # a sliding model is first given the context frames again, as dynamics codes
+            given = model.context_frames
+            context = self._pixels([row])[:, :given]
+            opening = model.tokenize(torch.cat([context, context], dim=1))
+            ids = torch.cat([opening, ids[:, layout.length(0) :]], dim=1)
+            inputs = None if inputs is None else F.pad(inputs, (0, 0, given, 0))
+            masked = None if masked is None else F.pad(masked, (0, 0, given, 0))
+        out = model.dynamics(ids, inputs, masked).without_first(given * (1 + layout.frame_tokens))
         return model.dynamics.losses(out, ids, None, None)["token_loss"]
 
     def over_samples(self, metric: str, values: np.ndarray) -> np.ndarray:

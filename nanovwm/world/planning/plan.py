@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...arguments import as_tensor, checked_count
 from ...messages import InputError
-from ..model import Rollout, stacked
-from ..state import State
+from ..model import Rollout, WorldModel, stacked
+from ..state import ENDING_THRESHOLD, State
 from .cem import cem
 from .costs import negative_goal_cost
 
@@ -36,7 +36,7 @@ def plan(
     """Return the best actions [B, F, A] found from `state`, which has one sample and is left as it was.
 
     Plans are ranked by `score(rollout, actions)` [B, P], by closeness to the image `goal`, or else by their rewards.
-    `decode=False` says that `score` needs no pixels.
+    Nothing after a predicted ending counts. `decode=False` says that `score` needs no pixels.
     `previous` is the last step's plan, whose rest is tried again. `bounds` are the least and the greatest action.
     """
     model = state.model
@@ -53,7 +53,7 @@ def plan(
     frames = checked_count(frames, "frames", 1024)
     rounds = checked_count(rounds, "rounds", 1000)
     elites = min(checked_count(elites, "elites", 1 << 16), plans)
-    bounds = model.action_range if bounds is None else checked_bounds(bounds, model.action_size)
+    bounds = action_bounds(model, bounds)
 
     first_guess = None
     if previous is not None:
@@ -61,19 +61,45 @@ def plan(
         if previous is None or previous.shape != (B, frames, model.action_size):
             raise InputError(f"previous must be a plan of the shape {[B, frames, model.action_size]}")
         # Its first action has been taken, so shift it by a step and repeat its last.
-        first_guess = torch.cat([previous[:, 1:], previous[:, -1:]], dim=1).cpu()[:, None]
+        first_guess = torch.cat([previous[:, 1:], previous[:, -1:]], dim=1).cpu().clamp(*bounds)[:, None]
 
     needs_pixels = goal is not None or (score is not None and decode)
 
+    rngs = state.planning_rngs()
+
     def score_actions(actions: Tensor) -> Tensor:
-        branches = state.fork(plans, frames)
+        branches = state.fork(plans, frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])
         rollout = stacked([branches.step(actions[:, :, t], needs_pixels) for t in range(frames)])
-        return scored(rollout, actions.to(model.device), score, goal)
+        return scored(until_ending(rollout), actions.to(model.device), score, goal)
 
     shape = (B, plans, frames, model.action_size)
     choices = model.dataset.action_choices
-    best = cem(score_actions, shape, bounds, choices, rounds, elites, state.spawn_rng(0), first_guess)
+    best, best_scores = cem(score_actions, shape, bounds, choices, rounds, elites, rngs, first_guess)
+    unranked = (best_scores == -torch.inf).nonzero()
+    if len(unranked):
+        raise InputError(f"the score of every plan for context {unranked[0].item()} is NaN or -inf, so none is best")
     return best.long() if choices else best
+
+
+def until_ending(rollout: Rollout) -> Rollout:
+    """Return `rollout` with each plan stopped at its predicted ending: later steps repeat that frame, for no reward."""
+    if rollout.terminated is None:
+        return rollout
+    ends = rollout.terminated > ENDING_THRESHOLD  # [B, P, F]
+    steps = torch.arange(ends.shape[2], device=ends.device)
+    last_step = steps.where(ends, steps[-1]).amin(dim=2, keepdim=True)  # [B, P, 1]
+    held = steps.minimum(last_step)  # [B, P, F] the step whose frame each step shows
+
+    codes = rollout.codes.take_along_dim(held[..., None], dim=2)
+    frames = rollout.frames
+    if frames is not None:
+        frames = frames.take_along_dim(held[..., None, None, None], dim=2)
+    rewards = rollout.rewards
+    if rewards is not None:
+        rewards = rewards.where(steps <= last_step, 0)
+    stopped = Rollout(frames, codes, rewards)
+    stopped.terminated = rollout.terminated.take_along_dim(held, dim=2)
+    return stopped
 
 
 def scored(
@@ -82,21 +108,40 @@ def scored(
     """Return each plan's score [B, P]; higher is better."""
     if goal is not None:
         assert rollout.frames is not None
-        return negative_goal_cost(rollout.frames, goal)
-    if score is None:
+        scores = negative_goal_cost(rollout.frames, goal)
+    elif score is None:
         assert rollout.rewards is not None
-        return rollout.rewards.sum(dim=2)
-    scores = as_tensor(score(rollout, actions), "what score returns")
+        scores = rollout.rewards.sum(dim=2)
+    else:
+        scores = as_tensor(score(rollout, actions), "what score returns")
     if scores.shape != actions.shape[:2]:
         wanted = list(actions.shape[:2])
         raise InputError(f"score must return a number for each plan, {wanted}, not {list(scores.shape)}")
-    return scores.float().nan_to_num(-torch.inf)  # NaN ranks last
+    return scores.float().nan_to_num(nan=-torch.inf, neginf=-torch.inf)  # NaN ranks last
+
+
+def action_bounds(model: WorldModel, bounds: tuple[Any, Any] | None) -> tuple[Tensor, Tensor]:
+    """Return the least and the greatest action [A] that `bounds` allow, or else the model's own range."""
+    if bounds is None:
+        return model.action_range
+    low, high = checked_bounds(bounds, model.action_size)
+    choices = model.dataset.action_choices
+    if choices:
+        low = low.ceil().clamp(min=0)
+        high = high.floor().clamp(max=choices - 1)
+        if (low > high).any():
+            raise InputError(f"bounds leave none of this model's actions, which are the integers 0 to {choices - 1}")
+    return low, high
 
 
 def checked_bounds(bounds: tuple[Any, Any], size: int) -> tuple[Tensor, Tensor]:
     """Return the least and the greatest action, each [size]."""
-    low, high = (as_tensor(bound, "bounds").float().cpu() for bound in bounds)
+    message = f"bounds must be (low, high): finite numbers or arrays of size {size}, with low at most high"
+    try:
+        low, high = (as_tensor(bound, "bounds").float().cpu() for bound in bounds)
+    except (TypeError, ValueError) as error:
+        raise InputError(message) from error
     shapes_fit = all(bound.shape in ((), (size,)) for bound in (low, high))
-    if not shapes_fit or not (low <= high).all():
-        raise InputError(f"bounds must be (low, high): numbers or arrays of size {size}, with low at most high")
+    if not shapes_fit or not (low <= high).all() or not (high - low).isfinite().all():
+        raise InputError(message)
     return low.expand(size), high.expand(size)

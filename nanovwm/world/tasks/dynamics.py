@@ -8,16 +8,19 @@ It turns each frame of a clip into discrete codes, and a LLaMA learns next-token
 where the action that leads to a frame is added to the embedding of the separator before it. With MaskGIT decoding, the
 model learns to fill in randomly masked codes instead. models/dynamics.py has the model and the token layout.
 
-The file follows the data: `Config` holds the recipe, `Examples.load` makes a `Batch`, and `Task.losses` turns that into
-a loss. training/trainer.py calls them, and owns the optimizer, mixed precision and distributed training.
+With `data.sliding` it is trained for long rollouts: the context is from anywhere in the episode, and the first C
+"future" frames are given, with no loss. world/window.py says why.
+
+`Config` holds the recipe, `Examples.load` (dynamics_data.py) makes a `Batch`, and `Task.losses` turns that into a loss.
+training/trainer.py calls them, and owns the optimizer, mixed precision and distributed training.
 
 Shapes: B clips, C context frames, F future frames, N codes per future frame, L tokens per clip, A inputs of the action
 layer, H and W the height and width of a frame.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -32,7 +35,6 @@ from ...models.compressive_vq import CompressiveVQ
 from ...models.dynamics import Dynamics, TokenLayout
 from ...models.llama import LlamaConfig
 from ...models.lora import LoRAConfig, merge_lora
-from ...models.maskgit import cosine_mask
 from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture
 from ...training.trainer import moved
@@ -40,13 +42,16 @@ from .. import ivideogpt
 from ..codec import Codec
 from ..data.clips import Clips
 from ..data.config import DataConfig
-from ..data.datasets import Mixture
+from ..data.sliding import SlidingClips
 from ..data.token_cache import TokenCache
 from ..fast import fast_tokenizer
-from ..ivideogpt import DatasetInfo, Metadata
+from ..ivideogpt import Metadata
 from ..model import WorldModel
-from ..units import normalise, symlog
+from .code_geometry import embed_codebooks, token_distances
+from .dynamics_data import Batch, Examples
 from .heads import action_spaces, inherit
+from .mistakes import Mistakes, with_own_samples, with_random_codes
+from .termination import ending_weight, termination_loss
 from .validation import validation_losses, validation_rollouts
 from .video import load_mixture, write_preview
 
@@ -65,9 +70,13 @@ class ModelConfig:
     decoding: Literal["autoregressive", "maskgit"] | None = None  # default: the pretrained model's, or autoregressive
     passes: int = 4  # MaskGIT's forward passes per frame, when sampling
     llama: dict[str, Any] = field(default_factory=dict)  # the transformer's sizes: the fields of LlamaConfig
+    # Corrupt the inputs, so that the model learns to recover from its mistakes (mistakes.py).
+    own_samples: float = 0.0  # the fraction of the input frames that are replaced by its own samples
+    random_codes: float = 0.0  # up to this fraction of a clip's input codes are replaced by random ones
 
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)  # the number before the field names is their minimum
+        require(self, 0, "own_samples", "random_codes", maximum=1)
         require(self, 1, "context_frames", "passes", maximum=1024)
         if not (self.pretrained or self.tokenizer):
             raise ValueError("pretrained or model.tokenizer must be set, to a run folder, a model folder or a Hub id")
@@ -80,9 +89,10 @@ class LossConfig:
     reward: float = 1.0  # the squared error of a head that predicts each step's reward
     action_recon: float = 0.0  # the squared error of a head that recovers the input action from the hidden states
     code_distance: float = 0.0  # the expected distance from the predicted code to the true one; see token_distances
+    termination: float = 1.0  # the cross-entropy of a head that predicts whether a step ends the task, if the data says
 
     def __post_init__(self) -> None:
-        require(self, 0, "reward", "action_recon", "code_distance")
+        require(self, 0, "reward", "action_recon", "code_distance", "termination")
 
 
 @dataclass(frozen=True)
@@ -96,99 +106,27 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
 
 
-class Batch(NamedTuple):
-    clips: Tensor  # token ids [B, L] if they are cached on disk, or else uint8 frames [B, C + F, H, W, 3]
-    actions: Tensor  # [B, F, A]: the normalised action that leads to each future frame
-    rewards: Tensor  # [B, F], compressed by symlog(r) = sign(r)·log(1 + |r|); NaN if the data set has no rewards
-    masked: Tensor  # bool [B, F, N]: the codes that MaskGIT masks. It is empty, [B, F, 0], for an autoregressive model
-
-
-@dataclass
-class Examples:
-    """Loads training batches on the CPU. It holds no model, because it is copied into the data loader's workers."""
-
-    mixture: Mixture  # one data set, or several that are sampled by weight
-    datasets: dict[str, DatasetInfo]  # by data set name: how its actions are normalised
-    context: int  # C
-    action_inputs: int  # A
-    masked_codes: int = 0  # N for MaskGIT, and 0 for an autoregressive model
-    caches: dict[str, TokenCache] = field(default_factory=dict)  # by data set name; empty if tokens aren't cached
-
-    def __len__(self) -> int:
-        return len(self.mixture)
-
-    def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        """Return the batch of the examples `indices`, and its weight among the micro-batches of a step.
-
-        Each example has its own RNG, so it comes out the same however a step is split over processes and workers.
-        """
-        clips = []
-        actions = []
-        rewards = []
-        masked = []
-        for index, rng in zip(indices, rngs, strict=True):
-            dataset, clip_index = self.mixture.draw(index, rng)
-            if self.caches:
-                clip = self.caches[dataset.name].read([clip_index])[0]  # [L]
-            else:
-                clip = self.mixture.clip(dataset, clip_index, rng)  # [C + F, H, W, 3], augmented if the recipe asks
-            clip_actions, clip_rewards, clip_masked = self.steps(dataset.name, dataset.train, [clip_index], rng)
-            clips.append(clip)
-            actions.append(clip_actions)
-            rewards.append(clip_rewards)
-            masked.append(clip_masked)
-        batch = Batch(torch.stack(clips), torch.cat(actions), torch.cat(rewards), torch.cat(masked))
-        return batch, len(indices)  # all clips have the same number of tokens, so each weighs the same
-
-    def steps(self, name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> tuple[Tensor, ...]:
-        """Return `Batch.actions`, `Batch.rewards` and `Batch.masked` for the clips `indices` of the data set `name`.
-
-        A step here is an environment step: the transition from one frame to the next.
-        """
-        info = self.datasets[name]
-        num_clips = len(indices)
-        num_steps = clips.frames - 1  # C + F - 1
-        actions, rewards = clips.steps(indices)  # [B, C + F - 1, action size] and [B, C + F - 1]; each may be None
-
-        if actions is None or not info.action_size:
-            actions = torch.zeros(num_clips, num_steps, 0)
-        # Each data set has its own slice of the A inputs. This fills the other data sets' slices with zeros.
-        actions = normalise(actions, info, self.action_inputs)  # [B, C + F - 1, A]
-
-        if rewards is None:
-            rewards = torch.full((num_clips, num_steps), torch.nan)  # the reward loss skips NaN
-        rewards = symlog(rewards)
-
-        masked = torch.zeros(num_clips, clips.frames - self.context, self.masked_codes, dtype=torch.bool)
-        if self.masked_codes:
-            generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
-            by_frame = masked.flatten(0, 1)  # [B·F, N]: each frame samples its own mask ratio
-            masked = cosine_mask(by_frame, min_rate=0, generator=generator).view_as(masked)
-
-        # Step t leads from frame t to frame t + 1, so step C - 1 is the one that leads to the first future frame.
-        first_step = self.context - 1
-        return actions[:, first_step:], rewards[:, first_step:], masked
-
-
 class Task:
     """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
 
-    held_out = None  # `validate` does the scoring
-
     def __init__(self, config: Config, device: torch.device) -> None:
-        self.config = config
         self.device = device
         self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
         if config.model.pretrained:
             self.base = ivideogpt.find(config.model.pretrained)
+            if config.data.sliding is None and not config.data.goal:
+                base_slides = ivideogpt.load_metadata(self.base).overlap > 0
+                config = replace(config, data=replace(config.data, sliding=base_slides))
+        self.config = config
 
         # 1. The frozen tokenizer. It decides the vocabulary, and which tokens stand where in a sequence.
         self.tokenizer = self._load_tokenizer()
         self.layout = TokenLayout.of(self.tokenizer.config)
+        self.given_frames = self.layout.context_frames if config.data.sliding else 0
 
-        # 2. The transformer. Its heads depend on which actions and rewards the data has.
+        # 2. The transformer. Its heads depend on which actions, rewards and endings the data has.
         llama_config, pretrained = self._load_architecture()
-        self.mixture = load_mixture(config.data, self.tokenizer.config)
+        self.mixture = load_mixture(config.data, self.tokenizer.config, endings=config.loss.termination > 0)
         self.model, self.metadata = self._build_model(llama_config, pretrained)
         # If lora.rank is set, this freezes the LLaMA and adds LoRA to it. The heads still train in full.
         self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
@@ -207,6 +145,7 @@ class Task:
         self.distances: Tensor | None = None
         if config.loss.code_distance:
             self.distances = token_distances(self.tokenizer, self.layout)
+        self.ending_weight = ending_weight(self.mixture)
 
         # 5. The source of batches.
         self.examples = self._build_examples()
@@ -249,6 +188,7 @@ class Task:
             self.mixture, config.model.actions, old_metadata.datasets, old_action_inputs
         )
         has_rewards = any(info.rewards for info in datasets.values())
+        has_endings = any(info.terminations for info in datasets.values())
 
         def make_model() -> Dynamics:
             return Dynamics(
@@ -258,6 +198,7 @@ class Task:
                 reward=has_rewards and config.loss.reward > 0,
                 action_recon=action_inputs > 0 and config.loss.action_recon > 0,
                 dropout=config.model.dropout,
+                termination=has_endings and config.loss.termination > 0,
             )
 
         model = new_model(make_model, "model.llama")  # refuses absurd sizes before it allocates any memory
@@ -266,8 +207,13 @@ class Task:
         else:
             inherit(model, pretrained, kept)
 
+        horizon = config.data.clip_frames - self.layout.context_frames  # the predicted frames of a clip
+        overlap = 0
+        if config.data.sliding:  # up to two frames more than it is given, so that velocities outlast a window's end
+            overlap = self.given_frames + min(2, horizon // 4)
         metadata = Metadata(
-            horizon=config.data.clip_frames - self.layout.context_frames,  # F
+            horizon=horizon,
+            overlap=overlap,
             goal_conditioned=config.data.goal,
             decoding=config.model.decoding or old_metadata.decoding,
             passes=config.model.passes,
@@ -290,6 +236,9 @@ class Task:
             action_inputs=self.model.action_size,
             masked_codes=masked_codes,
         )
+        model = self.config.model
+        if model.own_samples or model.random_codes:
+            examples.mistakes = Mistakes(model.own_samples, model.random_codes, self.layout.frame_tokens)
 
         # A cache helps only if clips are seen more than once, and augmentation would change their tokens each time.
         clips_seen = train.total_steps(len(self.mixture)) * train.batch_size
@@ -302,7 +251,7 @@ class Task:
         data = self.config.data
         root = Path(data.cache).expanduser()
         tokenizer_key = f"{self.tokenizer.config} {self.inputs['tokenizer weights']}"
-        tokens_per_clip = self.layout.length(data.clip_frames - self.layout.context_frames)  # L
+        tokens_per_clip = self.layout.length(self.given_frames + data.clip_frames - self.layout.context_frames)  # L
         caches = {}
         for dataset in self.mixture.datasets:
             cache = TokenCache(root, dataset.train, tokenizer_key, tokens_per_clip)
@@ -330,9 +279,17 @@ class Task:
         if batch.masked.numel() > 0:
             masked = batch.masked
 
-        prediction = model(ids, batch.actions, masked)
+        inputs = ids  # the targets are always the true `ids`
+        if batch.mistakes is not None:
+            inputs = self._with_mistakes(model, ids, batch.actions, batch.mistakes)
+        prediction = model(inputs, batch.actions, masked)
+        prediction = prediction.without_first(self.given_frames * (1 + self.layout.frame_tokens))
         # The cross-entropy of the future frames' tokens, and the squared error of each head that the model has.
         terms = self.model.losses(prediction, ids, batch.actions, batch.rewards)
+        if prediction.termination_logits is not None:
+            assert batch.endings is not None
+            logits = prediction.termination_logits
+            terms["termination_loss"] = termination_loss(logits, batch.endings, self.ending_weight)
 
         if self.distances is not None:
             context_length = self.layout.length(frames=0)
@@ -344,11 +301,19 @@ class Task:
         weights = {
             "token_loss": 1.0,
             "reward_loss": self.config.loss.reward,
+            "termination_loss": self.config.loss.termination,
             "action_recon_loss": self.config.loss.action_recon,
             "code_distance_loss": self.config.loss.code_distance,
         }
         weighted = [weights[name] * term for name, term in terms.items()]
         return {"loss": torch.stack(weighted).sum(), **terms}
+
+    def _with_mistakes(self, model: Any, ids: Tensor, actions: Tensor, noise: Tensor) -> Tensor:
+        """Return `ids` [B, L] with the model's own samples, and random codes, where `noise` [B, F, N, 2] says."""
+        if self.config.model.own_samples:
+            maskgit = self.metadata.decoding == "maskgit"
+            ids = with_own_samples(model, self.layout, ids, actions, noise[..., 0], self.given_frames, maskgit)
+        return with_random_codes(self.layout, ids, noise[..., 1])
 
     def preview(self, picture: Path) -> None:
         """Write an image of a few training clips to `picture`. The training loop calls this before the first step."""
@@ -365,9 +330,9 @@ class Task:
         merge_lora(model)
 
         def losses_of(name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> dict[str, Tensor]:
-            frames = clips.stored(indices)  # uint8 [B, C + F, H, W, 3]
-            actions, rewards, masked = self.examples.steps(name, clips, indices, rng)
-            batch = Batch(frames, actions, rewards, masked)
+            if self.given_frames:
+                clips = SlidingClips(clips, self.layout.context_frames)
+            batch = self.examples.batch_of(clips.stored(indices), name, clips, indices, rng)
             return self.losses(model, moved(batch, self.device))
 
         losses = validation_losses(losses_of, self.mixture, self.config.train)
@@ -388,43 +353,3 @@ class Task:
         any_dataset = self.mixture.datasets[0].name  # a WorldModel must pick one, but it saves the metadata of all
         world = WorldModel(self.tokenizer, model, self.metadata, any_dataset)
         world.save_pretrained(folder / "model")
-
-
-@torch.no_grad()
-def embed_codebooks(dynamics: Dynamics, tokenizer: CompressiveVQ) -> None:
-    """Add a random projection of each code's codebook vector to its initial token embedding, in place.
-
-    Codes that look alike then start with similar embeddings, which the transformer would otherwise have to learn.
-    """
-    embeddings = dynamics.llm.model.embed_tokens.weight  # [vocabulary, width]
-    init_std = dynamics.llm.config.initializer_range
-    first_id = 0
-    for quantizer in (tokenizer.quantize, tokenizer.dynamics_quantize):  # the context's codes, then the future frames'
-        codebook = quantizer.embedding.weight  # [codes, code size]
-        centred = codebook - codebook.mean(dim=0)
-        projection = torch.randn(codebook.shape[1], embeddings.shape[1])
-        projected = centred @ projection  # [codes, width]
-        projected = projected * init_std / projected.std().clamp(min=1e-9)
-
-        rows = embeddings[first_id : first_id + len(codebook)]
-        rows.mul_(0.5)  # keep the random initialisation too, at half its size
-        rows.add_(projected)
-        first_id += len(codebook)
-
-
-@torch.no_grad()
-def token_distances(tokenizer: CompressiveVQ, layout: TokenLayout) -> Tensor:
-    """Return the distance [vocabulary, vocabulary] between each pair of tokens, for the code distance loss.
-
-    Between two codes of future frames, it is the Euclidean distance of their codebook vectors, scaled to a mean of 1.
-    Any other two different tokens are 1 apart.
-
-    Cross-entropy treats every wrong code as equally wrong. A loss on the expected distance teaches the model to miss
-    narrowly, so that an object in a sampled frame moves by a pixel and doesn't vanish. It also makes it overconfident.
-    """
-    codebook = tokenizer.dynamics_quantize.embedding.weight  # [codes, code size]
-    code_distances = torch.cdist(codebook, codebook)  # [codes, codes]
-    distances = 1 - torch.eye(layout.vocab_size, device=codebook.device)
-    code_ids = layout.dynamics_ids  # the slice of the vocabulary that holds these codes
-    distances[code_ids, code_ids] = code_distances / code_distances.mean().clamp(min=1e-9)
-    return distances

@@ -104,14 +104,14 @@ def _actions_are_compatible(new: DatasetInfo, old: DatasetInfo, old_inputs: int)
 def inherit(model: Dynamics, base: Dynamics, kept: Kept) -> None:
     """Copy the LLaMA of the pretrained `base` into `model`, along with the parts of its heads that still fit."""
     model.llm.load_state_dict(base.llm.state_dict())
-    for name in ("action_linear", "reward_linear", "action_recon_linear"):
+    for name in ("action_linear", "reward_linear", "termination_linear", "action_recon_linear"):
         old = getattr(base, name)
         new = getattr(model, name)
         if old is None:
             continue
         if new is None:
             note(f"the pretrained {name} is dropped: this run has nothing to train it with")
-        elif name == "reward_linear":
+        elif name in ("reward_linear", "termination_linear"):
             new.load_state_dict(old.state_dict())
         elif name == "action_linear":  # actions are its inputs, so a slice is some columns of the weight
             for new_slice, old_slice in kept:

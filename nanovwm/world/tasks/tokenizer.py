@@ -117,8 +117,6 @@ class Examples:
 class Task:
     """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
 
-    held_out = None  # `validate` does the scoring
-
     def __init__(self, config: Config, device: torch.device) -> None:
         self.config = config
         self.device = device

@@ -17,14 +17,14 @@ PREVIEW_CLIPS = 4
 PREVIEW_FRAMES = 16
 
 
-def load_mixture(data: DataConfig, tokenizer: CompressiveVQConfig) -> Mixture:
+def load_mixture(data: DataConfig, tokenizer: CompressiveVQConfig, endings: bool = False) -> Mixture:
     """Load the data sets at the tokenizer's resolution, after checking that their clips fit its context."""
     context = tokenizer.context_length
     if data.clip_frames <= context:
         raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after {context} of context")
     if data.goal and context < 2:
         raise InputError("data.goal takes one of the context frames, so it needs a tokenizer that has two or more")
-    return Mixture(data, tokenizer.resolution)
+    return Mixture(data, tokenizer.resolution, context, endings)
 
 
 def describe(dataset: Dataset) -> DatasetInfo:
@@ -42,6 +42,7 @@ def describe(dataset: Dataset) -> DatasetInfo:
         rewards=dataset.train.has_rewards,
         held_out=tuple(source.fingerprint for source in held_out),
         held_out_hashes=tuple(source.content_hash for source in held_out),
+        terminations=dataset.train.has_endings,
     )
 
 

@@ -1,0 +1,69 @@
+"""Train the dynamics model on its own mistakes: corrupt some of its input codes, and keep the targets true.
+
+With teacher forcing a model only ever sees true frames, so it has no idea what to do once a rollout has gone slightly
+wrong, and it goes further wrong. Two kinds of corruption teach it to recover:
+
+- Its own samples replace some whole frames, as in scheduled sampling (Bengio et al., 2015). These are the errors that
+  it really makes. They cost one more forward pass, without gradients.
+- Random codes replace a few single codes. That teaches it to keep objects whole, but much of it costs accuracy.
+
+Shapes: B clips, F future frames, N codes per frame, L tokens per clip, D the size of the dynamics codebook.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...models.dynamics import TokenLayout
+from ...models.llama import sample
+
+TEMPERATURE = 1.2  # a little worse than a rollout's samples, since a rollout's errors also add up
+KEEP = -1.0
+
+
+class Mistakes(NamedTuple):
+    own_samples: float  # the fraction of the frames that are the model's own samples
+    random_codes: float  # each clip picks a rate of random codes from 0 to this
+    frame_tokens: int  # N
+
+    def choose(self, rng: np.random.Generator, frames: int) -> Tensor:
+        """Return one clip's noise [F, N, 2]: a uniform number for each code that is replaced, and KEEP for the others.
+
+        Channel 0 is for own samples, and channel 1 for random codes. The noise comes with the batch, so that a step is
+        the same however it is split over ranks.
+        """
+        noise = rng.random((frames, self.frame_tokens, 2), np.float32)
+        noise[rng.random(frames) >= self.own_samples, :, 0] = KEEP
+        rate = rng.random() * self.random_codes
+        noise[rng.random((frames, self.frame_tokens)) >= rate, 1] = KEEP
+        return torch.from_numpy(noise)
+
+
+@torch.no_grad()
+def with_own_samples(
+    model: Any, layout: TokenLayout, ids: Tensor, actions: Tensor, uniform: Tensor, given: int, maskgit: bool
+) -> Tensor:
+    """Return `ids` [B, L] with samples where `uniform` [B, F, N] isn't KEEP, but not in the first `given` frames.
+
+    One pass samples all the codes at once, each from the true ones before it (with `maskgit`, from the frame before).
+    """
+    context, future = layout.split(ids)
+    replaced = uniform != KEEP
+    replaced[:, :given] = False  # the model isn't trained to predict those
+    logits = model(ids, actions, replaced if maskgit else None).logits[..., layout.dynamics_ids]
+    torch.clear_autocast_cache()  # its weights were cast without gradients, and the training pass must not reuse them
+
+    logits = F.pad(logits, (0, 0, 1, 0))  # there is no prediction of the first separator
+    logits = logits.unflatten(1, (future.shape[1], -1))[:, :, 1:]  # [B, F, N, D], without the separators
+    samples = sample(logits[replaced], uniform[replaced], TEMPERATURE, top_k=None)
+    return layout.join(context, future.masked_scatter(replaced, samples))
+
+
+def with_random_codes(layout: TokenLayout, ids: Tensor, uniform: Tensor) -> Tensor:
+    """Return `ids` [B, L] with a random code wherever `uniform` [B, F, N] isn't KEEP."""
+    context, future = layout.split(ids)
+    random_codes = (uniform * layout.dynamics_codes).long().clamp(max=layout.dynamics_codes - 1)
+    return layout.join(context, torch.where(uniform == KEEP, future, random_codes))
