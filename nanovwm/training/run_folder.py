@@ -25,13 +25,14 @@ LATEST = "latest"  # as the checkpoint to resume, this means the run's newest
 FIXED = ("train.seed", "train.batch_size", "train.optimizer")
 # Outside [train], only these may change. Most of them say where files are, and hashes check what those files hold.
 MOVABLE = re.compile(
-    r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples|group_copies)"
+    r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples|group_copies|lerobot_split)"
     r"|model\.(pretrained|tokenizer|merge)"
     r"|.*_weights"
 )
 # Keys that a later release turned on in a recipe or by default, each with the value that does what runs did before.
 ADDED_KEYS = {
     "data.group_copies": False,
+    "data.lerobot_split": False,
     "data.sliding": False,
     "model.own_samples": 0,
     "model.random_codes": 0,

@@ -16,6 +16,8 @@ from nanovwm import read_episode, read_episodes
 from nanovwm.data.find import find_episodes
 from nanovwm.data.layouts.lerobot import _frames_of_rows
 from nanovwm.messages import InputError
+from nanovwm.world.data.config import DataConfig
+from nanovwm.world.data.datasets import Mixture
 
 WANTED, TABLES = field_cases.lerobot_episodes()
 DATA = "set/data/chunk-000/file-001.parquet"  # of episode 1 alone
@@ -103,6 +105,9 @@ def test_rows_are_found_in_whatever_file_has_them():
 def test_its_own_splits_are_kept():
     edit_info(splits={"train": "0:1", "val": "1:2", "test": "2:3"})
     assert [entry.held_out for entry in find_episodes("set", None)[1]] == [False, True, True]
+    for lerobot_split, count in ((True, 2), (False, 1)):
+        (dataset,) = Mixture(DataConfig("set", clip_frames=2, lerobot_split=lerobot_split), 16).datasets
+        assert len(dataset.held.sources) == count
 
 
 def test_ends_names_and_parts_of_any_type(capsys):

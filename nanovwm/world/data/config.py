@@ -55,6 +55,7 @@ class DataConfig:
     cache_tokens: bool = True  # applies only if the run sees each clip more than once
     group_copies: bool = True  # whether copies and views of one episode are kept on one side of the split
     sliding: bool | None = None  # a clip's context is anywhere in its episode. Default: as the pretrained model's was
+    lerobot_split: bool = True  # whether a LeRobot data set's own validation split is used
 
     def __post_init__(self) -> None:
         require(self, 2, "clip_frames", maximum=1024)

@@ -181,6 +181,8 @@ def sources_at(
         return Found(train, test, readable=train + test, skipped=0)
 
     root, entries = find_episodes(path, reading.camera)
+    if training is not None and not training.lerobot_split:
+        entries = [entry._replace(held_out=None) if entry.layout.startswith("LeRobot") else entry for entry in entries]
     files = _Files(str(path), entries, reading, cache, shared)
     if training is None:
         return _test_episodes(files, size, clip_span, scored)
