@@ -3,6 +3,7 @@
 The files' names are the prompts only where there is neither. Each function takes `files`, all that the folder holds.
 """
 
+import re
 from pathlib import Path
 
 from ..formats import tables
@@ -10,6 +11,7 @@ from ..formats.pictures import PICTURES
 from ..messages import InputError, note
 
 CAPTION_SUFFIXES = (".txt", ".caption")
+CAPTION_WORDS = re.compile("caption|prompt|description", re.IGNORECASE)
 MAX_CAPTION_BYTES = 1 << 20
 
 
@@ -33,14 +35,22 @@ def read_caption_files(images: list[Path], files: list[Path]) -> list[str] | Non
     return captions
 
 
-def find_caption_table(files: list[Path]) -> Path | None:
-    """Return the one table that names image files, such as captions.csv, or None if none does."""
-    found = []
-    for file in files:
-        if file.suffix.lower() in tables.SUFFIXES:
-            head = tables.read_head(file).lower()
-            if any(suffix in head for suffix in PICTURES):
-                found.append(file)
+def is_caption_table(file: Path, prompt_column: str) -> bool:
+    """Return whether `file` is a table that names image files, and whose name or a column's name suggests captions."""
+    if file.suffix.lower() not in tables.SUFFIXES:
+        return False
+    head = tables.read_head(file).lower()
+    if not any(suffix in head for suffix in PICTURES):
+        return False
+    if CAPTION_WORDS.search(file.stem):
+        return True
+    columns = tables.read_columns(file, ["image", "file_name", prompt_column])
+    return any(name.lower() == prompt_column.lower() or CAPTION_WORDS.search(name) for name in columns)
+
+
+def find_caption_table(files: list[Path], prompt_column: str) -> Path | None:
+    """Return the one table of captions, such as captions.csv, or None if there is none."""
+    found = [file for file in files if is_caption_table(file, prompt_column)]
     if len(found) > 1:
         raise InputError(f"{found[0]} and {found[1]} both list pictures. Set data.path to the one with the captions.")
     return found[0] if found else None

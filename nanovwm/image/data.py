@@ -101,7 +101,7 @@ class Images:
         prompts = read_caption_files(images, neighbours)
         source = "their text files"
         if prompts is None:
-            table = find_caption_table(files)
+            table = find_caption_table(files, self.config.prompt_column)
             if table is not None:
                 return self._add_tables([table])
             prompts = names_as_captions(images, files)

@@ -69,8 +69,9 @@ def test_a_caption_with_an_unquoted_separator_is_refused_by_line(folder):
 
 def test_a_table_of_another_name_is_never_passed_over_in_silence(folder, capsys):
     (folder / "by_id.csv").write_text("id,text\nv1.0,first\n")
+    (folder / "sizes.csv").write_text("image,width\nv1.0.png,32\n")
     assert prompts_of(folder) == ["v1.0", "v1.1"]
-    assert "not read: d/by_id.csv" in capsys.readouterr().err
+    assert "not read: d/by_id.csv, d/sizes.csv" in capsys.readouterr().err
 
     (folder / "captions.csv").write_text("image,caption\nv1.0.png,first\nv1.1.png,second\n")
     with pytest.raises(InputError, match=r"captions\.csv has no column 'text'.*data\.prompt_column"):
