@@ -11,7 +11,7 @@ SIZE = 32
 FIRST = 100_000  # held-out episodes that neither validation nor eval.py uses
 COLOUR_TOLERANCE = 60  # in RGB. An object's nearest other colour is further away than this
 # For the pusher and the block: the least and most pixels of its own colour, and their greatest RMS distance from
-# their centre. Real objects have 28 to 37 and 49 to 64 such pixels, at distances of up to 2.5 and 3.3.
+# their centre. Real objects have 32 to 37 and 49 to 64 such pixels, at distances of up to 2.5 and 3.3.
 SHAPES = [(22, 48, 3.0), (40, 78, 3.8)]
 
 

@@ -149,7 +149,7 @@ class Prediction(NamedTuple):
     rewards: Tensor | None  # [B, F], if the model has a reward head
     actions: Tensor | None  # [B, F, 1 + N, A] each frame's action as recovered from each token, if it has that head
     scored: Tensor | None  # bool [B, P] the targets that count in the loss, such as the masked ones; None means all
-    termination_logits: Tensor | None = None  # [B, F] that each frame ended the task, if the model has that head
+    termination_logits: Tensor | None = None  # [B, F] logits that each frame ended the task, given that head
 
     def mean(self, values: Tensor) -> Tensor:
         """Return the mean of `values` [B, P] over the targets that count. Every clip has the same weight."""
@@ -159,12 +159,15 @@ class Prediction(NamedTuple):
         counts = self.scored.sum(dim=1)
         return (totals / counts).mean()
 
-    def without_first(self, targets: int) -> "Prediction":
-        """Return the prediction with its first `targets` left out of every mean, because those tokens are given."""
-        if not targets:
+    def without_first(self, count: int) -> "Prediction":
+        """Return the prediction with its first `count` targets left out of every mean. The shapes stay the same.
+
+        A model for long rollouts is given its first future frames, so it must not be trained to predict them.
+        """
+        if not count:
             return self
         B, P, _ = self.logits.shape
-        scored = (torch.arange(P, device=self.logits.device) >= targets).expand(B, P)
+        scored = (torch.arange(P, device=self.logits.device) >= count).expand(B, P)
         return self._replace(scored=scored if self.scored is None else scored & self.scored)
 
 
@@ -184,7 +187,8 @@ def mask_embeddings(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tens
 
     Each is the sum of the mask token's embedding `mask` [W], the embedding at the same position in the previous frame,
     `before` [..., N, W], and the action embedding `pushes` [..., W], if any. Training masks all frames at once, so
-    attention sees only part of the previous frame. Adding it here lets one forward pass train on every frame.
+    attention sees only part of the previous frame. `before` is unmasked, as it is when generating, and says nothing of
+    this frame's own codes. Adding it here lets one forward pass train on every frame.
     """
     embeddings = mask + before
     if pushes is not None:
@@ -303,6 +307,7 @@ class Dynamics(nn.Module):
         """Return the unweighted training losses of `out = self(ids, actions)`, by name.
 
         `rewards` [B, F] holds the true rewards. It is NaN where one is unknown, and that counts as an error of 0.
+        The termination head's loss depends on how rare endings are in the data, so the caller adds that one.
         """
         targets = ids[:, self.layout.length(0) + 1 :]
         token_losses = cross_entropy(out.logits, targets)
@@ -345,7 +350,7 @@ class Sampler(nn.Module):
         length: int  # the positions of the cache that are filled, which is also the position of the next token
         unread: Tensor  # [B, T, W] the embeddings of the pending tokens; T is 0 if there are none
         last: Tensor  # [B, N, W] the previous frame's embeddings. Only `MaskedSampler` uses and updates them
-        termination_logits: Tensor | None = None  # [B] that the latest frame ended the task, if the model has that head
+        termination_logits: Tensor | None = None  # [B] logits that the latest frame ended the task, given that head
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__()
@@ -444,7 +449,7 @@ class Sampler(nn.Module):
         """Return a state in which the rows with indices `rows` [R] begin again from the codes `context` [R, C, M].
 
         The other rows go on, and `past` can still be used. Rows then differ in length, so the shorter ones are padded
-        on the left. There is room for the longest to reach `frames` future frames.
+        on the left; attention and RoPE skip the padding. There is room for the longest to reach `frames` future frames.
         """
         past = self.caught_up(past)  # the new rows have no pending token, so the others may not have one
         fresh = self.start(context, samples=1, frames=0)

@@ -46,7 +46,7 @@ from .state import Sampling, State, Step
 
 class RolloutTuple(NamedTuple):
     frames: Tensor | None  # [B, S, F, 3, H, W] in 0..1, or None if not decoded
-    codes: Tensor  # [B, S, F, N] indices into the dynamics codebook
+    codes: Tensor  # [B, S, F, N] indices into the tokenizer's codebook for future frames
     rewards: Tensor | None  # [B, S, F], or None if the model predicts none
 
 
@@ -81,7 +81,7 @@ class Generators(NamedTuple):
 
 
 class WorldModel:
-    """`metadata` is what training recorded. `dataset` and `tuned` are as in `from_pretrained`."""
+    """`metadata` is what training recorded, in nanovwm.json. `dataset` and `tuned` are as in `from_pretrained`."""
 
     def __init__(
         self,
@@ -97,11 +97,14 @@ class WorldModel:
         self.tuned = tuned
         self.context_frames = tokenizer.config.context_length
         self.resolution = tokenizer.config.resolution
-        # How many frames follow the context in a training clip. Published checkpoints don't record it.
+        # The horizon is how many frames a training clip predicts, and so how many fit in one KV cache before it is
+        # rebuilt. Published checkpoints don't record it.
         self.horizon = metadata.horizon or max(ivideogpt.PUBLISHED_CLIP_FRAMES - self.context_frames, 1)
 
-        # A model trained on several data sets has action units for each, and runs as one of them.
+        # A model trained on several data sets has action units for each, and runs as the one named `dataset`.
+        # `self.dataset` is that one's record, and `action_size` is the size of its actions as a caller gives them.
         self.dataset, self.action_size = chosen_dataset(metadata, dataset, dynamics.action_size)
+        # A sliding model (window.py) carries `overlap` frames into each new KV cache. For other models it is 0.
         if 0 < metadata.overlap < self.context_frames:
             raise InputError(f"nanovwm.json's overlap must be 0, or at least the {self.context_frames} context frames")
         self._built: Generators | None = None
@@ -124,7 +127,7 @@ class WorldModel:
         `dtype` is the transformer's: bfloat16 on a GPU that has it, else float32. The tokenizer stays in float32.
         `horizon` is how many frames are predicted before the KV cache is rebuilt (see sequence.py).
         `dataset` names the data set whose actions the model will be given, if it was trained on several.
-        `passes` per frame and `confidence_noise` replace those recorded by a model that decodes with MaskGIT.
+        `passes` per frame and `confidence_noise` (on the order of unmasking) override those of a MaskGIT model.
         `tuned=False` runs the reference modules in place of the faster inference copies of fast.py.
         """
         device = checked_device(device)
@@ -146,7 +149,7 @@ class WorldModel:
             dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config))
             dynamics.to(device, dtype)
         model = cls(tokenizer, dynamics, metadata, dataset, tuned)
-        model.horizon = horizon or model.horizon  # `metadata` keeps the trained one, which is what gets saved
+        model.horizon = horizon or model.horizon  # `metadata` keeps any recorded one, and that is what gets saved
         return model
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -187,14 +190,15 @@ class WorldModel:
     @property
     def inputs(self) -> Inputs:
         """The checks on frames and actions for this model. States, planners and environments use them too."""
-        action_inputs = self.dynamics.action_size
+        action_inputs = self.dynamics.action_size  # more than A for one-hot actions, or with several data sets
         return Inputs(self.resolution, self.action_size, action_inputs, self.dataset, self.device, self.dtype)
 
     def generators(self, thorough: bool = True) -> tuple[Codec, Sampler]:
         """Return the codec, which runs the tokenizer, and the sampler, which runs the transformer.
 
         Their fast paths hold repacked copies of the weights, so they are rebuilt whenever the weights have changed.
-        A `thorough` check reads every weight. Each step of a state makes the quick one.
+        A `thorough` check reads every weight. The quick one reads version counters and a few values of each, so it can
+        miss a small write through `.data`.
         """
         built = self._built
         if built and built.source == (self.tokenizer, self.dynamics, self.tuned) and built.watch.unchanged(thorough):
@@ -229,6 +233,7 @@ class WorldModel:
     ) -> State:
         """Return a state that holds `samples` independent futures of each of `context` [B, C, 3, H, W].
 
+        `temperature=0` is greedy. `top_k` keeps only that many of the likeliest codes, and None or 0 keeps all.
         `seed` is one integer, or one per context; then a context's samples don't depend on the rest of the batch.
         `goal` [B, 3, H, W] is for a goal-conditioned model. It permanently takes the first context frame's place,
         so `context` then has C - 1 frames.
@@ -257,7 +262,7 @@ class WorldModel:
         actions = self.inputs.actions(actions)
         frames, samples = rollout_size(context, actions, frames, samples)
         if decode:
-            batch = math.prod(context.shape[:1])  # the context's shape is not checked yet
+            batch = math.prod(context.shape[:1])  # 1 for a scalar: the context's shape is not checked yet
             check_output_size(batch * samples * frames, self.resolution)
 
         horizon = min(self.horizon, frames)  # a short rollout needs only a short KV cache
@@ -279,7 +284,7 @@ class WorldModel:
                 raise InputError("this model was trained to reach a goal. Give goal= [B, 3, H, W], or --goal.")
             context = self.inputs.pixels(context, "context", "B", self.context_frames)
         else:
-            if self.metadata.overlap:
+            if self.metadata.overlap:  # a published model may take a goal without recording it, but no sliding one does
                 raise InputError("this model was not trained to reach a goal. To plan towards one, see plan(goal=).")
             if self.context_frames < 2:
                 raise InputError("this model has one context frame, so it has no place for a goal")
@@ -287,7 +292,7 @@ class WorldModel:
             goal = self.inputs.pixels(goal, "goal", len(context))
             context = torch.cat([goal[:, None], context], dim=1)
 
-        samples = checked_count(samples, "samples", MAX_ROWS // len(context))
+        samples = checked_count(samples, "samples", MAX_ROWS // len(context))  # the limit is on B·S
         temperature = checked_temperature(temperature)
         if top_k is not None:
             top_k = checked_count(top_k, "top_k", 1 << 30, least=0)

@@ -36,7 +36,7 @@ ENDING_THRESHOLD = 0.5  # planners and environments end an episode where `Step.t
 
 class StepTuple(NamedTuple):
     frames: Tensor | None  # [B, S, 3, H, W] in 0..1, or None if not decoded
-    codes: Tensor  # [B, S, N] indices into the dynamics codebook
+    codes: Tensor  # [B, S, N] indices into the tokenizer's codebook for future frames
     rewards: Tensor | None  # [B, S], or None if the model predicts none
 
 
@@ -56,7 +56,8 @@ class Sampling(NamedTuple):
 class State:
     """Made by `WorldModel.start`. If `has_goal`, the first frame of `context` [B, C, 3, H, W] is a goal image.
 
-    `horizon` is how many frames to allocate the KV cache for at first: at most the model's own horizon.
+    `draws` says how to sample. The argument `horizon` is only the KV cache's first capacity, in frames: a short rollout
+    asks for less than `model.horizon`.
     """
 
     def __init__(self, model: WorldModel, context: Tensor, draws: Sampling, horizon: int, has_goal: bool) -> None:
@@ -70,7 +71,7 @@ class State:
             draws.samples,
             horizon=model.horizon,
             capacity=horizon,
-            overlap=model.metadata.overlap,
+            overlap=model.metadata.overlap,  # the frames that a sliding model carries into a new KV cache
             goal_frames=1 if has_goal else 0,
         )
 
@@ -88,13 +89,15 @@ class State:
 
         # The sampler takes its randomness as uniform noise, so a context's samples depend only on its own RNG.
         sampling = self._sampling
-        size = (sampling.samples, sequences.sampler.draws_a_frame)
+        size = (sampling.samples, sequences.sampler.draws_a_frame)  # N numbers per row, or more for MaskGIT
         noise = np.concatenate([rng.random(size, np.float32) for rng in sampling.streams])  # [R, draws]
         uniform = torch.from_numpy(noise).T.contiguous().to(self._inputs.device)  # [draws, R]
+        # `past` is the decode state: the KV cache, and the termination head's output for the latest frame.
         codes, rewards, sequences.past = sequences.sampler.next_frame(
             sequences.past, action, uniform, sampling.temperature, sampling.top_k
         )
 
+        # Codes are relative to their context frames, so it is the encoded context that decodes them.
         frames = sequences.context.decode(codes) if decode else None
         sequences.record(codes, action, frames, is_real=False)
         return self._finish_step(frames, codes, rewards)
@@ -120,7 +123,8 @@ class State:
     def reset(self, rows: Any, context: Any, goal: Any = None) -> None:
         """Start some of the B contexts again, with all their samples. The others go on as if nothing had happened.
 
-        `rows` are their indices, or a mask [B]. `context` has one for each. Without `goal` they keep their goals.
+        `rows` are indices below B (not R), or a mask [B]. `context` [len(rows), C, 3, H, W] has their new frames. In a
+        state with goals it has C - 1 frames, and without `goal` they keep their old goals.
         """
         B, S = self.shape
         chosen = checked_rows(rows, B)
@@ -132,7 +136,8 @@ class State:
         context = self._inputs.pixels(context, "context", len(chosen), self.model.context_frames - goal_frames)
         if goal_frames:
             if goal is None:
-                goal = repeat_rows(self._sequences.context.frames[:, 0], B * S)[chosen * S]
+                old_goals = self._sequences.context.frames[:, 0]  # each serves one or more adjacent rows
+                goal = repeat_rows(old_goals, B * S)[chosen * S]  # that of each chosen context's first sample
             else:
                 goal = self._inputs.pixels(goal, "goal", len(chosen))
             context = torch.cat([goal[:, None], context], dim=1)
@@ -166,13 +171,13 @@ class State:
         for rng in self._sampling.streams:
             seeds = rng.bit_generator.seed_seq
             assert isinstance(seeds, np.random.SeedSequence)
-            key = (*seeds.spawn_key, 1 << 31, self._steps)  # a fork's key goes on with its number, which is smaller
+            key = (*seeds.spawn_key, 1 << 31, self._steps)  # forks append small numbers, so 2³¹ collides with none
             rngs.append(np.random.default_rng(np.random.SeedSequence(seeds.entropy, spawn_key=key)))
         return rngs
 
     def _current_sequences(self) -> Sequences:
         """Return the sequences, set to run with the model's weights as they are now: it may be training meanwhile."""
-        self._sequences.use(self.model.generators(thorough=False))
+        self._sequences.use(self.model.generators(thorough=False))  # a quick check, as it runs at every step
         return self._sequences
 
     def _action_rows(self, action: Any) -> Tensor | None:

@@ -14,8 +14,8 @@ With `data.sliding` it is trained for long rollouts: the context is from anywher
 `Config` holds the recipe, `Examples.load` (dynamics_data.py) makes a `Batch`, and `Task.losses` turns that into a loss.
 training/trainer.py calls them, and owns the optimizer, mixed precision and distributed training.
 
-Shapes: B clips, C context frames, F future frames, N codes per future frame, L tokens per clip, A inputs of the action
-layer, H and W the height and width of a frame.
+Shapes: B clips, C context frames, F future frames (any given ones included), N codes per future frame, L tokens per
+clip, H and W the height and width of a frame.
 """
 
 from dataclasses import dataclass, field, replace
@@ -89,7 +89,9 @@ class LossConfig:
     reward: float = 1.0  # the squared error of a head that predicts each step's reward
     action_recon: float = 0.0  # the squared error of a head that recovers the input action from the hidden states
     code_distance: float = 0.0  # the expected distance from the predicted code to the true one; see token_distances
-    termination: float = 1.0  # the cross-entropy of a head that predicts whether a step ends the task, if the data says
+    termination: float = (
+        1.0  # the cross-entropy of a head that predicts endings (steps that end the task), if the data has them
+    )
 
     def __post_init__(self) -> None:
         require(self, 0, "reward", "action_recon", "code_distance", "termination")
@@ -114,6 +116,7 @@ class Task:
         self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
         if config.model.pretrained:
             self.base = ivideogpt.find(config.model.pretrained)
+            # Unless the recipe says, slide if the base model does. A goal-conditioned model (data.goal) can't.
             if config.data.sliding is None and not config.data.goal:
                 base_slides = ivideogpt.load_metadata(self.base).overlap > 0
                 config = replace(config, data=replace(config.data, sliding=base_slides))
@@ -145,7 +148,7 @@ class Task:
         self.distances: Tensor | None = None
         if config.loss.code_distance:
             self.distances = token_distances(self.tokenizer, self.layout)
-        self.ending_weight = ending_weight(self.mixture)
+        self.ending_weight = ending_weight(self.mixture)  # the termination loss's weight on the positive class
 
         # 5. The source of batches.
         self.examples = self._build_examples()
@@ -209,7 +212,9 @@ class Task:
 
         horizon = config.data.clip_frames - self.layout.context_frames  # the predicted frames of a clip
         overlap = 0
-        if config.data.sliding:  # up to two frames more than it is given, so that velocities outlast a window's end
+        if config.data.sliding:
+            # A rollout's next window begins with the last `overlap` frames of the one before: the C given ones, and up
+            # to 2 more to show how things move. Each leaves less room for new frames, so a short horizon gets fewer.
             overlap = self.given_frames + min(2, horizon // 4)
         metadata = Metadata(
             horizon=horizon,
@@ -217,7 +222,7 @@ class Task:
             goal_conditioned=config.data.goal,
             decoding=config.model.decoding or old_metadata.decoding,
             passes=config.model.passes,
-            reward_transform="symlog",
+            reward_transform="symlog",  # the head predicts sign(r)·log(1 + |r|); see Batch.rewards
             datasets=datasets,
         )
         return model, metadata
@@ -283,7 +288,8 @@ class Task:
         if batch.mistakes is not None:
             inputs = self._with_mistakes(model, ids, batch.actions, batch.mistakes)
         prediction = model(inputs, batch.actions, masked)
-        prediction = prediction.without_first(self.given_frames * (1 + self.layout.frame_tokens))
+        given_tokens = self.given_frames * (1 + self.layout.frame_tokens)
+        prediction = prediction.without_first(given_tokens)  # masks them out of every mean, and keeps the shapes
         # The cross-entropy of the future frames' tokens, and the squared error of each head that the model has.
         terms = self.model.losses(prediction, ids, batch.actions, batch.rewards)
         if prediction.termination_logits is not None:
@@ -296,7 +302,7 @@ class Task:
             targets = ids[:, context_length + 1 :]  # [B, targets]: all that follows the first future frame's separator
             probs = prediction.logits.float().softmax(dim=-1)  # [B, targets, vocabulary]
             expected_distance = (probs * self.distances[targets]).sum(dim=-1)  # [B, targets]
-            terms["code_distance_loss"] = prediction.mean(expected_distance)  # with MaskGIT, over the masked codes only
+            terms["code_distance_loss"] = prediction.mean(expected_distance)  # over the targets that count
 
         weights = {
             "token_loss": 1.0,
@@ -309,7 +315,7 @@ class Task:
         return {"loss": torch.stack(weighted).sum(), **terms}
 
     def _with_mistakes(self, model: Any, ids: Tensor, actions: Tensor, noise: Tensor) -> Tensor:
-        """Return `ids` [B, L] with the model's own samples, and random codes, where `noise` [B, F, N, 2] says."""
+        """Return `ids` [B, L] with the model's own samples, and random codes, chosen by `Mistakes.choose`'s `noise`."""
         if self.config.model.own_samples:
             maskgit = self.metadata.decoding == "maskgit"
             ids = with_own_samples(model, self.layout, ids, actions, noise[..., 0], self.given_frames, maskgit)
