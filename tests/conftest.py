@@ -50,6 +50,13 @@ def real_episodes():
     return Path(folder)
 
 
+@pytest.fixture(scope="session")
+def real_field():
+    if not os.environ.get("NANOVWM_FIELD"):
+        pytest.skip("set NANOVWM_FIELD to a folder with octo-bridge/ and ctrl-world/")
+    return Path(os.environ["NANOVWM_FIELD"])
+
+
 @pytest.fixture
 def run(capsys):
     """Run a command in this process, and return what it printed."""

@@ -18,6 +18,7 @@ import pytest
 from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
+import field_cases
 import nanovwm
 from nanovwm._moved import MOVED
 from recorded import CASES
@@ -270,11 +271,15 @@ def test_it_works_installed_with_only_the_required_packages(source, tmp_path):
 
     for name in ("a.hdf5", "a.mp4", "a.parquet", "a.yaml"):
         Path(name).touch()
+    for name in ("rlds", "umi_zarr_zip"):
+        field_cases.write(name, Path())
     needs = {
         "sample --model owner/name": "huggingface_hub",
         "sample --out b.mp4": "imageio-ffmpeg",
         "sample --input a.mp4": "imageio-ffmpeg",
         "sample --input a.hdf5": "h5py",
+        "sample --input rlds": "protobuf",
+        "sample --input umi_zarr_zip": "zarr",
         "train --config shots data.path=a.parquet": "pyarrow",
         "train --config otter data.path=a.yaml": "PyYAML",
         "train --config shots train.log_to=wandb": "wandb",
@@ -285,4 +290,5 @@ def test_it_works_installed_with_only_the_required_packages(source, tmp_path):
     code += "from nanovwm import WorldEnv"
     named = re.findall(r"pip install ([\w-]+)$", call(python, "-c", code, status=1), re.MULTILINE)
     assert named == [*needs.values(), "gymnasium"]
+    named.append("google-crc32c")  # asked for once protobuf is there: see test_rlds.py
     assert set(named) == {Requirement(x).name for extra in PROJECT["optional-dependencies"].values() for x in extra}

@@ -31,6 +31,7 @@ MAX_INSTRUCTION = 10_000  # characters
 RESIZE_BATCH = 16  # frames that are held as floats at a time
 ACTION_KEYS = ("action", "actions", "act", "acts")
 REWARD_KEYS = ("reward", "rewards", "rew", "next.reward")
+HELD_OUT_SPLITS = ("val", "valid", "validation", "test")
 # Arrays with such names are images, but are used as the camera only when asked for or when there is no other.
 NO_CAMERA = re.compile(r"depth|segment|(^|[_.])seg($|[_.])|mask|^next|goal", re.IGNORECASE)
 Alignment = Literal["leads_from", "led_to"]  # whether row t of the actions leads from frame t, or led to it

@@ -13,11 +13,25 @@ from typing import get_args
 from ..formats.hub import download_dataset, is_hub_id
 from ..messages import InputError, SetupError, brief, note
 from .episodes import Alignment, Entry, Episode, Reading, convert, failed_entry, natural_sort_key
-from .layouts import aloha, calvin, hdf5, lerobot, maniskill, minari, npz_streams, robomimic, videos
+from .layouts import (
+    aloha,
+    calvin,
+    ctrl_world,
+    dino_wm,
+    hdf5,
+    lerobot,
+    maniskill,
+    minari,
+    npz_streams,
+    rlds,
+    robomimic,
+    videos,
+    zarr_buffer,
+)
 
 SIGNATURES = {b"PK\x03\x04": ".npz", b"\x89HDF": ".hdf5", b"GIF8": ".gif"}  # a file's first four bytes
 HDF5_SUFFIXES = (".hdf5", ".h5")
-KINDS = ".npz, HDF5, LeRobot, videos, GIFs or folders of numbered pictures"
+KINDS = ".npz, HDF5, LeRobot, RLDS, zarr, DINO-WM, Ctrl-World, videos, GIFs or folders of numbered pictures"
 Lister = Callable[[Path, str | None], list[Entry]]  # from a path and a camera to the episodes there
 
 
@@ -41,6 +55,14 @@ def folder_lister(folder: Path) -> Lister | None:
         return lerobot.list_episodes
     if (folder / calvin.INDEX).is_file():
         return calvin.list_episodes
+    if rlds.is_data_set(folder):
+        return rlds.list_episodes
+    if zarr_buffer.is_buffer(folder):
+        return zarr_buffer.list_episodes
+    if dino_wm.is_data_set(folder):
+        return dino_wm.list_episodes
+    if ctrl_world.is_data_set(folder):
+        return ctrl_world.list_episodes
     return None
 
 
@@ -73,7 +95,9 @@ def entries_in_container(path: Path, lister: Lister, camera: str | None) -> list
 
 
 def entries_in_file(file: Path, suffix: str, camera: str | None) -> list[Entry]:
-    """Return the episodes of an .npz or HDF5 file, and none for any other `suffix`."""
+    """Return the episodes of an .npz, HDF5 or zipped zarr file, and none for any other `suffix`."""
+    if file.name.lower().endswith(zarr_buffer.ZIP_ENDING):
+        return entries_in_container(file, zarr_buffer.list_episodes, camera)
     if suffix == ".npz":
         return entries_in_container(file, npz_streams.list_episodes, camera)
     if suffix in HDF5_SUFFIXES:
@@ -134,6 +158,10 @@ def _without_previews(files: list[Path], array_entries: list[Entry]) -> list[Pat
 
 def _entries_in_named_file(file: Path, camera: str | None) -> list[Entry]:
     """Return the episodes of a file that the user named. Its first bytes count for more than its suffix."""
+    if rlds.SHARD.fullmatch(file.name):
+        return entries_in_container(file, rlds.list_episodes, camera)
+    if zarr_buffer.is_zipped_buffer(file):
+        return entries_in_container(file, zarr_buffer.list_episodes, camera)
     with file.open("rb") as stream:
         signature = stream.read(4)
     suffix = SIGNATURES.get(signature, file.suffix.lower())

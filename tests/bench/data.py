@@ -1,17 +1,28 @@
-"""Loading clips, beside opening a compressed .npz for each as iVideoGPT does; and memory as the work grows."""
+"""Loading clips, beside opening a compressed .npz for each as iVideoGPT does; and time and memory as the work grows.
+
+With the argument `containers`, only the reading of RLDS and zarr is measured.
+"""
 
 import contextlib
 import io
+import multiprocessing
+import struct
+import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from bench.timing import header, peak_gigabytes, race, row
+import field_cases
+from bench.timing import header, measured, peak_gigabytes, race, row
+from nanovwm import read_episodes
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.cli.main import main
 from nanovwm.data import pushing
+from nanovwm.data.layouts.tfrecord import masked_crc
 from nanovwm.training.batches import StepDataset
 from nanovwm.training.config import TrainConfig
 from nanovwm.world.data.config import DataConfig
@@ -20,6 +31,7 @@ from nanovwm.world.ivideogpt import DatasetInfo
 from nanovwm.world.tasks.dynamics import Examples
 
 EPISODES, FRAMES, CLIPS, BATCH = 50, 100, 256, 16
+CONTAINER_EPISODES, CONTAINER_FRAMES = 30, 30
 
 
 def write_episodes(folder, count):
@@ -75,7 +87,62 @@ def private_memory(folder, samples):
     ]
 
 
-if __name__ == "__main__":
+def container_episode():
+    """Frames of 64 px with a little noise, actions and states, each with one row per frame."""
+    path = pushing.trajectories(1, CONTAINER_FRAMES)[0]
+    frames = path.frames(64) + np.random.default_rng(0).integers(0, 4, (CONTAINER_FRAMES, 64, 64, 3), np.uint8)
+    return frames, field_cases.actions(0, CONTAINER_FRAMES, 7), field_cases.states(0, CONTAINER_FRAMES, 7)
+
+
+def write_rlds(folder, count):
+    """All in one shard, so that a reader that rescans it for each episode would show."""
+    frames, actions, states = container_episode()
+    steps = {"observation": {"image": [field_cases.encoded(frame, "PNG") for frame in frames], "state": states}}
+    steps["action"] = actions
+    folder.mkdir()
+    sequence = {"sequence": {"feature": field_cases.tfds_feature(steps)}}
+    field_cases.save_json(folder / "features.json", {"featuresDict": {"features": {"steps": sequence}}})
+    content = field_cases.example(field_cases.flattened(steps, "steps"))
+    length = struct.pack("<Q", len(content))
+    record = length + struct.pack("<I", masked_crc(length)) + content + struct.pack("<I", masked_crc(content))
+    (folder / "bench-train.tfrecord-00000-of-00001").write_bytes(record * count)
+    return folder
+
+
+def write_zarr(folder, count):
+    """Frames in chunks that straddle the episodes. Each other array is one chunk, which must be decoded only once."""
+    import numcodecs
+    import zarr
+
+    arrays = {"meta/episode_ends": CONTAINER_FRAMES * np.arange(1, count + 1)}
+    for name, rows in zip(("img", "action", "state"), container_episode(), strict=True):
+        arrays[f"data/{name}"] = np.concatenate([rows] * count)
+    for name, array in arrays.items():
+        chunks = (16, 64, 64, 3) if name == "data/img" else array.shape
+        blosc = numcodecs.Blosc("lz4", shuffle=numcodecs.Blosc.NOSHUFFLE)
+        zarr.create_array(folder, name=name, data=array, chunks=chunks, compressors=blosc, zarr_format=2)
+    return folder
+
+
+def read_all(folder, count):
+    assert sum(1 for _ in read_episodes(folder)) == count
+
+
+def containers():
+    few, many = CONTAINER_EPISODES, 10 * CONTAINER_EPISODES
+    print(f"\nread_episodes on {few} and {many} episodes of {CONTAINER_FRAMES} frames at 64 px:")
+    for name, write in (("RLDS", write_rlds), ("zarr", write_zarr)):
+        with tempfile.TemporaryDirectory() as scratch:
+            jobs = [(write(Path(scratch, str(count)), count), count) for count in (few, many)]
+            read_all(*jobs[0])  # the imports
+            short, long = race(few=partial(read_all, *jobs[0]), many=partial(read_all, *jobs[1]), rounds=3).values()
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # one process, the few first
+                small, large = (pool.submit(measured, read_all, *job).result() for job in jobs)
+        print(f"{name}: {short:.3f} s, {long:.3f} s, {long / short:.1f}x (target: at most 12x)", end="; ")
+        print(f"peak memory {small:.3f} GB, {large:.3f} GB, {large / small - 1:+.1%} (target: under 5%)")
+
+
+def clips_and_memory():
     with tempfile.TemporaryDirectory() as scratch:
         few, many = (write_episodes(Path(scratch, str(count)), count) for count in (EPISODES, 10 * EPISODES))
         torch.set_num_threads(1)  # as in a loader worker
@@ -88,3 +155,9 @@ if __name__ == "__main__":
             ("train.py", "eval.py"), private_memory(few, 10), private_memory(many, 100), strict=True
         ):
             print(f"{name}: {small:.3f} GB, {large:.3f} GB, {large / small - 1:+.0%} (target: under 20%)\n", end="")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] != ["containers"]:
+        clips_and_memory()
+    containers()

@@ -14,10 +14,10 @@ import torch
 ROUNDS, ENOUGH_SECONDS = 5, 25
 
 
-def race(**runs):
+def race(*, rounds=ROUNDS, **runs):
     """The median seconds of each function. They take turns, so that a drift in the machine's speed hits all alike."""
     times = {name: [] for name in runs}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, run in runs.items():
             if sum(times[name]) < ENOUGH_SECONDS:
                 began = time.perf_counter()

@@ -15,17 +15,7 @@ from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.datasets import sources_at
 
 NO_EPISODES = ("chat_", "sharegpt", "llava", "alpaca", "captions_")
-PENDING = set()
-PENDING |= {
-    "dino_wm_videos",
-    "dino_wm_tensors",
-    "ctrl_world",
-    "rlds",
-    "rlds_action_in_parts",
-    "diffusion_policy_zarr",
-    "umi_zarr_zip",
-}
-NAMES = [name for name in field_cases.CASES if not name.startswith(NO_EPISODES) and name not in PENDING]
+NAMES = [name for name in field_cases.CASES if not name.startswith(NO_EPISODES)]
 
 
 def assert_refused(message, refusal, case):
