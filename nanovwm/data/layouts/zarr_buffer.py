@@ -52,7 +52,7 @@ def is_zipped_buffer(file: Path) -> bool:
     try:
         with zipfile.ZipFile(file) as archive:
             return any(ZIPPED_ENDS.fullmatch(name) for name in archive.namelist())
-    except (zipfile.BadZipFile, OSError):
+    except Exception:  # zipfile raises all kinds of errors on a damaged file, which its own reader then reports
         return False
 
 
