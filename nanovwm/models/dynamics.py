@@ -460,8 +460,8 @@ class Sampler(nn.Module):
     def opening(self, past: Past, action: Tensor | None) -> Tensor:
         """Return the input [B, T, W] that opens a frame: the pending tokens, then the separator plus the action."""
         B = len(past.unread)
-        separator = self.transformer.embed_tokens.weight[self.layout.frame_separator]  # [W]
-        separator = separator.expand(B, 1, -1)
+        separator_ids = torch.full((B, 1), self.layout.frame_separator, device=past.unread.device)
+        separator = self.transformer.embed_tokens(separator_ids)  # [B, 1, W]
         if self.action_linear is not None:
             separator = separator + self.action_linear(action)[:, None]
         return torch.cat([past.unread, separator], dim=1)

@@ -39,7 +39,8 @@ class MaskedSampler(Sampler):
         action_embedding = None
         if self.action_linear is not None:
             action_embedding = self.action_linear(action)  # [B, W]
-        mask_token = self.transformer.embed_tokens.weight[self.layout.mask]  # [W]
+        mask_id = torch.full((), self.layout.mask, device=past.last.device)
+        mask_token = self.transformer.embed_tokens(mask_id)  # [W]
         masked_inputs = mask_embeddings(mask_token, past.last, action_embedding)  # [B, N, W]
 
         def logits_of(codes: Tensor) -> Tensor:

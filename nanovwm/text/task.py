@@ -327,5 +327,5 @@ class Task:
                 merge = self.size <= MAX_MERGED_PARAMETERS
             if not merge:
                 return
-        merge_lora(model)
+        merge_lora(model, torch.float32)  # under FSDP, the frozen weights still have their file's dtype
         answerers.save(folder / "model", self.parts, model)

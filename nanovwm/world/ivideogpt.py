@@ -32,6 +32,7 @@ from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.llama import LlamaConfig
+from ..models.lora import merged_copy
 
 FORMAT_VERSION = 2
 PUBLISHED_CLIP_FRAMES = 16  # the length of the published models' training clips, context included
@@ -266,11 +267,12 @@ def save_tokenizer(folder: Path, tokenizer: CompressiveVQ, weights: bool = True)
     }
     write_json(folder / "tokenizer/config.json", config)
     if weights:
-        write_tensors(stored_tensors(tokenizer), folder / TOKENIZER)
+        write_tensors(stored_tensors(merged_copy(tokenizer)), folder / TOKENIZER)
 
 
 def save_dynamics(folder: Path, dynamics: Dynamics, horizon: int) -> None:
-    """Write transformer/. The config also has the keys that transformers needs."""
+    """Write transformer/, with any LoRA merged in. The config also has the keys that transformers needs."""
+    dynamics = merged_copy(dynamics)
     llm = dynamics.llm
     config = asdict(llm.config) | {
         "model_type": "llama",

@@ -27,6 +27,7 @@ from ..formats.schema import build
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler, TokenLayout
+from ..models.lora import merged_copy
 from ..models.masked_sampler import MaskedSampler
 from . import fast, ivideogpt
 from .codec import Codec
@@ -163,11 +164,11 @@ class WorldModel:
 
     @property
     def device(self) -> torch.device:
-        return self.dynamics.llm.lm_head.weight.device
+        return self.dynamics.llm.model.norm.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.dynamics.llm.lm_head.weight.dtype
+        return self.dynamics.llm.model.norm.weight.dtype
 
     @property
     def action_range(self) -> tuple[Tensor, Tensor]:
@@ -206,10 +207,11 @@ class WorldModel:
         del built
         self._built = None  # free the old copies before making new ones
 
-        tokenizer = self.tokenizer
-        sampler = Sampler(self.dynamics)
+        tokenizer = merged_copy(self.tokenizer)  # with any LoRA folded in, once and not at every step
+        dynamics = merged_copy(self.dynamics)
+        sampler = Sampler(dynamics)
         if self.metadata.decoding == "maskgit":
-            sampler = MaskedSampler(self.dynamics, self.metadata.passes, self.metadata.confidence_noise)
+            sampler = MaskedSampler(dynamics, self.metadata.passes, self.metadata.confidence_noise)
         if self.tuned:
             tokenizer = fast.fast_tokenizer(tokenizer)
             sampler = fast.fast_sampler(sampler)
