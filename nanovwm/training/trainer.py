@@ -45,6 +45,8 @@ SCALE_GROWTH_STEPS = 2000
 class Task(Protocol):
     """What to train. Every rank builds its own task, from the same seed. world/tasks/dynamics.py is an example."""
 
+    held_out: Examples | None = None  # optional, and only for a model that is too large to gather; see validation.py
+
     @property
     def model(self) -> nn.Module:
         """The model, on the CPU or memory-mapped from files. Parameters that require no gradient are frozen."""
@@ -125,7 +127,7 @@ class Trainer:
 
         # A model that stays sharded, such as a large LLM, is never held whole in one rank's memory, even for export.
         # Its frozen weights are memory-mapped from their files, so keep those and they will need no gathering.
-        self.held_out: Examples | None = getattr(task, "held_out", None)  # only such a task has it; see validation.py
+        self.held_out: Examples | None = getattr(task, "held_out", None)
         self.stays_sharded = is_sharded(config) and self.held_out is not None
         self.frozen: dict[str, Tensor] = {}
         if self.stays_sharded:
