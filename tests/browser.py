@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
 from selenium import webdriver
 
+from nanovwm.world.play import make_server
 from tiny_runs import ROOT
 
 
@@ -25,6 +27,17 @@ def playing(*flags):
 
 
 @contextmanager
+def serving(game):
+    """Yields the port on which this process serves `game`."""
+    with make_server(game, 0) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+@contextmanager
 def chromium():
     binary, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
     if not (binary and driver):
@@ -36,6 +49,14 @@ def chromium():
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         yield browser
+
+
+def emulate(browser, width, theme):
+    """Gives the page a screen of `width` pixels, and a reader who prefers the "light" or the "dark" `theme`."""
+    screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    preference = {"name": "prefers-color-scheme", "value": theme}
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [preference]})
 
 
 def status(browser):

@@ -109,7 +109,8 @@ def add_maskgit_flags(parser: Parser) -> None:
 def add_world_flags(parser: Parser, command: str) -> None:
     add = parser.flags_for("world models", "world")
     if command == "eval":
-        add("--samples", type=COUNT, metavar="S", help="rollouts from each context (default: 1)")
+        add("--samples", type=integer(1, 65_536), metavar="S", help="rollouts from each context (default: 1)")
+        add("--batch-size", type=integer(1, 4096), metavar="N", help="clips at once; it doesn't change the scores")
         add("--protocol", choices=("default", "ivideogpt"), default="default", help="ivideogpt: that paper's rules")
         add("--start-before", type=COUNT, metavar="STEP", help="score only clips that start before this step")
         add("--goal", action="store_true", help="give each clip's last frame as its goal, if the model doesn't ask")

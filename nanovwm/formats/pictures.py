@@ -203,11 +203,14 @@ def _write_animation(path: Path, pages: list[Image.Image]) -> None:
         imageio.mimwrite(path, [np.asarray(page) for page in pages], fps=FPS, macro_block_size=2)
 
 
-def write_pictures(path: Path, clips: dict[str, Tensor], context: int, actions: Tensor | None = None) -> None:
+def write_pictures(
+    path: Path, clips: dict[str, Tensor], context: int, actions: Tensor | None = None, times: Sequence[int] = ()
+) -> None:
     """Write a preview of `clips`, which maps each label to frames [B, T, 3, H, W] in 0..1.
 
     A .png is a contact sheet with one row per clip and label. A .gif or .mp4 plays them side by side. The first
-    `context` frames are marked as given. `actions` [B, T - 1, A] get a panel of their own.
+    `context` frames are marked as given. `actions` [B, T - 1, A] get a panel of their own. If the frames were picked
+    from longer clips, `times` are their indices there.
     """
     is_sheet = path.suffix.lower() == ".png"
     pixels = {label: to_bytes(frames) for label, frames in clips.items()}  # each [B, T, H, W, 3]
@@ -236,7 +239,7 @@ def write_pictures(path: Path, clips: dict[str, Tensor], context: int, actions: 
         x, y = _corner(column, row, size, size)
         page.paste(panel, (x, y + CAPTION))
 
-        time_label = _time_label(t, context, is_clip=label in pixels)
+        time_label = _time_label(times[t] if times else t, context, is_clip=label in pixels)
         caption = f"{label} {time_label}"
         if is_sheet and t > 0:  # only the first panel of a row has the label
             caption = time_label

@@ -1,6 +1,7 @@
 """Play a world model interactively in a browser, for `sample.py --play`.
 
 A standard-library HTTP server serves play.html. The page posts each action to /step, and gets the next frame back.
+Each browser tab names itself in its requests, and has a game of its own.
 
 The server listens on 127.0.0.1 only. Any site that the user has open could still send requests there, either directly
 (CSRF) or through a name of its own that resolves to that address (DNS rebinding). So a request's Host and Origin
@@ -8,9 +9,11 @@ headers must both be the server's.
 """
 
 import base64
+import copy
+import itertools
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,28 +28,52 @@ from ..data import pushing
 from ..formats.pictures import as_floats, to_bytes
 from ..messages import InputError
 from .model import WorldModel
-from .state import State
+from .state import ENDING_THRESHOLD, State
 
 MAX_REQUEST_BYTES = 4096
+MAX_TABS = 16  # each has a KV cache
 CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
 
 
+def next_open_episode(first: int) -> int:
+    """Return the first pushing episode from `first` on in which the pusher fits between the block and every wall."""
+    margin = pushing.HALF + 2 * pushing.RADIUS
+    for number in itertools.count(first):
+        (path,) = pushing.trajectories(1, 2, held_out=True, first=number)
+        if np.abs(path.blocks[0] - 0.5).max() <= 0.5 - margin:
+            break
+    return number
+
+
 class Game:
     """One rollout that the user steers. `reset`, `step` and `view` return the JSON that the page draws.
 
-    `start` makes a State from a context. The game starts from `context` [1, C, 3, H, W] if there is one. Otherwise it
-    starts from episode `first` of the pushing world, and the real world runs beside the model with the same actions.
+    `start` makes a State from a context. If there is a `context` [N, C, 3, H, W], new starts go round those N, which
+    are from the `start_steps` of the episode `name`. Otherwise the game starts at step `start_steps[0]` of episode
+    `first` of the pushing world, and the real world runs beside the model with the same actions.
+
+    `reset` replaces all that changes in a game, so a shallow copy that is then reset is a game of its own.
     """
 
-    def __init__(self, model: WorldModel, start: Callable[[Tensor], State], context: Tensor | None, first: int = 0):
+    def __init__(
+        self,
+        model: WorldModel,
+        start: Callable[[Tensor], State],
+        context: Tensor | None,
+        first: int = 0,
+        start_steps: Sequence[int] = (0,),
+        name: str = "the episode",
+    ) -> None:
         if not model.action_size:
             raise InputError("this model takes no actions, so there is nothing to steer")
         self.model = model
         self.start = start
         self.context = context
-        self.episode = first
+        self.episode = first  # with a `context`, this counts through its rows
+        self.start_steps = start_steps
+        self.name = name
         self.axes = model.action_size // model.dataset.stride  # a model step joins `stride` actions of this size
         if context is None and (self.axes != 2 or model.dataset.action_choices):
             raise InputError("this model doesn't take the pushing world's actions. Give --input EPISODE.")
@@ -55,21 +82,44 @@ class Game:
         self.reset({"again": True})
 
     def reset(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Start the next episode, or the same one if the request says "again". Return its first view."""
+        """Go to the next start, or to the same one if the request says "again". Return its first view."""
         model = self.model
-        if not request.get("again"):
-            self.episode += 1
-        self.steps = 0
-        context = self.context
-        if context is None:
-            (path,) = pushing.trajectories(1, 2, held_out=True, first=self.episode)
-            self.real = (path.pushers[:1], path.blocks[:1], path.colours)
+        moves_on = not request.get("again")
+        if self.context is None:
+            if moves_on:
+                self.episode = next_open_episode(self.episode + 1)
+            step = self.start_steps[0]
+            (path,) = pushing.trajectories(1, step + 2, held_out=True, first=self.episode)
+            self.real = (path.pushers[step, None], path.blocks[step, None], path.colours)
             pixels = pushing.render(*self.real, model.resolution)  # uint8 [1, H, W, 3]
-            frame = as_floats(pixels)
-            context = frame.expand(1, model.context_frames, -1, -1, -1)
+            context = as_floats(pixels).expand(1, model.context_frames, -1, -1, -1)
+            name = f"pushing episode {self.episode}"
+        else:
+            if moves_on:
+                self.episode += 1
+            row = self.episode % len(self.context)
+            step = self.start_steps[row]
+            context = self.context[row, None]
+            name = self.name
+
+        self.steps = 0
         self.state = self.start(context)
-        setup = {"size": model.resolution, "axes": self.axes, "choices": model.dataset.action_choices}
-        return self.view(context[0, -1], None) | setup
+        return self.view(context[0, -1], None) | self._setup() | {"start": f"step {step} of {name}"}
+
+    def _setup(self) -> dict[str, Any]:
+        """Return what the page needs to explain this model, and to lay out its controls."""
+        model = self.model
+        low, high = model.action_range
+        return {
+            "size": model.resolution,
+            "axes": self.axes,
+            "choices": model.dataset.action_choices,
+            "names": model.dataset.action_names,
+            "low": low[: self.axes].tolist(),
+            "high": high[: self.axes].tolist(),
+            "has_rewards": model.predicts_rewards,
+            "ending_threshold": ENDING_THRESHOLD if model.predicts_termination else None,
+        }
 
     def step(self, request: dict[str, Any]) -> dict[str, Any]:
         """Take the request's "action", and return the next view.
@@ -95,7 +145,10 @@ class Game:
         reward = None
         if step.rewards is not None:
             reward = step.rewards.item()
-        return self.view(step.frames[0, 0], reward)
+        terminated = None
+        if step.terminated is not None:
+            terminated = step.terminated.item()
+        return self.view(step.frames[0, 0], reward, terminated)
 
     def _to_data_units(self, joystick: Tensor) -> Tensor:
         """Map `joystick` from -1..1 onto the range of the training actions. 0 maps to the action nearest to zero."""
@@ -104,14 +157,17 @@ class Game:
         reach = torch.where(joystick > 0, high - rest, rest - low)
         return rest + joystick.clamp(-1, 1) * reach
 
-    def view(self, frame: Tensor, reward: float | None) -> dict[str, Any]:
-        """Return the step count, the model's `frame` [3, H, W] and `reward`, and those of the real world if it runs."""
+    def view(self, frame: Tensor, reward: float | None, terminated: float | None = None) -> dict[str, Any]:
+        """Return the step count, the model's `frame` [3, H, W] and `reward`, and those of the real world if it runs.
+
+        `terminated` is the model's probability that this step ended the task.
+        """
         real = None
         if self.real is not None:
             pusher, block, colours = self.real
             pixels = pushing.render(pusher, block, colours, frame.shape[1])
             real = _screen(pixels, pushing.reward(block).item())
-        return {"step": self.steps, "model": _screen(to_bytes(frame), reward), "real": real}
+        return {"step": self.steps, "model": _screen(to_bytes(frame), reward), "real": real, "terminated": terminated}
 
 
 def _screen(pixels: np.ndarray, reward: float | None) -> dict[str, Any]:
@@ -119,10 +175,35 @@ def _screen(pixels: np.ndarray, reward: float | None) -> dict[str, Any]:
     return {"pixels": base64.b64encode(pixels.tobytes()).decode(), "reward": reward}
 
 
+class Tabs:
+    """A copy of `game` for each tab that requests name. Requests that name none share `game` itself."""
+
+    def __init__(self, game: Game) -> None:
+        self.game = game
+        self.unplayed = copy.copy(game)
+        self.games: dict[str, Game] = {}  # the most recently used comes last
+
+    def find(self, tab: str | None, may_open: bool) -> Game | None:
+        """Return the game of `tab`. If it has none, return None, or with `may_open` a new one that must be reset."""
+        if tab is None:
+            return self.game
+        if tab in self.games:
+            game = self.games.pop(tab)
+        elif may_open:
+            game = copy.copy(self.unplayed)
+        else:
+            return None
+        self.games[tab] = game
+        if len(self.games) > MAX_TABS:
+            del self.games[next(iter(self.games))]
+        return game
+
+
 def make_server(game: Game, port: int) -> ThreadingHTTPServer:
     """Return a server for `game` that listens on `port`, or on any free port for 0. The caller runs and closes it."""
     page = Path(__file__).with_name("play.html").read_bytes()
-    lock = threading.Lock()  # each connection has its own thread, and they share one game
+    tabs = Tabs(game)
+    lock = threading.Lock()  # each connection has its own thread, and they share one model
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"  # keep-alive, so that one connection carries all the frames
@@ -143,11 +224,15 @@ def make_server(game: Game, port: int) -> ThreadingHTTPServer:
             if len(length) > 9 or int(length) > MAX_REQUEST_BYTES:  # int() raises an error on thousands of digits
                 self.send_error(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
                 return
-            handler = game.step if self.path == "/step" else game.reset
+            is_reset = self.path == "/reset"
             try:
                 request = json.loads(self.rfile.read(int(length)))
                 with lock:
-                    view = handler(request)
+                    own_game = tabs.find(request.get("tab"), may_open=is_reset)
+                    if own_game is None:
+                        self.send_error(HTTPStatus.GONE, explain="This tab has no game. Post to /reset.")
+                        return
+                    view = own_game.reset(request) if is_reset else own_game.step(request)
             except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
                 self.send_error(HTTPStatus.BAD_REQUEST, explain=str(error))
                 return

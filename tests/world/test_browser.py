@@ -1,18 +1,31 @@
 """sample.py --play and eval.py's page: the server alone, and both pages in Chromium if it is installed."""
 
+import base64
 import http.client
+import io
 import json
 import re
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from selenium import webdriver
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import WebDriverWait
+from skimage.metrics import peak_signal_noise_ratio
 
-from browser import chromium, playing, steps
+from browser import chromium, emulate, playing, serving, status, steps
+from nanovwm import WorldModel
+from nanovwm.cli.flags import make_parser
+from nanovwm.data import pushing
+from nanovwm.world import play
+from nanovwm.world.cli.inputs import load_model
+from nanovwm.world.cli.play import make_game
+from nanovwm.world.ivideogpt import DatasetInfo
 from nanovwm.world.metrics.control import locate
 
 
@@ -54,37 +67,241 @@ def test_the_server_answers_only_its_own_page(port):
     assert answer["step"] == 1 and answer["model"]["reward"] == pytest.approx(answer["real"]["reward"], abs=0.15)
 
 
-def test_an_episode_of_ones_own_plays_alone_and_a_busy_port_is_named(port, episode_file, refusal):
-    with playing("--input", episode_file()) as other:
-        assert json.loads(ask(other, "/step", '{"action": [0, 1]}')[1])["real"] is None
+def game_for(*flags):
+    args = make_parser("sample", None).parse_args(["--play", "--device", "cpu", *map(str, flags)])
+    return make_game(load_model(args.model, args), args)
+
+
+def post(port, path, **request):
+    code, body = ask(port, path, json.dumps(request))
+    return json.loads(body) if code == 200 else code
+
+
+def pixels(screen):
+    return np.frombuffer(base64.b64decode(screen["pixels"]), np.uint8).reshape(32, 32, 3)
+
+
+def test_a_busy_port_is_named(port, refusal):
     assert f"--port {port} can't be used" in refusal("sample", "--play", "--port", port)
 
 
-def test_keys_and_the_mouse_steer_both_worlds(port):
+def test_new_starts_go_through_an_episode_of_ones_own(episode_file):
+    path = episode_file(frames=20)
+    game = game_for("--input", path, "--start", 15)
+    for number, step in enumerate([15, 17, 19, 0, 2]):
+        view = game.reset({"again": number == 0})
+        assert np.array_equal(pixels(view["model"]), np.load(path)["image"][step])
+        assert view["start"] == f"step {step} of {path}"
+    assert game.step({"action": [0, 1]})["real"] is None
+    assert game.reset({"again": True})["start"] == view["start"]
+
+
+def test_the_block_starts_in_the_open_unless_an_episode_and_a_step_are_chosen():
+    game = game_for()
+    firsts = set()
+    for number in range(8):
+        frame = pixels(game.reset({"again": number == 0})["real"])
+        firsts.add(frame.tobytes())
+        is_block = (frame[:, :, None] == pushing.BLOCKS).all(axis=3).any(axis=2)
+        assert is_block[7:-7, 7:-7].sum() == is_block.sum() > 30  # the pusher is 7 pixels across
+    assert len(firsts) == 8
+
+    view = game_for("--episode", 5, "--start", 9).reset({"again": True})
+    (episode,) = pushing.trajectories(6, 12, held_out=True)[5:]
+    assert np.array_equal(pixels(view["model"]), episode.frames(32)[9])
+    assert np.array_equal(pixels(view["real"]), episode.frames(32)[9])
+
+
+@pytest.mark.parametrize(
+    "flags", ["--out x.gif", "--frames 3", "--samples 2", "--goal", "--camera top", "--no-center-crop", "--start 1001"]
+)
+def test_flags_that_play_cant_use_are_refused(refusal, port, flags):
+    said = refusal("sample", "--play", "--port", port, *flags.split())  # a busy port, so that it could never serve
+    assert flags.split()[0].replace("--no-", "--") in said
+
+
+def test_each_tab_has_a_game_and_the_longest_idle_is_dropped(monkeypatch):
+    monkeypatch.setattr(play, "MAX_TABS", 2)
+    with serving(game_for()) as port:
+        first = post(port, "/reset", again=True, tab="a")
+        assert post(port, "/reset", tab="b")["real"] != first["real"]
+        assert [post(port, "/step", action=[1, 0], tab=tab)["step"] for tab in ("b", "a", None, "a")] == [1, 1, 1, 2]
+        assert post(port, "/reset", again=True, tab="c")["real"] == first["real"]
+        assert post(port, "/step", action=[1, 0], tab="b") == 410
+        assert post(port, "/step", action=[1, 0], tab="a")["step"] == 3
+        assert post(port, "/reset", tab=["a"]) == 400
+
+
+@pytest.fixture(scope="module")
+def browser():
     with chromium() as browser:
-        browser.get(f"http://127.0.0.1:{port}/")
-        wait = WebDriverWait(browser, 30, 0.02).until
-        wait(lambda _: steps(browser) == 0)
-        start = pushers(browser)
-        key, sign = (Keys.ARROW_RIGHT, 1) if start[1, 0] < 0.5 else (Keys.ARROW_LEFT, -1)
-        webdriver.ActionChains(browser).key_down(key).perform()
-        wait(lambda _: steps(browser) >= 4)
-        webdriver.ActionChains(browser).key_up(key).perform()
-        assert ((pushers(browser) - start)[:, 0] * sign > 0.12).all()
-
-        webdriver.ActionChains(browser).send_keys("r").perform()
-        wait(lambda _: steps(browser) == 0)
-        assert np.array_equal(pushers(browser), start)
-        sign = 1 if start[1, 1] < 0.5 else -1
-        canvas = browser.find_element("tag name", "canvas")
-        webdriver.ActionChains(browser).click_and_hold(canvas).move_by_offset(0, 80 * sign).perform()
-        wait(lambda _: steps(browser) >= 4)
-        assert ((pushers(browser) - start)[:, 1] * sign > 0.12).all()
+        yield browser
 
 
-def test_the_report_draws_with_no_other_file(run):
-    run("eval", "--data", "pushing", "--examples", 3, "--out", "out")
-    with chromium() as browser:
-        browser.get(Path("out/report.html").rename("alone.html").resolve().as_uri())
-        assert browser.execute_script("return [...document.images].filter(image => image.naturalWidth).length") == 6
-        assert browser.execute_script("return document.querySelector('svg polygon').getBBox().width") > 200
+def wait(browser, condition):
+    WebDriverWait(browser, 30, 0.03).until(lambda _: condition())
+
+
+def keys(browser):
+    return webdriver.ActionChains(browser, duration=0)
+
+
+def text(browser, selector="body"):
+    return browser.execute_script("return document.querySelector(arguments[0]).innerText", selector)
+
+
+def open_game(browser, port):
+    emulate(browser, 1000, "light")
+    browser.get(f"http://127.0.0.1:{port}/")
+    wait(browser, lambda: steps(browser) == 0)
+
+
+def assert_fits_a_phone_in_both_themes(browser):
+    script = """
+        const style = getComputedStyle(document.body);
+        const scrolls = [document.documentElement, ...document.querySelectorAll(".wide")];
+        return [style.color, style.backgroundColor, scrolls.filter(box => box.scrollWidth > box.clientWidth).length]"""
+    for theme, sign in (("light", 1), ("dark", -1)):
+        emulate(browser, 375, theme)
+        ink, paper, overflowing = browser.execute_script(script)
+        ink, paper = (np.mean([int(part) for part in re.findall(r"\d+", colour)]) for colour in (ink, paper))
+        assert sign * (paper - ink) > 150 and overflowing == 0
+
+
+def test_keys_and_the_mouse_steer_both_worlds(browser, port):
+    open_game(browser, port)
+    start = pushers(browser)
+    key, sign = (Keys.ARROW_RIGHT, 1) if start[1, 0] < 0.5 else (Keys.ARROW_LEFT, -1)
+    keys(browser).key_down(key).perform()
+    wait(browser, lambda: steps(browser) >= 4)
+    keys(browser).key_up(key).perform()
+    assert ((pushers(browser) - start)[:, 0] * sign > 0.12).all()
+
+    keys(browser).send_keys("r").perform()
+    wait(browser, lambda: steps(browser) == 0)
+    assert np.array_equal(pushers(browser), start)
+    sign = 1 if start[1, 1] < 0.5 else -1
+    keys(browser).click_and_hold(browser.find_element("tag name", "canvas")).move_by_offset(0, 80 * sign).perform()
+    wait(browser, lambda: steps(browser) >= 4)
+    keys(browser).release().perform()
+    assert ((pushers(browser) - start)[:, 1] * sign > 0.12).all()
+
+    said = text(browser)
+    for words in ("push the square block", "how near the block is to the middle", "+ right (→ or D)", "− up (↑ or W)"):
+        assert words in said
+    assert "prediction" in text(browser, "#model") and "ending" not in said
+    assert_fits_a_phone_in_both_themes(browser)
+
+
+def test_a_second_tab_leaves_the_first_and_holding_n_is_one_new_start(browser, port):
+    open_game(browser, port)
+    keys(browser).send_keys("d").perform()
+    wait(browser, lambda: steps(browser) >= 1)
+    first_tab = browser.current_window_handle
+    browser.switch_to.new_window("tab")
+    open_game(browser, port)
+
+    before = text(browser, "#start")
+    press = "document.body.dispatchEvent(new KeyboardEvent('keydown', {bubbles: true, ...arguments[0]}))"
+    browser.execute_script(press, {"code": "KeyN"})
+    wait(browser, lambda: text(browser, "#start") != before)
+    after = text(browser, "#start")
+    browser.execute_script(press, {"code": "KeyN", "repeat": True})
+    keys(browser).send_keys("d").perform()  # a reset would be sent before this step
+    wait(browser, lambda: steps(browser) >= 1)
+    assert text(browser, "#start") == after
+
+    browser.close()
+    browser.switch_to.window(first_tab)
+    taken = steps(browser)
+    keys(browser).send_keys("d").perform()
+    wait(browser, lambda: steps(browser) > taken)
+
+
+@contextmanager
+def watched(browser, tiny, inputs, **dataset):
+    """Plays `tiny` with an action layer of `inputs` inputs. Yields the list of the actions that the model is given."""
+    dynamics = tiny.dynamics
+    dynamics.action_size = inputs
+    dynamics.action_linear = torch.nn.Linear(inputs, dynamics.llm.config.hidden_size)
+    metadata = replace(tiny.metadata, datasets={"mine": DatasetInfo(**dataset)})
+    model = WorldModel(tiny.tokenizer, dynamics, metadata, tuned=False)
+    actions = []
+
+    def start(context):
+        state = model.start(context)
+        step = state.step
+        state.step = lambda action: actions.append(action[0].tolist()) or step(action)
+        return state
+
+    context = torch.rand(1, model.context_frames, 3, model.resolution, model.resolution)
+    with serving(play.Game(model, start, context)) as port:
+        open_game(browser, port)
+        yield actions
+
+
+def test_every_axis_can_be_reached_and_a_focused_control_keeps_its_keys(browser, tiny):
+    names = (*"abcdefgh", "<b>grip")
+    with watched(browser, tiny, 9, action_low=(-10,) * 9, action_high=(5,) * 9, action_names=names) as actions:
+        assert "Axis 8: <b>grip\n-10 to 5" in text(browser, "#controls")
+        browser.find_element("id", "axis-8-0").click()
+        wait(browser, lambda: actions)
+        assert actions[0] == pytest.approx([0] * 8 + [-6])
+        assert text(browser, "#axis-7-1") == "+ (L)"
+        keys(browser).send_keys("l").perform()
+        wait(browser, lambda: actions[-1] == pytest.approx([0] * 7 + [3, 0]))
+
+        slider = browser.find_element("tag name", "input")
+        slider.send_keys(Keys.ARROW_RIGHT * 8)
+        assert slider.get_property("value") == "1"
+        browser.find_element("id", "again").send_keys(Keys.SPACE)
+        wait(browser, lambda: steps(browser) == 0)
+        browser.find_element("id", "axis-8-1").send_keys(Keys.SPACE)
+        wait(browser, lambda: steps(browser) == 1)
+        assert actions[-1] == [0] * 8 + [5]
+        assert all(action[0] == 0 and any(action) for action in actions)  # no arrow steered, and no Space waited
+        assert_fits_a_phone_in_both_themes(browser)
+
+
+def test_every_discrete_action_can_be_reached_and_an_ending_is_shown(browser, tiny):
+    head = tiny.dynamics.termination_linear = torch.nn.Linear(tiny.dynamics.llm.config.hidden_size, 1)
+    torch.nn.init.zeros_(head.weight)
+    torch.nn.init.constant_(head.bias, np.log(1 / 3))
+    with watched(browser, tiny, 18, action_size=1, action_choices=18, terminations=True) as actions:
+        browser.find_element("id", "choice-17").click()
+        wait(browser, lambda: steps(browser) >= 1)
+        assert actions[0] == [17] and "ending 25%" in text(browser, "#model") and "task ended at" not in text(browser)
+
+        torch.nn.init.constant_(head.bias, np.log(9))
+        keys(browser).send_keys("3").perform()
+        wait(browser, lambda: actions[-1] == [3] and "task ended at step" in text(browser))
+        assert "ending 90%" in text(browser, "#model")
+        keys(browser).send_keys("r").perform()
+        wait(browser, lambda: status(browser) == "Step 0.")
+        assert "task ended at" not in text(browser)
+
+
+@pytest.mark.parametrize("frames", [3, pytest.param(40, marks=pytest.mark.slow)])
+def test_the_report_stands_alone_and_its_headings_score_its_sheets(browser, run, frames):
+    run("eval", "--data", "pushing", "--examples", 2, "--samples", 2, "--frames", frames, "--out", "out")
+    emulate(browser, 1000, "light")
+    browser.get(Path("out/report.html").rename("alone.html").resolve().as_uri())
+    drawn = browser.execute_script("return [...document.images].filter(image => image.naturalWidth).length")
+    assert drawn == 2 * (2 + frames)  # for each clip: the GIF, the context and every frame
+    assert browser.execute_script("return document.querySelector('svg polygon').getBBox().width") > 200
+    said = text(browser)
+    for words in ("A ceiling", "frame, repeated", "another clip's actions", "PSNR\nhigher is", "MSE\nlower is"):
+        assert words in said
+
+    script = "return [...document.querySelectorAll('.sheet')].map(s => [...s.querySelectorAll('img')].map(i => i.src))"
+    headings = re.findall(r"rollout: ([\d.]+) dB", said)
+    for heading, sources in zip(headings, browser.execute_script(script), strict=True):
+        psnr = []
+        for source in sources[1:]:  # after the context frame
+            column = np.array(Image.open(io.BytesIO(base64.b64decode(source.split(",")[1]))))
+            truth, prediction, _ = column.reshape(3, 33, 32, 4)[:, 1:, :, :3]
+            psnr.append(min(peak_signal_noise_ratio(truth, prediction), 50))
+        assert float(heading) == pytest.approx(np.mean(psnr), abs=0.006)
+
+    assert_fits_a_phone_in_both_themes(browser)
+    assert browser.execute_script("return Math.min(...[...document.images].map(image => image.width))") >= 64

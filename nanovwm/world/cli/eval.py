@@ -5,12 +5,12 @@ This file chooses the clips and loads the networks of LPIPS and FVD. world/metri
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ... import ranks
 from ...data.episodes import evenly
 from ...data.pushing import PUSHING
-from ...formats.pictures import with_error, write_pictures
 from ...formats.weights import replacing, write_json
 from ...messages import InputError, note
 from ...metrics import fvd
@@ -18,16 +18,20 @@ from ...metrics.lpips import load_lpips
 from .. import ivideogpt
 from ..data.clips import Clips, span
 from ..data.columns import in_order
-from ..data.datasets import sources_at
+from ..data.datasets import sources_at, without_previews
 from ..data.sources import Source
 from ..data.split import HeldOut
-from ..metrics import page
-from ..metrics.report import Networks, Protocol, evaluate
+from ..metrics import page, tables
+from ..metrics.endings import evaluate_endings
+from ..metrics.report import evaluate
+from ..metrics.scorer import Networks, Protocol
 from ..model import WorldModel
 from . import plan
 from .inputs import check_actions, frames_to_predict, load_model, reading_for, wants_goal
+from .outputs import check_not_an_episode, check_not_one_of
 
 PAPER_SAMPLES = 100  # the iVideoGPT paper reports the best of this many samples
+OUTPUTS = ("metrics.json", "report.html", "rollouts.gif")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -44,11 +48,17 @@ def run(args: argparse.Namespace) -> None:
 
         notes: list[str] = []  # what a reader of the report should know; the calls below add to it
         clips = find_clips(model, args, notes)
+        _check_outputs(model, args, clips)
         networks, network_hashes = load_networks(model, args, clips.frames, notes)
         default_samples = PAPER_SAMPLES if args.protocol == "ivideogpt" else 1
         protocol = Protocol(args.protocol, args.samples or default_samples, args.temperature, args.top_k, args.seed)
         indices = evenly(len(clips), args.examples)
-        report, pictures = evaluate(model, clips, indices, protocol, networks, on_all_ranks=True)
+        report, pictures = evaluate(
+            model, clips, indices, protocol, networks, on_all_ranks=True, batch_size=args.batch_size
+        )
+        report["endings"] = None
+        if clips.has_endings and model.predicts_termination:
+            report["endings"] = evaluate_endings(model, clips, indices, protocol, args.batch_size)
         if ranks.rank() != 0:
             return
 
@@ -56,14 +66,28 @@ def run(args: argparse.Namespace) -> None:
     report["sha256"] = {"model": ivideogpt.file_hashes(folder), **network_hashes}
     if model.metadata.decoding == "maskgit":
         notes.append("The loss is of masked codes, so it can't be set beside an autoregressive model's.")
+    if model.action_size and len(indices) == 1:
+        notes.append("No shuffled_actions: it gives a clip another one's actions, and there is only one clip.")
     report["notes"] = notes
 
     write_json(args.out / "metrics.json", report)
-    print(page.as_text(report))
-    write_pictures(args.out / "rollouts.gif", with_error(pictures), model.context_frames)
+    print(tables.as_text(report))
+    shown = list(page.distinct_examples(report).values())
+    animated = {name: frames[shown] for name, frames in pictures.items()}
+    page.write_animation(args.out / "rollouts.gif", animated, model.context_frames)
     with replacing(args.out / "report.html") as file:
         file.write_text(page.as_page(report, pictures), encoding="utf-8", errors="replace")
     note(f"wrote metrics.json, report.html and rollouts.gif to {args.out}")
+
+
+def _check_outputs(model: WorldModel, args: argparse.Namespace, clips: Clips) -> None:
+    """Refuse to write over the data. An earlier report in its folder may be replaced, unless its GIF is scored."""
+    outputs = [args.out / name for name in OUTPUTS]
+    if all(output.is_file() for output in outputs):  # an earlier report
+        check_not_one_of(args.out / "rollouts.gif", (Path(source.name) for source in clips.sources))
+        return
+    for output in outputs:
+        check_not_an_episode(output, args.data, reading_for(model, args).camera)
 
 
 def _settings(model: WorldModel, args: argparse.Namespace) -> dict[str, Any]:
@@ -89,14 +113,19 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
     if args.protocol == "ivideogpt" and not args.start_before:
         args.start_before = 1  # the paper's clips all start at frame 0
 
+    recorded = HeldOut.of(model.metadata.datasets.values())
+
     def clip_frames(readable: Sequence[Source]) -> int:
         if args.frames:
             return model.context_frames + args.frames
         if not readable:  # pushing episodes are generated as long as we ask
             return model.context_frames + model.horizon
-        return model.context_frames + frames_to_predict(model, readable, goal)
+        # Fit the clips to the episodes that will be scored, and not to a longer one that is left out.
+        candidates = without_previews(readable)
+        if not args.all:
+            candidates = [source for source in candidates if recorded.has(source)] or candidates
+        return model.context_frames + frames_to_predict(model, candidates, goal)
 
-    recorded = HeldOut.of(model.metadata.datasets.values())
     found = sources_at(
         args.data,
         reading_for(model, args),

@@ -4,12 +4,15 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...data.episodes import Reading
+from ...data.episodes import Reading, convert
+from ...data.find import blaming, find_episode
+from ...data.pushing import PUSHING
 from ...devices import checked_device
-from ...messages import InputError
+from ...messages import InputError, note
 from ..data.clips import Clips
+from ..data.columns import in_order
 from ..data.datasets import reading_of
-from ..data.sources import Source
+from ..data.sources import Source, in_memory
 from ..model import WorldModel
 
 
@@ -36,6 +39,24 @@ def reading_for(model: WorldModel, args: argparse.Namespace) -> Reading:
         if value is not None:
             overrides[key] = value
     return reading_of(model.dataset)._replace(**overrides)
+
+
+def read_own_episode(model: WorldModel, args: argparse.Namespace) -> Source | None:
+    """Return the episode that sample.py's --input names, or None to use the built-in pushing world."""
+    if args.input is None and PUSHING not in model.metadata.datasets:
+        raise InputError(f"{args.model} needs frames to start from. Give --input EPISODE.")
+    if args.input in (None, PUSHING):
+        return None
+
+    reading = reading_for(model, args)
+    entry = find_episode(args.input, reading.camera, args.episode)
+    with blaming(entry.name):
+        stored = entry.open()
+        converted = convert(stored, reading, (model.resolution, model.resolution))
+    for text in converted.notes:
+        note(f"{entry.name}: {text}")
+    source = in_memory(entry.name, converted.episode)._replace(action_names=stored.action_names)
+    return in_order([source], model.dataset.action_names)[0]
 
 
 def wants_goal(model: WorldModel, asked: bool) -> bool:

@@ -1,43 +1,44 @@
 """`sample.py` for a world model: roll it out from an episode's first frames, and write a video, an image or arrays.
 
-The episode's own actions drive the rollout. With --play, the user's do, from a browser.
+The episode's own actions drive the rollout. With --play, the user's do, from a browser (play.py).
 
 Shapes: B clips, C context frames (not counting a goal), F future frames, A action size.
 """
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.episodes import Stored, convert, standardise
-from ...data.find import blaming, find_episode
+from ...data.episodes import Stored, standardise
 from ...data.pushing import PUSHING
 from ...formats.pictures import SUFFIXES, as_floats, read_picture, to_bytes, write_pictures
 from ...messages import InputError, import_extra, note
 from ..data.clips import Clips, span
-from ..data.columns import in_order
-from ..data.sources import Source, in_memory, pushing_sources
+from ..data.sources import Source, pushing_sources
 from ..model import Rollout, WorldModel
-from ..play import Game, make_server
-from .inputs import check_actions, frames_to_predict, load_model, reading_for, wants_goal
+from .inputs import check_actions, frames_to_predict, load_model, read_own_episode, reading_for, wants_goal
+from .outputs import check_not_an_episode, check_not_one_of
+from .play import check_flags, play
 
 PUSHING_CLIPS = 4  # how many episodes of the built-in world to roll out, unless --episode picks one
 
 
 def run(args: argparse.Namespace) -> None:
     """Run the command."""
+    if args.play:
+        check_flags(args)
+        play(load_model(args.model, args), args)
+        return
+
     if not args.out:
         args.out = Path("rollout.gif")
     _check_output(args.out)
-    model = load_model(args.model, args)
-    if args.play:
-        play(model, args)
-    else:
-        _sample(model, args)
+    if args.goal:
+        check_not_one_of(args.out, [Path(args.goal)])
+    _sample(load_model(args.model, args), args)
 
 
 def _check_output(out: Path) -> None:
@@ -115,31 +116,20 @@ def _sample(model: WorldModel, args: argparse.Namespace) -> None:
 
 def read_input(model: WorldModel, args: argparse.Namespace) -> list[Source]:
     """Return the episodes to start from: the one that --input names, or some of the built-in pushing world."""
-    if args.input is None and PUSHING not in model.metadata.datasets:
-        raise InputError(f"{args.model} needs frames to start from. Give --input EPISODE.")
-    if args.input in (None, PUSHING):
-        clip_frames = model.context_frames + (args.frames or model.horizon)
-        length = args.start + span(clip_frames, model.dataset.stride)
-        if args.episode is None:
-            first = args.seed * PUSHING_CLIPS
-            count = PUSHING_CLIPS
-        else:
-            first = args.episode
-            count = 1
-        return pushing_sources(count, length, model.resolution, held_out=True, first=first)
+    source = read_own_episode(model, args)
+    if source is not None:
+        check_not_an_episode(args.out, args.input, reading_for(model, args).camera)
+        return [source]
 
-    reading = reading_for(model, args)
-    entry = find_episode(args.input, reading.camera, args.episode)
-    input_files = [file.resolve() for file in entry.files]
-    if args.out.resolve() in input_files:
-        raise InputError(f"--out {args.out} is the input, and would be written over")
-    with blaming(entry.name):
-        stored = entry.open()
-        converted = convert(stored, reading, (model.resolution, model.resolution))
-    for text in converted.notes:
-        note(f"{entry.name}: {text}")
-    source = in_memory(entry.name, converted.episode)._replace(action_names=stored.action_names)
-    return in_order([source], model.dataset.action_names)
+    clip_frames = model.context_frames + (args.frames or model.horizon)
+    length = args.start + span(clip_frames, model.dataset.stride)
+    if args.episode is None:
+        first = args.seed * PUSHING_CLIPS
+        count = PUSHING_CLIPS
+    else:
+        first = args.episode
+        count = 1
+    return pushing_sources(count, length, model.resolution, held_out=True, first=first)
 
 
 def read_goal(model: WorldModel, args: argparse.Namespace) -> Tensor:
@@ -176,6 +166,8 @@ def _write_arrays(out: Path, rollout: Rollout) -> None:
     arrays = {"frames": to_bytes(rollout.frames), "codes": rollout.codes.cpu().numpy()}
     if rollout.rewards is not None:
         arrays["rewards"] = rollout.rewards.cpu().numpy()
+    if rollout.terminated is not None:
+        arrays["terminated"] = rollout.terminated.cpu().numpy()
     with out.open("wb") as file:
         np.savez_compressed(file, allow_pickle=False, **arrays)
 
@@ -189,19 +181,3 @@ def _sample_videos(context: Tensor, rollout: Rollout) -> dict[str, Tensor]:
         label = f"sample {number}" if len(samples) > 1 else "model"
         videos[label] = torch.cat([context, sample], dim=1)
     return videos
-
-
-def play(model: WorldModel, args: argparse.Namespace) -> None:
-    """Serve the page on which the user steers the model, until Ctrl-C."""
-    sources = read_input(model, args)
-    context = None  # without one, the game starts from the pushing world
-    if args.input not in (None, PUSHING):
-        clips = Clips(sources, model.context_frames, model.dataset.stride)
-        if args.start >= len(clips):
-            raise InputError(f"{args.input} is too short for --start {args.start}")
-        context = clips.pixels([args.start])
-    start = partial(model.start, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
-    game = Game(model, start, context, first=args.episode or 0)
-    with make_server(game, args.port) as server:
-        print(f"Open http://127.0.0.1:{server.server_port}/ to play. Ctrl-C stops.", flush=True)
-        server.serve_forever()

@@ -53,6 +53,12 @@ def choices_of(sources: Sequence[Source]) -> int:
 # Skipping episodes
 
 
+def without_previews(readable: Sequence[Source]) -> Sequence[Source]:
+    """Return the episodes that have actions if at least half of them do, and otherwise all."""
+    with_actions = [source for source in readable if source.action_size > 0]
+    return with_actions if 2 * len(with_actions) >= len(readable) else readable
+
+
 def usable(path: str, loaded: Sequence[Source | str], shortest: int) -> list[Source | None]:
     """Return `loaded` with None for each episode that must be skipped, and print what was found at `path`.
 
@@ -63,9 +69,8 @@ def usable(path: str, loaded: Sequence[Source | str], shortest: int) -> list[Sou
     if not readable:
         raise nothing_readable(str(loaded[0]), len(loaded))
 
-    with_actions = [source for source in readable if source.action_size > 0]
-    needs_actions = 2 * len(with_actions) >= len(readable)
-    candidates = with_actions if needs_actions else readable
+    candidates = without_previews(readable)
+    needs_actions = all(source.action_size > 0 for source in candidates)
     # If every episode is too short, none is skipped here: Clips raises an error that says what to change.
     some_are_long_enough = any(source.length >= shortest for source in candidates)
 

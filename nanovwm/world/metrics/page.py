@@ -1,9 +1,13 @@
-"""Format an evaluation report (metrics.json) as a table for the terminal, and as a self-contained HTML page.
+"""Format an evaluation report (metrics.json) as a self-contained HTML page.
 
-The page's charts are inline SVG and its images are data URLs, so it needs no other file.
+The page's charts are inline SVG and its images are data URLs, so it needs no other file. It fits a phone's screen, and
+follows the reader's light or dark theme.
+
+Shapes: B clips, C context frames, F future frames, T = C + F.
 """
 
 import base64
+import io
 import math
 import tempfile
 from html import escape
@@ -11,92 +15,51 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
-from ...formats.pictures import with_error, write_pictures
+from ...formats.pictures import to_bytes, with_error, write_pictures
+from .scorer import HIGHER_IS_BETTER
+from .tables import COLUMNS, METRICS_BY_FRAME, headline, is_long, predictors, remarks, table, table_by_frame
 
-COLUMNS = {  # each metric's heading and decimal places
-    "psnr": ("PSNR", 2),
-    "ssim": ("SSIM", 3),
-    "mse": ("MSE", 5),
-    "lpips": ("LPIPS", 4),
-    "fvd": ("FVD", 1),
-    "reward_error": ("Reward error", 4),
+# Each shows on both themes' backgrounds.
+COLOURS = {"model": "#2f7de1", "tokenizer": "#1a9a60", "repeat_last": "#888888", "shuffled_actions": "#d9730d"}
+MEANINGS = {
+    "model": "The model's own rollouts. It is given the context frames and the true actions, if it takes any.",
+    "tokenizer": "A ceiling, not a rival: the true frames, encoded and decoded. The model draws with the same"
+    " tokenizer, so this is about the best that it could do.",
+    "repeat_last": "The last context frame, repeated: the score for knowing nothing about motion. The model should"
+    " beat it.",
+    "shuffled_actions": "The model, given another clip's actions. A model that ignores its actions ties with this.",
 }
-COLOURS = {"model": "#0b63ce", "tokenizer": "#1a8f5a", "repeat_last": "#777777", "shuffled_actions": "#d9730d"}
-SHEET_FRAMES = 32  # the most that a contact sheet shows
+SHEET_FRAMES = 40  # the most predicted frames that a contact sheet shows
+GIF_FRAMES = 100  # likewise for an animation
 STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fafafa }
+:root { color-scheme: light dark; --ink: #222; --faint: #5c5c5c; --paper: #fafafa; --rule: #ddd }
+@media (prefers-color-scheme: dark) { :root { --ink: #ddd; --faint: #a4a4a4; --paper: #14151a; --rule: #3a3b42 } }
+body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper) }
 body { max-width: 66em; margin: 2em auto; padding: 0 1em }
-h1, p, td { overflow-wrap: anywhere } h1 { font-size: 1.5em } h2 { font-size: 1.2em; margin-top: 1.6em }
-table { border-collapse: collapse }
-td, th { padding: .25em 1.2em .25em 0; border-bottom: 1px solid #ddd; text-align: left }
-th, .scores td { white-space: nowrap; font-variant-numeric: tabular-nums } .wide { overflow-x: auto }
-img { max-width: 100%; display: block } svg { width: 21em; max-width: 100%; font-size: 12px }
+h1, p, .settings { overflow-wrap: anywhere } h1 { font-size: 1.4em } h2 { font-size: 1.2em; margin-top: 1.6em }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums } .wide { overflow-x: auto; margin: 1em 0 }
+td, th { padding: .25em 1.2em .25em 0; border-bottom: 1px solid var(--rule); text-align: left; vertical-align: top }
+.settings th { width: 40%; font-weight: normal; color: var(--faint) }
+small, figcaption { font-size: 12px; font-weight: normal; color: var(--faint) } th small { display: block }
+dt { font-weight: bold } dd { margin: 0 0 .5em 1.5em }
+.swatch { display: inline-block; width: 1.1em; margin-right: .4em; border-top: 4px solid; vertical-align: middle }
+.legend span { margin-right: 1em; white-space: nowrap }
+img { max-width: 100%; display: block } svg { width: 324px; max-width: 100%; font-size: 12px; fill: currentColor }
+.sheet { display: grid; grid-template-columns: repeat(auto-fill, minmax(80px, 1fr)); gap: .8em 4px }
+.sheet figure { margin: 0 } .sheet img { width: 100%; image-rendering: pixelated; background: #888 }
+@media (max-width: 40em) {
+  table { font-size: 12px; width: 100% } table small { font-size: 11px } td, th { padding-right: .4em }
+  td small { display: block } td:last-child, th:last-child { padding-right: 0 }
+  .sheet { grid-template-columns: repeat(auto-fill, minmax(64px, 1fr)) }
+}
 """
 
 
-def predictors(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return the scores of the model and of each baseline that has any, by name."""
-    found = {"model": report}
-    for name, scores in report["baselines"].items():
-        if scores:
-            found[name] = scores
-    return found
-
-
-def cell(scores: dict[str, Any], metric: str, decimals: int) -> str:
-    """Return a metric as "mean ± standard error", leaving out whichever part wasn't computed."""
-    value = scores[metric]
-    error = scores["standard_errors"].get(metric)
-    if value is None:
-        return ""
-    if error is None:
-        return f"{value:.{decimals}f}"
-    return f"{value:.{decimals}f} ± {error:.{decimals}f}"
-
-
-def table(report: dict[str, Any]) -> list[list[str]]:
-    """Return the table of scores: a row of headings, then a row for each predictor."""
-    metrics = [metric for metric in COLUMNS if report[metric] is not None]
-    headings = [COLUMNS[metric][0] for metric in metrics]
-    rows = [["", *headings]]
-    for name, scores in predictors(report).items():
-        row = [name]
-        for metric in metrics:
-            _, decimals = COLUMNS[metric]
-            row.append(cell(scores, metric, decimals))
-        rows.append(row)
-    return rows
-
-
-def headline(report: dict[str, Any]) -> str:
-    """Return the line above the table, which says what was scored."""
-    template = (
-        "Protocol {name}: {clips} clips of {episodes} episodes, {frames} frames from {context_frames},"
-        " samples: {samples}, temperature {temperature:g}"
-    )
-    return template.format(**report["protocol"])
-
-
-def remarks(report: dict[str, Any]) -> list[str]:
-    """Return the lines below the table: the token loss, then the report's notes."""
-    loss = f"Token loss {cell(report, 'loss', 3)}, perplexity {report['perplexity']:.2f}. ± is a standard error."
-    return [loss, *report["notes"]]
-
-
-def as_text(report: dict[str, Any]) -> str:
-    """Return the report as plain text, with its columns aligned."""
-    rows = table(report)
-    widths = []
-    for column in zip(*rows, strict=True):
-        widths.append(max(len(text) for text in column))
-    lines = [headline(report)]
-    for row in rows:
-        padded = [text.ljust(width) for text, width in zip(row, widths, strict=True)]
-        lines.append("   ".join(padded).rstrip())
-    lines += remarks(report)
-    return "\n".join(lines)
+def direction(metric: str) -> str:
+    return "higher is better" if HIGHER_IS_BETTER.get(metric) else "lower is better"
 
 
 def ticks(low: float, high: float) -> np.ndarray:
@@ -140,8 +103,8 @@ def chart(report: dict[str, Any], metric: str) -> str:
     high = max((mean + error).max() for mean, error in curves.values())
     levels = ticks(low, high)
 
-    # The image is 336 by 220. The curves run from x = 58 to 320, and from y = 190 at the bottom to 30 at the top.
-    xs = np.linspace(58, 320, frames)
+    # The image is 336 by 220. The curves run from x = 58 to 314, and from y = 190 at the bottom to 30 at the top.
+    xs = np.linspace(58, 314, frames)
 
     def to_y(value: float) -> float:
         return 190 - 160 * (value - levels[0]) / (levels[-1] - levels[0])
@@ -150,14 +113,14 @@ def chart(report: dict[str, Any], metric: str) -> str:
         return [f"{x:.1f},{to_y(value):.1f}" for x, value in zip(xs, values, strict=True)]
 
     heading, _ = COLUMNS[metric]
-    parts = [f'<text x="50" y="16" font-weight="bold">{heading}</text>']
+    parts = [f'<text x="50" y="16" font-weight="bold">{heading}, {direction(metric)}</text>']
     for level in levels:
         y = to_y(level)
-        parts.append(f'<path d="M50 {y:.1f}H328" stroke="#ddd"/>')
+        parts.append(f'<path d="M50 {y:.1f}H328" stroke="currentColor" opacity=".2"/>')
         parts.append(f'<text x="45" y="{y + 4:.1f}" text-anchor="end">{level:.4g}</text>')
-    frames_per_label = math.ceil(frames / 8)
-    for frame in range(0, frames, frames_per_label):
-        parts.append(f'<text x="{xs[frame]:.1f}" y="207" text-anchor="middle">+{frame + 1}</text>')
+    round_frames = [int(tick) for tick in ticks(0, max(frames, 4)) if 1 < tick <= frames]
+    for frame in [1, *round_frames]:
+        parts.append(f'<text x="{xs[frame - 1]:.1f}" y="207" text-anchor="middle">+{frame}</text>')
 
     for name, (mean, error) in curves.items():
         colour = COLOURS[name]
@@ -172,13 +135,47 @@ def chart(report: dict[str, Any], metric: str) -> str:
     return f'<svg viewBox="0 0 336 220" role="img" aria-label="{metric} by frame">{body}</svg>'
 
 
+def frames_to_show(context: int, total: int, most: int) -> list[int]:
+    """Return indices into a clip of `total` frames: its context, and up to `most` evenly spaced predicted frames."""
+    step = math.ceil((total - context) / most)
+    predicted = [*range(context + step - 1, total - 1, step), total - 1]
+    return [*range(context), *predicted]
+
+
+def write_animation(path: Path, clips: dict[str, Tensor], context: int) -> None:
+    """Write a GIF of the truth and the prediction [B, T, 3, H, W], and their error. A long one skips frames."""
+    times = frames_to_show(context, clips["truth"].shape[1], GIF_FRAMES)
+    shown = {name: frames[:, times] for name, frames in clips.items()}
+    write_pictures(path, with_error(shown), context, times=times)
+
+
+def _image(data: bytes, kind: str, description: str) -> str:
+    encoded = base64.b64encode(data).decode()
+    return f'<img alt="{description}" src="data:image/{kind};base64,{encoded}">'
+
+
 def image_tag(clips: dict[str, Tensor], context: int, kind: str) -> str:
-    """Return an <img> of the truth, the prediction and their error. `kind` is "gif", or "png" for a contact sheet."""
+    """Return an <img> of the truth, the prediction and their error, as a "gif" or a "png"."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"clip.{kind}")
-        write_pictures(path, with_error(clips), context)
-        encoded = base64.b64encode(path.read_bytes()).decode()
-    return f'<img alt="truth, prediction and error" src="data:image/{kind};base64,{encoded}">'
+        write_animation(path, clips, context)
+        return _image(path.read_bytes(), kind, "truth, prediction and error")
+
+
+def sheet(clips: dict[str, Tensor], context: int) -> str:
+    """Return a contact sheet of one clip [1, T, 3, H, W]. Each frame is an image of its own, so the sheet can wrap."""
+    figures = []
+    for t in frames_to_show(context, clips["truth"].shape[1], SHEET_FRAMES):
+        panels = with_error({name: frames[0, t] for name, frames in clips.items()})  # each [3, H, W]
+        # A transparent row of pixels goes between the panels.
+        rgba = [np.pad(to_bytes(panel), ((0, 0), (0, 0), (0, 1)), constant_values=255) for panel in panels.values()]
+        column = np.concatenate([np.pad(panel, ((1, 0), (0, 0), (0, 0))) for panel in rgba])  # [3·(1 + H), W, 4]
+        file = io.BytesIO()
+        Image.fromarray(column).save(file, "png")
+        label = f"+{t - context + 1}" if t >= context else "given"
+        image = _image(file.getvalue(), "png", f"truth, prediction and error, {label}")
+        figures.append(f"<figure><figcaption>{label}</figcaption>{image}</figure>")
+    return f'<div class="sheet">{"".join(figures)}</div>'
 
 
 def html_table(rows: list[list[str]], kind: str = "") -> str:
@@ -191,6 +188,85 @@ def html_table(rows: list[list[str]], kind: str = "") -> str:
     return f'<div class="wide"><table class="{kind}">{body}</table></div>'
 
 
+def _turned_table(rows: list[list[str]], hints: dict[str, str]) -> str:
+    """Return a table of tables.py with a column for each predictor, which fits a phone. `hints` go under headings."""
+    names, *columns = zip(*rows, strict=True)
+    body = "<tr>"
+    for name in names:
+        body += "<th>" + escape(name).replace("_", "_<wbr>")
+    for heading, *cells in columns:
+        body += f"<tr><th>{escape(heading)}"
+        if heading in hints:
+            body += f"<small>{hints[heading]}</small>"
+        for text in cells:
+            mean, sign, error = escape(text).partition("± ")
+            body += f"<td>{mean}<small>{sign.strip()}{error}</small>"
+    return f'<div class="wide"><table class="scores">{body}</table></div>'
+
+
+def _with_swatch(name: str) -> str:
+    return f'<i class="swatch" style="color:{COLOURS[name]}"></i>{name}'
+
+
+def _scores_section(report: dict[str, Any]) -> list[str]:
+    hints = {heading: direction(metric) for metric, (heading, _) in COLUMNS.items()}
+    parts = [_turned_table(table(report), hints), "<dl>"]
+    for name in predictors(report):
+        parts.append(f"<dt>{_with_swatch(name)}<dd>{MEANINGS[name]}")
+    parts.append("</dl>")
+    for remark in remarks(report):
+        parts.append(f"<p>{escape(remark)}</p>")
+    return parts
+
+
+def _by_frame_section(report: dict[str, Any]) -> list[str]:
+    legend = " ".join(f"<span>{_with_swatch(name)}</span>" for name in predictors(report))
+    parts = [
+        "<h2>By predicted frame</h2><p>Frame +1 is the first after the context. A band is one standard error.</p>",
+        f'<p class="legend">{legend}</p>',
+    ]
+    for metric in COLUMNS:
+        if metric in report["curves"]:
+            parts.append(chart(report, metric))
+    for metric in METRICS_BY_FRAME:
+        if is_long(report) and metric in report["curves"]:
+            parts.append(_turned_table(table_by_frame(report, metric), hints={}))
+    return parts
+
+
+def distinct_examples(report: dict[str, Any]) -> dict[str, int]:
+    """Return the position of each example to show, by its label. With under three clips, some are the same one."""
+    if report["protocol"]["clips"] == 1:
+        return {"only": 0}
+    if report["protocol"]["clips"] == 2:
+        return {"best": 0, "worst": 2}
+    return {"best": 0, "median": 1, "worst": 2}
+
+
+def _examples_section(report: dict[str, Any], pictures: dict[str, Tensor]) -> list[str]:
+    protocol = report["protocol"]
+    context = protocol["context_frames"]
+    which_sample = ""
+    if protocol["samples"] > 1:
+        rank = "best" if protocol["name"] == "ivideogpt" else "first"
+        which_sample = f" This is the {rank} of its {protocol['samples']} samples."
+    sheet_caption = "From top to bottom: the truth, the prediction, and their difference, in which black is no error."
+    if protocol["frames"] > SHEET_FRAMES:
+        sheet_caption += " The sheet skips frames; the heading's PSNR is the mean of them all."
+
+    parts = []
+    examples = list(report["examples"].values())
+    for label, number in distinct_examples(report).items():
+        example = examples[number]
+        clips = {name: frames[number, None] for name, frames in pictures.items()}
+        parts.append(f"<h2>The {label} rollout: {example['psnr']:.2f} dB</h2>")
+        parts.append(f"<p>{escape(example['episode'])}, from step {example['start']}.{which_sample}</p>")
+        parts.append(image_tag(clips, context, "gif"))
+        parts.append(f"<p>{sheet_caption}</p>")
+        parts.append(sheet(clips, context))
+    return parts
+
+
 def as_page(report: dict[str, Any], pictures: dict[str, Tensor]) -> str:
     """Return the text of report.html. `pictures` holds the frames of the report's examples, from `evaluate`."""
     protocol = report["protocol"]
@@ -198,34 +274,20 @@ def as_page(report: dict[str, Any], pictures: dict[str, Tensor]) -> str:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1><p>{escape(headline(report))}</p>",
-        html_table(table(report), "scores"),
+        *_scores_section(report),
+        *_by_frame_section(report),
+        *_examples_section(report, pictures),
     ]
-    for remark in remarks(report):
-        parts.append(f"<p>{escape(remark)}</p>")
-
-    legend = " &nbsp; ".join(f'<b style="color:{COLOURS[name]}">━ {name}</b>' for name in predictors(report))
-    parts.append(f"<h2>By predicted frame</h2><p>{legend}</p>")
-    for metric in COLUMNS:
-        if metric in report["curves"]:
-            parts.append(chart(report, metric))
-
-    for number, (label, example) in enumerate(report["examples"].items()):
-        clips = {name: frames[number, None] for name, frames in pictures.items()}
-        sheet = {name: frames[:, :SHEET_FRAMES] for name, frames in clips.items()}
-        parts.append(f"<h2>The {label} rollout: {example['psnr']:.2f} dB</h2>")
-        parts.append(f"<p>{escape(example['episode'])}, from step {example['start']}</p>")
-        parts.append(image_tag(clips, protocol["context_frames"], "gif"))
-        parts.append(image_tag(sheet, protocol["context_frames"], "png"))
 
     settings = [[key, str(value)] for key, value in protocol.items()]
     parts.append("<h2>Protocol</h2>")
-    parts.append(html_table(settings))
+    parts.append(html_table(settings, "settings"))
 
     hashes = []
     for network, files in report["sha256"].items():
         for file, digest in files.items():
             hashes.append([f"{network}: {file}", digest])
     parts.append("<h2>SHA-256 of the weights</h2>")
-    parts.append(html_table(hashes))
+    parts.append(html_table(hashes, "settings"))
     parts.append("</html>")
     return "\n".join(parts)

@@ -72,7 +72,7 @@ def validation_rollouts(
                 clips = clips[1:2]  # a mixture shows only the median of each data set
             shown[name].append(clips)
 
-    if not model.action_size:
+    if not model.action_size or any(len(indices) == 1 for _, indices, _ in selections):  # nothing was shuffled
         del scores["shuffled_actions_psnr"]
     videos = {name: torch.cat(clips) for name, clips in shown.items()}
     write_pictures(picture.with_suffix(".gif"), with_error(videos), model.layout.context_frames)

@@ -162,7 +162,10 @@ def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, lpips
     assert got["lpips"] == pytest.approx((distances.amin(1) if paper else distances).mean().item(), abs=1e-4)
     assert got["reward_error"] == pytest.approx((out.rewards - rewards[:, None]).abs().mean().item(), abs=1e-4)
     assert got["perplexity"] == pytest.approx(perplexity_by_transformers(ids, actions), rel=1e-4)
-    worst = by_clip.argmin()
+    future_psnr = -10 * ((guess - truth)[:, :, -2:].square().mean((3, 4, 5)) + 1e-8).log10().mean(2)
+    shown_psnr = future_psnr.amax(1) if paper else future_psnr[:, 0]
+    worst = shown_psnr.argmin()
+    assert got["examples"]["worst"]["psnr"] == pytest.approx(shown_psnr.min().item(), abs=1e-3)
     assert got["examples"]["worst"]["episode"] == f"pushing episode {worst}"
     shown = out.frames[worst, psnr[worst].argmax() if paper else 0]
     torch.testing.assert_close(pictures["prediction"][2, 1:], shown, atol=1e-4, rtol=0)
@@ -192,7 +195,7 @@ def test_missing_metric_weights_are_said_and_the_rest_is_reported(run, refusal, 
     assert found["sha256"].keys() == {"model"} and found["sha256"]["model"][weights] == sha256(DEMO_MODEL / weights)
     page = Path("out/report.html").read_text()
     assert "&lt;b&gt;&amp;.npz" in page and "<b>&.npz" not in page
-    assert page.count("src=") == page.count('src="data:') == 6 and "http" not in page.replace(said, "")
+    assert page.count("src=") == page.count('src="data:') > 0 and "://" not in page
     assert "no such file" in refusal(*command, "--fvd", "gone.pt")
     assert "9 frames or more" in refusal(*command, "--fvd", i3d, "--frames", 7)
 

@@ -1,0 +1,61 @@
+"""`sample.py --play`: choose where the game starts, and serve it. world/play.py has the game and the server."""
+
+import argparse
+import math
+from functools import partial
+
+from ...data.pushing import PUSHING
+from ...messages import InputError
+from ..data.clips import Clips
+from ..model import WorldModel
+from ..play import Game, make_server, next_open_episode
+from .inputs import read_own_episode
+
+STARTS_PER_EPISODE = 10  # "New start" goes through the user's episode in this many jumps
+MAX_PUSHING_START = 1000  # every reset runs the real world up to --start
+UNUSED_FLAGS = {
+    "out": "it writes no file",
+    "frames": "it goes on for as long as you steer",
+    "samples": "it shows one rollout",
+    "goal": "you steer, and not a goal",
+}
+READING_FLAGS = ("camera", "alignment", "upside_down", "center_crop")
+
+
+def check_flags(args: argparse.Namespace) -> None:
+    """Refuse the flags of sample.py that playing would ignore."""
+    unused = UNUSED_FLAGS
+    if args.input in (None, PUSHING):
+        unused = unused | dict.fromkeys(READING_FLAGS, "without --input EPISODE it reads no file")
+        if args.start > MAX_PUSHING_START:
+            raise InputError(
+                f"--start is {args.start}, but the pushing world is played from step 0 to {MAX_PUSHING_START}"
+            )
+    for dest, reason in unused.items():
+        if getattr(args, dest) is not None:
+            raise InputError(f"--{dest.replace('_', '-')} has no use with --play: {reason}. Leave it out.")
+
+
+def make_game(model: WorldModel, args: argparse.Namespace) -> Game:
+    """Return the game that the flags ask for."""
+    if model.metadata.goal_conditioned:
+        raise InputError(f"{args.model} heads for a goal, so it can't be played. Leave --play out to sample it.")
+    start = partial(model.start, temperature=args.temperature, top_k=args.top_k, seed=args.seed)
+    source = read_own_episode(model, args)
+    if source is None:
+        first = next_open_episode(0) if args.episode is None else args.episode
+        return Game(model, start, None, first, start_steps=[args.start])
+
+    clips = Clips([source], model.context_frames, model.dataset.stride)  # one for each step that can be a start
+    if args.start >= len(clips):
+        raise InputError(f"{args.input} is too short for --start {args.start}: the last start is step {len(clips) - 1}")
+    jump = math.ceil(len(clips) / STARTS_PER_EPISODE)
+    steps = [*range(args.start, len(clips), jump), *range(0, args.start, jump)]  # on to the end, then from step 0
+    return Game(model, start, clips.pixels(steps), start_steps=steps, name=source.name)
+
+
+def play(model: WorldModel, args: argparse.Namespace) -> None:
+    """Serve the page on which the user steers the model, until Ctrl-C."""
+    with make_server(make_game(model, args), args.port) as server:
+        print(f"Open http://127.0.0.1:{server.server_port}/ to play. Ctrl-C stops.", flush=True)
+        server.serve_forever()

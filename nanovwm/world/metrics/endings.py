@@ -1,0 +1,71 @@
+"""Score the termination head: how well a rollout tells the step that ends the task from the steps that don't.
+
+An ending is an episode's last step, so only one clip of an episode holds it, and clips that are spread evenly over the
+data hold few. The last clip of each episode that ended is therefore rolled out too. That makes endings more common
+than they are, so every score here is one that doesn't depend on how common they are.
+
+Shapes: B clips, F future frames.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import ranks
+from ...data.episodes import evenly
+from ...messages import progress
+from ..data.clips import Clips
+from ..model import WorldModel
+from ..state import ENDING_THRESHOLD
+from .report import batches_of
+from .scorer import Networks, Protocol, Scorer
+
+
+def _clips_that_end(clips: Clips, most: int) -> list[int]:
+    """Return up to `most` clips that hold their episode's ending."""
+    last_clips = np.unique(clips.offsets[clips.offsets > 0]) - 1
+    ends = (clips.endings(last_clips.tolist()) == 1).any(dim=1)
+    ending_clips = last_clips[ends.numpy()]
+    return ending_clips[evenly(len(ending_clips), most)].tolist()
+
+
+def summarise(at_endings: np.ndarray, elsewhere: np.ndarray) -> dict[str, Any]:
+    """Return the scores, from the predicted probabilities at the true endings and at the other steps."""
+    scores: dict[str, Any] = {"endings": len(at_endings), "other_steps": len(elsewhere)}
+    scores |= dict.fromkeys(["recall", "false_positive_rate", "auc"])  # None where there is nothing to count
+    if len(at_endings):
+        scores["recall"] = float(np.mean(at_endings > ENDING_THRESHOLD))
+    if len(elsewhere):
+        scores["false_positive_rate"] = float(np.mean(elsewhere > ENDING_THRESHOLD))
+    if len(at_endings) and len(elsewhere):
+        # The area under the ROC curve is the chance that an ending outranks another step. A tie counts half.
+        in_order = np.sort(elsewhere)
+        below = in_order.searchsorted(at_endings, side="left")
+        below_or_tied = in_order.searchsorted(at_endings, side="right")
+        scores["auc"] = float(np.mean(below + below_or_tied) / (2 * len(elsewhere)))
+    return scores
+
+
+def evaluate_endings(
+    model: WorldModel, clips: Clips, indices: Sequence[int], protocol: Protocol, batch_size: int | None = None
+) -> dict[str, Any]:
+    """Return the scores of one rollout of each of the clips `indices`, and of up to as many clips that end.
+
+    Every rank must call this. They share the work, and each gets the whole result.
+    """
+    chosen = sorted({*indices, *_clips_that_end(clips, len(indices))})
+    scorer = Scorer(model, clips, chosen, replace(protocol, samples=1), Networks())
+    batches = batches_of(scorer, batch_size)[ranks.rank() :: ranks.world_size()]
+    local_probs = torch.zeros(len(chosen), clips.frames - model.context_frames)  # [B, F]; other ranks' rows stay 0
+    for rows in progress(batches, "predicting endings", "batch"):
+        clip = clips.pixels([chosen[row] for row in rows])
+        rollout = scorer.one_pass("model", rows, clip, first_sample=0, decode=False)
+        assert rollout.terminated is not None
+        local_probs[rows] = rollout.terminated[:, 0].cpu()
+
+    probs = np.sum(ranks.all_gather(local_probs.numpy()), axis=0)
+    labels = clips.endings(chosen)[:, model.context_frames - 1 :].numpy()  # [B, F]: 1, 0, or NaN where unknown
+    return summarise(probs[labels == 1], probs[labels == 0])

@@ -1,0 +1,274 @@
+"""Score one batch of clips: the model's rollouts, and three baselines. report.py puts the batches together.
+
+    tokenizer         The true frames, encoded and decoded. This is about the best that the dynamics model could do.
+    repeat_last       The last context frame, repeated. This is the score for knowing nothing about motion.
+    shuffled_actions  Rollouts with another clip's actions. A model that ignores its actions ties with this.
+
+A "predictor" is the model or one of these baselines.
+
+Shapes: B clips, S samples, C context frames, F future frames, T scored frames, A action size, L tokens per clip.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...metrics import fvd
+from ...metrics.frames import rounded, score
+from ...metrics.lpips import LPIPS
+from ...models.maskgit import cosine_mask
+from ..data.clips import Clips
+from ..model import Rollout, WorldModel
+from . import repeats
+
+SAMPLES_PER_PASS = 16
+LPIPS_FRAMES_PER_PASS = 16
+HIGHER_IS_BETTER = {"psnr": True, "ssim": True, "mse": False, "lpips": False}
+
+# By predictor and metric, the values of each clip: [B, T] for a metric of frames, and [B] for the loss and for counts.
+# Two more are of no predictor: ("truth", "moves"), and ("shown", "psnr") for the sample that `pictures` returns.
+ClipScores = dict[tuple[str, str], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How rollouts are sampled and scored. "ivideogpt" follows the rules of the iVideoGPT paper; see report.py."""
+
+    name: Literal["default", "ivideogpt"] = "default"
+    samples: int = 1
+    temperature: float = 1.0
+    top_k: int | None = 100
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Networks:
+    """The networks of LPIPS and FVD. A metric whose network is None is left out."""
+
+    lpips: LPIPS | None = None
+    i3d: Any = None
+
+
+def shuffled(actions: Tensor, seed: int) -> Tensor:
+    """Return `actions` [B, F, A] with each clip given another clip's. A single clip gets its own, out of order."""
+    dim = 1 if len(actions) == 1 else 0
+    rng = np.random.default_rng(seed)
+    order = torch.from_numpy(rng.permutation(actions.shape[dim]))
+    # Each index takes from the one before it in `order`. That makes a single cycle, so nothing stays in place.
+    sources = order.roll(1)[order.argsort()]
+    return actions.index_select(dim, sources)
+
+
+def _lpips_distances(lpips: LPIPS, predicted: Tensor, truth: Tensor) -> Tensor:
+    """Return the LPIPS [B, S, T] of `predicted` [B, S, T, 3, H, W] against `truth` [B, T, 3, H, W]."""
+    distances = predicted.new_empty(predicted.shape[:3])
+    for clip in range(len(truth)):
+        for first in range(0, truth.shape[1], LPIPS_FRAMES_PER_PASS):
+            frames = slice(first, first + LPIPS_FRAMES_PER_PASS)
+            true_features = lpips.embed(truth[clip, frames])  # once, for all the samples
+            for sample in range(predicted.shape[1]):
+                features = lpips.embed(predicted[clip, sample, frames])
+                distances[clip, sample, frames] = lpips.distance(features, true_features)
+    return distances
+
+
+class Scorer:
+    """Scores the clips `indices`, one batch at a time. A `row` is a position in `indices`."""
+
+    def __init__(self, model: WorldModel, clips: Clips, indices: Sequence[int], protocol: Protocol, networks: Networks):
+        self.model = model
+        self.clips = clips
+        self.indices = indices
+        self.protocol = protocol
+        self.networks = networks
+        self.paper = protocol.name == "ivideogpt"
+
+        actions, rewards = clips.steps(indices)
+        first_step = model.context_frames - 1  # the step that leads to the first future frame
+        # The actions [clips, F, A] of each predictor that is a rollout.
+        self.plans: dict[str, Tensor | None] = {"model": None}
+        if model.action_size and actions is not None:
+            actions = actions[:, first_step:]
+            self.plans["model"] = actions
+            if len(indices) > 1:  # a single clip has no other clip's actions to take
+                self.plans["shuffled_actions"] = shuffled(actions, protocol.seed)
+        # The true rewards [clips, F]. If the model has no nanovwm.json, the units of its reward head aren't known.
+        self.rewards: Tensor | None = None
+        if rewards is not None and model.metadata.datasets:
+            self.rewards = rewards[:, first_step:]
+        self.moments: dict[str, Any] = {}  # for FVD: running sums of the I3D features of "truth" and of each predictor
+
+    def batch(self, rows: list[int]) -> ClipScores:
+        """Return every predictor's scores on the clips `rows`."""
+        model = self.model
+        C = model.context_frames
+        clip = self._pixels(rows).to(model.device)  # [B, C + F, 3, H, W]
+        ids = model.tokenize(clip)  # [B, L]
+        decoded = model.detokenize(ids)
+        self._add_fvd_moments("truth", clip)
+
+        # Each predictor gives one or more passes of frames [B, some samples, F, 3, H, W] and their rewards.
+        predictions: dict[str, Iterable[tuple[Tensor, Tensor | None]]] = {}
+        for name in self.plans:
+            predictions[name] = self.rollouts(name, rows, clip)
+        reconstructed = decoded[:, None, C:]
+        repeated = clip[:, None, C - 1 : C].expand_as(reconstructed)
+        predictions["tokenizer"] = [(reconstructed, None)]
+        predictions["repeat_last"] = [(repeated, None)]
+
+        context = clip[:, :C]
+        if self.paper:
+            context = decoded[:, :C]
+        by_pass = defaultdict(list)
+        for name, passes in predictions.items():
+            for future, rewards in passes:
+                scores = self.frame_scores(name, future, context, clip)
+                scores["repeats"] = repeats.count_repeats(future, clip[:, C:])
+                if rewards is not None and self.rewards is not None:
+                    scores["reward_error"] = (rewards.cpu() - self.rewards[rows, None]).abs()
+                for metric, values in scores.items():
+                    by_pass[name, metric].append(values.double().cpu().numpy())
+
+        clip_scores = {}
+        for (name, metric), arrays in by_pass.items():
+            by_sample = np.concatenate(arrays, axis=1)  # [B, S, T], or [B, S] for a count
+            clip_scores[name, metric] = self.over_samples(metric, by_sample)
+        clip_scores["truth", "moves"] = repeats.count_moves(clip[:, C:]).cpu().numpy()
+
+        psnr = np.concatenate(by_pass["model", "psnr"], axis=1)  # [B, S, T]
+        shown_psnr = self.over_samples("psnr", psnr) if self.paper else psnr[:, 0]
+        clip_scores["shown", "psnr"] = shown_psnr[:, C - self.clips.frames :]  # [B, F]
+
+        losses = [self.token_loss(row, clip_ids[None]) for row, clip_ids in zip(rows, ids, strict=True)]
+        clip_scores["model", "loss"] = torch.stack(losses).double().cpu().numpy()
+        return clip_scores
+
+    def rollouts(self, name: str, rows: list[int], clip: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yield the frames [B, some samples, F, 3, H, W] and the rewards of the predictor `name`, a pass at a time."""
+        for first_sample in range(0, self.protocol.samples, SAMPLES_PER_PASS):
+            rollout = self.one_pass(name, rows, clip, first_sample)
+            assert rollout.frames is not None
+            yield rollout.frames, rollout.rewards
+
+    def one_pass(self, name: str, rows: list[int], clip: Tensor, first_sample: int, decode: bool = True) -> Rollout:
+        """Return up to SAMPLES_PER_PASS rollouts of each `clip` by the predictor `name`, from sample `first_sample`."""
+        protocol = self.protocol
+        C = self.model.context_frames
+        context = clip[:, :C]
+        goal = None
+        if self.clips.goal:  # the goal stands in the clip's first frame
+            goal = clip[:, 0]
+            context = clip[:, 1:C]
+        actions = self.plans[name]
+        if actions is not None:
+            actions = actions[rows]
+
+        # A clip's seed follows from its row, and not from the batch that it is in.
+        seeds = np.random.SeedSequence([protocol.seed, first_sample]).generate_state(max(rows) + 1)
+        return self.model.rollout(
+            context,
+            actions,
+            frames=self.clips.frames - C,
+            samples=min(SAMPLES_PER_PASS, protocol.samples - first_sample),
+            temperature=protocol.temperature,
+            top_k=protocol.top_k,
+            seed=seeds[rows].tolist(),
+            decode=decode,
+            goal=goal,
+        )
+
+    def frame_scores(self, name: str, future: Tensor, context: Tensor, clip: Tensor) -> dict[str, Tensor]:
+        """Return each metric [B, S, T] of the frames `future` [B, S, F, 3, H, W] that `name` predicted for `clip`."""
+        num_samples = future.shape[1]
+        repeated_context = context[:, None].expand(-1, num_samples, -1, -1, -1, -1)
+        predicted = torch.cat([repeated_context, future], dim=2)  # [B, S, C + F, 3, H, W]
+        if not self.paper:
+            predicted = rounded(predicted)
+        self._add_fvd_moments(name, predicted.flatten(0, 1))  # FVD takes whole clips, under either protocol
+
+        truth = clip
+        if not self.paper:  # only the paper scores the context frames too
+            C = context.shape[1]
+            predicted = predicted[:, :, C:]
+            truth = clip[:, C:]
+        scores = score(predicted, truth[:, None], eight_bit=not self.paper)
+        if self.networks.lpips is not None:
+            scores["lpips"] = _lpips_distances(self.networks.lpips, predicted, truth)
+        return scores
+
+    def token_loss(self, row: int, ids: Tensor) -> Tensor:
+        """Return the cross-entropy per token of one clip's `ids` [1, L], as in training and as far as the horizon."""
+        model = self.model
+        layout = model.dynamics.layout
+        frames = min(model.horizon, self.clips.frames - model.context_frames)
+        ids = ids[:, : layout.length(frames)]
+        actions = self.plans["model"]
+        if actions is not None:
+            actions = actions[row, :frames]
+        masked = None
+        if model.metadata.decoding == "maskgit":
+            _, future_codes = layout.split(ids)  # [1, frames, codes per frame]
+            generator = torch.Generator().manual_seed(row)
+            masked = cosine_mask(future_codes[0], min_rate=0, generator=generator)[None]
+        inputs = model.inputs.normalised(actions, 1, frames)
+        given = 0
+        if model.metadata.overlap:  # a sliding model is first given the context frames again, as dynamics codes
+            given = model.context_frames
+            context = self._pixels([row])[:, :given]
+            opening = model.tokenize(torch.cat([context, context], dim=1))
+            ids = torch.cat([opening, ids[:, layout.length(0) :]], dim=1)
+            inputs = None if inputs is None else F.pad(inputs, (0, 0, given, 0))
+            masked = None if masked is None else F.pad(masked, (0, 0, given, 0))
+        out = model.dynamics(ids, inputs, masked).without_first(given * (1 + layout.frame_tokens))
+        return model.dynamics.losses(out, ids, None, None)["token_loss"]
+
+    def over_samples(self, metric: str, values: np.ndarray) -> np.ndarray:
+        """Reduce `values` [B, S, T] to [B, T]: the mean of the samples, or the best one under the paper's protocol."""
+        if not self.paper or metric not in HIGHER_IS_BETTER:
+            return values.mean(axis=1)
+        by_sample = values.mean(axis=2)  # [B, S]
+        if not HIGHER_IS_BETTER[metric]:
+            by_sample = -by_sample
+        best = by_sample.argmax(axis=1)
+        return values[np.arange(len(values)), best]
+
+    def pictures(self, rows: list[int]) -> dict[str, Tensor]:
+        """Return the true and the predicted frames [B, C + F, 3, H, W] of the clips `rows`.
+
+        Scoring kept no frames, so this rolls them out again, with the same seeds.
+        """
+        C = self.model.context_frames
+        truth = self._pixels(rows)
+        predictions = truth.clone()
+        predictions[:, C:] = self._samples_to_show(rows, truth.to(self.model.device))
+        return {"truth": truth, "prediction": predictions}
+
+    def _samples_to_show(self, rows: list[int], clip: Tensor) -> Tensor:
+        """Return the frames [B, F, 3, H, W] of each clip's first sample, or of its best under the paper's protocol."""
+        passes = self.rollouts("model", rows, clip)
+        if not self.paper:
+            frames, _ = next(passes)
+            return frames[:, 0]
+        true_future = clip[:, self.model.context_frames :]
+        best_frames = true_future.clone()
+        best_psnr = clip.new_full([len(rows)], -torch.inf)
+        for frames, _ in passes:
+            psnr = score(frames, true_future[:, None], eight_bit=False)["psnr"].mean(dim=2)  # [B, some samples]
+            top_psnr, top_sample = psnr.max(dim=1)
+            is_better = top_psnr > best_psnr
+            best_frames[is_better] = frames[is_better, top_sample[is_better]]
+            best_psnr = best_psnr.maximum(top_psnr)
+        return best_frames
+
+    def _pixels(self, rows: list[int]) -> Tensor:
+        return self.clips.pixels([self.indices[row] for row in rows])
+
+    def _add_fvd_moments(self, name: str, videos: Tensor) -> None:
+        if self.networks.i3d is not None:
+            self.moments[name] = self.moments.get(name, 0) + fvd.moments(self.networks.i3d, videos)

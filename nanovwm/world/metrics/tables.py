@@ -1,0 +1,123 @@
+"""Put an evaluation report (metrics.json) into tables and sentences, for the terminal and for page.py."""
+
+from typing import Any
+
+from ..state import ENDING_THRESHOLD
+
+COLUMNS = {  # each metric's heading and decimal places
+    "psnr": ("PSNR", 2),
+    "ssim": ("SSIM", 3),
+    "mse": ("MSE", 5),
+    "lpips": ("LPIPS", 4),
+    "fvd": ("FVD", 1),
+    "reward_error": ("Reward error", 4),
+    "repeated": ("Repeated frames", 3),
+}
+METRICS_BY_FRAME = ("psnr", "ssim", "lpips")  # a long rollout gets a table of each
+ROUND_FRAMES = (1, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000)  # the frames in those, besides the last
+
+
+def predictors(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the scores of the model and of each baseline that has any, by name."""
+    found = {"model": report}
+    for name, scores in report["baselines"].items():
+        if scores:
+            found[name] = scores
+    return found
+
+
+def cell(scores: dict[str, Any], metric: str, decimals: int) -> str:
+    """Return a metric as "mean ± standard error", leaving out whichever part wasn't computed."""
+    value = scores[metric]
+    error = scores["standard_errors"].get(metric)
+    if value is None:
+        return ""
+    if error is None:
+        return f"{value:.{decimals}f}"
+    return f"{value:.{decimals}f} ± {error:.{decimals}f}"
+
+
+def table(report: dict[str, Any]) -> list[list[str]]:
+    """Return the table of scores: a row of headings, then a row for each predictor."""
+    metrics = [metric for metric in COLUMNS if report.get(metric) is not None]
+    headings = [COLUMNS[metric][0] for metric in metrics]
+    rows = [["", *headings]]
+    for name, scores in predictors(report).items():
+        row = [name]
+        for metric in metrics:
+            _, decimals = COLUMNS[metric]
+            row.append(cell(scores, metric, decimals))
+        rows.append(row)
+    return rows
+
+
+def headline(report: dict[str, Any]) -> str:
+    """Return the line above the table, which says what was scored."""
+    template = (
+        "Protocol {name}: {clips} clips of {episodes} episodes, {frames} frames from {context_frames},"
+        " samples: {samples}, temperature {temperature:g}"
+    )
+    return template.format(**report["protocol"])
+
+
+def describe_endings(scores: dict[str, Any]) -> str:
+    """Return a sentence on how well endings are predicted, from the report's "endings"."""
+    parts = ["the clips hold none"]
+    if scores["endings"]:
+        parts = [f"{scores['recall']:.0%} of {scores['endings']:,} are predicted at their step"]
+    if scores["other_steps"]:
+        parts.append(f"{scores['false_positive_rate']:.1%} of {scores['other_steps']:,} other steps are taken for one")
+    sentence = f"Endings (a probability above {ENDING_THRESHOLD}): {', and '.join(parts)}."
+    if scores["auc"] is not None:
+        sentence += f" AUC {scores['auc']:.3f}, where 1 is perfect and 0.5 is chance."
+    return sentence
+
+
+def remarks(report: dict[str, Any]) -> list[str]:
+    """Return the lines below the table: the token loss, repeated frames and endings, then the report's notes."""
+    lines = [f"Token loss {cell(report, 'loss', 3)}, perplexity {report['perplexity']:.2f}. ± is a standard error."]
+    if report.get("moving_frames"):
+        moving = f"the {report['moving_frames']:,} frames in which the truth moves"
+        lines.append(f"Repeated frames: of {moving}, the fraction in which the prediction stands still.")
+    if report.get("endings"):
+        lines.append(describe_endings(report["endings"]))
+    return lines + report["notes"]
+
+
+def is_long(report: dict[str, Any]) -> bool:
+    """Return whether the rollouts go past the model's horizon."""
+    protocol = report["protocol"]
+    return protocol["frames"] > protocol.get("horizon", protocol["frames"])
+
+
+def table_by_frame(report: dict[str, Any], metric: str) -> list[list[str]]:
+    """Return `metric` at some frames, each on its own: a row of their numbers, then a row for each predictor."""
+    last = report["protocol"]["frames"]
+    frames = [frame for frame in ROUND_FRAMES if frame < last] + [last]
+    heading, decimals = COLUMNS[metric]
+    rows = [[f"{heading} at frame", *(f"+{frame}" for frame in frames)]]
+    for name, scores in predictors(report).items():
+        curve = scores["curves"][metric][-last:]  # it may begin with the context frames
+        rows.append([name, *(f"{curve[frame - 1]:.{decimals}f}" for frame in frames)])
+    return rows
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    """Return a line for each row, with the columns aligned."""
+    widths = []
+    for column in zip(*rows, strict=True):
+        widths.append(max(len(text) for text in column))
+    lines = []
+    for row in rows:
+        padded = [text.ljust(width) for text, width in zip(row, widths, strict=True)]
+        lines.append("   ".join(padded).rstrip())
+    return lines
+
+
+def as_text(report: dict[str, Any]) -> str:
+    """Return the report as plain text."""
+    lines = [headline(report), *aligned(table(report)), *remarks(report)]
+    for metric in METRICS_BY_FRAME:
+        if is_long(report) and metric in report["curves"]:
+            lines += ["", *aligned(table_by_frame(report, metric))]
+    return "\n".join(lines)
