@@ -120,6 +120,7 @@ MOVED: dict[str, str | None] = {
     "training.batches:loaded": "training.batches:load_micro_batch",
     "training.batches:own_parts": "training.batches:split_for_rank",
     "training.codebooks:EXAMPLES_A_PASS": "training.codebooks:EXAMPLES_PER_PASS",
+    "training.run_folder:publish": "training.exports:publish",
     "training.recipe:RIVALS": "training.recipe:EXCLUSIVE_KEYS",
     "training.recipe:expanded": "training.recipe:expand_mixture",
     # world

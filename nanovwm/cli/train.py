@@ -7,7 +7,7 @@ A config file is called a recipe. Its `task` key chooses what to train, and its 
 others) hold the settings. Any key can be overridden on the command line as `section.key=value`.
 
 A task supplies the model, the data and the losses. The rest is shared by all tasks: training/loop.py resumes, logs,
-validates and saves, and training/trainer.py makes each optimizer step.
+saves and validates, and training/trainer.py makes each optimizer step.
 
 torchrun starts one process (a rank) per GPU, and every rank runs all of this file.
 """

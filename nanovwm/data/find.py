@@ -28,6 +28,7 @@ from .layouts import (
     videos,
     zarr_buffer,
 )
+from .outputs import drop_outputs
 
 SIGNATURES = {b"PK\x03\x04": ".npz", b"\x89HDF": ".hdf5", b"GIF8": ".gif"}  # a file's first four bytes
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -106,7 +107,7 @@ def entries_in_file(file: Path, suffix: str, camera: str | None) -> list[Entry]:
 
 
 def entries_under(root: Path, camera: str | None) -> Iterator[Entry]:
-    """Yield the episodes in the folder `root`, to any depth. Hidden files and folders are ignored."""
+    """Yield the episodes in the folder `root`, to any depth. Hidden files and nanovwm's outputs are ignored."""
     visited = set()
     # A folder's action table may lie beside it, so each parent's tables are kept for its subfolders.
     root_siblings = list(root.absolute().parent.glob("*"))
@@ -118,6 +119,7 @@ def entries_under(root: Path, camera: str | None) -> Iterator[Entry]:
             subfolders.clear()  # os.walk descends only into what is left in this list
             continue
         visited.add(real_folder)
+        drop_outputs(folder, subfolders, file_names)
 
         lister = folder_lister(folder)
         if lister is not None:

@@ -13,6 +13,7 @@ from ..formats import tables
 from ..formats.hub import download, is_hub_id
 from ..formats.pictures import PICTURES
 from ..messages import InputError
+from .outputs import drop_outputs
 
 
 def find_root(path: str, advice: str) -> Path:
@@ -27,11 +28,12 @@ def find_root(path: str, advice: str) -> Path:
 
 
 def visible_files(root: Path) -> list[Path]:
-    """Return the sorted files under `root` that are not hidden, or `root` itself if it is a file."""
+    """Return the sorted files under `root`, less hidden ones and nanovwm's outputs, or `root` if it is a file."""
     if not root.is_dir():
         return [root]
     files = []
-    for folder, _, names in os.walk(root):
+    for folder, subfolders, names in os.walk(root):
+        drop_outputs(Path(folder), subfolders, names)
         for name in names:
             file = Path(folder, name)
             parts = file.relative_to(root).parts

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from ..messages import InputError, brief
 from .hub import download, is_hub_id
+from .runs import checkpoint_model
 from .schema import build
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ MAX_DIMENSION = 1 << 20
 
 
 def find_folder(source: str | Path, patterns: list[str]) -> Path:
-    """Return the model folder for `source`, which is a model folder, a run folder or a Hub id.
+    """Return the model folder for `source`, which is a model folder, a run folder, a checkpoint or a Hub id.
 
     From the Hub, only the files that match `patterns` are downloaded.
     """
@@ -48,7 +49,7 @@ def find_folder(source: str | Path, patterns: list[str]) -> Path:
         is_run = (path / "checkpoints").is_dir()
         if is_run and (path / "adapter").is_dir():  # a run on a large base model may write only an adapter
             return path / "adapter"
-        return path
+        return checkpoint_model(path)
     if path.exists():
         raise InputError(f"{path} is a file. Give the model's folder.")
     if not is_hub_id(source):

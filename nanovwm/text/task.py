@@ -317,11 +317,7 @@ class Task:
 
     def export(self, model: Any, folder: Path) -> None:
         """Write what trained to adapter/ if a pretrained model was partly frozen, and the whole model to model/."""
-        partly_frozen = any(not parameter.requires_grad for parameter in model.parameters())
-        # An adapter would be loaded onto the base as its own files have it, without the overrides.
-        if self.base is not None and partly_frozen and not self.config.model.has_overrides:
-            base = base_name(self.config.model.pretrained or "", self.base)
-            answerers.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
+        if self.export_adapter(model, folder):
             merge = self.config.model.merge
             if merge is None:
                 merge = self.size <= MAX_MERGED_PARAMETERS
@@ -329,3 +325,13 @@ class Task:
                 return
         merge_lora(model, torch.float32)  # under FSDP, the frozen weights still have their file's dtype
         answerers.save(folder / "model", self.parts, model)
+
+    def export_adapter(self, model: Any, folder: Path) -> bool:
+        """Write what trained to `folder`/adapter if a pretrained model was partly frozen, and return whether it was."""
+        partly_frozen = any(not parameter.requires_grad for parameter in model.parameters())
+        # An adapter would be loaded onto the base as its own files have it, without the overrides.
+        if self.base is None or not partly_frozen or self.config.model.has_overrides:
+            return False
+        base = base_name(self.config.model.pretrained or "", self.base)
+        answerers.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
+        return True

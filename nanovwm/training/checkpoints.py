@@ -4,9 +4,10 @@ Each rank writes its own shards, and any number of ranks can read them back. Sav
 under a hidden name and renamed once it is complete, so every `step-*` folder can be resumed.
 
 Tensors are keyed by their parameter's name, never by position: "model/NAME" and "optimizer/NAME/STATE", plus any that
-the caller adds. Everything that is not a tensor is in state.json.
+the caller adds. Everything that is not a tensor is in state.json. From format 2 on, so are the checksums of the files.
 """
 
+import errno
 import os
 import pickle
 import re
@@ -22,19 +23,27 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
 from .. import ranks
+from ..formats.runs import checkpoints_of
 from ..formats.weights import read_json, write_json
 from ..messages import InputError, brief
+from . import checksums
 from .optim import trainable_parameters
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The fix for each common cause of a failed save.
+SAVE_FIXES = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some of your disk quota",
+    errno.EFBIG: "Raise the limit on a file's size",
+    errno.EACCES: "Make the folder writable",
+    errno.EROFS: "Make the folder writable",
+}
 Optimizers = Sequence[torch.optim.Optimizer]
 
 
 def listed(out: Path) -> list[Path]:
     """Return the checkpoints in the run folder `out`, oldest first."""
-    candidates = (out / "checkpoints").glob("step-*")
-    found = [path for path in candidates if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return checkpoints_of(out)
 
 
 def read_state(path: Path) -> dict[str, Any]:
@@ -42,13 +51,22 @@ def read_state(path: Path) -> dict[str, Any]:
     file = path / "state.json"
     if not file.is_file():
         raise InputError(f"{path} is not a checkpoint. Give a folder such as runs/NAME/checkpoints/step-001000.")
-    state = read_json(file)
+    fix = "Remove that checkpoint to resume from the one before it."
+    try:
+        state = read_json(file)
+    except InputError as error:
+        raise InputError(f"{error}. {fix}") from error
     version = state.get("format_version")
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format_version {version}; this release reads {FORMAT_VERSION}. Upgrade nanovwm.")
-    for key in ("progress", "recipe", "inputs"):
-        if not isinstance(state.get(key), dict):
-            raise InputError(f"{path}/state.json is damaged. Remove that checkpoint to resume from the one before it.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        message = f"{path} has format_version {version}; this release reads up to {FORMAT_VERSION}. Upgrade nanovwm."
+        raise InputError(message)
+
+    is_whole = all(isinstance(state.get(key), dict) for key in ("progress", "recipe", "inputs"))
+    if is_whole and version != 1:  # the recipe and the inputs need no checksum, as they are compared with the run's
+        has_checksums = isinstance(state.get("checksums"), dict)
+        is_whole = has_checksums and state.get("progress_checksum") == checksums.of_json(state["progress"])
+    if not is_whole:
+        raise InputError(f"{file} is damaged. {fix}")
     return state
 
 
@@ -80,23 +98,34 @@ def save(out: Path, step: int, model: nn.Module, optimizers: Optimizers, more: d
     def remove_partial() -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
-    def publish() -> None:
-        write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **state})
+    def publish(file_checksums: dict[str, str]) -> None:
+        checks = {"checksums": file_checksums, "progress_checksum": checksums.of_json(state.get("progress"))}
+        write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **state, **checks})
         flush(partial)
         partial.rename(final)
         flush(final.parent)
 
     ranks.on_rank0(remove_partial)  # a killed run may have left one
     try:
-        with plain_errors():
+        with plain_errors(), checksums.without_torchs_own():
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(partial))
-        ranks.on_rank0(publish)
+        file_checksums = checksums.of_tensor_files(partial)
+        ranks.on_rank0(lambda: publish(file_checksums))
     except (InputError, OSError) as error:
         ranks.on_rank0(remove_partial)
         found = listed(out)
         earlier = f"{found[-1]} is whole" if found else "There is no earlier one"
-        raise InputError(f"{final} could not be saved: {error}. {earlier}. Free some space, then --resume.") from error
+        message = f"{final} could not be saved: {error}. {earlier}. {fix_for(error)}, then --resume."
+        raise InputError(message) from error
     return final
+
+
+def fix_for(error: Exception) -> str:
+    """Return what to do about a failed save. It goes by the message, since that is all that reaches the other ranks."""
+    for number, fix in SAVE_FIXES.items():
+        if f"[Errno {number}]" in str(error):
+            return fix
+    return "Fix that"
 
 
 def load(path: Path, model: nn.Module, optimizers: Optimizers, more: dict[str, Tensor]) -> None:
@@ -105,6 +134,9 @@ def load(path: Path, model: nn.Module, optimizers: Optimizers, more: dict[str, T
     tensors = weights(model) | more
     reader = Reader(path)
     try:
+        recorded = read_json(path / "state.json").get("checksums")
+        if recorded is not None:  # format 1 has none
+            checksums.verify(path, recorded)
         with plain_errors():
             stored: dict[str, Any] = reader.read_metadata().state_dict_metadata  # each key's shape and dtype
             optimizer_keys = [key for key in stored if key.startswith("optimizer/")]
@@ -172,7 +204,8 @@ def plain_errors() -> Iterator[None]:
     except dcp.CheckpointException as errors:
         cause: BaseException
         cause, _traceback = next(iter(errors.failures.values()))
-        while cause.__context__ is not None:  # torch.save hides a full disk behind an error of its own
+        # torch.save hides a full disk behind an error of its own. Behind an OSError are only errors that were handled.
+        while not isinstance(cause, OSError) and cause.__context__ is not None:
             cause = cause.__context__
         raise InputError(brief(cause)) from errors
 

@@ -10,6 +10,7 @@ from typing import Literal
 from ..formats.schema import require
 
 DEFAULT_STEPS = 1000
+MAX_BATCH_SIZE = 65_536  # catches a mistyped size, whose first step would run for hours
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,15 @@ class TrainConfig:
     save_every: int = 1000  # and after the last step
     keep_checkpoints: int = 2
     max_skipped_steps: int = 10  # the run stops after this many non-finite steps in a row
+    validate_first_step: bool = False  # validate after step 1 too
+    save_model: bool = True  # export the model into each checkpoint, so that the checkpoint opens as a model
 
     def __post_init__(self) -> None:
         # `require` takes a minimum, then the keys that it applies to. It lets a key be None.
         require(self, 1, "steps", "lr_batch_size", "cycles", "keep_checkpoints", "max_skipped_steps")
         require(self, 1, "log_every", "validate_every", "save_every")
-        require(self, 1, "batch_size", "micro_batch_size", maximum=1 << 20)
+        require(self, 1, "batch_size", maximum=MAX_BATCH_SIZE)
+        require(self, 1, "micro_batch_size")
         require(self, 0, "epochs", "seed", "lr", "eps", "weight_decay", "clip_norm", "warmup_steps", "power")
         require(self, 0, "ema_start")
         require(self, 0, "warmup_share", "decay_share", "final_lr_share", "ema_decay", maximum=1)
@@ -75,6 +79,12 @@ class TrainConfig:
             raise ValueError("steps and train.epochs are both set. Keep one.")
         if self.optimizer == "adamw8bit" and self.parallel == "fsdp":
             raise ValueError("optimizer adamw8bit can't work on FSDP's shards. Use adamw, or train.parallel=ddp.")
+
+    def validates_at(self, step: int) -> bool:
+        """Return whether a validation is scheduled after `step`. The last step has one in any case."""
+        if step == 1 and self.validate_first_step:
+            return True
+        return step % self.validate_every == 0
 
     def total_steps(self, examples: int) -> int:
         """Return the length of the run in steps, for a training set of `examples` examples."""

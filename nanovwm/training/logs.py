@@ -80,6 +80,10 @@ class Logs:
             media = {f"samples/{number}": wandb_media(path) for number, path in enumerate(pictures)}
             self.wandb.log({"step": step, **values, **media})
 
+    def has_row(self, step: int) -> bool:
+        lines = (self.out / "metrics.jsonl").read_text().splitlines()
+        return any(json.loads(line)["step"] == step for line in lines)
+
     def close(self) -> None:
         if self.board is not None:
             self.board.close()

@@ -1,4 +1,4 @@
-"""The training loop that every task shares: resume, step, log, validate, save checkpoints, and export the model.
+"""The training loop that every task shares: resume, step, log, save checkpoints, validate, and export the model.
 
 The loop knows no model. A `Task` supplies the model, the data and the losses, and a `Trainer` makes each optimizer
 step. Both are defined in trainer.py.
@@ -25,7 +25,7 @@ import torch
 from .. import ranks
 from ..formats.weights import digest
 from ..messages import InputError, note, progress
-from . import checkpoints, run_folder
+from . import checkpoints, exports, run_folder
 from .batches import MicroBatches, load_steps
 from .config import TrainConfig
 from .logs import Logs, peak_gigabytes
@@ -66,6 +66,8 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
 
         ranks.on_rank0(start_writing)
         signals = cleanup.enter_context(caught_signals())
+        if checkpoint is not None:
+            finish_saved_step(trainer, logs, checkpoint)
         run_steps(trainer, logs, identity, signals)
 
         model = trainer.plain_model()  # unsharded, with the EMA's weights if any; None except on rank 0
@@ -74,7 +76,7 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
             task.export(model, folder)
 
         # `publish` exports to a hidden folder and then renames it, so a crash never leaves half a model.
-        ranks.on_rank0(lambda: run_folder.publish(out, export))
+        ranks.on_rank0(lambda: exports.publish(out, export))
         prune_checkpoints(config)
 
 
@@ -104,8 +106,21 @@ def restore(trainer: Trainer, start: Path, identity: dict[str, Any]) -> None:
     note("; ".join([f"resuming from {start}", *config_changes]))
 
 
+def finish_saved_step(trainer: Trainer, logs: list[Logs], checkpoint: Path) -> None:
+    """Do what follows the saving of `checkpoint`, if a kill cut it short: export its model, and validate its step."""
+    counters = trainer.progress
+    is_own = checkpoint.parent.resolve() == Path(trainer.config.out, "checkpoints").resolve()  # or else this branches
+    if is_own:
+        exports.add_to_checkpoint(trainer, checkpoint)
+    if counters.validation_is_due:
+        is_logged = ranks.on_rank0(lambda: logs[0].has_row(counters.step))
+        if is_own and not is_logged:
+            report(trainer, logs, validating=True)
+        counters.unlogged = {}  # they belong to that step's row
+
+
 def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], signals: list[int]) -> None:
-    """Run the remaining steps, and log, validate and save as the config says.
+    """Run the remaining steps, and log, save and validate as the config says.
 
     `signals` gains an entry when this process is asked to stop. The current step then finishes and is saved, and
     this raises SystemExit. If training diverges, it raises InputError.
@@ -135,26 +150,27 @@ def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], sign
                 prune_is_due = False
 
             is_last = step == trainer.steps
-            stopping = any_rank_was_signalled(signals)
+            stopping = any_rank_was_signalled(signals) and not is_last
             if has_diverged(trainer):
                 report(trainer, logs, validating=False)
                 raise divergence_error(trainer)
 
-            validation_is_due = step % config.validate_every == 0 and not stopping and not failing
-            if is_last or validation_is_due:
-                report(trainer, logs, validating=True)
-            elif step % config.log_every == 0:
+            counters.validation_is_due = is_last or (config.validates_at(step) and not failing)
+            if step % config.log_every == 0 and not counters.validation_is_due:
                 report(trainer, logs, validating=False)
 
+            # Save before validating, which may be slow or run out of memory. A resumed run makes up for it.
             save_is_due = is_last or stopping or step % config.save_every == 0
             if save_is_due and not failing:  # weights that just gave a NaN may be broken
                 save_checkpoint(trainer, identity)
                 prune_is_due = True
 
-            if stopping and not is_last:
+            if stopping:
                 note(f"stopped at step {step}. To go on, run the same command with --resume.")
                 number = signals[0] if signals else signal.SIGTERM  # empty if only another rank was signalled
                 raise SystemExit(128 + number)  # the status that a shell gives a process killed by that signal
+            if counters.validation_is_due:
+                report(trainer, logs, validating=True)
 
 
 def timed_step(trainer: Trainer, loader: Iterator[MicroBatches]) -> dict[str, float]:
@@ -195,8 +211,10 @@ def divergence_error(trainer: Trainer) -> InputError:
 def save_checkpoint(trainer: Trainer, identity: dict[str, Any]) -> None:
     """Save all that is needed to resume after the current step. Each rank writes its own part of the tensors."""
     out = Path(trainer.config.out)
+    step = trainer.progress.step
     state = identity | {"progress": asdict(trainer.progress)}
-    checkpoints.save(out, trainer.progress.step, trainer.task.model, trainer.optimizers, trainer.other_tensors(), state)
+    checkpoint = checkpoints.save(out, step, trainer.task.model, trainer.optimizers, trainer.other_tensors(), state)
+    exports.add_to_checkpoint(trainer, checkpoint)  # so that it also opens as a model
 
 
 def prune_checkpoints(config: TrainConfig) -> None:

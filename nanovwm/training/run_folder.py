@@ -1,4 +1,4 @@
-"""Manage a run's folder: lock it, choose the checkpoint to resume, record the config, and put the export in place.
+"""Manage a run's folder: lock it, choose the checkpoint to resume, and record the config.
 
 One rule shapes all of it: a run never overwrites another run's work. Only rank 0 writes here.
 """
@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ MOVABLE = re.compile(
     r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples|group_copies|lerobot_split)"
     r"|model\.(pretrained|tokenizer|merge)"
     r"|.*_weights"
+    r"|validation\..*"
 )
 # Keys that a later release turned on in a recipe or by default, each with the value that does what runs did before.
 ADDED_KEYS = {
@@ -186,25 +187,3 @@ def record(out: Path, recipe: dict[str, Any], step: int) -> None:
         earlier_starts = read_json(path).get("origin", [])
     this_start = {"step": step, "command": shlex.join(sys.argv), "commit": commit()}
     write_json(path, recipe | {"origin": [*earlier_starts, this_start]})
-
-
-def publish(out: Path, export: Callable[[Path], None]) -> None:
-    """Call `export` on a hidden folder, then move what it wrote, such as model/ and adapter/, into `out`.
-
-    Each move is one rename, so a folder that can be seen in `out` is always complete.
-    """
-    staging = out / ".partial"
-    replaced = out / ".removed"
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        export(staging)
-        for folder in sorted(staging.iterdir()):
-            target = out / folder.name
-            shutil.rmtree(replaced, ignore_errors=True)
-            if target.exists():  # a finished run has been extended, and this is its earlier export
-                target.rename(replaced)
-            folder.rename(target)
-            note(f"wrote {target}")
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-    shutil.rmtree(replaced, ignore_errors=True)

@@ -88,7 +88,10 @@ class Task(Protocol):
         """
 
     def export(self, model: Any, folder: Path) -> None:
-        """Write the finished model to `folder`/model. Rank 0 only. `model` is an unwrapped copy, as in `validate`."""
+        """Write the model to `folder`/model. Rank 0 only. `model` is an unwrapped copy, as in `validate`.
+
+        Each checkpoint gets an export too. exports.py has two optional attributes that keep those small.
+        """
 
 
 @dataclass
@@ -102,6 +105,7 @@ class Progress:
     scale_age: int = 0  # updates since the loss scale last changed
     seconds: float = 0.0  # spent in steps, without validation and saving
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # each metric's values since the last log row
+    validation_is_due: bool = False  # whether this step is validated, which happens after its checkpoint is saved
 
 
 class Trainer:

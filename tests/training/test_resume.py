@@ -1,5 +1,6 @@
 """A run survives being stopped, killed or starved of disk, and never writes over another's work."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -11,15 +12,27 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-from nanovwm.training import checkpoints
+from nanovwm import WorldModel
+from nanovwm.training import checkpoints, exports, loop
+from nanovwm.training.trainer import Trainer
 from tiny_runs import ROOT, TOKENIZER, assert_same_run, at_step, logged, perform, weights
 
 NOISY = ["model.dropout=0.1", "train.workers=2", "train.ema_decay=0.9", "train.log_every=2"]
+PHASES = {
+    "step": (Trainer, "step"),
+    "save": (checkpoints, "save"),
+    "checkpoint's model": (exports, "_export_trained"),
+    "validation": (loop, "validate"),
+    "export": (exports, "publish"),
+}
 
 
 def saved(run):
@@ -53,35 +66,81 @@ def test_a_resumed_run_equals_an_unbroken_one(options, dynamics, base):
     assert [start["step"] for start in json.loads(Path("broken/config.json").read_text())["origin"]] == [0, 3]
 
 
+@contextmanager
+def tracing(phase, call, on_line, on_return=lambda: None):
+    """Call `on_line` before each line of Python, torch's included, that runs in that call of the phase's function."""
+    owner, name = PHASES[phase]
+    function = getattr(owner, name)
+    calls = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line":
+            on_line()
+        return trace
+
+    def traced(*arguments):
+        if next(calls) != call:
+            return function(*arguments)
+        sys.settrace(trace)
+        try:
+            return function(*arguments)
+        finally:
+            sys.settrace(None)
+            on_return()
+
+    with mock.patch.object(owner, name, traced):
+        yield
+
+
+def perform_until_killed(argv, phase, call, line):
+    """Die at that line of that call. Calls differ in length, so if this one is shorter, die at its end."""
+    lines = itertools.count()
+
+    def die():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def die_there():
+        if next(lines) == line:
+            with open("killed-inside", "a") as file:
+                print(phase, file=file)
+            die()
+
+    with tracing(phase, call, die_there, die):
+        perform(argv)
+
+
 @pytest.mark.slow
 def test_twenty_kills_change_nothing(dynamics):
+    """Four kills in each phase of a run, each at a random line of it."""
     context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
     context.set_forkserver_preload(["nanovwm.cli.train", "nanovwm.world.tasks.dynamics", "torch._dynamo"])
-    recipe = [
-        *dynamics,
-        "model.dropout=0.1",
-        "train.ema_decay=0.9",
-        "train.steps=400",
-        "train.save_every=3",
-        "--resume",
-    ]
-    partial, config, mid_save = Path("killed/checkpoints/.partial"), Path("killed/config.json"), 0
-    for kill in range(20):
-        before, latest = config.exists() and config.read_text(), saved("killed")
-        process = context.Process(target=perform, args=([*recipe, "train.out=killed"],))
+    recipe = [*dynamics, "model.dropout=0.1", "train.ema_decay=0.9", "train.log_every=2", "--resume"]
+    recipe += ["train.steps=66", "train.save_every=3", "train.validate_every=3"]
+    lengths = Counter()
+    with ExitStack() as stack:
+        for phase in PHASES:
+            call = 0 if phase == "export" else 1
+            stack.enter_context(tracing(phase, call, lambda phase=phase: lengths.update([phase])))
+        perform([*recipe, "train.out=unbroken"])
+
+    phases = ["step", "save", "checkpoint's model", "validation"] * 4
+    rng.shuffle(phases)
+    for phase in [*phases, *["export"] * 4]:
+        call = 0 if phase == "export" else 1  # the second call, so that the run gets somewhere
+        line = rng.randrange(lengths[phase])
+        process = context.Process(target=perform_until_killed, args=([*recipe, "train.out=killed"], phase, call, line))
         process.start()
-        wait_for(lambda: config.exists() and config.read_text() != before)  # noqa: B023
-        if kill % 2:
-            wait_for(lambda: saved("killed") != latest and partial.exists())  # noqa: B023
-        time.sleep(rng.uniform(0, 0.01 if kill % 2 else 0.2))
-        process.kill()
         process.join()
-        assert process.exitcode == -signal.SIGKILL
-        mid_save += kill % 2 and partial.exists()
-    assert mid_save >= 3
-    for out in ("killed", "unbroken"):
-        perform([*recipe, f"train.out={out}", "train.save_every=50"])
+        assert process.exitcode == -signal.SIGKILL, (phase, line)
+        if len(saved("killed")) > 1:
+            WorldModel.from_pretrained("killed")  # wherever it dies, the run opens as a model
+    assert set(Path("killed-inside").read_text().splitlines()) == set(PHASES)
+
+    perform([*recipe, "train.out=killed"])
     assert_same_run("killed", "unbroken")
+    for key in ("val_loss", "val_psnr"):
+        assert logged("killed", key) == logged("unbroken", key)
+    assert sorted(os.listdir("killed/model")) == sorted(os.listdir("unbroken/model"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

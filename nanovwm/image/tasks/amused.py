@@ -313,9 +313,15 @@ class Task:
 
     def export(self, model: TrainableParts, folder: Path) -> None:
         """Write `folder`/model with any LoRA merged in, and `folder`/adapter if only LoRA layers were trained."""
-        if self.base is not None and self.config.lora.rank and not self.config.model.train_text_encoder:
-            base = base_name(self.config.model.pretrained or "", self.base)
-            metadata = replace(self.parts.metadata, base_variant=self.config.model.variant)
-            amused.save_adapter(folder / "adapter", self.with_weights(model)._replace(metadata=metadata), base)
+        self.export_adapter(model, folder)
         merge_lora(model)
         amused.save(folder / "model", self.with_weights(model))
+
+    def export_adapter(self, model: TrainableParts, folder: Path) -> bool:
+        """Write `folder`/adapter if only LoRA layers were trained, and return whether that is so."""
+        if self.base is None or not self.config.lora.rank or self.config.model.train_text_encoder:
+            return False
+        base = base_name(self.config.model.pretrained or "", self.base)
+        metadata = replace(self.parts.metadata, base_variant=self.config.model.variant)
+        amused.save_adapter(folder / "adapter", self.with_weights(model)._replace(metadata=metadata), base)
+        return True

@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     with ranks.process_group(args.device):
         folder = ivideogpt.find(args.model)
         model = load_model(folder, args)
+        model_hashes = ivideogpt.file_hashes(folder)  # now, as a run that is still going deletes its old checkpoints
         args.out.mkdir(parents=True, exist_ok=True)  # so that a bad --out fails before the work, and not after it
         if args.plan:
             ranks.on_rank0(lambda: plan.run(model, folder, args))
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
             return
 
     report["protocol"] |= _settings(model, args)
-    report["sha256"] = {"model": ivideogpt.file_hashes(folder), **network_hashes}
+    report["sha256"] = {"model": model_hashes, **network_hashes}
     if model.metadata.decoding == "maskgit":
         notes.append("The loss is of masked codes, so it can't be set beside an autoregressive model's.")
     if model.action_size and len(indices) == 1:

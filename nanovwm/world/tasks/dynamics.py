@@ -46,13 +46,12 @@ from ..data.sliding import SlidingClips
 from ..data.token_cache import TokenCache
 from ..fast import fast_tokenizer
 from ..ivideogpt import Metadata
-from ..model import WorldModel
 from .code_geometry import embed_codebooks, token_distances
 from .dynamics_data import Batch, Examples
 from .heads import action_spaces, inherit
 from .mistakes import Mistakes, with_own_samples, with_random_codes
 from .termination import ending_weight, termination_loss
-from .validation import validation_losses, validation_rollouts
+from .validation import ValidationConfig, load_scoring, validation_losses, validation_rollouts
 from .video import load_mixture, write_preview
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
@@ -106,6 +105,7 @@ class Config:
     loss: LossConfig = field(default_factory=LossConfig)
     lora: LoRAConfig = field(default_factory=LoRAConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
 
 
 class Task:
@@ -126,6 +126,7 @@ class Task:
         self.tokenizer = self._load_tokenizer()
         self.layout = TokenLayout.of(self.tokenizer.config)
         self.given_frames = self.layout.context_frames if config.data.sliding else 0
+        self.scoring = load_scoring(config.validation, config.data.clip_frames, self.tokenizer, device)  # LPIPS, FVD
 
         # 2. The transformer. Its heads depend on which actions, rewards and endings the data has.
         llama_config, pretrained = self._load_architecture()
@@ -137,6 +138,7 @@ class Task:
         # 3. What the trainer needs to know.
         self.blocks = list(self.model.llm.model.layers)  # the units of FSDP sharding and activation checkpointing
         self.state: dict[str, Tensor] = {}  # other tensors to checkpoint: there are none
+        self.frozen_files = [ivideogpt.TOKENIZER]  # the same in every export, so checkpoints share one copy
         self.inputs = {  # hashes that must be the same when a run resumes
             **self.mixture.hashes(),
             "tokenizer weights": digest(self.tokenizer.state_dict()),
@@ -342,20 +344,31 @@ class Task:
             return self.losses(model, moved(batch, self.device))
 
         losses = validation_losses(losses_of, self.mixture, self.config.train)
-        scores = validation_rollouts(self.tokenizer, model, self.metadata, self.mixture, picture)
+        scores = validation_rollouts(self.tokenizer, model, self.metadata, self.mixture, picture, self.scoring)
         return losses | scores
 
     def export(self, model: Dynamics, folder: Path) -> None:
         """Save the world model to `folder`/model, from a copy like `validate`'s. A LoRA run also saves its adapter."""
-        if self.lora.rank and self.base:
-            adapter_folder = folder / "adapter"
-            base = base_name(self.config.model.pretrained or "", self.base)
-            write_adapter(adapter_folder, model, self.lora, base, prefix="llm.")
-            # The adapter needs the tokenizer's weights only if they aren't the base model's.
-            has_own_tokenizer = bool(self.config.model.tokenizer)
-            ivideogpt.save_tokenizer(adapter_folder, self.tokenizer, weights=has_own_tokenizer)
-            ivideogpt.save_metadata(adapter_folder, self.metadata)
+        if self.export_adapter(model, folder):
             merge_lora(model)
-        any_dataset = self.mixture.datasets[0].name  # a WorldModel must pick one, but it saves the metadata of all
-        world = WorldModel(self.tokenizer, model, self.metadata, any_dataset)
-        world.save_pretrained(folder / "model")
+        assert self.metadata.horizon is not None
+        self._save_tokenizer(folder / "model")
+        ivideogpt.save_dynamics(folder / "model", model, self.metadata.horizon)
+        ivideogpt.save_metadata(folder / "model", self.metadata)
+
+    def export_adapter(self, model: Dynamics, folder: Path) -> bool:
+        """Save a LoRA run's adapter to `folder`/adapter, and return whether this run has one."""
+        if not self.lora.rank or self.base is None:
+            return False
+        adapter_folder = folder / "adapter"
+        base = base_name(self.config.model.pretrained or "", self.base)
+        write_adapter(adapter_folder, model, self.lora, base, prefix="llm.")
+        # The adapter needs the tokenizer's weights only if they aren't the base model's.
+        has_own_tokenizer = bool(self.config.model.tokenizer)
+        self._save_tokenizer(adapter_folder, weights=has_own_tokenizer)
+        ivideogpt.save_metadata(adapter_folder, self.metadata)
+        return True
+
+    def _save_tokenizer(self, folder: Path, weights: bool = True) -> None:
+        is_linked = (folder / ivideogpt.TOKENIZER).exists()  # from the previous checkpoint, as one of `frozen_files`
+        ivideogpt.save_tokenizer(folder, self.tokenizer, weights=weights and not is_linked)

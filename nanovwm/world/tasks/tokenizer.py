@@ -245,11 +245,17 @@ class Task:
 
     def export(self, model: CompressiveVQ, folder: Path) -> None:
         """Save the tokenizer to `folder`/model. A LoRA run also saves its adapter, to `folder`/adapter."""
-        if self.lora.rank and self.base:
-            base = base_name(self.config.model.pretrained or "", self.base)
-            write_adapter(folder / "adapter", model, self.lora, base)
-            ivideogpt.save_tokenizer(folder / "adapter", model, weights=False)
+        if self.export_adapter(model, folder):
             merge_lora(model)
         ivideogpt.save_tokenizer(folder / "model", model)
         datasets = {dataset.name: describe(dataset) for dataset in self.mixture.datasets}
         ivideogpt.save_metadata(folder / "model", ivideogpt.Metadata(datasets=datasets))
+
+    def export_adapter(self, model: CompressiveVQ, folder: Path) -> bool:
+        """Save a LoRA run's adapter to `folder`/adapter, and return whether this run has one."""
+        if not self.lora.rank or self.base is None:
+            return False
+        base = base_name(self.config.model.pretrained or "", self.base)
+        write_adapter(folder / "adapter", model, self.lora, base)
+        ivideogpt.save_tokenizer(folder / "adapter", model, weights=False)
+        return True

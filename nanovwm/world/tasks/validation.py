@@ -1,24 +1,31 @@
 """Validate the dynamics model during training: its losses on held-out clips, and the PSNR and SSIM of its rollouts.
 
-With a mixture, each metric is a mean over the data sets, weighted as they are in training.
+A recipe's [validation] table adds LPIPS, FVD and the best of several samples. With a mixture, each metric is a
+mean over the data sets, weighted as they are in training.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...formats.pictures import with_error, write_pictures
+from ...formats.schema import require
+from ...messages import InputError
+from ...metrics import fvd
+from ...metrics.lpips import load_lpips
 from ...models.compressive_vq import CompressiveVQ
 from ...models.dynamics import Dynamics
 from ...training.config import TrainConfig
 from ..data.clips import Clips
 from ..data.datasets import Mixture
 from ..ivideogpt import Metadata
-from ..metrics.report import evaluate
+from ..metrics.report import Networks, Protocol, evaluate
 from ..model import WorldModel
 from .video import validation_clips
 
@@ -26,6 +33,50 @@ MAX_BATCH_SIZE = 16  # unless train.micro_batch_size sets another
 
 # From a data set's name, its held-out clips, the indices of one batch of them and an RNG, to that batch's losses.
 LossFunction = Callable[[str, Clips, list[int], np.random.Generator], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    """The [validation] table of a recipe. Nothing in it affects the weights, so a resumed run may change it."""
+
+    lpips: bool = False
+    lpips_weights: str | None = None  # a folder or a Hub id; see nanovwm/metrics/lpips.py
+    fvd: bool = False
+    fvd_weights: str | None = None  # a file, a folder or a Hub id; see nanovwm/metrics/fvd.py
+    best_of: int | None = None  # also score the best of this many samples, by the rules of the iVideoGPT paper
+
+    def __post_init__(self) -> None:
+        require(self, 1, "best_of", maximum=1024)
+
+
+class Scoring(NamedTuple):
+    """What `validation_rollouts` scores besides PSNR and SSIM."""
+
+    networks: Networks
+    best_of: int | None
+
+
+def load_scoring(config: ValidationConfig, clip_frames: int, tokenizer: CompressiveVQ, device: torch.device) -> Scoring:
+    """Load the networks that `config` asks for. A run does so at its start, so that it can't fail on them hours in."""
+    lpips = None
+    if config.lpips:
+        if tokenizer.config.resolution < 16:
+            raise InputError("validation.lpips needs frames of 16 pixels or more")
+        try:
+            lpips, _ = load_lpips(config.lpips_weights)
+        except InputError as error:
+            raise InputError(f"{error}\nSet validation.lpips_weights, or validation.lpips=false.") from error
+        lpips.to(device)
+
+    i3d = None
+    if config.fvd:
+        if clip_frames < fvd.MIN_FRAMES:
+            raise InputError(f"validation.fvd needs data.clip_frames of {fvd.MIN_FRAMES} or more, not {clip_frames}")
+        try:
+            i3d, _ = fvd.load_i3d(config.fvd_weights, device)
+        except InputError as error:
+            raise InputError(f"{error}\nSet validation.fvd_weights, or validation.fvd=false.") from error
+    return Scoring(Networks(lpips, i3d), config.best_of)
 
 
 def validation_losses(losses_of: LossFunction, mixture: Mixture, train: TrainConfig) -> dict[str, float]:
@@ -44,9 +95,14 @@ def validation_losses(losses_of: LossFunction, mixture: Mixture, train: TrainCon
 
 
 def validation_rollouts(
-    tokenizer: CompressiveVQ, model: Dynamics, metadata: Metadata, mixture: Mixture, picture: Path
+    tokenizer: CompressiveVQ,
+    model: Dynamics,
+    metadata: Metadata,
+    mixture: Mixture,
+    picture: Path,
+    scoring: Scoring,
 ) -> dict[str, float]:
-    """Return the rollouts' PSNR and SSIM and each baseline's PSNR, and write some rollouts to `picture`.gif."""
+    """Return the rollouts' scores and each baseline's PSNR, and write some rollouts to `picture`.gif."""
     selections = validation_clips(mixture)
     if not selections:
         return {}
@@ -56,10 +112,17 @@ def validation_rollouts(
         assert dataset.held
         # The fast path copies the weights, or compiles on a GPU, and it would have to do so at every validation.
         world = WorldModel(tokenizer, model, metadata, dataset.name, tuned=False)
-        report, examples = evaluate(world, dataset.held, indices)
+        report, examples = evaluate(world, dataset.held, indices, networks=scoring.networks)
 
-        scores["psnr"] += weight * report["psnr"]
-        scores["ssim"] += weight * report["ssim"]
+        for metric in ("psnr", "ssim", "lpips", "fvd"):
+            if report[metric] is not None:
+                scores[metric] += weight * report[metric]
+        if scoring.best_of:
+            protocol = Protocol("ivideogpt", samples=scoring.best_of)
+            best, _ = evaluate(world, dataset.held, indices, protocol, Networks(lpips=scoring.networks.lpips))
+            for metric in ("psnr", "ssim", "lpips"):
+                if best[metric] is not None:
+                    scores[f"best_{metric}"] += weight * best[metric]
         for name, baseline in report["baselines"].items():
             if baseline is None:  # this data set has no actions, so shuffling them would leave the score as it is
                 baseline = report

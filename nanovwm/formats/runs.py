@@ -1,0 +1,95 @@
+"""Recognise a run folder and its checkpoints, and find the model in a checkpoint or in a run that hasn't finished.
+
+    config.json
+    checkpoints/step-001000/state.json
+    checkpoints/step-001000/model/       or adapter/: an ordinary export, which training/exports.py adds
+
+training/ writes these folders. This file only reads them, so that loading a model needs no training code.
+"""
+
+import functools
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ..messages import InputError, note
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file that may be anyone's, or an empty dict if it holds none."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def is_run(folder: Path) -> bool:
+    """Return whether train.py has written to `folder`. A mere copy of a run's config.json doesn't make it a run."""
+    if not any((folder / name).exists() for name in (".lock", "metrics.jsonl", "checkpoints")):
+        return False
+    config = _json_object(folder / "config.json")
+    return "task" in config and "origin" in config
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "state.json").is_file() and any(folder.glob("*.distcp"))
+
+
+def checkpoints_of(out: Path) -> list[Path]:
+    """Return the checkpoints in the run folder `out`, oldest first."""
+    candidates = (out / "checkpoints").glob("step-*")
+    found = [path for path in candidates if re.fullmatch(r"step-[0-9]+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def export_in(checkpoint: Path) -> Path | None:
+    """Return the checkpoint's model/ or adapter/, or None if it has neither."""
+    for name in ("model", "adapter"):
+        if (checkpoint / name).is_dir():
+            return checkpoint / name
+    return None
+
+
+def checkpoint_model(folder: Path) -> Path:
+    """Return the model of a checkpoint, or of an unfinished run's newest one. Return any other `folder` as it is."""
+    if is_checkpoint(folder):
+        export = export_in(folder)
+        if export is None:
+            raise _without_model(folder)
+        return export
+    if not is_run(folder) or (folder / "nanovwm.json").exists():  # a model may have been saved into the run folder
+        return folder
+
+    checkpoints = checkpoints_of(folder)
+    if not checkpoints:
+        raise InputError(f"{folder} has no model or checkpoint yet. Wait for one, or go on with train.py --resume.")
+    for checkpoint in reversed(checkpoints):  # the newest may be getting its model at this moment
+        export = export_in(checkpoint)
+        if export is not None:
+            _note_choice(checkpoint.absolute())
+            return export
+    raise _without_model(checkpoints[-1])
+
+
+@functools.lru_cache(maxsize=1)  # a command looks its model up several times, and should say this once
+def _note_choice(checkpoint: Path) -> None:
+    note(f"the run is unfinished, so this is the model of {checkpoint}. The run may delete it; copy it to keep it.")
+
+
+def _without_model(checkpoint: Path) -> InputError:
+    """Return the error for a checkpoint with no export. The command resumes it with no step left, and so exports it."""
+    state = _json_object(checkpoint / "state.json")
+    progress = state.get("progress")
+    step = progress.get("step") if isinstance(progress, dict) else "STEP"
+    cause = "it was saved with train.save_model=false, or its export was cut short"
+    if state.get("format_version") == 1:
+        cause = "format 1 has the trained tensors, but not a model's other files"
+
+    config = checkpoint.absolute().parent.parent / "config.json"
+    recipe = str(config) if config.exists() else "RECIPE"
+    words = ["python", "train.py", "--config", recipe, "--resume", str(checkpoint), f"train.steps={step}"]
+    command = shlex.join([*words, "train.out=NEW"])
+    return InputError(f"{checkpoint} holds no model: {cause}. With the training data, this exports one:\n{command}")
