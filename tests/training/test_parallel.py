@@ -27,7 +27,8 @@ def runs(tmp_path_factory, base, dynamics):
     (root / "text.toml").write_text('task = "text"\ntrain.lr = 1e-2')
     recipes = {
         "text": ["--config", "text.toml", *SHORT],
-        "tokenizer": TOKENIZER,
+        # Sliding clips repeat their frames, so codes start in equal pairs, and rounding decides which of a pair lives.
+        "tokenizer": [*TOKENIZER, "data.sliding=false"],
         "adamw": [*dynamics, "train.optimizer=adamw", "train.ema_decay=0.9"],
         "muon": [*dynamics, "train.optimizer=muon"],
         "lora": [*dynamics, "train.optimizer=adamw", f"model.pretrained={base}/dynamics", "lora.rank=3"],
