@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from nanovwm import ImageModel, TextModel, WorldModel
+from nanovwm import ImageModel, TextModel, WorldModel, read_episodes
 from nanovwm.image import amused
 from nanovwm.world import ivideogpt
 from recorded import CASES
@@ -49,12 +49,12 @@ def tensors_of(name, source):
     ("name", "options", "export"),
     [
         ("dynamics", [], "model"),
-        ("dynamics", TUNE["dynamics"], "adapter"),
+        pytest.param("dynamics", TUNE["dynamics"], "adapter", marks=pytest.mark.slow),
         pytest.param("tokenizer", [], "model", marks=pytest.mark.slow),
         pytest.param("tokenizer", TUNE["tokenizer"], "adapter", marks=pytest.mark.slow),
         pytest.param("vq", [], "model", marks=pytest.mark.slow),
         pytest.param("amused", [], "model", marks=pytest.mark.slow),
-        ("amused", TUNE["amused"], "adapter"),
+        pytest.param("amused", TUNE["amused"], "adapter", marks=pytest.mark.slow),
         pytest.param("labels", [], "model", marks=pytest.mark.slow),
         ("adapter", ["model.merge=true"], "adapter"),
     ],
@@ -92,9 +92,12 @@ def test_the_commands_take_a_run_that_is_going_and_need_none_of_its_data(run, re
         perform(recipe)
     assert "no model or checkpoint yet" in said[0]
     assert said[1].count("run is unfinished") == 1 and "step-000002" in said[1]
-    assert Path("rollout.gif").exists() and Path("runs/eval/metrics.json").exists()
+    assert Path("rollout.gif").exists() and Path("runs/eval/rollouts.gif").exists()
+    with pytest.raises(ValueError, match="holds no episodes"):  # neither the report nor the cache is data
+        read_episodes("runs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["amused", "labels"])
 def test_sample_takes_a_checkpoint_of_the_other_families(name, run):
     perform(["--config", f"{name}.toml", "train.out=run"], stop_at=1)

@@ -105,7 +105,9 @@ def validating(killed_at=None):
     return at_step(1, install)
 
 
-@pytest.mark.parametrize(("killed_at", "stop_at"), [(3, None), (6, None), (None, 3)])
+@pytest.mark.parametrize(
+    ("killed_at", "stop_at"), [pytest.param(3, None, marks=pytest.mark.slow), (6, None), (None, 3)]
+)
 def test_a_run_that_ends_in_a_validation_resumes_to_the_same_log(text, monkeypatch, killed_at, stop_at):
     monkeypatch.setattr("tiny_runs.TextTask.validate", None)  # so that it is put back
     recipe = [*text, "train.log_every=2", "train.validate_every=3", "train.save_every=3"]
@@ -175,13 +177,12 @@ def test_an_absurd_batch_is_refused_before_anything_is_loaded(refusal):
     assert "train.batch_size must be from 1 to 65536" in said
 
 
-def test_outputs_under_the_data_path_are_no_episodes(episode_file, base, run):
+def test_outputs_under_the_data_path_are_no_episodes(episode_file):
     for number in range(4):
         episode_file(f"{number}.npz", frames=4, seed=number, action=None)
     recipe = [*TOKENIZER, "data.path=.", "data.holdout=0.3", "train.steps=2", "train.validate_every=1", "--resume"]
     perform(recipe)
     assert len(list(Path("runs/demo-tokenizer/samples").glob("*.gif"))) == 2 and Path("runs/cache").is_dir()
-    run("eval", "--model", base / "dynamics", "--data", "pushing", "--examples", 1)
     perform([*recipe, "train.steps=3"])  # refused, if it finds other episodes
 
     episode_file("runs/demo-tokenizer/collected/0.npz", seed=9, action=None)

@@ -28,13 +28,18 @@ def recipe(episode_file):
     return ["--config", "dynamics.toml", f"model.tokenizer={CASES}/v1/tokenizer", *data, "train.steps=3"]
 
 
-@pytest.mark.parametrize("lpips", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_lpips_fvd_and_the_best_of_several_samples_are_evals(recipe, lpips, run, request):
-    lpips_folder = request.getfixturevalue("lpips_folder") if lpips else "off"
+def test_the_first_step_can_be_validated_with_the_best_of_several_samples(recipe):
+    perform([*recipe, "data.clip_frames=2", "train.out=run", "train.validate_first_step=true", "validation.best_of=2"])
+    for key in ("val_psnr", "val_best_psnr", "val_best_ssim"):
+        assert [score is not None for score in logged("run", key)] == [True, False, True]
+
+
+@pytest.mark.slow
+def test_lpips_fvd_and_the_best_of_several_samples_are_evals(recipe, lpips_folder, run):
     with warnings.catch_warnings(action="ignore"):
         torch.jit.script(PooledPixels()).save("i3d.pt")
     networks = [f"validation.lpips_weights={lpips_folder}", "validation.fvd_weights=i3d.pt"]
-    options = [f"validation.lpips={lpips}", "validation.fvd=true", "validation.best_of=2", *networks]
+    options = ["validation.lpips=true", "validation.fvd=true", "validation.best_of=2", *networks]
     perform([*recipe, "train.out=plain", "train.validate_first_step=true"])
     assert [score is not None for score in logged("plain", "val_psnr")] == [True, False, True]
     assert logged("plain", "val_lpips") == logged("plain", "val_fvd") == logged("plain", "val_best_psnr") == [None] * 3
@@ -50,8 +55,7 @@ def test_lpips_fvd_and_the_best_of_several_samples_are_evals(recipe, lpips, run,
         run(*command, *flags)
         report = json.loads(Path("runs/eval/metrics.json").read_text())
         for metric in metrics:
-            assert (report[metric] is not None) == (lpips or metric != "lpips")
-            assert (logged("run", prefix + metric)[-1] or 0) == pytest.approx(report[metric] or 0, rel=1e-3)
+            assert logged("run", prefix + metric)[-1] == pytest.approx(report[metric], rel=1e-3)
 
 
 @pytest.mark.parametrize(
