@@ -10,13 +10,14 @@ from selenium.webdriver.common.keys import Keys
 
 from bench.timing import peak_gigabytes
 from browser import chromium, playing, steps
+from lasting import at_rest, played
 from nanovwm import WorldModel
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.metrics.frames import score
 from nanovwm.world.data.clips import Clips
 from nanovwm.world.data.sources import pushing_sources
 
-FRAMES, CLIPS, SECONDS = 1000, 128, 5
+FRAMES, CLIPS, RUNS, SECONDS = 1000, 128, 200, 5
 
 
 def episodes(count, frames):
@@ -42,6 +43,13 @@ def drift(model):
     for name, guess in (guesses | {"Repeat last": truth[:, :1]}).items():
         psnr, ends = score(guess, truth[:, 1:])["psnr"].mean(0), [k * model.horizon for k in (1, 3, 10)]
         print(f"| {name} | " + " | ".join(f"{psnr[end - 1]:.1f} ({psnr[:end].mean():.1f})" for end in ends) + " |")
+
+
+def lasting(model):
+    print("\n| After a player's steps | Both objects whole | The pusher's median error | PSNR |\n|---|---|---|---|")
+    for step, (whole, error, psnr, *_) in played(model, RUNS, [24, 100, 1000]).items():
+        print(f"| {step} | {whole:.1%} | {error:.1f} px | {psnr:.1f} |")
+    print(f"\nAfter 200 steps at rest: {at_rest(model, RUNS // 2, 200)[0]:.1f} dB (target: 25)")
 
 
 def play():
@@ -70,4 +78,5 @@ if __name__ == "__main__":
         short, long = (peak_gigabytes(step_times, frames, private=True) for frames in (100, FRAMES))
         print(f"Peak private memory: {short:.3f} GB after 100 frames, {long:.3f} GB after {FRAMES}")
         drift(WorldModel.from_pretrained(DEMO_MODEL))
+        lasting(WorldModel.from_pretrained(DEMO_MODEL))
     play() if shutil.which("chromedriver") else print("\nPlay is not timed: it needs chromium and chromedriver")

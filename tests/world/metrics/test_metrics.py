@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from skimage.metrics import mean_squared_error, peak_signal_noise_ratio, structu
 
 import metric_cases
 from nanovwm import WorldModel
-from nanovwm.cli.main import DEMO_MODEL
+from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.formats.weights import sha256
 from nanovwm.messages import InputError
 from nanovwm.metrics import fvd
@@ -121,7 +122,7 @@ def test_standard_errors_count_episodes_not_clips():
 
 
 @torch.no_grad()
-def perplexity_by_transformers(ids, actions):
+def perplexity_by_transformers(ids, actions, given):
     """The demo model's perplexity on `ids` [B, L], from its files alone. transformers aligns logits and labels."""
     weights = {name: w.float() for name, w in load_file(DEMO_MODEL / "transformer/model.safetensors").items()}
     config = transformers.LlamaConfig.from_json_file(DEMO_MODEL / "transformer/config.json")
@@ -130,18 +131,20 @@ def perplexity_by_transformers(ids, actions):
 
     units = json.loads((DEMO_MODEL / "nanovwm.json").read_text())["datasets"]["pushing"]
     normalised = (actions - torch.tensor(units["action_mean"])) / torch.tensor(units["action_std"])
+    normalised = torch.nn.functional.pad(normalised, (0, 0, given, 0))  # a given frame has a zero action
     separators = (ids[0] == config.vocab_size - 1).nonzero()[:, 0]  # one opens each future frame
     embeddings = llama.model.embed_tokens(ids)
     embeddings[:, separators] += normalised @ weights["action_linear.weight"].T + weights["action_linear.bias"]
     labels = ids.clone()
-    labels[:, : separators[0] + 1] = -100  # the context and the first separator are given, and not predicted
+    labels[:, : separators[given] + 1] = -100  # the context, any given frames and the next separator aren't predicted
     return llama(inputs_embeds=embeddings, labels=labels).loss.exp().item()
 
 
-@pytest.mark.parametrize("rows_a_batch", [1, 32])
+@pytest.mark.parametrize(("rows_a_batch", "given"), [(1, 0), (32, 1)])
 @pytest.mark.parametrize("name", ["default", "ivideogpt"])
-def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, lpips_folder, monkeypatch):
+def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, given, lpips_folder, monkeypatch):
     model, clips = WorldModel.from_pretrained(DEMO_MODEL), Clips(pushing_sources(3, 3, 32, True), 3)
+    model.metadata = replace(model.metadata, overlap=3 * given)  # as a renewing model, and as a sliding one
     monkeypatch.setattr(report, "ROLLOUTS_PER_BATCH", rows_a_batch)
     lpips, paper = load_lpips(str(lpips_folder))[0], name == "ivideogpt"
     got, pictures = report.evaluate(model, clips, range(3), report.Protocol(name, 4, 2.0), report.Networks(lpips))
@@ -161,7 +164,8 @@ def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, lpips
     assert got["psnr"] == pytest.approx(by_clip.mean().item(), abs=1e-3) == np.mean(got["curves"]["psnr"])
     assert got["lpips"] == pytest.approx((distances.amin(1) if paper else distances).mean().item(), abs=1e-4)
     assert got["reward_error"] == pytest.approx((out.rewards - rewards[:, None]).abs().mean().item(), abs=1e-4)
-    assert got["perplexity"] == pytest.approx(perplexity_by_transformers(ids, actions), rel=1e-4)
+    sequence = model.tokenize(torch.cat([clip[:, :given], clip], 1))
+    assert got["perplexity"] == pytest.approx(perplexity_by_transformers(sequence, actions, given), rel=1e-4)
     future_psnr = -10 * ((guess - truth)[:, :, -2:].square().mean((3, 4, 5)) + 1e-8).log10().mean(2)
     shown_psnr = future_psnr.amax(1) if paper else future_psnr[:, 0]
     worst = shown_psnr.argmin()
