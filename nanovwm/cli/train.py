@@ -45,8 +45,10 @@ def run(args: argparse.Namespace) -> None:
     """Train as the parsed command line says. `args` has `config`, `overrides` and `resume`, from flags.py."""
     resume, overrides = resume_and_overrides(args)
     task_name, config = load_config(args.config, overrides)
-    out = Path(config.train.out)
-    if resume:  # a run that began before some features existed goes on without them
+    out = Path(config.train.out)  # the run folder, for logs, checkpoints and the finished model
+    if resume:
+        # A run that began before a key existed, such as data.sliding, goes on without it even if the recipe now sets
+        # it. So load the config again with overrides that turn those off. The user's own come later, and win.
         older = run_folder.overrides_for_older_run(out, resume, as_json(task_name, config))
         task_name, config = load_config(args.config, [*older, *overrides])
     recipe = as_json(task_name, config)
@@ -57,11 +59,12 @@ def run(args: argparse.Namespace) -> None:
         device = checked_device(config.train.device)
 
         # Building a task can take minutes, so first check that the run can start. `find_start` raises if it would
-        # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. The result
-        # is dropped, since `train` looks again once it has locked the folder.
+        # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. It returns
+        # the checkpoint to start from, which `train` looks for again once it has locked the folder.
         ranks.on_rank0(lambda: run_folder.find_start(out, resume, recipe))
 
-        torch.manual_seed(config.train.seed)  # the same on every rank, so that all start from the same weights
+        # All ranks start from the same weights. The trainer later seeds dropout for each rank and step.
+        torch.manual_seed(config.train.seed)
         task = task_module.Task(config, device)
         train(task, config.train, device, recipe, resume)
 

@@ -41,7 +41,8 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
     new run, "latest" for this run's newest checkpoint, or the path of a checkpoint.
     """
     out = Path(config.out)
-    # Each checkpoint records the run's identity, so that it can't be resumed with another config or other data.
+    # Each checkpoint records the run's identity, so that it can't be resumed with another model or other data.
+    # Most keys of the `train` section may change, such as the learning rate; run_folder.py lists the rest.
     identity = {"recipe": recipe, "inputs": hash_inputs(task)}
     trainer = Trainer(task, config, device)
 
@@ -100,7 +101,7 @@ def restore(trainer: Trainer, start: Path, identity: dict[str, Any]) -> None:
     trainer.progress = Progress(**saved["progress"])
     if trainer.progress.step > trainer.steps:
         raise InputError(f"{start} is past the run's end at step {trainer.steps}. Raise train.steps.")
-    checkpoints.load(start, trainer.task.model, trainer.optimizers, trainer.other_tensors())
+    checkpoints.load(start, trainer.task.model, trainer.optimizers, trainer.other_tensors())  # such as the EMA
 
     config_changes = run_folder.changes(saved["recipe"], identity["recipe"], start)  # such as a new train.lr
     note("; ".join([f"resuming from {start}", *config_changes]))
@@ -109,21 +110,22 @@ def restore(trainer: Trainer, start: Path, identity: dict[str, Any]) -> None:
 def finish_saved_step(trainer: Trainer, logs: list[Logs], checkpoint: Path) -> None:
     """Do what follows the saving of `checkpoint`, if a kill cut it short: export its model, and validate its step."""
     counters = trainer.progress
-    is_own = checkpoint.parent.resolve() == Path(trainer.config.out, "checkpoints").resolve()  # or else this branches
+    # A new run may start from another run's checkpoint, and must then leave that one alone.
+    is_own = checkpoint.parent.resolve() == Path(trainer.config.out, "checkpoints").resolve()
     if is_own:
         exports.add_to_checkpoint(trainer, checkpoint)
-    if counters.validation_is_due:
+    if counters.validation_is_due:  # a step is saved before it is validated, and the checkpoint has this flag
         is_logged = ranks.on_rank0(lambda: logs[0].has_row(counters.step))
         if is_own and not is_logged:
             report(trainer, logs, validating=True)
-        counters.unlogged = {}  # they belong to that step's row
+        counters.unlogged = {}  # the saved training metrics went into that step's row, so don't log them twice
 
 
 def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], signals: list[int]) -> None:
     """Run the remaining steps, and log, save and validate as the config says.
 
-    `signals` gains an entry when this process is asked to stop. The current step then finishes and is saved, and
-    this raises SystemExit. If training diverges, it raises InputError.
+    `signals` gains an entry when this process is asked to stop. The current step then finishes and is saved (unless
+    its loss wasn't finite), and this raises SystemExit. If training diverges, it raises InputError.
     """
     config = trainer.config
     counters = trainer.progress
@@ -132,13 +134,13 @@ def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], sign
     loader = load_steps(trainer.task.examples, config, steps, pinned=trainer.device.type == "cuda")
     run_name = Path(config.out).name
     bar = progress(steps, run_name, "step", initial=counters.step, total=trainer.steps, leave=True, delay=0)  # tqdm
-    prune_is_due = True
+    prune_is_due = True  # a resumed run may begin with more checkpoints than it should keep
 
     with closing(loader), bar:
         for step in bar:
             metrics = timed_step(trainer, loader)
-            updated = bool(metrics)  # the trainer skips a step whose loss or gradient isn't finite
-            failing = counters.failures > 0  # a skip counts as a failure unless fp16 loss scaling caused it
+            updated = bool(metrics)  # empty if the trainer skipped the step, as its loss or gradient isn't finite
+            failing = counters.failures > 0  # counts skips in a row, other than those of fp16 loss scaling
             if updated:
                 bar.set_postfix(loss=f"{metrics['loss']:.4g}", refresh=False)
             elif failing:
@@ -214,7 +216,7 @@ def save_checkpoint(trainer: Trainer, identity: dict[str, Any]) -> None:
     step = trainer.progress.step
     state = identity | {"progress": asdict(trainer.progress)}
     checkpoint = checkpoints.save(out, step, trainer.task.model, trainer.optimizers, trainer.other_tensors(), state)
-    exports.add_to_checkpoint(trainer, checkpoint)  # so that it also opens as a model
+    exports.add_to_checkpoint(trainer, checkpoint)  # so that `from_pretrained` and sample.py open it too
 
 
 def prune_checkpoints(config: TrainConfig) -> None:

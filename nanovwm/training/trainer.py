@@ -57,7 +57,7 @@ class Task(Protocol):
 
     @property
     def examples(self) -> Examples:
-        """The training data."""
+        """The training data. It loads a batch, a NamedTuple of tensors, with its item counts, such as {"loss": 512}."""
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -90,7 +90,7 @@ class Task(Protocol):
     def export(self, model: Any, folder: Path) -> None:
         """Write the model to `folder`/model. Rank 0 only. `model` is an unwrapped copy, as in `validate`.
 
-        Each checkpoint gets an export too. exports.py has two optional attributes that keep those small.
+        Each checkpoint gets an export too. A large model's task can keep those small; exports.py says how.
         """
 
 
@@ -105,7 +105,7 @@ class Progress:
     scale_age: int = 0  # updates since the loss scale last changed
     seconds: float = 0.0  # spent in steps, without validation and saving
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # each metric's values since the last log row
-    validation_is_due: bool = False  # whether this step is validated, which happens after its checkpoint is saved
+    validation_is_due: bool = False  # whether this step is validated, after its save; a resumed run makes up for it
 
 
 class Trainer:
@@ -130,7 +130,8 @@ class Trainer:
         self.meta_model = with_weights(task.model, meta_weights)
 
         # A model that stays sharded, such as a large LLM, is never held whole in one rank's memory, even for export.
-        # Its frozen weights are memory-mapped from their files, so keep those and they will need no gathering.
+        # Its frozen weights are memory-mapped from their files, so keep references from before sharding.
+        # A task says that its model is that large by having `held_out`, which all ranks can score without gathering.
         self.held_out: Examples | None = getattr(task, "held_out", None)
         self.stays_sharded = is_sharded(config) and self.held_out is not None
         self.frozen: dict[str, Tensor] = {}
@@ -264,7 +265,7 @@ class Trainer:
         self.progress.failures = 0
 
         if self.ema:
-            ema_updates = self.progress.updates - self.config.ema_start  # until this is positive, the EMA is a copy
+            ema_updates = self.progress.updates - self.config.ema_start  # until it is positive, the EMA = the weights
             update_ema(self.ema, self.task.model, ema_updates, self.config.ema_decay)
 
     def _grow_loss_scale(self) -> None:
@@ -318,7 +319,7 @@ class Trainer:
             if ranks.rank() != 0:
                 continue
             if self.stays_sharded:
-                weight = on_disk(weight, Path(self.config.out))  # memory-mapped, so only one is in memory at a time
+                weight = on_disk(weight, Path(self.config.out))  # memory-mapped: one gathered weight at a time
             weights[name] = weight
 
         if ranks.rank() != 0:
