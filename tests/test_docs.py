@@ -28,7 +28,6 @@ RELEASED = json.loads((CASES / "61c7577/examples.json").read_text())  # the Pyth
 
 
 def write_files_for(page):
-    Path("nanovwm").symlink_to(ROOT / "nanovwm")
     if page == "images.md":
         tiny_pipeline(False).save_pretrained("runs/shapes/model")
     if page == "instructions.md":

@@ -45,7 +45,7 @@ LAYERS = [
 ]
 WORLD_LAYERS = [
     "__init__ ivideogpt codec fast",
-    "units context data",
+    "units context data saving",
     "inputs window",
     "sequence",
     "state",
@@ -287,6 +287,7 @@ def test_it_works_installed_with_only_the_required_packages(source, tmp_path):
         "train --config shots train.optimizer=adamw8bit": "bitsandbytes",
     }
     code = f"from nanovwm.cli.main import main\nfor words in {list(needs)}: assert main(argv=words.split()) == 2\n"
+    code += "from nanovwm import WorldModel; WorldModel.from_pretrained('nanovwm/demo_model')\n"
     code += "from nanovwm import WorldEnv"
     named = re.findall(r"pip install ([\w-]+)$", call(python, "-c", code, status=1), re.MULTILINE)
     assert named == [*needs.values(), "gymnasium"]

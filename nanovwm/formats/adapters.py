@@ -4,7 +4,8 @@ Besides the low-rank factors A and B, the weights file may hold full tensors, su
 model's. Two more things may be there that peft can't read: `LAYER.rows`, the trained rows of the tokens
 `LAYER.row_ids`; and no factors at all, with `r` = 0.
 
-Every family finds an adapter's base model through `base_name_in` and `with_bases`.
+Every family finds an adapter's base model through `base_name_in` and `with_bases`. That is only a name, and the model
+behind it may be trained further. So adapter_base.json has hashes of the base's weights, which `check_base` compares.
 """
 
 import re
@@ -15,13 +16,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..messages import InputError
+from ..messages import InputError, note
 from ..models.lora import LoRA, LoRAConfig, Rows, merged_weight
 from .schema import build
 from .weights import read_json, read_weights, write_json, write_tensors
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+BASE_HASHES = "adapter_base.json"  # a file of its own, because peft warns of any key in CONFIG that it doesn't know
 DIFFUSERS_WEIGHTS = "pytorch_lora_weights.safetensors"
 MAX_ADAPTERS = 16  # stacked, each the base of the next
 PREFIX = "base_model.model."  # peft puts this before every tensor's name
@@ -173,6 +175,27 @@ def with_bases(folder: Path, find: Callable[[str], Path]) -> list[Path]:
             if not is_adapter(folders[-1]):
                 named_in = "nanovwm.json needs its base"
             raise InputError(f"{folders[-1]}/{named_in}: {error}") from error
+
+
+def record_base(folder: Path, hashes: dict[str, str]) -> None:
+    """Record what the adapter in `folder` was trained on: the `digest` of each of its base's parts, by name."""
+    write_json(folder / BASE_HASHES, hashes)
+
+
+def check_base(folder: Path, base: Path, hash_base: Callable[[], dict[str, str]]) -> None:
+    """Say so if the adapter in `folder` was trained on other weights than `base` has now.
+
+    `hash_base` returns the hashes of the parts that are being loaded. It is called only if the adapter has a record.
+    """
+    if not (folder / BASE_HASHES).exists():
+        return
+    recorded = read_json(folder / BASE_HASHES)
+    changed = [part for part, current in hash_base().items() if recorded.get(part) != current]
+    if changed:
+        note(
+            f"warning: {folder} was trained on other {' and '.join(changed)} weights than {base} has now, so its "
+            f"results will differ. Restore that base, or use a merged model/. To accept it, delete {BASE_HASHES}."
+        )
 
 
 def read_adapter(folder: Path) -> Adapter:

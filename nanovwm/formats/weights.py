@@ -2,7 +2,7 @@
 
 Weights are safetensors or PyTorch .bin files, whole or sharded, as Hugging Face's `save_pretrained` writes them. Reads
 are memory-mapped and writes are atomic. To load a model, construct it on the meta device inside `building`, then give
-it its tensors with `assign`. Nothing here depends on a particular model.
+it its tensors with `assign`, which copies them. Nothing here depends on a particular model.
 """
 
 import hashlib
@@ -33,6 +33,7 @@ SHARD_VALUES = 500_000_000  # 2 GB of float32
 # Limits for a new model, which catch a mistyped size before it exhausts the memory.
 MAX_NEW_PARAMETERS = 10_000_000_000
 MAX_DIMENSION = 1 << 20
+DEMO_MODEL = Path("nanovwm/demo_model")  # from any folder, this names the model that comes with the package
 
 
 def find_folder(source: str | Path, patterns: list[str]) -> Path:
@@ -52,6 +53,8 @@ def find_folder(source: str | Path, patterns: list[str]) -> Path:
         return checkpoint_model(path)
     if path.exists():
         raise InputError(f"{path} is a file. Give the model's folder.")
+    if path == DEMO_MODEL:
+        return Path(__file__).parents[1] / DEMO_MODEL.name
     if not is_hub_id(source):
         raise InputError(f"{path}: no such folder. Give a model folder, a run folder, or a Hub id (owner/name).")
     return download(str(source), allow_patterns=patterns)
@@ -294,7 +297,8 @@ def _check_tensor(name: str, tensor: Tensor, expected_shape: torch.Size, path: P
 def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path, mapped: bool = False) -> None:
     """Load the `tensors` read from `path` into `module`, which was built on the meta device. Every one must fit.
 
-    They are converted to float32. With `mapped` they keep their dtype and stay memory-mapped, which costs no memory.
+    They are copied, as float32. With `mapped` they keep their dtype and stay memory-mapped, which costs no memory. The
+    module then changes if its files are written to, until `own_weights` is called.
     """
     tied = tied_names(module)
     expected = module.state_dict()
@@ -311,8 +315,15 @@ def assign(module: nn.Module, tensors: dict[str, Tensor], path: Path, mapped: bo
     for name, tensor in tensors.items():
         _check_tensor(name, tensor, expected[name].shape, path)
         if not mapped:
-            tensor = tensor.float()
+            tensor = tensor.to(torch.float32, copy=True)
         parameters[name] = nn.Parameter(tensor)
     for alias, name in tied.items():
         parameters[alias] = parameters[name]  # the same object, so that the two stay tied
     module.load_state_dict(parameters, assign=True)
+
+
+def own_weights(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Do `module.to(device, dtype)`, but copy every weight, so that none stays memory-mapped from its file."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to(device, dtype, copy=True)
+    module.to(device, dtype)  # for any buffers

@@ -28,6 +28,7 @@ from ..formats.tokenizer import CLIP_END, CLIP_START, Tokenizer, clip_spec
 from ..formats.weights import (
     assign,
     building,
+    digest,
     find_folder,
     read_json,
     read_record,
@@ -199,6 +200,8 @@ def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0, varian
         raise InputError(f"{folder} holds a vqvae/ but no transformer/. Train one with model.tokenizer={folder}")
     if variant is not None:
         variants.check_exists(folder, STEMS, variant)
+    if adapter is not None and adapter.name == ADAPTER:
+        adapters.check_base(adapter.parent, folder, lambda: base_hashes(folder, variant))
 
     def make_transformer(config: dict[str, Any]) -> UViT:
         return UViT(UViTConfig.from_dict(config), dropout)
@@ -242,6 +245,23 @@ def check_parts_fit(parts: Parts, scheduler: dict[str, Any], folder: Path) -> No
             raise InputError(f"{folder}: {name} is {value!r}, but its other parts need one of {allowed}")
 
 
+def read_part(folder: Path, part: str, variant: str | None) -> tuple[dict[str, Tensor], Path]:
+    """Return a part's tensors, in `variant` if it has that, and the file that they came from."""
+    variant_file = variants.find_file(folder / part, STEMS[part], variant)
+    if variant_file is not None:
+        return read_weights_file(variant_file)
+    return read_weights(folder / part, STEMS[part], "pytorch_model")
+
+
+def base_hashes(folder: Path, variant: str | None) -> dict[str, str]:
+    """Return the hashes that an adapter records of its base in `folder`."""
+    hashes = {}
+    for part in STEMS:
+        tensors, _ = read_part(folder, part, variant)
+        hashes[part] = digest(tensors)
+    return hashes
+
+
 def load_part(
     folder: Path,
     part: str,
@@ -253,11 +273,7 @@ def load_part(
     config_file = folder / part / "config.json"
     with building(config_file):
         module = make(read_json(config_file))
-    variant_file = variants.find_file(folder / part, STEMS[part], variant)
-    if variant_file is not None:
-        tensors, weights_file = read_weights_file(variant_file)
-    else:
-        tensors, weights_file = read_weights(folder / part, STEMS[part], "pytorch_model")
+    tensors, weights_file = read_part(folder, part, variant)
     # Old releases of transformers saved this buffer, which is no weight.
     tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(".position_ids")}
     if adapter is not None:

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..arguments import as_tensor, checked_count, checked_number, checked_pixels, seeded_rngs
 from ..devices import checked_device, checked_dtype
+from ..formats import upload
 from ..formats.schema import suggest
 from ..messages import InputError, note, progress
 from ..models import maskgit
@@ -58,6 +59,18 @@ class ImageModel:
         which of the model's weight files to load, and has no effect on `dtype`.
         """
         return cls(load_for_inference(source, checked_device(device), dtype, adapter, variant))
+
+    def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
+        """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""
+        facts: dict[str, object] = {
+            "Transformer parameters": upload.count_parameters(self._parts.transformer),
+            "Text encoder parameters": upload.count_parameters(self._parts.text_encoder),
+            "VQ model parameters": upload.count_parameters(self._parts.vqvae),
+            "Resolution": self.resolution,
+        }
+        summary = "A text-to-image model with aMUSEd's architecture, in the layout of diffusers' `AmusedPipeline`."
+        card = upload.Card(summary, "ImageModel", "text-to-image", facts, "images = model.generate(prompt)")
+        return upload.push(repo_id, partial(amused.save, parts=self._parts), card, private, token)
 
     @torch.no_grad()
     def generate(

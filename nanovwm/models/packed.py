@@ -41,6 +41,9 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, None, *NO_ACTIVATION)
 
+    def unpack(self) -> Tensor:
+        return self.packed.to_dense()
+
 
 class HalfLinear(nn.Module):
     """Like `PackedLinear`, but it stores the weight in float16, and still computes in float32.
@@ -56,6 +59,10 @@ class HalfLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
+
+    def unpack(self) -> Tensor:
+        weight, _ = torch.ops.quantized.linear_unpack_fp16(self.packed)
+        return weight
 
 
 @functools.cache
@@ -81,7 +88,7 @@ def can_halve(weight: Tensor) -> bool:
     return bool(error <= float32_rounding)
 
 
-def linear(weight: Tensor, half: bool) -> nn.Module:
+def linear(weight: Tensor, half: bool) -> HalfLinear | PackedLinear:
     """Return a `HalfLinear` for `weight` if `half` allows one and the weight fits, and otherwise a `PackedLinear`."""
     if half and can_halve(weight):
         return HalfLinear(weight)
@@ -136,6 +143,38 @@ class PackedBlock(nn.Module):
         normed = F.rms_norm(x, norm_shape, mlp_gain, self.eps)
         gate, up = self.gate_up(normed).chunk(2, dim=-1)
         return x + self.down(F.silu(gate) * up)
+
+    def unpack(self) -> dict[str, Tensor]:
+        """Return the state dict of a `Block` that computes the same. A gain that was folded in comes back as ones."""
+        qkv_weight = self.qkv.unpack()
+        head_size = len(qkv_weight) // sum(self.heads)
+        q, k, v = qkv_weight.split([heads * head_size for heads in self.heads])
+        gate, up = self.gate_up.unpack().chunk(2)
+        ones = torch.ones(qkv_weight.shape[1])
+        attention_gain, mlp_gain = [ones if gain is None else gain.detach() for gain in self.gains]
+        return {
+            "input_layernorm.weight": attention_gain,
+            "self_attn.q_proj.weight": q,
+            "self_attn.k_proj.weight": k,
+            "self_attn.v_proj.weight": v,
+            "self_attn.o_proj.weight": self.out.unpack(),
+            "post_attention_layernorm.weight": mlp_gain,
+            "mlp.gate_proj.weight": gate,
+            "mlp.up_proj.weight": up,
+            "mlp.down_proj.weight": self.down.unpack(),
+        }
+
+
+def unpacked_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """Return the state dict that `model` would have with ordinary blocks and linear layers in place of packed ones."""
+    tensors = dict(model.state_dict())
+    for name, layer in model.named_modules():
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(layer, PackedBlock):
+            tensors |= {f"{name}.{key}": weight for key, weight in layer.unpack().items()}
+        elif isinstance(layer, PackedLinear | HalfLinear) and not isinstance(parent, PackedBlock):
+            tensors[f"{name}.weight"] = layer.unpack()
+    return tensors
 
 
 class PackedConv(nn.Module):

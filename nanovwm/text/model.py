@@ -8,6 +8,7 @@ Shapes: B prompts, T tokens (or a video's frames), H height, W width.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,11 +18,14 @@ from PIL import Image
 
 from ..arguments import checked_count, checked_number, checked_pixels, seeded_rngs
 from ..devices import checked_device, checked_dtype
+from ..formats import upload
 from ..formats.pictures import picture_pixels, read_picture, to_bytes
 from ..formats.schema import suggest
+from ..formats.weights import own_weights
 from ..messages import InputError, note
 from ..models import packed
 from ..models.llama import Block
+from . import saving
 from .data.records import evenly_spaced
 from .formats import answerers
 from .formats.chat import Conversation, Encoded, Turn
@@ -67,11 +71,12 @@ def prepare_for_inference(
     """Freeze the model and move it to `device`.
 
     With `tuned`, on a CPU, the weights of its LLaMA blocks and its head are prepacked for faster matmuls. That is done
-    in place, so the model can no longer be saved.
+    in place, so the model can no longer be trained.
     """
     dtype = checked_dtype(dtype, device)
     model = parts.family.model
-    model.requires_grad_(False).eval().to(device, dtype)
+    model.requires_grad_(False).eval()
+    own_weights(model, device, dtype)
 
     head_weight = model.get_parameter(f"{model.head}.weight")  # [vocabulary, width]
     if tuned and packed.can_pack(head_weight) and head_weight.shape[1] >= packed.PACKED_FROM_WIDTH:
@@ -253,6 +258,11 @@ class TextModel:
         parts = answerers.load(answerers.find(source), format=format, resolution=resolution)
         prepare_for_inference(parts, device, dtype, tuned)
         return cls(parts)
+
+    def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
+        """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""
+        save = partial(saving.save, parts=self._parts)
+        return upload.push(repo_id, save, saving.card(self._parts), private, token)
 
     def generate(
         self,

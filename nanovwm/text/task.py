@@ -15,6 +15,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
+from ..formats.adapters import record_base
 from ..formats.pictures import as_floats, write_sheet
 from ..formats.schema import require
 from ..formats.tokenizer import Tokenizer
@@ -247,6 +248,9 @@ class Task:
         self.parts = parts
         self.lora = choose_trained(parts, config.model, config.lora)
         self.model = parts.family.model
+        self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
+        if self.base and not all(parameter.requires_grad for parameter in self.model.parameters()):
+            self.base_hashes = answerers.base_hashes(self.base)
         self.blocks = list(repeated_blocks(self.model))
         self.size = sum(parameter.numel() for parameter in self.model.parameters())
 
@@ -334,4 +338,5 @@ class Task:
             return False
         base = base_name(self.config.model.pretrained or "", self.base)
         answerers.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
+        record_base(folder / "adapter", self.base_hashes)
         return True

@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from .. import ranks
+from ..formats.weights import own_weights
 from .config import TrainConfig
 
 
@@ -43,7 +44,9 @@ def parallelise(model: nn.Module, blocks: Sequence[nn.Module], config: TrainConf
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     if sharded:
         shard(model, blocks, device)
-    model.to(device, torch.float32)
+        model.to(device, torch.float32)
+    else:
+        own_weights(model, device, torch.float32)
     if ranks.world_size() > 1 and not sharded:
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if config.compile:

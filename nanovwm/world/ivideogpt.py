@@ -19,6 +19,7 @@ from ..formats.schema import require
 from ..formats.weights import (
     assign,
     building,
+    digest,
     find_folder,
     read_json,
     read_record,
@@ -138,6 +139,12 @@ def read_part(file: Path) -> tuple[dict[str, Tensor], Path]:
     return read_weights(file.parent, file.stem, "pytorch_model")
 
 
+def base_hashes(folder: Path, file: str) -> dict[str, str]:
+    """Return what an adapter records of one `file`, TOKENIZER or TRANSFORMER, of its base in `folder`."""
+    tensors, _ = read_part(folder / file)
+    return {Path(file).parent.name: digest(tensors)}
+
+
 def _find_base(name: str) -> Path:
     """Return the folder of the world model that an adapter names as its base."""
     return find(TRANSFORMER_FOLDER.sub("", name))
@@ -183,6 +190,7 @@ def load_tokenizer(folder: Path, dropout: float = 0.0, context_frames: int | Non
     """
     if adapters.is_adapter(folder) and not (folder / TOKENIZER).exists():
         adapter, base, adapts_transformer = over_base(folder)
+        adapters.check_base(folder, base, lambda: base_hashes(base, TOKENIZER))
         tensors, file = read_part(base / TOKENIZER)
         if not adapts_transformer:
             tensors = adapter.merged(tensors)
@@ -237,6 +245,7 @@ def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
     with building(config_path):
         config = LlamaConfig.from_dict(read_json(config_path))
     if adapter is not None:
+        adapters.check_base(folder, base, lambda: base_hashes(base, TRANSFORMER))
         tensors, config = _merge_into_transformer(folder, adapter, tensors, config)
         file = adapter.path
 

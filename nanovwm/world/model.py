@@ -22,14 +22,14 @@ from torch import Tensor
 
 from ..arguments import as_tensor, checked_count, seeded_rngs
 from ..devices import checked_device, checked_dtype
-from ..formats import adapters
+from ..formats import upload
 from ..formats.schema import build
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler, TokenLayout
 from ..models.lora import merged_copy
 from ..models.masked_sampler import MaskedSampler
-from . import fast, ivideogpt
+from . import fast, ivideogpt, saving
 from .codec import Codec
 from .inputs import (
     MAX_ROWS,
@@ -154,13 +154,14 @@ class WorldModel:
         return model
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """Write the model in iVideoGPT's layout, which `from_pretrained` reads."""
-        folder = Path(folder).expanduser()
-        if adapters.is_adapter(folder):
-            raise InputError(f"{folder} holds an adapter, which would hide the model. Save it to another folder.")
-        ivideogpt.save_tokenizer(folder, self.tokenizer)
-        ivideogpt.save_dynamics(folder, self.dynamics, self.metadata.horizon or self.horizon)
-        ivideogpt.save_metadata(folder, self.metadata)
+        """Write the model in iVideoGPT's layout, which `from_pretrained` reads. A failed save changes nothing."""
+        horizon = self.metadata.horizon or self.horizon
+        saving.save(Path(folder).expanduser(), self.tokenizer, self.dynamics, self.metadata, horizon)
+
+    def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
+        """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""
+        card = saving.card(self.tokenizer, self.dynamics, self.metadata)
+        return upload.push(repo_id, self.save_pretrained, card, private, token)
 
     @property
     def device(self) -> torch.device:

@@ -1,7 +1,9 @@
 """Model folders: the published layout in and out, and what a damaged one says."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import peft
@@ -10,11 +12,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import nanovwm
 from nanovwm import WorldModel
+from nanovwm.formats import weights
 from nanovwm.formats.weights import assign, find_folder, read_json, read_tensors
 from nanovwm.messages import InputError
 from nanovwm.models.llama import Llama, LlamaConfig
 from nanovwm.world.ivideogpt import TOKENIZER, TRANSFORMER
+from recorded import CASES
 
 
 @pytest.mark.parametrize("case", ["ivideogpt-tiny-actions", "ivideogpt-tiny-action-free"])
@@ -25,7 +30,8 @@ def test_saving_gives_back_the_published_files(case, case_folder, tmp_path):
         torch.testing.assert_close(load_file(tmp_path / file), load_file(case_folder(case) / file), atol=0, rtol=0)
     assert (tmp_path / TOKENIZER).stat().st_mode == (tmp_path / "nanovwm.json").stat().st_mode
     again = WorldModel.from_pretrained(tmp_path)
-    assert (again.horizon, again.tokenizer.config) == (5, model.tokenizer.config)
+    assert again.horizon == 16 - model.context_frames  # the published models' own, and not the override
+    assert again.tokenizer.config == model.tokenizer.config
 
 
 def test_a_model_can_be_saved_over_the_folder_it_came_from(case_folder, tmp_path):
@@ -34,6 +40,88 @@ def test_a_model_can_be_saved_over_the_folder_it_came_from(case_folder, tmp_path
     model.save_pretrained(folder)
     torch.testing.assert_close(load_file(folder / TRANSFORMER), before, atol=0, rtol=0)
     torch.testing.assert_close(dict(model.dynamics.state_dict()), before, atol=0, rtol=0)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("folder", "held"),
+    [
+        ("dynamics", "model/, which would be loaded"),
+        ("adapter", "adapter/, which would be loaded"),
+        ("adapter/adapter", "an adapter"),
+        ("dynamics/checkpoints/step-000040", "a training run's files"),
+        ("unfinished", "a training run's files"),
+        ("amused/model", "a text-to-image model"),
+        ("labels/model", "a model that answers in text"),
+        ("losses.json", "is a file"),
+    ],
+)
+def test_saving_refuses_a_folder_that_would_load_as_another_model(folder, held, tiny, base):
+    shutil.copytree(CASES / "v1", ".", dirs_exist_ok=True)
+    shutil.copytree(base / "dynamics", "unfinished", ignore=shutil.ignore_patterns("model", "step-*"))
+    before = contents(".")
+    with pytest.raises(InputError, match=held):
+        tiny.save_pretrained(folder)
+    assert contents(".") == before
+
+
+@pytest.fixture
+def good():
+    """A model's folder that also has its owner's files."""
+    folder = shutil.copytree(CASES / "v1/dynamics/model", Path("good"))
+    (folder / "tokenizer/notes.txt").write_text("mine")
+    (folder / "checkpoints").mkdir()
+    return folder
+
+
+def test_a_save_that_fails_at_any_point_leaves_the_old_model(good, monkeypatch):
+    before = contents(good)
+    model = WorldModel.from_pretrained(good)
+    for parameter in (*model.tokenizer.parameters(), *model.dynamics.parameters()):
+        parameter.data += 1
+    calls = {"left": 0}
+
+    def failing(function):
+        def call(*arguments, **options):
+            calls["left"] -= 1
+            if calls["left"] == 0:
+                raise KeyboardInterrupt
+            return function(*arguments, **options)
+
+        return call
+
+    monkeypatch.setattr(weights, "save_file", failing(weights.save_file))
+    monkeypatch.setattr(os, "rename", failing(os.rename))
+    for point in range(1, 13):  # two files of weights are written, five files leave, and five arrive
+        calls["left"] = point
+        with pytest.raises(KeyboardInterrupt):
+            model.save_pretrained(good)
+        assert contents(good) == before
+
+    model.save_pretrained(good)
+    assert contents(good).keys() == before.keys() and (good / "tokenizer/notes.txt").read_text() == "mine"
+    torch.testing.assert_close(WorldModel.from_pretrained(good).dynamics.state_dict(), model.dynamics.state_dict())
+
+
+def test_a_model_that_would_not_load_replaces_no_other(good, tiny):
+    before = contents(good)
+    tiny.dynamics.llm.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(InputError, match=r"left as it was.*norm\.weight holds NaN"):
+        tiny.save_pretrained(good)
+    assert contents(good) == before
+
+
+def test_the_demo_models_name_works_from_any_folder(monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("it went to the Hub"))
+    bundled = Path(nanovwm.__file__).parent / "demo_model"
+    assert WorldModel.from_pretrained("nanovwm/demo_model").metadata == WorldModel.from_pretrained(bundled).metadata
+    Path("nanovwm").mkdir()  # as in the folder above a checkout
+    assert find_folder("nanovwm/demo_model/", []) == bundled
+    Path("nanovwm/demo_model").mkdir()  # a real folder of that name wins
+    assert find_folder("nanovwm/demo_model", []) == Path("nanovwm/demo_model")
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...data import shapes
+from ...formats.adapters import record_base
 from ...formats.pictures import to_bytes, write_sheet
 from ...formats.schema import build, require
 from ...formats.weights import digest, new_model
@@ -213,6 +214,9 @@ class Task:
         parts = with_sampling_defaults(parts, model)
         adapt(parts.transformer, config.lora, LORA_TARGETS, model.pretrained, base_is_adapter)
         adapt(parts.text_encoder, config.text_lora, TEXT_LORA_TARGETS, model.pretrained, base_is_adapter, "text_lora")
+        self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
+        if config.lora.rank and self.base:
+            self.base_hashes = amused.base_hashes(self.base, model.variant)
 
         # The training resolution goes into the U-ViT's config, so that the result samples at that size.
         downscale = parts.vqvae.config.downscale
@@ -324,4 +328,5 @@ class Task:
         base = base_name(self.config.model.pretrained or "", self.base)
         metadata = replace(self.parts.metadata, base_variant=self.config.model.variant)
         amused.save_adapter(folder / "adapter", self.with_weights(model)._replace(metadata=metadata), base)
+        record_base(folder / "adapter", self.base_hashes)
         return True

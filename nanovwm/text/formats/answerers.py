@@ -3,7 +3,7 @@
 What differs between model families is in families/. This file does what they share: find the files, choose the chat
 template, add missing tokens, merge adapters, and read the generation settings.
 
-The weights stay memory-mapped from their files, in their own precision, until the caller moves them. So loading takes
+The weights stay memory-mapped from their files, in their own precision, until the caller copies them. So loading takes
 next to no memory, and under FSDP each rank reads only its own shard.
 """
 
@@ -11,6 +11,7 @@ import copy
 import importlib
 import re
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args
@@ -24,6 +25,7 @@ from ...formats.tokenizer import has_tokenizer, read_tokenizer
 from ...formats.weights import (
     assign,
     building,
+    digest,
     find_folder,
     read_json,
     read_record,
@@ -151,6 +153,16 @@ def read_files(folders: list[Path], tokenizer: str | None) -> Files:
     return Files(config, tensors, text_tokenizer, processor, generation, has_generation_config=has_generation_config)
 
 
+def base_hashes(folder: Path) -> dict[str, str]:
+    """Return the hash that an adapter records of its base in `folder`, which may be an adapter on a further base."""
+    tensors: dict[str, Tensor] = {}
+    for depth, layer in enumerate(adapters.with_bases(folder, find)):
+        stems = ("adapter_model",) if adapters.is_adapter(layer) else ("model", "pytorch_model")
+        stored, _ = read_weights(layer, *stems)
+        tensors |= {f"{depth}/{name}": tensor for name, tensor in stored.items()}
+    return {"model": digest(tensors)}
+
+
 def read_first_json(folders: list[Path], name: str) -> dict[str, Any]:
     """Return the JSON file `name` of the first folder that has one, or an empty dict."""
     for folder in folders:
@@ -207,6 +219,10 @@ def load(
     folders = adapters.with_bases(folder, find)
     chain = [adapters.read_adapter(adapter_folder) for adapter_folder in folders[:-1]]
     files = read_files(folders, tokenizer)
+    for depth, adapter_folder in enumerate(folders[:-1], 1):
+        if (adapter_folder / adapters.BASE_HASHES).exists():  # its record covers every folder beneath it
+            adapters.check_base(adapter_folder, folders[depth], partial(base_hashes, folders[depth]))
+            break
     source = folders[-1]
     if overrides is not None:
         source = overrides.apply(files, folders)
@@ -385,9 +401,9 @@ def save_files(folder: Path, parts: Parts, tensors: dict[str, Tensor], rows: int
     return files
 
 
-def save(folder: Path, parts: Parts, model: Answerer) -> None:
-    """Write a whole model in transformers' layout. Any LoRA layers of `model` must already be merged."""
-    tensors = model.state_dict()
+def save(folder: Path, parts: Parts, model: Answerer, tensors: dict[str, Tensor] | None = None) -> None:
+    """Write a whole model in transformers' layout, with `tensors` or else its own. Any LoRA must already be merged."""
+    tensors = dict(tensors or model.state_dict())
     embedding = f"{model.table}.weight"
     head = f"{model.head}.weight"
     tied = parts.family.tied and torch.equal(tensors[embedding], tensors[head])  # merging LoRA may untie them

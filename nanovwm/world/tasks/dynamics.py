@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...formats.adapters import is_adapter, write_adapter
+from ...formats.adapters import is_adapter, record_base, write_adapter
 from ...formats.pictures import as_floats
 from ...formats.schema import build, require
 from ...formats.weights import digest, new_model
@@ -134,6 +134,11 @@ class Task:
         self.model, self.metadata = self._build_model(llama_config, pretrained)
         # If lora.rank is set, this freezes the LLaMA and adds LoRA to it. The heads still train in full.
         self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
+        self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
+        if self.lora.rank and self.base:
+            self.base_hashes = ivideogpt.base_hashes(self.base, ivideogpt.TRANSFORMER)
+            if not config.model.tokenizer:
+                self.base_hashes |= ivideogpt.base_hashes(self.base, ivideogpt.TOKENIZER)
 
         # 3. What the trainer needs to know.
         self.blocks = list(self.model.llm.model.layers)  # the units of FSDP sharding and activation checkpointing
@@ -363,6 +368,7 @@ class Task:
         adapter_folder = folder / "adapter"
         base = base_name(self.config.model.pretrained or "", self.base)
         write_adapter(adapter_folder, model, self.lora, base, prefix="llm.")
+        record_base(adapter_folder, self.base_hashes)
         # The adapter needs the tokenizer's weights only if they aren't the base model's.
         has_own_tokenizer = bool(self.config.model.tokenizer)
         self._save_tokenizer(adapter_folder, weights=has_own_tokenizer)

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.episodes import evenly
-from ...formats.adapters import is_adapter, write_adapter
+from ...formats.adapters import is_adapter, record_base, write_adapter
 from ...formats.pictures import as_floats, with_error, write_pictures
 from ...formats.schema import build, require
 from ...formats.weights import new_model
@@ -130,6 +130,9 @@ class Task:
         if any(target.endswith("embedding") for target in config.lora.targets):
             raise InputError("lora.targets can't name a codebook: codes are found by searching its weights")
         self.lora = adapt(self.model, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
+        self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
+        if self.lora.rank and self.base:
+            self.base_hashes = ivideogpt.base_hashes(self.base, ivideogpt.TOKENIZER)
         self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         # The units of FSDP sharding and activation checkpointing.
         self.blocks = [module for module in self.model.modules() if isinstance(module, ResnetBlock)]
@@ -257,5 +260,6 @@ class Task:
             return False
         base = base_name(self.config.model.pretrained or "", self.base)
         write_adapter(folder / "adapter", model, self.lora, base)
+        record_base(folder / "adapter", self.base_hashes)
         ivideogpt.save_tokenizer(folder / "adapter", model, weights=False)
         return True

@@ -1,0 +1,131 @@
+"""Save a world model so that the folder then loads as that model, or else is left as it was. Describe it for the Hub.
+
+ivideogpt.py writes each file. This file decides whether the folder may be used, and replaces the files together.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from ..formats import adapters
+from ..formats.runs import is_checkpoint, is_run
+from ..formats.upload import Card, count_parameters
+from ..formats.weights import find_folder
+from ..messages import InputError
+from ..models.compressive_vq import CompressiveVQ
+from ..models.dynamics import Dynamics, TokenLayout
+from ..models.lora import merged_copy
+from . import ivideogpt
+from .ivideogpt import Metadata
+
+
+def save(folder: Path, tokenizer: CompressiveVQ, dynamics: Dynamics, metadata: Metadata, horizon: int) -> None:
+    """Write the model's files into `folder`, all or none of them. Its other files stay."""
+    check_destination(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
+        staging = Path(temporary)
+        ivideogpt.save_tokenizer(staging, tokenizer)
+        ivideogpt.save_dynamics(staging, dynamics, horizon)
+        ivideogpt.save_metadata(staging, metadata)
+        if (folder / "tokenizer").exists():
+            check_loads(staging, folder)
+        move_files(staging, folder)
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse a folder that would load as some other model afterwards, or whose own model would be broken."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a folder to save the model in.")
+    if adapters.is_adapter(folder):
+        held = "an adapter, which would hide the model"
+    elif is_run(folder) or is_checkpoint(folder):
+        held = "a training run's files, and opens as the model that the run trained"
+    elif folder.is_dir() and find_folder(folder, []) != folder:
+        held = f"{find_folder(folder, []).name}/, which would be loaded in place of the model"
+    elif (folder / "vqvae").is_dir() or (folder / adapters.DIFFUSERS_WEIGHTS).exists():
+        held = "a text-to-image model, which saving would break"
+    elif (folder / "generation_config.json").exists() and not (folder / "tokenizer").exists():
+        held = "a model that answers in text, which saving would break"
+    else:
+        return
+    raise InputError(f"{folder} holds {held}. Save it to another folder.")
+
+
+def check_loads(staging: Path, folder: Path) -> None:
+    """Refuse to replace the model in `folder` with one that won't load, such as one whose training diverged."""
+    try:
+        tokenizer = ivideogpt.load_tokenizer(staging)
+        ivideogpt.load_dynamics(staging, TokenLayout.of(tokenizer.config))
+        ivideogpt.load_metadata(staging)
+    except InputError as error:
+        cause = str(error).replace(str(staging), "the new model")
+        raise InputError(f"{folder} is left as it was, because the new model would not load: {cause}") from error
+
+
+def move_files(staging: Path, folder: Path) -> None:
+    """Move the files of `staging` into `folder`. After any error, the files that they replace are put back.
+
+    All the old files leave before any new one arrives, and the transformer's weights leave first and arrive last. So
+    not even a kill leaves a mixture that loads. It leaves both models' files in hidden folders.
+    """
+    names = sorted(file.relative_to(staging) for file in staging.rglob("*") if file.is_file())
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        if (folder / name).is_dir():
+            raise InputError(f"{folder / name} is a folder, where the model needs a file. Move it away.")
+
+    backup = Path(tempfile.mkdtemp(prefix=".replaced-", dir=folder))  # kept, if the files can't be put back either
+    moves = []
+    for name in reversed(names):
+        if (folder / name).exists():
+            (backup / name).parent.mkdir(exist_ok=True)
+            moves.append((folder / name, backup / name))
+    for name in names:
+        moves.append((staging / name, folder / name))
+
+    started = []
+    try:
+        for source, target in moves:
+            started.append((source, target))
+            shutil.move(source, target)  # a rename, unless a subfolder is a link to another disk
+    except BaseException:  # Ctrl-C too
+        for source, target in reversed(started):
+            if source.exists():  # this is the move that failed, perhaps in the middle of a copy
+                target.unlink(missing_ok=True)
+            else:
+                shutil.move(target, source)
+        shutil.rmtree(backup)
+        raise
+    shutil.rmtree(backup)
+
+
+def card(tokenizer: CompressiveVQ, dynamics: Dynamics, metadata: Metadata) -> Card:
+    """Return what the Hub's model card says about a world model."""
+    config = tokenizer.config
+    facts: dict[str, object] = {
+        "Transformer parameters": count_parameters(merged_copy(dynamics)),
+        "Tokenizer parameters": count_parameters(merged_copy(tokenizer)),
+        "Resolution": config.resolution,
+        "Context frames": config.context_length,
+        "Codes per predicted frame": dynamics.layout.frame_tokens,
+        "Decoding": metadata.decoding,
+        "Takes actions": dynamics.action_size > 0,
+        "Has a reward head": dynamics.reward_linear is not None,
+    }
+    example = "# context is [batch, frames, 3, height, width] in 0..1.\n"
+    arguments = "context, frames=8"
+    if dynamics.action_size:
+        example += "# actions is [batch, future frames, model.action_size].\n"
+        arguments = "context, actions"
+    if metadata.goal_conditioned:
+        example += "# goal is [batch, 3, height, width], and takes the place of one context frame.\n"
+        arguments += ", goal=goal"
+    example += f"frames = model.rollout({arguments}).frames"
+
+    options = ""
+    if dynamics.action_size and len(metadata.datasets) > 1:
+        options = ", dataset=name"
+        example = f"# name is one of the data sets in nanovwm.json.\n{example}"
+    summary = "A video world model in iVideoGPT's layout: a video tokenizer, and a transformer that predicts its codes."
+    return Card(summary, "WorldModel", "world-model", facts, example, options)
