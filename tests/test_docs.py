@@ -17,7 +17,7 @@ from nanovwm.image.tasks import amused, vq
 from nanovwm.text import task as instruct
 from nanovwm.text.data.records.chat_file import ChatFile
 from nanovwm.training.recipe import find_recipe, read_recipe
-from nanovwm.world.tasks import dynamics, tokenizer
+from nanovwm.world.tasks import dynamics, grpo, tokenizer
 from recorded import CASES
 from tiny_amused import tiny_pipeline
 from tiny_families import noise, write_family
@@ -77,11 +77,13 @@ def test_the_chat_example_is_read():
     assert ChatFile(Path("c.jsonl"), "", 1).read(0, None)[0].turns[0].media[0][0].tolist() == noise(0).tolist()
 
 
-@pytest.mark.parametrize("task", [tokenizer, dynamics, vq, amused, instruct])
+@pytest.mark.parametrize("task", [tokenizer, dynamics, grpo, vq, amused, instruct])
 def test_every_config_key_is_listed(task):
     sections = dict(re.findall(r"## (\w+)\n(.*?)(?=\n## |\Z)", (ROOT / "docs/configs.md").read_text(), re.DOTALL))
     if page := {vq: "images", amused: "images", instruct: "instructions"}.get(task):
         own = re.sub(r"`(data|model|loss)\.", "`", (ROOT / f"docs/{page}.md").read_text())
         sections |= dict.fromkeys(("data", "model", "loss"), own) | {"text_lora": sections["lora"]}
+    if task is grpo:
+        sections["model"] = sections["grpo"]
     for section in fields(task.Config):
         assert [key.name for key in fields(section.type) if f"`{key.name}`" not in sections[section.name]] == []

@@ -35,6 +35,7 @@ from ..training.recipe import find_recipe, read_recipe
 TASKS = {
     "tokenizer": "nanovwm.world.tasks.tokenizer",  # a world model's video tokenizer: frames to discrete codes and back
     "dynamics": "nanovwm.world.tasks.dynamics",  # a world model's transformer: predicts the next frame's codes
+    "grpo": "nanovwm.world.tasks.grpo",  # the same transformer, post-trained with RL on its own rollouts
     "vq": "nanovwm.image.tasks.vq",  # an image tokenizer
     "amused": "nanovwm.image.tasks.amused",  # the aMUSEd text-to-image model
     "instruct": "nanovwm.text.task",  # instruction tuning of an LLM or a VLM

@@ -156,6 +156,13 @@ class Task:
         if config.loss.code_distance:
             self.distances = token_distances(self.tokenizer, self.layout)
         self.ending_weight = ending_weight(self.mixture)  # the termination loss's weight on the positive class
+        self.loss_weights = {
+            "token_loss": 1.0,
+            "reward_loss": config.loss.reward,
+            "termination_loss": config.loss.termination,
+            "action_recon_loss": config.loss.action_recon,
+            "code_distance_loss": config.loss.code_distance,
+        }
 
         # 5. The source of batches.
         self.examples = self._build_examples()
@@ -311,14 +318,7 @@ class Task:
             expected_distance = (probs * self.distances[targets]).sum(dim=-1)  # [B, targets]
             terms["code_distance_loss"] = prediction.mean(expected_distance)  # over the targets that count
 
-        weights = {
-            "token_loss": 1.0,
-            "reward_loss": self.config.loss.reward,
-            "termination_loss": self.config.loss.termination,
-            "action_recon_loss": self.config.loss.action_recon,
-            "code_distance_loss": self.config.loss.code_distance,
-        }
-        weighted = [weights[name] * term for name, term in terms.items()]
+        weighted = [self.loss_weights[name] * term for name, term in terms.items()]
         return {"loss": torch.stack(weighted).sum(), **terms}
 
     def _with_mistakes(self, model: Any, ids: Tensor, actions: Tensor, noise: Tensor) -> Tensor:
