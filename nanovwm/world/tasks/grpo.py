@@ -45,6 +45,7 @@ from .. import ivideogpt
 from ..data.clips import Clips
 from ..data.config import DataConfig, MixtureEntry
 from ..data.datasets import reading_of
+from ..data.sliding import SlidingClips
 from ..data.split import HeldOut
 from ..model import WorldModel
 from . import dynamics, dynamics_data
@@ -160,7 +161,7 @@ class Examples:
     """The dynamics task's examples, each with what its rollouts need."""
 
     truth: dynamics_data.Examples
-    clips: Clips
+    clips: Clips  # the same ones, without a sliding model's distant context
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -195,7 +196,10 @@ class Task:
         self.export = self.supervised.export
         self.export_adapter = self.supervised.export_adapter
         self.frozen_files = self.supervised.frozen_files
-        self.examples = Examples(self.supervised.examples, self.supervised.mixture.datasets[0].train)
+        clips = self.supervised.mixture.datasets[0].train
+        if isinstance(clips, SlidingClips):
+            clips = clips.plain
+        self.examples = Examples(self.supervised.examples, clips)
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """Return the total to minimise, under "loss", with its terms and the mean reward for the log."""
@@ -309,7 +313,9 @@ def load_base(config: Config) -> tuple[WorldModel, str]:
     folder = ivideogpt.find(source)
     metadata = ivideogpt.load_metadata(folder)
     if metadata.decoding == "maskgit":
-        raise InputError(f"{source} decodes with MaskGIT, which can't give the probability of a rollout. GRPO needs it.")
+        raise InputError(
+            f"{source} decodes with MaskGIT, which can't give the probability of a rollout. GRPO needs it."
+        )
 
     (name,) = config.data.parts()
     if len(metadata.datasets) == 1:

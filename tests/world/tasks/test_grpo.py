@@ -90,7 +90,9 @@ def logits_by_hand(world, context, actions, codes):
     return model.llm.lm_head(hidden)[:, layout.context_codes : -2]
 
 
-@pytest.mark.parametrize("kind", ["sliding", "renewing", "lora", "no actions", "goal"])
+@pytest.mark.parametrize(
+    "kind", ["sliding", "renewing", "lora", "no actions", pytest.param("goal", marks=pytest.mark.slow)]
+)
 def test_the_gradient_is_that_of_the_distribution_that_was_sampled(kind, base, case_folder, monkeypatch):
     model, overrides = base / "dynamics", []
     if kind == "renewing":
@@ -249,7 +251,7 @@ def dynamics_on_files(base):
 
 def test_it_adds_no_head_and_picks_one_data_set_of_a_mixture(base):
     model = WorldModel.from_pretrained(base / "dynamics")
-    model.dynamics.reward_linear = None
+    model.dynamics.reward_linear = model.dynamics.action_recon_linear = None
     model.dynamics.action_linear = torch.nn.Linear(4, 24)
     model.metadata = replace(
         model.metadata, datasets={"a": model.dataset, "b": replace(model.dataset, action_offset=2)}
