@@ -46,7 +46,8 @@ def with_metadata(source, **changes):
 def own_reward(monkeypatch):
     """Write a module in the working directory, and return the override that names its function."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    Path("own_rewards.py").write_text("def red(frames, truth):\n    return frames[:, -1, 0].mean(dim=(1, 2))\n")
+    red = "frames[:, -1, 0].mean(dim=(1, 2))"
+    Path("own_rewards.py").write_text(f"def red(frames, _): return {red}\ndef not_red(frames, _): return -{red}")
     yield "grpo.reward=own_rewards:red"
     sys.modules.pop("own_rewards", None)
 
@@ -163,16 +164,18 @@ def test_rewards_of_a_whole_rollout_or_of_each_frame():
             advantages(wrong, 0)
 
 
-def test_it_raises_the_users_reward(base, own_reward):
-    task = task_of(base / "dynamics", own_reward, "grpo.samples=16", "grpo.frames=1", *NO_HEADS)
-    optimizer, rewards = torch.optim.Adam(task.model.parameters(), 2e-2), []
-    for step in range(12):
-        terms = task.losses(task.model, task.examples.load([0], [np.random.default_rng(step)])[0])
-        optimizer.zero_grad()
-        terms["loss"].backward()
-        optimizer.step()
-        rewards.append(terms["reward"].item())
-    assert min(rewards[-3:]) > max(rewards[:2])
+def test_it_follows_the_users_reward(own_reward):
+    def last_reward(override):
+        task = task_of(DEMO_MODEL, override, "grpo.samples=16", "grpo.frames=1", "grpo.temperature=4", *NO_HEADS)
+        optimizer = torch.optim.Adam(task.model.parameters(), 5e-3)
+        for step in range(5):
+            terms = task.losses(task.model, task.examples.load([0], [np.random.default_rng(step)])[0])
+            optimizer.zero_grad()
+            terms["loss"].backward()
+            optimizer.step()
+        return terms["reward"].item()
+
+    assert last_reward(own_reward) > -last_reward("grpo.reward=own_rewards:not_red") + 0.005
 
 
 def test_a_resumed_lora_run_is_the_same_and_its_adapter_opens(base):
