@@ -138,7 +138,9 @@ MOVED: dict[str, str | None] = {
     # world.data
     "world.data.clips:columns": "world.data.clips:describe_steps",
     "world.data.config:Ingredient": "world.data.config:MixtureEntry",
-    "world.data.datasets:MOST_NAMED": "world.data.datasets:MAX_SKIPPED_SHOWN",
+    "world.data.datasets:MOST_NAMED": "world.data.loading:MAX_SKIPPED_SHOWN",
+    "world.data.datasets:PUSHING_EPISODES": "world.data.loading:PUSHING_EPISODES",
+    "world.data.datasets:usable": "world.data.loading:usable",
     "world.data.datasets:hold_out": "world.data.split:hold_out",
     "world.data.sources:mapped": "world.data.sources:read_mapped",
     "world.data.sources:cached": "world.data.sources:load_source",
@@ -158,6 +160,8 @@ MOVED: dict[str, str | None] = {
     "world.play:POLICY": "world.play:CONTENT_SECURITY_POLICY",
     # world.tasks
     # image
+    "image.amused:PromptEncoder": "image.prompts:PromptEncoder",
+    "image.amused:byte_prompts": "image.prompts:byte_prompts",
     "image.cli:fitted": "image.cli:read_and_crop",
     "image.data:MOST_DAMAGED": "image.data:MAX_DAMAGED",
     "image.model:CODES_A_BATCH": "image.model:CODES_PER_BATCH",

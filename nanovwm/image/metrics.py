@@ -17,6 +17,7 @@ from ..messages import progress
 from . import amused
 from .data import Images
 from .model import AESTHETIC_SCORE
+from .prompts import PromptEncoder
 
 MASKING_PERCENTS = (25, 50, 75, 100)
 BATCH_SIZE = 4
@@ -30,7 +31,7 @@ def masked_losses(parts: amused.Parts, images: Images, seed: int = 0, prompted: 
     prompt is left empty.
     """
     device = parts.vqvae.quantize.embedding.weight.device
-    encode = amused.PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
+    encode = PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
     losses: dict[int, list[float]] = {percent: [] for percent in MASKING_PERCENTS}  # one per image
 
     for start in progress(range(0, len(images), BATCH_SIZE), "scoring", "batch"):

@@ -27,6 +27,7 @@ from ..formats.schema import suggest
 from ..messages import InputError, note, progress
 from ..models import maskgit
 from . import amused
+from .prompts import PromptEncoder
 
 AESTHETIC_SCORE = 6.0  # the last of the micro-conditions, in sampling and in training
 MAX_IMAGES = 256
@@ -40,7 +41,7 @@ Schedule = Callable[[Tensor], Tensor]  # from the fraction of steps done to the 
 class ImageModel:
     def __init__(self, parts: amused.Parts) -> None:
         self._parts = parts
-        self._encode = amused.PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
+        self._encode = PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
         self.resolution = parts.transformer.config.sample_size * parts.vqvae.config.downscale
 
     @classmethod

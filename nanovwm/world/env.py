@@ -17,7 +17,7 @@ from ..formats.pictures import to_bytes
 from ..messages import InputError, import_extra
 from .data.clips import Clips, span
 from .data.columns import in_order
-from .data.datasets import reading_of, sources_at
+from .data.loading import reading_of, sources_at
 from .inputs import MAX_ROWS, checked_temperature
 from .model import WorldModel
 from .planning.plan import action_bounds

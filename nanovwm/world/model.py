@@ -72,8 +72,8 @@ def stacked(steps: Sequence[Step]) -> Rollout:
     return rollout
 
 
-class Generators(NamedTuple):
-    """What `WorldModel.generators` has built, and what from."""
+class InferenceCopies(NamedTuple):
+    """What `WorldModel.codec_and_sampler` has built, and what from."""
 
     codec: Codec
     sampler: Sampler
@@ -108,7 +108,7 @@ class WorldModel:
         # A sliding model (window.py) carries `overlap` frames into each new KV cache. For other models it is 0.
         if 0 < metadata.overlap < self.context_frames:
             raise InputError(f"nanovwm.json's overlap must be 0, or at least the {self.context_frames} context frames")
-        self._built: Generators | None = None
+        self._built: InferenceCopies | None = None
 
     @classmethod
     def from_pretrained(
@@ -144,7 +144,7 @@ class WorldModel:
                 raise InputError(f"{source} draws one code at a time, so it has no passes or confidence noise to set")
             metadata = build(Metadata, asdict(metadata) | overrides)  # `build` checks their types and ranges
 
-        # `generators` notices a changed weight by its version counter, which tensors made in inference mode lack.
+        # `codec_and_sampler` reads the weights' version counters, which tensors made in inference mode lack.
         with torch.inference_mode(False):
             tokenizer = ivideogpt.load_tokenizer(folder).to(device)
             dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config))
@@ -195,7 +195,7 @@ class WorldModel:
         action_inputs = self.dynamics.action_size  # more than A for one-hot actions, or with several data sets
         return Inputs(self.resolution, self.action_size, action_inputs, self.dataset, self.device, self.dtype)
 
-    def generators(self, thorough: bool = True) -> tuple[Codec, Sampler]:
+    def codec_and_sampler(self, thorough: bool = True) -> tuple[Codec, Sampler]:
         """Return the codec, which runs the tokenizer, and the sampler, which runs the transformer.
 
         Their fast paths hold repacked copies of the weights, so they are rebuilt whenever the weights have changed.
@@ -218,7 +218,7 @@ class WorldModel:
             sampler = fast.fast_sampler(sampler)
         codec = Codec(tokenizer)
         watch = fast.WeightWatch(self.tokenizer, self.dynamics)
-        self._built = Generators(codec, sampler, (self.tokenizer, self.dynamics, self.tuned), watch)
+        self._built = InferenceCopies(codec, sampler, (self.tokenizer, self.dynamics, self.tuned), watch)
         return codec, sampler
 
     def __getstate__(self) -> dict[str, Any]:
@@ -308,7 +308,7 @@ class WorldModel:
         clip = self.inputs.pixels(clip, "clip", "B", "T")
         if clip.shape[1] < self.context_frames:
             raise InputError(f"clip is too short: it has {clip.shape[1]} of the {self.context_frames} context frames")
-        codec, _ = self.generators()
+        codec, _ = self.codec_and_sampler()
         context_codes, future_codes = codec.encode(clip)
         return self.dynamics.layout.join(context_codes, future_codes)
 
@@ -317,5 +317,5 @@ class WorldModel:
         """Return the clip [B, C + F, 3, H, W] that token ids [B, L] stand for."""
         ids = as_tensor(ids, "ids").to(self.device)
         context_codes, future_codes = checked_codes(ids, self.dynamics.layout)
-        codec, _ = self.generators()
+        codec, _ = self.codec_and_sampler()
         return codec.decode(context_codes, future_codes)

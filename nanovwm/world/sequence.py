@@ -40,7 +40,7 @@ class Sequences:
 
     def __init__(
         self,
-        generators: tuple[Codec, Sampler],
+        codec_and_sampler: tuple[Codec, Sampler],
         frames: Tensor,
         samples: int,
         *,
@@ -49,7 +49,7 @@ class Sequences:
         overlap: int,
         goal_frames: int,
     ) -> None:
-        self.codec, self.sampler = generators
+        self.codec, self.sampler = codec_and_sampler
         self.samples = samples
         self.horizon = horizon
         self.capacity = capacity
@@ -81,9 +81,9 @@ class Sequences:
     def rows(self) -> int:
         return len(self.ages) * self.samples
 
-    def use(self, generators: tuple[Codec, Sampler]) -> None:
+    def use(self, codec_and_sampler: tuple[Codec, Sampler]) -> None:
         """Go on with these. They are new ones if the model's weights have changed; the KV cache stays as it is."""
-        codec, self.sampler = generators
+        codec, self.sampler = codec_and_sampler
         if codec is not self.codec:
             self.codec = codec
             self.context = EncodedContext(codec, self.context.frames, self.context.codes)

@@ -66,7 +66,7 @@ class State:
         self._sampling = draws
         self._steps = 0
         self._sequences = Sequences(
-            model.generators(),
+            model.codec_and_sampler(),
             context,
             draws.samples,
             horizon=model.horizon,
@@ -177,7 +177,7 @@ class State:
 
     def _current_sequences(self) -> Sequences:
         """Return the sequences, set to run with the model's weights as they are now: it may be training meanwhile."""
-        self._sequences.use(self.model.generators(thorough=False))  # a quick check, as it runs at every step
+        self._sequences.use(self.model.codec_and_sampler(thorough=False))  # a quick check, as it runs at every step
         return self._sequences
 
     def _action_rows(self, action: Any) -> Tensor | None:

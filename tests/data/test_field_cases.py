@@ -12,7 +12,7 @@ from nanovwm.data.episodes import Episode, Reading
 from nanovwm.data.find import find_episodes
 from nanovwm.messages import InputError
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import sources_at
+from nanovwm.world.data.loading import sources_at
 
 NO_EPISODES = ("chat_", "sharegpt", "llava", "alpaca", "captions_")
 NAMES = [name for name in field_cases.CASES if not name.startswith(NO_EPISODES)]

@@ -23,6 +23,7 @@ from nanovwm.data import shapes
 from nanovwm.formats.schema import build
 from nanovwm.image import amused
 from nanovwm.image.data import ImageDataConfig, Images
+from nanovwm.image.prompts import PromptEncoder
 from nanovwm.image.tasks.amused import Config, Task
 from nanovwm.messages import InputError
 from nanovwm.training.recipe import find_recipe, read_recipe
@@ -69,7 +70,7 @@ def their_logits(pipeline, codes, prompts, micro):
 def assert_same_model(parts, pipeline):
     codes, micro = torch.randint(40, (2, 8, 6)), torch.tensor([[512, 300, 7, 0, 6.0], [16, 16, 0, 0, 6]])
     want, text = their_logits(pipeline, codes, PROMPTS, micro)
-    hidden, pooled = parts.text_encoder(amused.PromptEncoder(parts.prompts, 77)(PROMPTS))
+    hidden, pooled = parts.text_encoder(PromptEncoder(parts.prompts, 77)(PROMPTS))
     assert_close((hidden, pooled), (text.hidden_states[-2], text.text_embeds), **CLOSE)
     condition = parts.transformer.condition(hidden, pooled, micro, reuse=True)
     for _ in range(2):  # the second pass takes the text's keys from the first

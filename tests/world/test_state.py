@@ -227,7 +227,7 @@ def test_a_sliding_rollout_equals_uncached_passes_over_each_window(model, sample
 @pytest.mark.parametrize("model", ["sliding"], indirect=True)
 def test_sliding_touches_no_pixels_and_prefills_the_context_once(model, monkeypatch):
     state, plan = model.start(contexts(model, 2)), actions(model, 2, 9)
-    codec, sampler = model.generators()
+    codec, sampler = model.codec_and_sampler()
     for owner, name in [(codec, "over_context"), (codec, "over_future"), (sampler, "start")]:
         monkeypatch.setattr(owner, name, None)
     assert [step(state, action).frames for action in plan.unbind(1)] == [None] * 9

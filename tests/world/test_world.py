@@ -145,7 +145,7 @@ def test_a_step_that_cannot_compile_runs_eagerly(tiny):
     context, actions = inputs(tiny)
     model = variant(tiny, tuned=False)
     want = model.rollout(context, actions)
-    fast.compile_step(model.generators()[1], backend=backend)
+    fast.compile_step(model.codec_and_sampler()[1], backend=backend)
     with pytest.warns(UserWarning, match="runs eagerly"):
         same(model.rollout(context, actions), want)
 

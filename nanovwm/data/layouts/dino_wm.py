@@ -20,7 +20,8 @@ import numpy as np
 import torch
 
 from ...messages import InputError, brief, note
-from ..episodes import HELD_OUT_SPLITS, Entry, Stored, check_array, is_pictures
+from ..episodes import HELD_OUT_SPLITS, Entry, Stored, check_array
+from ..frame_arrays import is_pictures
 from .videos import decode_video
 
 ACTIONS = ("actions.pth", "rel_actions.pth", "abs_actions.pth")  # the first that exists is used, as the authors do

@@ -10,7 +10,8 @@ import numpy as np
 
 from ...formats.pictures import read_picture
 from ...messages import InputError, import_extra
-from ..episodes import MAX_FRAMES, check_array, find_key, is_pictures, natural_sort_key
+from ..episodes import MAX_FRAMES, check_array, find_key, natural_sort_key
+from ..frame_arrays import is_pictures
 
 JPEG_SIGNATURE = b"\xff\xd8"
 

@@ -23,8 +23,8 @@ from ..episodes import (
     check_array,
     choose_camera,
     find_key,
-    is_pictures,
 )
+from ..frame_arrays import is_pictures
 
 MAX_DEFLATE_RATIO = 1032  # zip's deflate can't compress anything by more than this
 # In each of these, the first key that a file has is used.

@@ -26,17 +26,8 @@ import numpy as np
 from ...formats.pictures import read_picture
 from ...formats.weights import read_json
 from ...messages import InputError, SetupError, note
-from ..episodes import (
-    ACTION_KEYS,
-    HELD_OUT_SPLITS,
-    Entry,
-    Stored,
-    check_array,
-    choose_camera,
-    failed_entry,
-    find_key,
-    is_pictures,
-)
+from ..episodes import ACTION_KEYS, HELD_OUT_SPLITS, Entry, Stored, check_array, choose_camera, failed_entry, find_key
+from ..frame_arrays import is_pictures
 from . import tfrecord
 
 FEATURES = "features.json"

@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...messages import InputError, brief, import_extra
-from ..episodes import ACTION_KEYS, Entry, Stored, check_array, choose_camera, find_key, is_pictures
+from ..episodes import ACTION_KEYS, Entry, Stored, check_array, choose_camera, find_key
+from ..frame_arrays import is_pictures
 
 ENDS = "meta/episode_ends"
 ZIP_ENDING = ".zarr.zip"

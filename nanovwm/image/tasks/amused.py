@@ -30,6 +30,7 @@ from .. import amused, uvit
 from ..data import ImageDataConfig, Images
 from ..metrics import masked_losses
 from ..model import AESTHETIC_SCORE, ImageModel
+from ..prompts import PromptEncoder, byte_prompts
 
 LORA_TARGETS = ("to_q", "to_k", "to_v")
 TEXT_LORA_TARGETS = ("q_proj", "k_proj", "v_proj")
@@ -91,7 +92,7 @@ class Batch(NamedTuple):
 @dataclass
 class Examples:
     images: Images
-    encode: amused.PromptEncoder
+    encode: PromptEncoder
     grid: int  # codes along each side of an image
     loss: LossConfig
 
@@ -146,7 +147,7 @@ def new_parts(model: ModelConfig) -> amused.Parts:
     """Return a randomly initialised U-ViT and text encoder, with the trained VQ model in `model.tokenizer`."""
     vqvae = amused.load_vq(amused.find(model.tokenizer or ""))
     clip_config = build(clip.CLIPTextConfig, model.clip, "model.clip")
-    prompts = amused.byte_prompts(clip_config.max_position_embeddings)
+    prompts = byte_prompts(clip_config.max_position_embeddings)
 
     # These sizes follow from the other parts, so the config must not set them.
     derived_clip: dict[str, Any] = {"vocab_size": len(prompts.vocab), "eos_token_id": len(prompts.vocab) - 1}
@@ -239,7 +240,7 @@ class Task:
         block_types = (uvit.Layer, uvit.ConvNext, uvit.CrossAttentionBlock, clip.Layer)
         self.blocks = [module for module in self.model.modules() if isinstance(module, block_types)]
 
-        encode = amused.PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
+        encode = PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
         self.examples = Examples(images, encode, grid, config.loss)
         self.state: dict[str, Tensor] = {}
         self.inputs = {

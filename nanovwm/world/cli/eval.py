@@ -18,7 +18,7 @@ from ...metrics.lpips import load_lpips
 from .. import ivideogpt
 from ..data.clips import Clips, span
 from ..data.columns import in_order
-from ..data.datasets import sources_at, without_previews
+from ..data.loading import sources_at, without_previews
 from ..data.sources import Source
 from ..data.split import HeldOut
 from ..metrics import page, tables

@@ -11,7 +11,7 @@ from ...devices import checked_device
 from ...messages import InputError, note
 from ..data.clips import Clips
 from ..data.columns import in_order
-from ..data.datasets import reading_of
+from ..data.loading import reading_of
 from ..data.sources import Source, in_memory
 from ..model import WorldModel
 

@@ -17,7 +17,8 @@ from nanovwm.data.layouts import npz
 from nanovwm.messages import InputError
 from nanovwm.world.data import sources, split
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture, sources_at
+from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.loading import sources_at
 from tiny_runs import assert_same_run, perform
 
 
