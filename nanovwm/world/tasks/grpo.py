@@ -44,7 +44,7 @@ from ...training.trainer import moved
 from .. import ivideogpt
 from ..data.clips import Clips
 from ..data.config import DataConfig, MixtureEntry
-from ..data.datasets import reading_of
+from ..data.loading import reading_of
 from ..data.sliding import SlidingClips
 from ..data.split import HeldOut
 from ..model import WorldModel
