@@ -187,7 +187,7 @@ def test_the_public_names():
 @pytest.mark.parametrize("title", COPIED)
 def test_a_copied_file_runs_alone(title, examples, case_folder):
     Path("ivideogpt").symlink_to(folder := case_folder("ivideogpt-tiny-action-free"))
-    code = "import sys; sys.modules['nanovwm'] = None\n" + examples[title]
+    code = "import sys, torch; sys.modules['nanovwm'] = None; torch.manual_seed(0)\n" + examples[title]
     if "amused/" in code:
         tiny_pipeline(False).save_pretrained("amused")
     if title.endswith(".py"):

@@ -77,6 +77,8 @@ def apply_override(table: dict[str, Any], override: str) -> None:
             raise InputError(f"{key}: {section_name} is a value, not a section")
     if key in EXCLUSIVE_KEYS:
         section.pop(EXCLUSIVE_KEYS[key], None)
+    if key == "data.goal" and value.lower() == "true" and section.get("sliding") is True:
+        del section["sliding"]  # likewise: a goal-conditioned model can't slide, whatever the recipe's file says
     section[name] = Typed(value)  # it stays text until the key's type says how to parse it
 
 

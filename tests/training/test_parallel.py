@@ -103,12 +103,12 @@ def test_a_sharded_runs_export_opens_in_transformers(runs, case):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_compiled_run_is_the_same_and_compiles_once(base, dynamics, backend):
+def test_a_compiled_run_is_the_same_and_compiles_each_pass_once(base, dynamics, backend):
     torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend), torch._dynamo.config.patch(error_on_recompile=True):
+    with torch.compiler.set_stance(force_backend=backend):
         graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         perform([*dynamics, "train.compile=true", "train.out=compiled"])
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 2  # one is for its own samples
     assert_same_run("compiled", base / "dynamics", ROUNDING)
     assert_opens_in_transformers("compiled", like=base / "dynamics")
 

@@ -14,6 +14,8 @@ from nanovwm.messages import InputError
 
 KINDS = ["rewards", "no rewards", "two context frames", "plain", "masked", "masked, no rewards"]
 KINDS += ["sliding", "sliding, no rewards", "sliding, two context frames", "sliding, masked"]
+QUICK = ["rewards", "masked, no rewards", "two context frames", "sliding"]  # the others wait for `make test-all`
+MOSTLY_SLOW = [pytest.param(kind, marks=[] if kind in QUICK else [pytest.mark.slow]) for kind in KINDS]
 
 
 @pytest.fixture(params=KINDS)
@@ -49,7 +51,8 @@ def codes(model, context, plan):
     return model.rollout(context, steps, frames=plan.shape[1], temperature=0, decode=False).codes[:, 0]
 
 
-@pytest.mark.parametrize("before", [0, 2, 3])
+@pytest.mark.parametrize("model", MOSTLY_SLOW, indirect=True)
+@pytest.mark.parametrize("before", [pytest.param(0, marks=pytest.mark.slow), 2, 3])
 def test_each_branch_goes_as_a_rollout_of_its_own_would(model, before):
     context, past, futures = contexts(model, 2), actions(model, 2, before), actions(model, 2, 4, 2)
     state = model.start(context, temperature=0)
@@ -132,7 +135,8 @@ def test_observing_is_reading_the_real_clip(model):
     assert torch.equal(step(state, plan[:, 3]).codes[:, 0], codes(model, clip[:, -C:], plan[:, 3:])[:, 0])
 
 
-@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("model", MOSTLY_SLOW, indirect=True)
+@pytest.mark.parametrize("samples", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_reset_rows_start_again_and_the_others_go_on(model, samples):
     resets, plan = {1: [2], 2: [2, 0], 3: [0], 5: [], 6: [2, 1, 0]}, actions(model, 3, 8)
     lives = [[(0, context)] for context in contexts(model, 3)]
@@ -255,6 +259,7 @@ def test_observing_and_forking_rows_that_are_out_of_step_equals_each_row_alone(m
     assert torch.equal(both[1, 1:], torch.cat(list(run(model.start(fresh, temperature=0), [1], range(1, 10)))))
 
 
+@pytest.mark.parametrize("model", MOSTLY_SLOW, indirect=True)
 def test_a_fork_that_goes_further_than_it_said_keeps_the_models_horizon(model):
     context, plan = contexts(model, 1), actions(model, 1, 5)
     fork = model.start(context, temperature=0).fork(1, frames=2)

@@ -172,4 +172,6 @@ def test_eval_spares_an_earlier_reports_gif_if_that_is_what_it_scores(refusal, c
     Path("report/report.html").touch()
     write_gif("report/rollouts.gif")
     model = case_folder("ivideogpt-tiny-action-free")
-    assert "among the input files" in refusal("eval", "--model", model, "--data", "report", "--out", "report")
+    assert "among the input files" in refusal(
+        "eval", "--model", model, "--data", "report/rollouts.gif", "--out", "report"
+    )

@@ -24,8 +24,10 @@ from tiny_runs import DATA, TOKENIZER, assert_same_run, logged, perform, weights
 ONE_STEP = ["data.path=pushing", *DATA, "train.steps=1", "train.batch_size=2"]
 
 
+@pytest.mark.slow
 def test_the_tokenizer_learns_and_keeps_its_codebooks_in_use():
     small = ["model.vq.num_vq_embeddings=32", "model.vq.num_dyn_embeddings=32"]  # or 24 clips couldn't use them all
+    small += ["data.sliding=false"]  # train on clips like those that validation scores
     perform(["--config", "demo-tokenizer", "train.steps=160", "data.max_episodes=200", "data.val_examples=24", *small])
     final = json.loads(Path("runs/demo-tokenizer/metrics.jsonl").read_text().splitlines()[-1])
     assert final["val_psnr"] > 20 and min(final["val_context_code_usage"], final["val_future_code_usage"]) > 0.7
@@ -184,7 +186,12 @@ def test_the_lpips_loss_is_weighted_in_and_needs_its_weights(base, lpips_folder,
 
 
 @pytest.mark.parametrize(
-    "recipe", [name for name in bundled() if read_recipe(find_recipe(name), [])["task"] == "dynamics"]
+    "recipe",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if "256" in name else [])
+        for name in bundled()
+        if read_recipe(find_recipe(name), [])["task"] == "dynamics"
+    ],
 )
 def test_every_recipe_trains_at_a_small_size(recipe, case_folder, episode_file, monkeypatch):
     monkeypatch.setattr(tokenizer, "REVIVAL_EXAMPLES", 2)
