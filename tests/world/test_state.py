@@ -276,7 +276,7 @@ def test_a_running_state_can_be_copied_and_pickled(model, clone):
         assert_close(tuple(other.step(action)), tuple(clone(state.step(action))))
 
 
-@pytest.mark.parametrize("change", ["data", "fused", "one value"])
+@pytest.mark.parametrize("change", ["data", "fused", "replaced", "one value"])
 def test_a_live_state_follows_changed_weights(tiny, change):
     plain = WorldModel(tiny.tokenizer, tiny.dynamics, tiny.metadata, tuned=False)
     context, plan = contexts(tiny, 1), actions(tiny, 1, 2)
@@ -287,6 +287,9 @@ def test_a_live_state_follows_changed_weights(tiny, change):
     for weight in weights:
         if change == "data":
             weight.data[1:] *= 0
+        elif change == "replaced":
+            mlp = tiny.dynamics.llm.model.layers[0].mlp
+            mlp.up_proj.weight = torch.nn.Parameter(torch.randn_like(mlp.up_proj.weight))
         elif change == "fused":
             weight.grad = torch.randn_like(weight)
             torch.optim.AdamW([weight], lr=0.5, fused=True).step()
