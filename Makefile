@@ -10,7 +10,7 @@ BENCH ?= rollout training data simulator images text
 DEMO := $(shell n=runs/demo; i=1; while [ -e $$n ] || [ -e $$n-tokenizer ]; do i=$$((i + 1)); n=runs/demo-$$i; done; echo $$n)
 
 demo: .venv/.required
-	@echo "Training a tokenizer and a world model from scratch, into $(DEMO). This takes 6 to 14 minutes on 2 cores."
+	@echo "Training a tokenizer and a world model from scratch, into $(DEMO). This takes up to 15 minutes on 2 cores."
 	$(BIN)/python train.py --config demo-tokenizer train.out=$(DEMO)-tokenizer
 	$(BIN)/python train.py --config demo model.tokenizer=$(DEMO)-tokenizer train.out=$(DEMO)
 	$(BIN)/python eval.py --model $(DEMO) --data pushing --lpips off --fvd off --out $(DEMO)/eval
