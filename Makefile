@@ -30,11 +30,12 @@ lint: .venv/.tests
 bench: .venv/.tests
 	for name in $(BENCH); do PYTHONPATH=tests $(BIN)/python -u -m bench.$$name || exit 1; done
 
+# Most of the installed modules are never imported, so compiling them all would only slow the install.
 .venv/.required: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -r requirements.txt
+	$(BIN)/pip install --no-compile -r requirements.txt
 	touch $@
 
 .venv/.tests: tests/requirements.txt .venv/.required
-	$(BIN)/pip install -r tests/requirements.txt
+	$(BIN)/pip install --no-compile -r tests/requirements.txt
 	touch $@

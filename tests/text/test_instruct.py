@@ -292,6 +292,7 @@ def test_varying_lengths_stop_recompiling(tune, monkeypatch):
     assert 1 <= len(graphs) <= 3
 
 
+@pytest.mark.slow
 def test_ranks_and_accumulation_train_as_one_process_does(root, tune, tmp_path):
     pictures = [str(root / f"pictures/{name}.png") for name in COLOURS]
     write_lines("a.jsonl", [chat(f"q{n}", "red " * (n % 3 + 1), pictures[n % 3]) for n in range(6)])
