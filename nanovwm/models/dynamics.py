@@ -118,6 +118,11 @@ class TokenLayout:
         frames = future.shape[1] // tokens_per_frame
         return future.unflatten(1, (frames, tokens_per_frame))
 
+    def code_logits(self, logits: Tensor) -> Tensor:
+        """Return `Prediction.logits` as [B, F, N, D]: by frame, without separators, and over the dynamics codes."""
+        logits = F.pad(logits[..., self.dynamics_ids], (0, 0, 1, 0))  # there is no prediction of the first separator
+        return logits.unflatten(1, (-1, 1 + self.frame_tokens))[:, :, 1:]
+
     def pooled(self, context: Tensor) -> Tensor:
         """Return the last context frame's embeddings, average-pooled from M to N: [B, N, W] (masked prediction only).
 

@@ -261,7 +261,7 @@ class Task:
         """
         layout = self.supervised.layout
         given = self.supervised.given_frames
-        _, G, num_frames, N = codes.shape
+        _, G, num_frames, _ = codes.shape
         sampled = codes.flatten(0, 1)  # [R, F, N]
 
         # Rebuild each rollout's tokens. A sliding model's begin with its context again, as given frames.
@@ -271,9 +271,8 @@ class Task:
         ids = layout.join(context_codes, torch.cat([given_codes, sampled], dim=1))
         actions = actions[:, : given + num_frames].repeat_interleave(G, dim=0)
 
-        logits = model(ids, actions).logits[..., layout.dynamics_ids]  # the sampler chooses only among these
-        logits = F.pad(logits, (0, 0, 1, 0))  # there is no prediction of the first separator
-        logits = logits.unflatten(1, (-1, 1 + N))[:, given:, 1:]  # [R, F, N, D], without the separators
+        # The sampler chooses only among the dynamics codes.
+        logits = layout.code_logits(model(ids, actions).logits)[:, given:]  # [R, F, N, D]
         log_probs = log_probs_of(sampled.flatten(1), logits.flatten(1, 2), self.config.temperature, self.config.top_k)
         return log_probs.view(codes.shape)
 

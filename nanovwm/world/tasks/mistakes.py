@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.dynamics import TokenLayout
@@ -53,11 +52,9 @@ def with_own_samples(
     context, future = layout.split(ids)
     replaced = uniform != KEEP
     replaced[:, :given] = False  # the model isn't trained to predict those
-    logits = model(ids, actions, replaced if maskgit else None).logits[..., layout.dynamics_ids]
+    logits = layout.code_logits(model(ids, actions, replaced if maskgit else None).logits)  # [B, F, N, D]
     torch.clear_autocast_cache()  # its weights were cast without gradients, and the training pass must not reuse them
 
-    logits = F.pad(logits, (0, 0, 1, 0))  # there is no prediction of the first separator
-    logits = logits.unflatten(1, (future.shape[1], -1))[:, :, 1:]  # [B, F, N, D], without the separators
     samples = sample(logits[replaced], uniform[replaced], TEMPERATURE, top_k=None)
     return layout.join(context, future.masked_scatter(replaced, samples))
 
