@@ -1,11 +1,14 @@
-"""Check and convert the arguments of the public classes: tensors, pixels, counts and seeds.
+"""Check and convert the arguments of the public classes: tensors, pixels, counts, seeds and functions by name.
 
 Each check raises an InputError that calls the argument by `name`.
 """
 
+import importlib
 import math
 import numbers
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -93,3 +96,25 @@ def seeded_rngs(seed: Any, rows: int) -> list[np.random.Generator]:
 def seeded_rng(seed: Any, row: int) -> np.random.Generator:
     seed = checked_count(seed, "seed", MAX_SEED, least=0)
     return np.random.default_rng([row, seed])
+
+
+def allow_local_imports() -> None:
+    """Let the user's modules in the working directory be imported, after everything that is installed."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def import_function(value: str, name: str, example: str = "agent:act for agent.py") -> Callable[..., Any]:
+    """Return the function that MODULE:FUNCTION names. The module may be a file in the working directory."""
+    module_name, _, function_name = value.partition(":")
+    if not all(part.isidentifier() for part in [*module_name.split("."), function_name]) or ".py:" in value:
+        raise InputError(f"{name} is {value!r}. Write MODULE:FUNCTION, such as {example}.")
+    allow_local_imports()
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise InputError(f"{name}: {brief(error)}. It must be installed, or in the working directory.") from error
+    function: Callable[..., Any] | None = getattr(module, function_name, None)
+    if not callable(function):
+        raise InputError(f"{name}: {module.__file__} has no function {function_name}")
+    return function

@@ -20,9 +20,7 @@ Shapes: B clips, G rollouts per clip, R = B·G rollouts, C context frames, F fra
 D the size of the dynamics codebook, H×W pixels.
 """
 
-import importlib
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,10 +31,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...arguments import import_function
 from ...data.episodes import Reading
 from ...formats.pictures import as_floats
 from ...formats.schema import require, suggest
-from ...messages import InputError, brief, note
+from ...messages import InputError, note
 from ...models.dynamics import Dynamics, cross_entropy
 from ...models.lora import LoRAConfig
 from ...training.config import TrainConfig
@@ -291,19 +290,7 @@ class Task:
 
 def import_reward(name: str) -> RewardFunction:
     """Return the function that MODULE:FUNCTION names. The module may be a file in the working directory."""
-    module_name, _, function_name = name.partition(":")
-    if not all(part.isidentifier() for part in [*module_name.split("."), function_name]) or ".py:" in name:
-        raise InputError(f"grpo.reward is {name!r}. Write MODULE:FUNCTION, such as rewards:score for rewards.py.")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        module = importlib.import_module(module_name)
-    except ImportError as error:
-        raise InputError(f"grpo.reward: {brief(error)}. It must be installed, or in the working directory.") from error
-    function: RewardFunction | None = getattr(module, function_name, None)
-    if not callable(function):
-        raise InputError(f"grpo.reward: {module.__file__} has no function {function_name}")
-    return function
+    return import_function(name, "grpo.reward", "rewards:score for rewards.py")
 
 
 def load_base(config: Config) -> tuple[WorldModel, str]:
