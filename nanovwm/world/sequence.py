@@ -105,12 +105,18 @@ class Sequences:
         if self.window is not None:
             self.window = self.window.advanced(codes, action)
 
+    def with_room(self, frames: int) -> "Sequences":
+        """Return a copy in which each context that has no room for `frames` more has begun its next window."""
+        ahead = min(frames, self.horizon)
+        child = copy.copy(self)
+        child._next_window(due=self.ages + ahead > self.horizon, ahead=ahead)
+        return child
+
     def fork(self, branches: int, frames: int | None) -> "Sequences":
         """Return sequences with `branches` rows for each of these, made for `frames` more frames if that is given."""
         ahead = 1 if frames is None else min(frames, self.horizon)
-        child = copy.copy(self)
         # If the branches would cross the horizon, begin the next window now: once for all, not later for each.
-        child._next_window(due=self.ages + ahead > self.horizon, ahead=ahead)
+        child = self.with_room(ahead)
         child.capacity = self.horizon if frames is None else int(child.ages.max()) + ahead
         child.samples = self.samples * branches
         child.past = self.sampler.fork(child.past, branches, self.given_frames + child.capacity)

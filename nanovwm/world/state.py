@@ -165,6 +165,13 @@ class State:
         child._sequences = self._current_sequences().fork(branches, frames)
         return child
 
+    @torch.no_grad()
+    def with_room(self, frames: int) -> State:
+        """Return a copy to fork from, which has begun its next window if `frames` more would cross the horizon."""
+        child = copy.copy(self)
+        child._sequences = self._current_sequences().with_room(frames)
+        return child
+
     def planning_rngs(self) -> list[np.random.Generator]:
         """Return an RNG for each context, from its seed and the number of steps so far. This state is not affected."""
         rngs = []

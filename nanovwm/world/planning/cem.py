@@ -8,11 +8,10 @@ Shapes: B independent problems, P plans, F steps per plan, A action size.
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MIN_STD = 0.05  # as a fraction of the action range: a floor, so that later rounds still explore
+from .noise import MIN_STD, allowed_choices, gaussian_noise, gumbel_noise
 
 
 def cem(
@@ -24,31 +23,31 @@ def cem(
     elites: int,
     rngs: Sequence[np.random.Generator],
     best: Tensor | None = None,
+    stride: int = 1,
+    beta: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the best plan [B, F, A] that was tried, and its score [B].
 
     `score` maps actions of `shape` [B, P, F, A] to scores [B, P]. `bounds` are the least and the greatest action [A].
     `choices` is the number of discrete actions, or 0 for continuous ones. `best` [B, 1, F, A] is a first guess.
     Each problem has its own RNG, so its result doesn't depend on the rest of the batch.
+    `stride` and `beta` shape the noise in time (noise.py).
     """
     B, P, frames, A = shape
     low, high = bounds
     mean = (low + high) / 2
     std = (high - low) / 2
-    integers = torch.arange(choices)
-    allowed = ((low[:, None] <= integers) & (integers <= high[:, None])).float()  # [A, choices]
+    allowed = allowed_choices(bounds, choices)  # [A, choices]
     probs = allowed.expand(B, 1, frames, A, choices)  # of each discrete action, not normalised
 
     for _ in range(rounds):
         # Sample plans, and keep the best so far among them.
         if choices:
-            gumbel = torch.from_numpy(np.stack([rng.gumbel(size=(P, frames, A, choices)) for rng in rngs]))
+            gumbel = gumbel_noise(rngs, (P, frames, A, choices), stride, beta)
             actions = (probs.log() + gumbel).argmax(dim=-1).float()  # the Gumbel-max trick samples from `probs`
         else:
-            # Half of the variance is shared by all steps of a plan: one that only jitters gets nowhere.
-            noise = np.stack([rng.normal(size=(P, frames, A)) + rng.normal(size=(P, 1, A)) for rng in rngs])
-            noise /= np.sqrt(2)
-            actions = (mean + std * torch.from_numpy(noise).float()).clamp(low, high)
+            noise = gaussian_noise(rngs, (P, frames, A), stride, beta)
+            actions = (mean + std * noise).clamp(low, high)
         if best is not None:
             actions[:, :1] = best
 

@@ -1,4 +1,4 @@
-"""`plan`: search for good actions by rolling candidates out in forks of a state, with CEM (cem.py).
+"""`plan`: search for good actions by rolling candidates out in forks of a state, with CEM or MPPI (cem.py, mppi.py).
 
 For model-predictive control (MPC), take the plan's first action, observe what happens, and plan again.
 
@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...arguments import as_tensor, checked_count
+from ...arguments import as_tensor, checked_count, checked_number
 from ...messages import InputError
 from ..model import Rollout, WorldModel, stacked
 from ..state import ENDING_THRESHOLD, State
 from .cem import cem
 from .costs import negative_goal_cost
+from .mppi import mppi
+
+MAX_BETA = 10  # by now only the lowest frequency is left
 
 
 @torch.no_grad()
@@ -32,12 +35,15 @@ def plan(
     previous: Any = None,
     bounds: tuple[Any, Any] | None = None,
     decode: bool = True,
+    method: str = "cem",
+    beta: float | None = None,
 ) -> Tensor:
     """Return the best actions [B, F, A] found from `state`, which has one sample and is left as it was.
 
     Plans are ranked by `score(rollout, actions)` [B, P], by closeness to the image `goal`, or else by their rewards.
     Nothing after a predicted ending counts. `decode=False` says that `score` needs no pixels.
     `previous` is the last step's plan, whose rest is tried again. `bounds` are the least and the greatest action.
+    `method` is "cem" or "mppi". With `beta`, the noise has a power of 1/f^β along time, as in iCEM: 0 is white.
     """
     model = state.model
     B, S = state.shape
@@ -54,6 +60,12 @@ def plan(
     rounds = checked_count(rounds, "rounds", 1000)
     elites = min(checked_count(elites, "elites", 1 << 16), plans)
     bounds = action_bounds(model, bounds)
+    if method not in ("cem", "mppi"):
+        raise InputError(f"method must be 'cem' or 'mppi', not {method!r:.60}")
+    if beta is not None:
+        beta = checked_number(beta, "beta")
+        if beta > MAX_BETA:
+            raise InputError(f"beta must be from 0 to {MAX_BETA}, not {beta:g}")
 
     first_guess = None
     if previous is not None:
@@ -66,6 +78,7 @@ def plan(
     needs_pixels = goal is not None or (score is not None and decode)
 
     rngs = state.planning_rngs()
+    state = state.with_room(frames)  # once, and not in every round's fork
 
     def score_actions(actions: Tensor) -> Tensor:
         branches = state.fork(plans, frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])
@@ -74,7 +87,11 @@ def plan(
 
     shape = (B, plans, frames, model.action_size)
     choices = model.dataset.action_choices
-    best, best_scores = cem(score_actions, shape, bounds, choices, rounds, elites, rngs, first_guess)
+    stride = model.dataset.stride
+    if model.action_size % stride:  # then a step's action is not k actions joined
+        stride = 1
+    search = cem if method == "cem" else mppi
+    best, best_scores = search(score_actions, shape, bounds, choices, rounds, elites, rngs, first_guess, stride, beta)
     unranked = (best_scores == -torch.inf).nonzero()
     if len(unranked):
         raise InputError(f"the score of every plan for context {unranked[0].item()} is NaN or -inf, so none is best")
