@@ -74,7 +74,7 @@ def test_plan_takes_a_method_and_renews_its_context_once_for_all_rounds(monkeypa
     renewals = []
     renew = Sequences._renew
     monkeypatch.setattr(Sequences, "_renew", lambda *arguments: renewals.append(renew(*arguments)))
-    options = {"frames": 1, "plans": 16, "decode": False, "method": "mppi", "beta": 2}
+    options = {"frames": 1, "plans": 32, "decode": False, "method": "mppi", "beta": 2}
     assert plan(state, lambda _, tried: tried.sum((2, 3)), **options).min() > 0.8
     assert len(renewals) == 1
     for bad in ({"method": "icem"}, {"beta": -1}, {"beta": 1000}):
