@@ -178,7 +178,7 @@ from nanovwm import WorldEnv, plan
 
 
 def test_the_public_names():
-    functions = ["plan", "read_episode", "read_episodes", "write_episode"]
+    functions = ["collect", "plan", "read_episode", "read_episodes", "write_episode"]
     assert sorted(nanovwm.__all__) == ["ImageModel", "TextModel", "WorldModel", *functions]
     assert all(getattr(nanovwm, name).__name__ == name for name in (*nanovwm.__all__, "WorldEnv", "WorldVectorEnv"))
 

@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "Train a world model, a text-to-image model, the tokenizer of either, or an LLM or VLM.",
     "eval": "Score a world model's rollouts against three baselines, or its planning; or an image or text model.",
     "sample": "Roll a world model out, or play it; generate images from a prompt; or answer a prompt.",
+    "collect": "Record episodes of a Gymnasium environment, with your policy or by random exploration.",
 }
 
 
@@ -61,6 +62,9 @@ def make_parser(command: str, prog: str | None) -> Parser:
     if command == "train":
         add_train_flags(parser)
         return parser
+    if command == "collect":
+        add_collect_flags(parser)
+        return parser
 
     add_shared_flags(parser, command)
     add_maskgit_flags(parser)
@@ -80,6 +84,22 @@ def add_train_flags(parser: Parser) -> None:
     add("--config", required=True, metavar="NAME_OR_FILE", help=f"a TOML or JSON file, or: {', '.join(bundled())}")
     add("--resume", nargs="?", const="latest", metavar="CHECKPOINT", help="continue from it (default: the latest)")
     add("overrides", nargs="*", default=[], metavar="section.key=value", help="such as train.steps=500")
+
+
+def add_collect_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    many = integer(1, 10**9)
+    add("--env", required=True, metavar="ID", help="what gymnasium.make takes, such as Pendulum-v1 or MODULE:Name-v0")
+    add("--out", required=True, type=Path, metavar="FOLDER", help="the episodes are added to it")
+    add("--episodes", type=many, metavar="N", help="stop after this many episodes")
+    add(
+        "--steps", type=many, metavar="N", help="stop after this many steps in all (default, with no --episodes: 50000)"
+    )
+    add("--max-steps", type=many, default=200, metavar="N", help="cut an episode after this many steps (default: 200)")
+    add("--policy", metavar="MODULE:FUNCTION", help="from an observation to an action (default: random exploration)")
+    add("--size", type=integer(8, 1024), default=64, metavar="PX", help="the frames' height and width (default: 64)")
+    add("--seed", type=integer(0, 2**32 - 1), default=0)
+    add("--workers", type=integer(1, 256), metavar="N", help="processes (default: one per core)")
 
 
 def add_shared_flags(parser: Parser, command: str) -> None:

@@ -62,6 +62,8 @@ def runner_for(command: str, parser: Parser, args: argparse.Namespace) -> str:
     """Return the name of the module that runs `command`. A flag for another kind of model is an error, not ignored."""
     if command == "train":
         return "nanovwm.cli.train"
+    if command == "collect":
+        return "nanovwm.cli.collect"
 
     from .kinds import kind_of  # it imports torch
 

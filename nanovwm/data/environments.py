@@ -25,6 +25,7 @@ MIN_CAMERA_SIDE = 32  # a smaller array is more often a grid of symbols than pix
 MIN_SIDE = 8
 EVALUATION_SEEDS = range(1 << 30, 1 << 31)  # collection resets only with seeds below these
 MAX_CORRELATION_STEPS = 30
+UNBOUNDED = 1e9  # a Box often has the largest number of its dtype in place of infinity
 HOLD_EXPONENT = 2.5  # of the Zipf distribution of how long a discrete action is held: 1 step in 3 of 4 draws
 
 
@@ -125,13 +126,13 @@ class Actions:
 
 
 def _spread(normal: float, low: float, high: float) -> float:
-    """Map a standard normal value into low..high: uniformly if both are finite."""
-    if math.isfinite(low) and math.isfinite(high):
+    """Map a standard normal value into low..high: uniformly if both are real bounds."""
+    if low > -UNBOUNDED and high < UNBOUNDED:
         uniform = (1 + math.erf(normal / math.sqrt(2))) / 2
         return low + uniform * (high - low)
-    if math.isfinite(low):
+    if low > -UNBOUNDED:
         return low + abs(normal)
-    if math.isfinite(high):
+    if high < UNBOUNDED:
         return high - abs(normal)
     return normal
 

@@ -1,0 +1,348 @@
+"""Collect episodes from a Gymnasium environment, with the user's policy or by random exploration.
+
+An episode depends only on the seed and its number, so any process may record it. It is written to a hidden staging
+folder, and the main process moves finished files into the data set in order. Whatever stops the collection, the data
+set gets every finished episode, and no partial file.
+"""
+
+import json
+import multiprocessing
+import pickle
+import random
+import re
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..arguments import MAX_SEED, checked_count, import_function
+from ..formats.weights import write_json
+from ..messages import InputError, note, progress
+from .environments import EVALUATION_SEEDS, MIN_SIDE, Actions, Environment, Step, reporting
+from .episodes import MAX_BYTES, MAX_FRAMES, Episode, Reading, convert, natural_sort_key
+from .find import blaming, entries_under, read_episode
+from .layouts.npz import Archive
+from .workers import in_workers, usable_cores
+from .write import write_episode
+
+DEFAULT_EPISODES = 100
+MAX_COUNT = 10**9  # of episodes or steps
+MAX_SIZE = 1024
+MAX_WORKERS = 256
+FILE_NAME = re.compile(r"episode-(\d+)-seed\d+\.npz")
+RECORD = "collect.json"  # holds what the episodes can't show: the action space
+Policy = Callable[[Any], Any]  # from the environment's own observation to its own action
+
+
+def collect(
+    env: Any,
+    folder: str | Path,
+    episodes: int | None = None,
+    policy: Policy | str | None = None,
+    size: int = 64,
+    seed: int = 0,
+    *,
+    steps: int | None = None,
+    max_steps: int = 200,
+    workers: int | None = None,
+) -> Path:
+    """Add episodes of `env`, a Gymnasium environment or its ID, to `folder`, and return the folder.
+
+    It stops after `episodes` episodes or `steps` steps in all, whichever comes first. With neither, it collects 100
+    episodes. `policy(observation)` returns an action, in the environment's own spaces; None explores at random.
+    Frames are `size` pixels a side, and an episode is cut after `max_steps`. `workers` defaults to the usable cores.
+    """
+    if episodes is None:
+        episodes = DEFAULT_EPISODES if steps is None else MAX_COUNT
+    episodes = checked_count(episodes, "episodes", MAX_COUNT)
+    if steps is not None:
+        steps = checked_count(steps, "steps", MAX_COUNT)
+        episodes = min(episodes, steps)
+    size = checked_count(size, "size", MAX_SIZE, least=MIN_SIDE)
+    seed = checked_count(seed, "seed", MAX_SEED, least=0)
+    most_frames = min(MAX_FRAMES, MAX_BYTES // (size * size * 3))
+    max_steps = checked_count(max_steps, f"max_steps at size {size}", most_frames - 1)
+    if workers is None:
+        workers = min(usable_cores(), MAX_WORKERS)
+    workers = checked_count(workers, "workers", MAX_WORKERS)
+    workers = min(workers, episodes)
+    if isinstance(policy, str):
+        policy = import_function(policy, "policy")
+    if policy is not None and not callable(policy):
+        raise InputError(f"policy must be a function from an observation to an action, not {type(policy).__name__}")
+
+    folder = Path(folder).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a folder for the episodes.")
+    folder.mkdir(parents=True, exist_ok=True)
+    folder_actions = _check_folder(folder, size)
+    first = _next_number(folder)
+    numbers = range(first, first + episodes)
+
+    with tempfile.TemporaryDirectory(prefix=".collecting-", dir=folder) as staging:
+        job = Job(env, policy, size, seed, max_steps, steps, folder, folder_actions, Path(staging).absolute())
+        if workers > 1 and _can_use_workers(env, policy):
+            _gather(job, in_workers(job.run, numbers, workers), episodes)
+        else:
+            _gather(job, job.run(numbers), episodes)
+    return folder
+
+
+def reset_seed(seed: int, number: int) -> int:
+    """Return the reset seed of episode `number`. It differs for every number, and is no evaluation seed."""
+    offset = int(np.random.default_rng(seed).integers(EVALUATION_SEEDS.start))
+    return (offset + number) % EVALUATION_SEEDS.start
+
+
+class Recorded(NamedTuple):
+    """What the main process is told of an episode in the staging folder."""
+
+    file: Path
+    source: str  # of its frames
+    moves: bool  # whether any frame differs from the first
+    lost_states: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a process needs to record episodes."""
+
+    env: Any
+    policy: Policy | None
+    size: int
+    seed: int
+    max_steps: int  # of an episode
+    steps: int | None  # in all
+    folder: Path
+    folder_actions: tuple[str, ...]  # descriptions of the actions that are already in the folder
+    staging: Path
+
+    def run(self, numbers: range) -> Generator[Recorded, None, None]:
+        """Record these episodes into the staging folder."""
+        steps_left = self.steps or MAX_COUNT
+        with Environment(self.env, self.size) as environment:
+            self._check_actions(environment)
+            for number in numbers:
+                seed = reset_seed(self.seed, number)
+                file = self.staging / f"episode-{number:06}-seed{self.seed}.npz"
+                try:
+                    with _seeded_globally(seed):
+                        history, rows = run_episode(environment, self.policy, seed, min(self.max_steps, steps_left))
+                except InputError as error:
+                    raise InputError(f"episode {number}, reset with seed {seed}: {error}") from error
+
+                frames = np.stack([step.frame for step in history])  # [T, size, size, 3]
+                states = _stack_states(history)
+                rewards = [step.reward for step in history[1:]]
+                terminated = [step.terminated for step in history[1:]]
+                write_episode(file, frames, np.stack(rows), rewards, terminated, states)
+                moves = bool((frames != frames[0]).any())
+                lost_states = states is None and history[0].state is not None
+                yield Recorded(file, environment.source, moves, lost_states)
+
+                steps_left -= len(rows)
+                if steps_left == 0:
+                    return
+
+    def _check_actions(self, environment: Environment) -> None:
+        actions = environment.actions
+        kind = _describe_rows(actions.size, is_discrete=actions.choices > 0)
+        space = _describe_space(actions)
+        for theirs, ours in zip(self.folder_actions, (kind, space), strict=False):
+            if theirs != ours:
+                raise InputError(
+                    f"{self.folder} has {theirs:.200}, but {environment.name} has {ours:.200}. Use another folder."
+                )
+        write_json(self.staging / RECORD, {"actions": space})
+
+
+def run_episode(
+    environment: Environment, policy: Policy | None, seed: int, max_steps: int
+) -> tuple[list[Step], list[np.ndarray]]:
+    """Return the T steps of one episode, beginning with its reset, and the T - 1 action rows between them."""
+    random_rows = environment.actions.explore(np.random.default_rng([seed, 1]))  # not the environment's own stream
+    environment.actions.space.seed(seed + EVALUATION_SEEDS.stop)  # for a policy that samples from it
+    step = environment.reset(seed)
+    history = [step]
+    rows: list[np.ndarray] = []
+    while len(rows) < max_steps and not step.terminated and not step.truncated:
+        if policy is None:
+            row = next(random_rows)
+        else:
+            row = _act(policy, step.observation, environment.actions)
+        step = environment.step(row)
+        if not abs(step.reward) <= np.finfo(np.float32).max.item():  # this also refuses NaN
+            raise InputError(
+                f"{environment.name} gave the reward {step.reward} at step {len(rows)}. It must be finite."
+            )
+        history.append(step._replace(observation=None, info={}))  # these may hold images at full size
+        rows.append(row)
+    return history, rows
+
+
+def _act(policy: Policy, observation: Any, actions: Actions) -> np.ndarray:
+    with reporting("the policy"):
+        action = policy(observation)
+    try:
+        return actions.to_row(action)
+    except InputError as error:
+        raise InputError(f"the policy must return one action, but {error}") from error
+
+
+@contextmanager
+def _seeded_globally(seed: int) -> Iterator[None]:
+    """Seed the global RNGs, which policies and some environments sample from, and then give the caller's back."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+
+def _stack_states(history: list[Step]) -> np.ndarray | None:
+    """Return the states [T, S], or None unless every frame has one, finite and of the same size."""
+    states = [step.state for step in history if step.state is not None and np.isfinite(step.state).all()]
+    sizes = {len(state) for state in states}
+    if len(states) < len(history) or len(sizes) > 1:
+        return None
+    return np.stack(states)
+
+
+def _can_use_workers(env: Any, policy: Policy | None) -> bool:
+    if not isinstance(env, str) or multiprocessing.current_process().daemon:  # a daemon may start no process
+        return False
+    try:
+        pickle.dumps(policy)
+    except Exception:  # a lambda, a closure, or an object that holds a file or a lock
+        return False
+    return True
+
+
+def _next_number(folder: Path) -> int:
+    matches = [FILE_NAME.fullmatch(file.name) for file in folder.iterdir()]
+    return max((int(match[1]) + 1 for match in matches if match), default=0)
+
+
+def _check_folder(folder: Path, size: int) -> tuple[str, ...]:
+    """Refuse a folder whose frames have another size. Return what is known of its actions: their rows, their space."""
+    episode = _first_episode(folder)
+    if episode is None:
+        return ()
+    height, width = episode.frames.shape[1:3]
+    if (height, width) != (size, size):
+        raise InputError(
+            f"{folder} has frames of {width}×{height}, not {size}×{size}. Use that size, or another folder."
+        )
+    if episode.actions is None:
+        return ("no actions",)
+    kind = _describe_rows(episode.actions.shape[1], is_discrete=episode.actions.dtype.kind != "f")
+    if not (folder / RECORD).is_file():
+        return (kind,)
+    with blaming(folder / RECORD):
+        return kind, str(json.loads((folder / RECORD).read_text())["actions"])
+
+
+def _first_episode(folder: Path) -> Episode | None:
+    """Return the first episode that can be read. Training skips damaged ones too."""
+    for entry in entries_under(folder, camera=None):
+        try:
+            with blaming(entry.name):
+                return convert(entry.open(), Reading()).episode
+        except InputError:
+            continue
+    return None
+
+
+def _describe_rows(size: int, is_discrete: bool) -> str:
+    return "discrete actions" if is_discrete else f"continuous actions of size {size}"
+
+
+def _describe_space(actions: Actions) -> str:
+    if actions.choices:
+        return f"{actions.choices} discrete actions"
+    low = ", ".join(f"{value:g}" for value in actions.low)
+    high = ", ".join(f"{value:g}" for value in actions.high)
+    return f"actions from [{low}] to [{high}]"
+
+
+def _gather(job: Job, results: Generator[Recorded, None, None], episodes: int) -> None:
+    """Move episodes into the folder as they are recorded, until there are enough, and tell the user what was added."""
+    added = Added(job.folder, job.steps or MAX_COUNT)
+    recorded = []
+    by_steps = job.steps is not None and job.steps <= episodes * job.max_steps
+    total = job.steps if by_steps else episodes
+    try:
+        with closing(results), progress((), "collecting", "step" if by_steps else "episode", total=total) as bar:
+            for result in results:
+                recorded.append(result)
+                steps = added.add(result.file)
+                bar.update(steps if by_steps else 1)
+                if added.is_full:
+                    break
+    finally:
+        # After Ctrl-C or an error, these are the episodes that were finished and still waited for their turn.
+        for file in sorted(job.staging.glob("episode-*.npz"), key=lambda file: natural_sort_key(file.name)):
+            if not added.is_full:
+                added.add(file)
+        if added.episodes:
+            note(f"added {added.episodes:,} episodes, {added.steps:,} steps, to {job.folder}")
+
+    note(f"frames: {job.size}×{job.size}, from {recorded[0].source}")
+    if not any(result.moves for result in recorded):
+        note(
+            "warning: the frames never change within an episode, so a model can learn nothing from them."
+            " Check that they show the scene, that the actions move something, and that the size is large enough."
+        )
+    if any(result.lost_states for result in recorded):
+        note("warning: some episodes have no states, as theirs were NaN or infinite, or changed in size")
+
+
+@dataclass
+class Added:
+    """Moves staged episodes into `folder`, and counts them. The one that reaches `most_steps` is cut there."""
+
+    folder: Path
+    most_steps: int
+    episodes: int = 0
+    steps: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.steps >= self.most_steps
+
+    def add(self, file: Path) -> int:
+        """Move one episode, and return its number of steps."""
+        target = self.folder / file.name
+        if target.exists():
+            raise InputError(f"{target} has appeared: another collection is running. Give each its own seed.")
+        steps = Archive(file).length("action")
+        if self.steps + steps > self.most_steps:
+            steps = self.most_steps - self.steps
+            _cut(file, steps)
+        record = file.with_name(RECORD)
+        if record.exists():
+            record.replace(self.folder / RECORD)
+        file.replace(target)
+        self.episodes += 1
+        self.steps += steps
+        return steps
+
+
+def _cut(file: Path, steps: int) -> None:
+    episode = read_episode(file)
+    assert episode.actions is not None and episode.rewards is not None and episode.terminated is not None
+    states = None if episode.states is None else episode.states[: steps + 1]
+    frames = episode.frames[: steps + 1]
+    write_episode(file, frames, episode.actions[:steps], episode.rewards[:steps], episode.terminated[:steps], states)
