@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ._moved import Finder
 
 if TYPE_CHECKING:
+    from .api import train
     from .data.collect import collect
     from .data.find import read_episode, read_episodes
     from .data.write import write_episode
@@ -18,8 +19,19 @@ if TYPE_CHECKING:
     from .world.planning.plan import plan
 
 # WorldEnv and WorldVectorEnv are public too. They need gymnasium, so `import *` leaves them out.
-__all__ = ["ImageModel", "TextModel", "WorldModel", "collect", "plan", "read_episode", "read_episodes", "write_episode"]
+__all__ = [
+    "ImageModel",
+    "TextModel",
+    "WorldModel",
+    "collect",
+    "plan",
+    "read_episode",
+    "read_episodes",
+    "train",
+    "write_episode",
+]
 _HOMES = {
+    "train": ".api",
     "WorldModel": ".world.model",
     "WorldEnv": ".world.env",
     "WorldVectorEnv": ".world.env",

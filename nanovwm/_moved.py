@@ -110,6 +110,9 @@ MOVED: dict[str, str | None] = {
     "data.layouts.hdf5:open_demo": "data.layouts.robomimic:open_demo",
     "data.layouts.videos:numbered": "data.layouts.videos:camera_and_number",
     # training
+    "cli.train:TASKS": "api:TASKS",
+    "cli.train:load_config": "api:load_config",
+    "cli.train:as_json": "training.recipe:as_json",
     "training.parallel:share_of": "training.parallel:local_shard",
     "training.optim:update_average": "training.optim:update_ema",
     "training.parallel:whole": "training.parallel:unsharded",

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from nanovwm.api import TASKS
 from nanovwm.cli.main import make_parser
-from nanovwm.cli.train import TASKS
 from nanovwm.formats.schema import build
 from nanovwm.image.tasks import amused, vq
 from nanovwm.text import task as instruct

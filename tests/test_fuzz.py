@@ -178,7 +178,7 @@ def test_a_shards_name_stays_in_the_models_folder(shard):
 CAPPED = """
 import json, resource, sys
 from nanovwm.cli.main import main
-import nanovwm.cli.train, torch._dynamo
+import nanovwm.api, torch._dynamo
 resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
 print(json.dumps([main(argv=words.split()) for words in sys.argv[1:]]))
 """

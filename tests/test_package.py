@@ -40,6 +40,7 @@ LAYERS = [
     "formats",
     "data metrics training",
     "world image text",
+    "api",
     "cli",
     "__init__ __main__",
 ]
@@ -178,7 +179,7 @@ from nanovwm import WorldEnv, plan
 
 
 def test_the_public_names():
-    functions = ["collect", "plan", "read_episode", "read_episodes", "write_episode"]
+    functions = ["collect", "plan", "read_episode", "read_episodes", "train", "write_episode"]
     assert sorted(nanovwm.__all__) == ["ImageModel", "TextModel", "WorldModel", *functions]
     assert all(getattr(nanovwm, name).__name__ == name for name in (*nanovwm.__all__, "WorldEnv", "WorldVectorEnv"))
 

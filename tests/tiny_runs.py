@@ -18,8 +18,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 
-from nanovwm import ranks
-from nanovwm.cli import train
+from nanovwm import api, ranks
 from nanovwm.cli.main import main
 from nanovwm.formats.weights import stored_tensors
 from nanovwm.models.llama import Llama, LlamaConfig
@@ -139,7 +138,7 @@ def perform(argv, stop_at=None):
         signalled.append(trainer)
         terminate(trainer)
 
-    with mock.patch.dict(train.TASKS, text="text_task"), at_step(stop_at, stop):
+    with mock.patch.dict(api.TASKS, text="text_task"), at_step(stop_at, stop):
         try:
             status = main("train", [str(word) for word in argv])
         except SystemExit as error:

@@ -8,8 +8,10 @@ import argparse
 import importlib
 import re
 import sys
+from itertools import pairwise
 
 from ..messages import InputError, brief
+from ..training.recipe import is_override
 from .flags import COMMANDS, Parser, make_parser
 
 # The module that runs each command for each kind of model. Each has a `run(args)`. A model's files tell its kind.
@@ -30,6 +32,8 @@ def main(command: str | None = None, argv: list[str] | None = None) -> int:
         command = parse_command(argv)
         argv = argv[1:]
         prog = f"nanovwm {command}"
+    if command == "train":
+        argv = with_explicit_resume(argv)
     parser = make_parser(command, prog)
     args = parser.parse_intermixed_args(argv)  # overrides may come before, between or after the flags
 
@@ -56,6 +60,17 @@ def parse_command(argv: list[str]) -> str:
     parser = Parser("nanovwm", epilog=descriptions)
     parser.add_argument("command", choices=COMMANDS)
     return parser.parse_args(argv[:1]).command
+
+
+def with_explicit_resume(argv: list[str]) -> list[str]:
+    """Return `argv` with "latest" after a `--resume` that an override follows, which argparse would take for a path."""
+    words = []
+    for previous, word in pairwise(["", *argv]):
+        is_resume = len(previous) > 2 and "--resume".startswith(previous)  # argparse takes abbreviations
+        if is_resume and is_override(word) and not word.startswith("-"):
+            words.append("latest")
+        words.append(word)
+    return words
 
 
 def runner_for(command: str, parser: Parser, args: argparse.Namespace) -> str:

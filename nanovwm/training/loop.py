@@ -12,6 +12,7 @@ The run folder, `config.out`, ends up with config.json, preview.png, metrics.jso
 
 import signal
 import statistics
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -34,11 +35,17 @@ from .trainer import Progress, Task, Trainer
 from .validation import validate
 
 
-def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[str, Any], resume: str | None) -> None:
+class Stopped(SystemExit):
+    """A signal stopped the run. Uncaught, it gives the status that a shell gives a process killed by that signal."""
+
+
+def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[str, Any], resume: str | None) -> int:
     """Train the task's model to the last step, and export it to the run folder.
 
     `recipe` is the run's whole config as a JSON object, and `config` is its `train` section. `resume` is None for a
     new run, "latest" for this run's newest checkpoint, or the path of a checkpoint.
+
+    Returns the number of a signal that came too late to stop the run, or 0. A caller with more to do should stop.
     """
     out = Path(config.out)
     # Each checkpoint records the run's identity, so that it can't be resumed with another model or other data.
@@ -79,6 +86,7 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
         # `publish` exports to a hidden folder and then renames it, so a crash never leaves half a model.
         ranks.on_rank0(lambda: exports.publish(out, export))
         prune_checkpoints(config)
+        return signal_of_any_rank(signals)
 
 
 def hash_inputs(task: Task) -> dict[str, str]:
@@ -125,7 +133,7 @@ def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], sign
     """Run the remaining steps, and log, save and validate as the config says.
 
     `signals` gains an entry when this process is asked to stop. The current step then finishes and is saved (unless
-    its loss wasn't finite), and this raises SystemExit. If training diverges, it raises InputError.
+    its loss wasn't finite), and this raises Stopped. If training diverges, it raises InputError.
     """
     config = trainer.config
     counters = trainer.progress
@@ -169,8 +177,7 @@ def run_steps(trainer: Trainer, logs: list[Logs], identity: dict[str, Any], sign
 
             if stopping:
                 note(f"stopped at step {step}. To go on, run the same command with --resume.")
-                number = signals[0] if signals else signal.SIGTERM  # empty if only another rank was signalled
-                raise SystemExit(128 + number)  # the status that a shell gives a process killed by that signal
+                raise Stopped(128 + signal_of_any_rank(signals))
             if counters.validation_is_due:
                 report(trainer, logs, validating=True)
 
@@ -259,7 +266,8 @@ def take_training_metrics(trainer: Trainer) -> dict[str, float]:
 def caught_signals() -> Iterator[list[int]]:
     """Yield a list that collects each SIGINT (Ctrl-C) and SIGTERM that this process gets.
 
-    Inside the block they don't interrupt, so a step or a save always runs to its end.
+    Inside the block they don't interrupt, so a step or a save always runs to its end. Python gives signals only to
+    the main thread, so in any other the list stays empty.
     """
     signals: list[int] = []
 
@@ -267,8 +275,9 @@ def caught_signals() -> Iterator[list[int]]:
         signals.append(number)
 
     old_handlers = {}
-    for number in (signal.SIGINT, signal.SIGTERM):
-        old_handlers[number] = signal.signal(number, collect)
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            old_handlers[number] = signal.signal(number, collect)
     try:
         yield signals
     finally:
@@ -280,3 +289,10 @@ def any_rank_was_signalled(signals: list[int]) -> bool:
     """Return whether any rank was asked to stop. All must stop at the same step, or the others would wait for it."""
     signal_count = ranks.all_reduce(torch.tensor(len(signals)))
     return signal_count.item() > 0
+
+
+def signal_of_any_rank(signals: list[int]) -> int:
+    """Return the first signal that this rank got, or SIGTERM if only another rank got one, or else 0."""
+    if not any_rank_was_signalled(signals):
+        return 0
+    return signals[0] if signals else signal.SIGTERM

@@ -1,10 +1,13 @@
-"""Read a recipe, which is a TOML or JSON config file, and apply the command line's `section.key=value` overrides.
+"""Read a recipe, which is a TOML or JSON config file, and apply overrides from the command line or from Python.
 
 The result is nested dicts. formats/schema.py checks them and builds a task's config dataclass from them.
 """
 
 import json
+import os
 import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,9 @@ BUNDLED = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 1 << 20
 # Keys that can't both be set. An override of the first removes the second from the same section of the recipe.
 EXCLUSIVE_KEYS = {"train.steps": "epochs", "train.epochs": "steps", "data.path": "mixture", "data.mixture": "path"}
+
+Recipe = str | os.PathLike[str] | Mapping[str, Any]  # a bundled recipe's name, a file, or the keys themselves
+Override = str | tuple[str, Any]  # "section.key=value", or that key and its value
 
 
 def bundled() -> list[str]:
@@ -33,21 +39,51 @@ def find_recipe(name: str) -> Path:
     raise InputError(f"--config {name} is neither a file nor a bundled recipe ({', '.join(bundled())})")
 
 
-def read_recipe(path: Path, overrides: list[str]) -> dict[str, Any]:
+def name_of(source: Recipe, default: str) -> str:
+    """Return the name of the recipe's file without its suffix, or `default` if it has no file."""
+    if isinstance(source, Mapping):
+        return default
+    return find_recipe(os.fspath(source)).stem
+
+
+def read_settings(source: Recipe, overrides: Sequence[Override]) -> dict[str, Any]:
+    """Return the keys of any kind of recipe, as `read_recipe` does for a file."""
+    if not isinstance(source, Mapping):
+        return read_recipe(find_recipe(os.fspath(source)), overrides)
+    table: dict[str, Any] = {}
+    for key, value in dotted(source):
+        section, name = find_section(table, key)
+        section[name] = value
+    return _with_overrides(table, overrides, Path())
+
+
+def read_recipe(path: Path, overrides: Sequence[Override]) -> dict[str, Any]:
     """Return the recipe's keys, with the overrides applied in order and any mixture files read in."""
-    table = parse_file(path)
+    return _with_overrides(parse_file(path), overrides, path.parent)
+
+
+def _with_overrides(table: dict[str, Any], overrides: Sequence[Override], folder: Path) -> dict[str, Any]:
+    """`folder` is what the mixture files of `table` are relative to. An override's are in the working directory."""
     table.pop("origin", None)  # a run's config.json works as a recipe, but also records how the run was started
     for override in overrides:
-        apply_override(table, override)
+        if apply_override(table, override) == "data.mixture":
+            folder = Path()
 
     data = table.get("data")
     if isinstance(data, dict) and data.get("mixture"):
         mixture = data["mixture"]
-        if isinstance(mixture, Typed):  # from the command line, so its files are relative to the working directory
-            data["mixture"] = expand_mixture(mixture.parsed(), Path())
-        else:
-            data["mixture"] = expand_mixture(mixture, path.parent)
+        if isinstance(mixture, Typed):
+            mixture = mixture.parsed()
+        data["mixture"] = expand_mixture(mixture, folder)
     return table
+
+
+def as_json(task_name: str, config: Any) -> dict[str, Any]:
+    """Return the recipe with every default filled in, as the run folder and each checkpoint record it.
+
+    A round trip through JSON turns its tuples into lists, so that on resuming it compares equal to the saved one.
+    """
+    return json.loads(json.dumps({"task": task_name, **asdict(config)}))
 
 
 def parse_file(path: Path) -> dict[str, Any]:
@@ -64,22 +100,70 @@ def parse_file(path: Path) -> dict[str, Any]:
     return table
 
 
-def apply_override(table: dict[str, Any], override: str) -> None:
-    """Set one `section.key=value` in `table`, in place."""
-    key, equals, value = override.partition("=")
-    if not equals:
-        raise InputError(f"{override!r} is not an override. Write section.key=value, with no spaces.")
+def is_override(word: str) -> bool:
+    """Return whether a word of the command line is `section.key=value`, and not a path."""
+    return "=" in word and not os.path.exists(word)
+
+
+def apply_override(table: dict[str, Any], override: Override) -> str:
+    """Set one key in `table`, in place, and return that key."""
+    value: Any
+    if isinstance(override, str):
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"{override!r} is not an override. Write section.key=value, with no spaces.")
+        value = Typed(text)  # it stays text until the key's type says how to parse it
+    else:
+        key, value = override
+
+    section, name = find_section(table, key)
+    if key in EXCLUSIVE_KEYS and value not in (None, []):
+        section.pop(EXCLUSIVE_KEYS[key], None)
+    if key == "data.goal" and str(value).lower() == "true" and section.get("sliding") is True:
+        del section["sliding"]  # likewise: a goal-conditioned model can't slide, whatever the recipe's file says
+    section[name] = value
+    return key
+
+
+def find_section(table: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """Return the section of `table` that holds a dotted key, making it if need be, and the key's name in it."""
     *section_names, name = key.split(".")
     section = table
     for section_name in section_names:
         section = section.setdefault(section_name, {})
         if not isinstance(section, dict):
             raise InputError(f"{key}: {section_name} is a value, not a section")
-    if key in EXCLUSIVE_KEYS:
-        section.pop(EXCLUSIVE_KEYS[key], None)
-    if key == "data.goal" and value.lower() == "true" and section.get("sliding") is True:
-        del section["sliding"]  # likewise: a goal-conditioned model can't slide, whatever the recipe's file says
-    section[name] = Typed(value)  # it stays text until the key's type says how to parse it
+    return section, name
+
+
+def dotted(values: Mapping[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    """Return the Python values of nested dicts as overrides. Text is read as it would be on the command line."""
+    overrides = []
+    for name, value in values.items():
+        if not isinstance(name, str):
+            raise InputError(f"a config's keys are text, such as 'train.steps', not {name!r:.60}")
+        if isinstance(value, Mapping):
+            overrides += dotted(value, f"{prefix}{name}.")
+        elif isinstance(value, str):
+            overrides.append((prefix + name, Typed(value)))
+        else:
+            overrides.append((prefix + name, _plain(value)))
+    return overrides
+
+
+def _plain(value: Any) -> Any:
+    """Return a Python value as a recipe's file would hold it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # a number or an array of NumPy's or torch's
+        return value.tolist()
+    if type(value).__name__ == "device":  # torch's, which this file doesn't import so that --help stays quick
+        return str(value)
+    return value
 
 
 def expand_mixture(mixture: Any, folder: Path) -> list[Any]:

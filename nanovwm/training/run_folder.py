@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,7 @@ ADDED_KEYS = {
     "model.random_codes": 0,
     "loss.termination": 0,
 }
+_lock_holders: dict[Path, int] = {}  # the thread in each locked folder; the system's lock tells only processes apart
 
 
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -157,7 +159,7 @@ def check_unsaved_run(out: Path, recipe: dict[str, Any]) -> None:
 def locked(out: Path) -> Iterator[None]:
     """Create `out` and keep other runs out of it. The system drops the lock when its owner dies, even by a kill."""
     out.mkdir(parents=True, exist_ok=True)
-    with (out / ".lock").open("w") as file:
+    with _locked_against_threads(out.resolve()), (out / ".lock").open("w") as file:
         if sys.platform != "win32":  # it has no `fcntl` module
             import fcntl
 
@@ -168,6 +170,17 @@ def locked(out: Path) -> Iterator[None]:
                     raise InputError(f"another process is training in {out}. Stop it, or set train.out.") from error
                 note(f"{out} can't be locked on this file system, so take care to start this run only once")
         yield
+
+
+@contextmanager
+def _locked_against_threads(folder: Path) -> Iterator[None]:
+    thread = threading.get_ident()
+    if _lock_holders.setdefault(folder, thread) != thread:
+        raise InputError(f"another thread is training in {folder}. Wait for it, or set train.out.")
+    try:
+        yield
+    finally:
+        _lock_holders.pop(folder, None)
 
 
 def commit() -> str | None:

@@ -9,7 +9,7 @@ import torch
 
 import field_cases
 from field_cases import same_pictures, save_picture
-from nanovwm.cli.train import load_config
+from nanovwm.api import load_config
 from nanovwm.image.data import ImageDataConfig, Images
 from nanovwm.image.tasks import amused as task
 from nanovwm.messages import InputError

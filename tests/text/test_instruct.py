@@ -326,7 +326,7 @@ def test_ranks_and_accumulation_train_as_one_process_does(root, tune, tmp_path):
 WATCHED = """
 import re, sys, threading, time
 from pathlib import Path
-import nanovwm.cli.train, nanovwm.text.task, torch._dynamo
+import nanovwm.api, nanovwm.text.task, torch._dynamo
 from nanovwm.cli.main import main
 from nanovwm.formats import weights
 

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import save_file
 
 from nanovwm import TextModel
-from nanovwm.cli.train import load_config
+from nanovwm.api import load_config
 from nanovwm.data import contents
 from nanovwm.formats.weights import read_weights
 from nanovwm.messages import InputError

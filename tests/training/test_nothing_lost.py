@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import nanovwm
-from nanovwm.cli import train
+from nanovwm import api
 from recorded import CASES
 from tiny_runs import TOKENIZER, assert_same_run, at_step, logged, perform, weights
 
@@ -166,7 +166,7 @@ def test_a_failed_save_names_its_cause_and_that_causes_fix(text, refusal, monkey
             raise OSError(number, os.strerror(number)) from None
 
     monkeypatch.setattr(os, "mkdir", failing_mkdir)
-    monkeypatch.setitem(train.TASKS, "text", "text_task")  # which `perform` has imported
+    monkeypatch.setitem(api.TASKS, "text", "text_task")  # which `perform` has imported
     said = refusal("train", *text, "train.out=run", "--resume", "train.steps=7")
     assert os.strerror(number) in said and fix in said and "step-000006 is whole" in said
     assert ("Free some space" in said) == (number == errno.ENOSPC)

@@ -113,7 +113,7 @@ def perform_until_killed(argv, phase, call, line):
 def test_twenty_kills_change_nothing(dynamics):
     """Four kills in each phase of a run, each at a random line of it."""
     context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["nanovwm.cli.train", "nanovwm.world.tasks.dynamics", "torch._dynamo"])
+    context.set_forkserver_preload(["nanovwm.api", "nanovwm.world.tasks.dynamics", "torch._dynamo"])
     recipe = [*dynamics, "model.dropout=0.1", "train.ema_decay=0.9", "train.log_every=2", "--resume"]
     recipe += ["train.steps=66", "train.save_every=3", "train.validate_every=3"]
     lengths = Counter()

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from nanovwm import WorldModel, write_episode
+from nanovwm.api import load_config
 from nanovwm.cli.flags import DEMO_MODEL
-from nanovwm.cli.train import load_config
 from nanovwm.formats.pictures import as_floats
 from nanovwm.messages import InputError
 from nanovwm.models import dynamics

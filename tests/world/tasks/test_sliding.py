@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from nanovwm import WorldEnv, WorldModel, plan, write_episode
+from nanovwm.api import load_config
 from nanovwm.cli.flags import DEMO_MODEL
-from nanovwm.cli.train import load_config
 from nanovwm.data import pushing
 from nanovwm.data.episodes import Episode
 from nanovwm.formats.pictures import as_floats

@@ -1,0 +1,124 @@
+"""`nanovwm.train` and the body of train.py: read the config, build the task that it names, and run the training loop.
+
+    nanovwm.train("demo", {"train.steps": 500})
+    python train.py --config demo train.steps=500
+    torchrun --nproc_per_node 8 train.py --config demo train.parallel=fsdp
+
+A config file is called a recipe. Its `task` key chooses what to train, and its sections (`data`, `model`, `train` and
+others) hold the settings. Any key can be overridden as `section.key`.
+
+A task supplies the model, the data and the losses. The rest is shared by all tasks: training/loop.py resumes, logs,
+saves and validates, and training/trainer.py makes each optimizer step.
+
+torchrun starts one process (a rank) per GPU, and every rank runs all of this file.
+"""
+
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import ranks
+from .devices import checked_device
+from .formats.schema import build, suggest
+from .messages import InputError
+from .training import loop, run_folder
+from .training.isolation import own_torch_state
+from .training.logs import check_extras
+from .training.recipe import Override, Recipe, as_json, dotted, name_of, read_settings
+
+# Each task's module defines `Config`, a dataclass with a field for each section of the recipe, and a `Task` class.
+# Only the chosen module is imported, so a world model trains without the image and text code.
+TASKS = {
+    "tokenizer": "nanovwm.world.tasks.tokenizer",  # a world model's video tokenizer: frames to discrete codes and back
+    "dynamics": "nanovwm.world.tasks.dynamics",  # a world model's transformer: predicts the next frame's codes
+    "grpo": "nanovwm.world.tasks.grpo",  # the same transformer, post-trained with RL on its own rollouts
+    "vq": "nanovwm.image.tasks.vq",  # an image tokenizer
+    "amused": "nanovwm.image.tasks.amused",  # the aMUSEd text-to-image model
+    "instruct": "nanovwm.text.task",  # instruction tuning of an LLM or a VLM
+}
+
+
+def train(config: Recipe, overrides: Mapping[str, Any] | None = None, *, resume: bool | str | Path = False) -> Path:
+    """Train as train.py does, and return the run folder.
+
+    `config` is a bundled recipe's name, a file, or a dict of a recipe's keys. `overrides` maps keys such as
+    "train.steps" to values. `resume` is True to go on from the run's newest checkpoint, or the path of a checkpoint.
+
+    A mistake raises a ValueError. Ctrl-C and SIGTERM save a checkpoint, and then raise KeyboardInterrupt.
+    """
+    if not isinstance(config, str | os.PathLike | Mapping):
+        raise InputError(f"config must be a recipe's name, a file or a dict, not {config!r:.60}")
+    if not isinstance(overrides, Mapping | None):
+        raise InputError(f"overrides must be a dict such as {{'train.steps': 500}}, not {overrides!r:.60}")
+    start = None
+    if resume is True:
+        start = run_folder.LATEST
+    elif isinstance(resume, str | os.PathLike):
+        start = os.fspath(resume)
+    elif resume:
+        raise InputError(f"resume must be True, False or a checkpoint's path, not {resume!r:.60}")
+
+    with own_torch_state():
+        try:
+            return run(config, dotted(overrides or {}), start)
+        except loop.Stopped:
+            raise KeyboardInterrupt("the run was stopped. To go on, call train with resume=True.") from None
+
+
+def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> Path:
+    """Train, and return the run folder. `resume` is None, "latest" or a checkpoint's path."""
+    task_name, config = load_config(source, overrides)
+    out = Path(config.train.out)  # the run folder, for logs, checkpoints and the finished model
+    if resume:
+        # A run that began before a key existed, such as data.sliding, goes on without it even if the recipe now sets
+        # it. So load the config again with overrides that turn those off. The user's own come later, and win.
+        older = run_folder.overrides_for_older_run(out, resume, as_json(task_name, config))
+        task_name, config = load_config(source, [*older, *overrides])
+    check_extras(config.train.log_to)  # fail now if TensorBoard or wandb is asked for but not installed
+
+    with ranks.process_group(config.train.device):  # sets up torch.distributed under torchrun, and else does nothing
+        train_task(task_name, config, resume)
+    return out
+
+
+def train_task(task_name: str, config: Any, resume: str | None) -> int:
+    """Build a task from its `Config`, and train it. Return what `loop.train` does."""
+    device = checked_device(config.train.device)
+    recipe = as_json(task_name, config)
+
+    # Building a task can take minutes, so first check that the run can start. `find_start` raises if it would
+    # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. It returns
+    # the checkpoint to start from, which the loop looks for again once it has locked the folder.
+    ranks.on_rank0(lambda: run_folder.find_start(Path(config.train.out), resume, recipe))
+
+    # All ranks start from the same weights. The trainer later seeds dropout for each rank and step.
+    torch.manual_seed(config.train.seed)
+    task = importlib.import_module(TASKS[task_name]).Task(config, device)
+    return loop.train(task, config.train, device, recipe, resume)
+
+
+def load_config(recipe_name: Recipe, overrides: Sequence[Override]) -> tuple[str, Any]:
+    """Return the name of the recipe's task, and that task's `Config`."""
+    settings = read_settings(recipe_name, overrides)  # nested dicts, not yet checked
+    label = "the config" if isinstance(recipe_name, Mapping) else recipe_name
+
+    task_name = settings.pop("task", None)
+    if not isinstance(task_name, str) or task_name not in TASKS:
+        hint = suggest(str(task_name), TASKS)  # "Did you mean ...?"
+        raise InputError(f"{label}: task is {task_name!r}. {hint}")
+    task_module = importlib.import_module(TASKS[task_name])
+
+    try:
+        config = build(task_module.Config, settings)  # checks each key's name, type and range, and fills in defaults
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from error
+
+    # The run folder is runs/<the recipe's name> unless train.out is set. Configs are frozen, so make a new one.
+    out = Path(config.train.out or f"runs/{name_of(recipe_name, task_name)}").expanduser()
+    train_config = replace(config.train, out=str(out))
+    return task_name, replace(config, train=train_config)
