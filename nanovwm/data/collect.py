@@ -104,7 +104,8 @@ class Recorded(NamedTuple):
 
     file: Path
     source: str  # of its frames
-    moves: bool  # whether any frame differs from the first
+    steps: int
+    changes: int  # how many of its steps change the frame
     lost_states: bool
 
 
@@ -141,9 +142,9 @@ class Job:
                 rewards = [step.reward for step in history[1:]]
                 terminated = [step.terminated for step in history[1:]]
                 write_episode(file, frames, np.stack(rows), rewards, terminated, states)
-                moves = bool((frames != frames[0]).any())
+                changed = (frames[1:] != frames[:-1]).any(axis=(1, 2, 3))  # [T - 1]
                 lost_states = states is None and history[0].state is not None
-                yield Recorded(file, environment.source, moves, lost_states)
+                yield Recorded(file, environment.source, len(rows), int(changed.sum()), lost_states)
 
                 steps_left -= len(rows)
                 if steps_left == 0:
@@ -299,8 +300,10 @@ def _gather(job: Job, results: Generator[Recorded, None, None], episodes: int) -
         if added.episodes:
             note(f"added {added.episodes:,} episodes, {added.steps:,} steps, to {job.folder}")
 
-    note(f"frames: {job.size}×{job.size}, from {recorded[0].source}")
-    if not any(result.moves for result in recorded):
+    changes = sum(result.changes for result in recorded)
+    fraction = changes / sum(result.steps for result in recorded)
+    note(f"frames: {job.size}×{job.size}, from {recorded[0].source}; {fraction:.0%} of the steps change the frame")
+    if changes == 0:
         note(
             "warning: the frames never change within an episode, so a model can learn nothing from them."
             " Check that they show the scene, that the actions move something, and that the size is large enough."

@@ -214,7 +214,9 @@ def test_ctrl_c_stops_workers_that_hang():
 def test_still_frames_and_bad_states_are_warned_of(capsys):
     collect(Dot(observe=lambda _: {"pixels": RGB, "arm": np.nan}), "out", 1)
     printed = capsys.readouterr().err
-    assert "never change" in printed and "no states" in printed and "from observation.pixels" in printed
+    assert (
+        "never change" in printed and "no states" in printed and "from observation.pixels; 0% of the steps" in printed
+    )
 
 
 def test_the_command_collects_a_folder_that_trains(run, monkeypatch):
