@@ -26,7 +26,7 @@ from . import ranks
 from .devices import checked_device
 from .formats.schema import build, suggest
 from .messages import InputError
-from .training import loop, run_folder
+from .training import checkpoints, loop, run_folder
 from .training.isolation import own_torch_state
 from .training.logs import check_extras
 from .training.recipe import Override, Recipe, as_json, dotted, name_of, read_settings
@@ -34,6 +34,7 @@ from .training.recipe import Override, Recipe, as_json, dotted, name_of, read_se
 # Each task's module defines `Config`, a dataclass with a field for each section of the recipe, and a `Task` class.
 # Only the chosen module is imported, so a world model trains without the image and text code.
 TASKS = {
+    "world": "nanovwm.world.tasks.world",  # a whole world model: it has no `Task`, but runs the next three in turn
     "tokenizer": "nanovwm.world.tasks.tokenizer",  # a world model's video tokenizer: frames to discrete codes and back
     "dynamics": "nanovwm.world.tasks.dynamics",  # a world model's transformer: predicts the next frame's codes
     "grpo": "nanovwm.world.tasks.grpo",  # the same transformer, post-trained with RL on its own rollouts
@@ -82,23 +83,33 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> Pa
     check_extras(config.train.log_to)  # fail now if TensorBoard or wandb is asked for but not installed
 
     with ranks.process_group(config.train.device):  # sets up torch.distributed under torchrun, and else does nothing
-        train_task(task_name, config, resume)
+        if task_name == "world":
+            settings = read_settings(source, overrides)  # it chooses the keys that these leave open
+            importlib.import_module(TASKS[task_name]).run(config, settings, resume, train_task)
+        else:
+            train_task(task_name, config, resume)
     return out
 
 
-def train_task(task_name: str, config: Any, resume: str | None) -> int:
-    """Build a task from its `Config`, and train it. Return what `loop.train` does."""
+def train_task(task_name: str, config: Any, resume: str | None, history: dict[str, Any] | None = None) -> int:
+    """Build a task from its `Config`, and train it. Return what `loop.train` does.
+
+    `history` is an earlier task's (see `Task` in training/trainer.py), for a run that has no checkpoint of its own.
+    """
     device = checked_device(config.train.device)
     recipe = as_json(task_name, config)
 
     # Building a task can take minutes, so first check that the run can start. `find_start` raises if it would
     # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. It returns
     # the checkpoint to start from, which the loop looks for again once it has locked the folder.
-    ranks.on_rank0(lambda: run_folder.find_start(Path(config.train.out), resume, recipe))
+    start = ranks.on_rank0(lambda: run_folder.find_start(Path(config.train.out), resume, recipe))
+    if start is not None:
+        history = checkpoints.read_state(start).get("history") or history
 
     # All ranks start from the same weights. The trainer later seeds dropout for each rank and step.
     torch.manual_seed(config.train.seed)
-    task = importlib.import_module(TASKS[task_name]).Task(config, device)
+    task_class = importlib.import_module(TASKS[task_name]).Task
+    task = task_class(config, device, history) if history else task_class(config, device)
     return loop.train(task, config.train, device, recipe, resume)
 
 

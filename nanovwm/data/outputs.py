@@ -15,6 +15,7 @@ RUN_OUTPUTS = {
     "preview.txt",
     "samples",
     "checkpoints",
+    "stages",
     "model",
     "adapter",
     "tensorboard",

@@ -3,6 +3,7 @@
     config.json
     checkpoints/step-001000/state.json
     checkpoints/step-001000/model/       or adapter/: an ordinary export, which training/exports.py adds
+    stages/dynamics/                     in a run of the task `world`, which has a run for each stage in place of those
 
 training/ writes these folders. This file only reads them, so that loading a model needs no training code.
 """
@@ -11,6 +12,7 @@ import functools
 import json
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ def _json_object(path: Path) -> dict[str, Any]:
 
 def is_run(folder: Path) -> bool:
     """Return whether train.py has written to `folder`. A mere copy of a run's config.json doesn't make it a run."""
-    if not any((folder / name).exists() for name in (".lock", "metrics.jsonl", "checkpoints")):
+    if not any((folder / name).exists() for name in (".lock", "metrics.jsonl", "checkpoints", "stages")):
         return False
     config = _json_object(folder / "config.json")
     return "task" in config and "origin" in config
@@ -63,7 +65,10 @@ def checkpoint_model(folder: Path) -> Path:
     if not is_run(folder) or (folder / "nanovwm.json").exists():  # a model may have been saved into the run folder
         return folder
 
-    checkpoints = checkpoints_of(folder)
+    transformer_stage = folder / "stages/dynamics"
+    checkpoints = checkpoints_of(folder) or checkpoints_of(transformer_stage)
+    if (transformer_stage / "model").is_dir() and not any(map(export_in, checkpoints)):  # train.save_model=false
+        return transformer_stage / "model"
     if not checkpoints:
         raise InputError(f"{folder} has no model or checkpoint yet. Wait for one, or go on with train.py --resume.")
     for checkpoint in reversed(checkpoints):  # the newest may be getting its model at this moment
@@ -82,8 +87,10 @@ def _note_choice(checkpoint: Path) -> None:
 def _without_model(checkpoint: Path) -> InputError:
     """Return the error for a checkpoint with no export. The command resumes it with no step left, and so exports it."""
     state = _json_object(checkpoint / "state.json")
-    progress = state.get("progress")
-    step = progress.get("step") if isinstance(progress, dict) else "STEP"
+    progress: Any = state.get("progress")
+    step: int | str = "STEP"
+    with suppress(KeyError, TypeError, AttributeError):
+        step = progress["step"] - progress.get("round_start", 0)  # train.steps counts from where episodes were added
     cause = "it was saved with train.save_model=false, or its export was cut short"
     if state.get("format_version") == 1:
         cause = "format 1 has the trained tensors, but not a model's other files"

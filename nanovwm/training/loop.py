@@ -30,7 +30,6 @@ from . import checkpoints, exports, run_folder
 from .batches import MicroBatches, load_steps
 from .config import TrainConfig
 from .logs import Logs, peak_gigabytes
-from .optim import learning_rate
 from .trainer import Progress, Task, Trainer
 from .validation import validate
 
@@ -50,7 +49,7 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
     out = Path(config.out)
     # Each checkpoint records the run's identity, so that it can't be resumed with another model or other data.
     # Most keys of the `train` section may change, such as the learning rate; run_folder.py lists the rest.
-    identity = {"recipe": recipe, "inputs": hash_inputs(task)}
+    identity = {"recipe": recipe, "inputs": hash_inputs(task), "history": getattr(task, "history", None)}
     trainer = Trainer(task, config, device)
 
     with ExitStack() as cleanup:  # releases the lock, closes the logs and restores the signal handlers
@@ -98,21 +97,39 @@ def hash_inputs(task: Task) -> dict[str, str]:
 def restore(trainer: Trainer, start: Path, identity: dict[str, Any]) -> None:
     """Load the checkpoint `start` into the trainer, after checking that this run can continue from it."""
     saved = checkpoints.read_state(start)
-    for name, fingerprint in identity["inputs"].items():
-        if name in saved["inputs"] and saved["inputs"][name] != fingerprint:
-            raise InputError(f"{start} was trained with other {name}. Put those back, or start a new run.")
+    added_episodes = getattr(trainer.task, "added_episodes", 0)
+    check_inputs(start, saved, identity, added_episodes)
     had_ema = bool(saved["recipe"]["train"]["ema_decay"])
     has_ema = bool(trainer.config.ema_decay)
     if had_ema != has_ema:
         raise InputError(f"train.ema_decay can't be turned on or off in a run, and {start} has the other setting")
 
     trainer.progress = Progress(**saved["progress"])
+    if added_episodes:
+        trainer.progress.round_start = trainer.progress.step
+        note(f"episodes added: {added_episodes:,}. A new round of {trainer.round_steps:,} steps begins")
     if trainer.progress.step > trainer.steps:
         raise InputError(f"{start} is past the run's end at step {trainer.steps}. Raise train.steps.")
     checkpoints.load(start, trainer.task.model, trainer.optimizers, trainer.other_tensors())  # such as the EMA
 
     config_changes = run_folder.changes(saved["recipe"], identity["recipe"], start)  # such as a new train.lr
     note("; ".join([f"resuming from {start}", *config_changes]))
+
+
+def check_inputs(start: Path, saved: dict[str, Any], identity: dict[str, Any], added_episodes: int) -> None:
+    """Raise unless the data and the frozen weights are those of `saved`, the state of the checkpoint `start`."""
+    for name, fingerprint in identity["inputs"].items():
+        is_of_episodes = name.startswith("episodes") and identity.get("history") is not None
+        if saved["inputs"].get(name, fingerprint) == fingerprint:
+            continue
+        if is_of_episodes and added_episodes:  # the task has checked that all the old ones are there
+            continue
+        message = f"{start} was trained with other {name}. Put those back, or start a new run."
+        if is_of_episodes and saved.get("history"):
+            message += " To go on with added episodes, set data.add_episodes=true."
+        elif is_of_episodes:
+            message += " It is too old for data.add_episodes, so to add some, start one with it as model.pretrained."
+        raise InputError(message)
 
 
 def finish_saved_step(trainer: Trainer, logs: list[Logs], checkpoint: Path) -> None:
@@ -253,7 +270,7 @@ def take_training_metrics(trainer: Trainer) -> dict[str, float]:
 
     step_seconds = means.pop("step_seconds")
     return means | {
-        "lr": learning_rate(counters.step, trainer.steps, config),
+        "lr": trainer.lr,
         "skipped_steps": counters.step - counters.updates,
         "epochs": counters.step * config.batch_size / len(trainer.task.examples),
         "examples_per_second": config.batch_size / step_seconds,

@@ -27,6 +27,7 @@ FIXED = ("train.seed", "train.batch_size", "train.optimizer")
 # Outside [train], only these may change. Most of them say where files are, and hashes check what those files hold.
 MOVABLE = re.compile(
     r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples|group_copies|lerobot_split)"
+    r"|data\.(add_episodes|.*max_episodes)"
     r"|model\.(pretrained|tokenizer|merge)"
     r"|.*_weights"
     r"|validation\..*"
@@ -59,6 +60,7 @@ def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def may_change(key: str) -> bool:
     """Return whether a resumed run may give this dotted key a new value."""
+    key = re.sub(r"^(tokenizer|goal)\.", "", key)  # the task `world` has these stages' tables too
     if key.startswith("train."):
         return key not in FIXED
     return MOVABLE.fullmatch(key) is not None
@@ -109,8 +111,7 @@ def find_start(out: Path, resume: str | None, recipe: dict[str, Any]) -> Path | 
     """
     if resume is None:
         if is_used(out):
-            message = f"{out} already exists, and a run never overwrites. Add --resume, or set train.out=FOLDER."
-            raise InputError(message)
+            raise already_exists(out)
         return None
 
     own_checkpoints = checkpoints.listed(out)
@@ -129,6 +130,10 @@ def find_start(out: Path, resume: str | None, recipe: dict[str, Any]) -> Path | 
     saved_recipe = checkpoints.read_state(start)["recipe"]
     changes(saved_recipe, recipe, start)  # raises if it is a different run's
     return start
+
+
+def already_exists(out: Path) -> InputError:
+    return InputError(f"{out} already exists, and a run never overwrites. Add --resume, or set train.out=FOLDER.")
 
 
 def is_used(out: Path) -> bool:

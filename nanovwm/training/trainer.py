@@ -43,7 +43,11 @@ SCALE_GROWTH_STEPS = 2000
 
 
 class Task(Protocol):
-    """What to train. Every rank builds its own task, from the same seed. world/tasks/dynamics.py is an example."""
+    """What to train. Every rank builds its own task, from the same seed. world/tasks/dynamics.py is an example.
+
+    A task that can go on with more episodes has two more attributes. `history` is a JSON object that each checkpoint
+    saves, and that a resumed task gets as its third argument. `added_episodes` counts those that it then found new.
+    """
 
     held_out: Examples | None = None  # optional, and only for a model that is too large to gather; see validation.py
 
@@ -106,6 +110,7 @@ class Progress:
     seconds: float = 0.0  # spent in steps, without validation and saving
     unlogged: dict[str, list[float]] = field(default_factory=dict)  # each metric's values since the last log row
     validation_is_due: bool = False  # whether this step is validated, after its save; a resumed run makes up for it
+    round_start: int = 0  # the step after which episodes were last added; a round has its own learning-rate schedule
 
 
 class Trainer:
@@ -116,7 +121,7 @@ class Trainer:
         self.config = config
         self.device = device
         self.progress = Progress()
-        self.steps = config.total_steps(len(task.examples))
+        self.round_steps = config.total_steps(len(task.examples))
 
         # The dtype is that of autocast. The weights and their gradients stay in float32.
         self.dtype = DTYPES[config.precision] if config.precision else fastest_dtype(device)
@@ -156,6 +161,16 @@ class Trainer:
         # order of the all-reduce's sums, and so their rounding. A warm-up pass, whose gradients are thrown away, makes
         # the first step after resuming round as it would have in an uninterrupted run.
         self.needs_ddp_warmup = isinstance(self.model, DistributedDataParallel) and ranks.world_size() > 2
+
+    @property
+    def steps(self) -> int:
+        """The number of the run's last step."""
+        return self.progress.round_start + self.round_steps
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the current step."""
+        return learning_rate(self.progress.step - self.progress.round_start, self.round_steps, self.config)
 
     def step(self, share: MicroBatches) -> dict[str, float]:
         """Make one optimizer step from this rank's micro-batches, and return the metrics to log.
@@ -255,10 +270,9 @@ class Trainer:
 
     def _update_weights(self) -> None:
         """Step the optimizers at the scheduled learning rate, and move the EMA towards the new weights."""
-        lr = learning_rate(self.progress.step, self.steps, self.config)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = self.lr
             optimizer.step()
         self.task.model.zero_grad()
         self.progress.updates += 1

@@ -56,6 +56,8 @@ class DataConfig:
     group_copies: bool = True  # whether copies and views of one episode are kept on one side of the split
     sliding: bool | None = None  # a clip's context is anywhere in its episode. Default: as the pretrained model's was
     lerobot_split: bool = True  # whether a LeRobot data set's own validation split is used
+    pad_endings: bool = False  # whether an episode that terminated in less than a clip is continued to fill one
+    add_episodes: bool = False  # whether a resumed run takes in the episodes that were added since its checkpoint
 
     def __post_init__(self) -> None:
         require(self, 2, "clip_frames", maximum=1024)
@@ -69,6 +71,8 @@ class DataConfig:
             raise ValueError("path and data.mixture are both set. Keep one; data.root is the folder of a mixture.")
         if self.root and not self.mixture:
             raise ValueError("root is the folder of a data.mixture, and there is none. Put it in data.path.")
+        if self.add_episodes and (self.max_episodes or any(entry.max_episodes for entry in self.mixture)):
+            raise ValueError("add_episodes takes in every episode, but max_episodes is set. Remove one.")
         if self.mixture:
             names = {entry.name for entry in self.mixture}
             all_weights_zero = all(entry.weight == 0 for entry in self.mixture)

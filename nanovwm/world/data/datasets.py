@@ -19,6 +19,7 @@ from .augment import LEVELS, augment
 from .cache_folder import prune
 from .clips import Clips, span
 from .config import DataConfig
+from .growth import Split
 from .loading import (
     choices_of,
     reading_of,
@@ -42,11 +43,18 @@ class Dataset(NamedTuple):
 
 
 def load_dataset(
-    name: str, share: float, config: DataConfig, size: int, context: int = 1, endings: bool = False
+    name: str,
+    share: float,
+    config: DataConfig,
+    size: int,
+    context: int = 1,
+    endings: bool = False,
+    earlier: Split | None = None,
 ) -> Dataset:
     """Return the data set at `config.path`, and print a summary of it. Every rank must call this.
 
     `context` is the tokenizer's number of context frames. With `endings`, training clips may run past an ending.
+    The episodes of an `earlier` split stay on their sides.
     """
     assert config.path
     future_steps = (config.clip_frames - context) * config.stride
@@ -59,6 +67,7 @@ def load_dataset(
         pushing_episodes=config.val_examples,
         training=config,
         past_endings=future_steps - 1 if endings else 0,  # so the last clip's first predicted step is the ending
+        earlier=earlier,
     )
     train = found.train
     held = found.test
@@ -92,11 +101,24 @@ def load_dataset(
 class Mixture:
     """One or more data sets, as a single stream of training clips."""
 
-    def __init__(self, config: DataConfig, size: int, context: int = 1, endings: bool = False) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        size: int,
+        context: int = 1,
+        endings: bool = False,
+        history: dict[str, Any] | None = None,
+    ) -> None:
+        """`history` is what `Mixture.history` returned earlier in the run."""
         ranks.on_rank0(lambda: prune(Path(config.cache).expanduser()))
         self.datasets: list[Dataset] = []
-        for name, (probability, own_config) in config.parts().items():
-            self.datasets.append(load_dataset(name, probability, own_config, size, context, endings))
+        self.added_episodes = 0  # to train on, since `history`, and only if the config allows any
+        for number, (name, (probability, own_config)) in enumerate(config.parts().items()):
+            earlier = history["splits"][number] if history else None
+            dataset = load_dataset(name, probability, own_config, size, context, endings, earlier)
+            self.datasets.append(dataset)
+            if earlier is not None and config.add_episodes and own_config.path != PUSHING:
+                self.added_episodes += max(len(dataset.train.sources) - len(earlier["train"]), 0)
         self.size = size
         self.level = LEVELS.get(config.augment)  # None without augmentation
         cdf = np.cumsum([dataset.share for dataset in self.datasets])
@@ -126,6 +148,14 @@ class Mixture:
         augmented = augment(as_floats(clip), self.level, self.size, rng)  # [T, 3, H, W] in 0..1
         return augmented.mul_(255).round_().byte().movedim(1, 3)
 
+    def history(self) -> dict[str, Any]:
+        """Return which episodes of each data set are trained on and held out, for a checkpoint to record."""
+        splits = []
+        for dataset in self.datasets:
+            held = dataset.held.sources if dataset.held else []
+            splits.append({"train": _content_hashes(dataset.train.sources), "held": _content_hashes(held)})
+        return {"splits": splits}
+
     def hashes(self) -> dict[str, str]:
         """Return what must be the same when a run resumes. Older checkpoints have only the first."""
         content = hashlib.sha256()
@@ -141,3 +171,7 @@ class Mixture:
             for source in dataset.train.sources:
                 digest.update(f"{source.fingerprint} {source.length} ".encode())
         return digest.hexdigest()
+
+
+def _content_hashes(sources: Sequence[Source]) -> list[str]:
+    return [source.content_hash for source in sources if source.content_hash]  # a generated episode has none

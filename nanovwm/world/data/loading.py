@@ -18,6 +18,7 @@ from .augment import LEVELS
 from .cache_folder import prune
 from .config import DataConfig
 from .endings import absorbing
+from .growth import Split, keep_split
 from .sources import Sides, Source, find_cached, load_sources, pushing_sources
 from .split import HeldOut, choose_episodes, find_groups, keep_together
 
@@ -143,6 +144,7 @@ def sources_at(
     shared: bool = True,
     scored: HeldOut | None = None,
     past_endings: int = 0,
+    earlier: Split | None = None,
 ) -> Found:
     """Return the episodes at `path`, with frames of `size` pixels a side. Files are decoded into the folder `cache`.
 
@@ -151,7 +153,8 @@ def sources_at(
     episodes of exactly that length: one clip each, since overlapping clips teach less.
 
     Without a `training` config, every episode is a test episode. If `shared`, every rank must call this.
-    A training episode that terminated is continued for `past_endings` steps (see endings.py).
+    A training episode that terminated is continued for `past_endings` steps (see endings.py). The episodes of an
+    `earlier` split stay on their sides.
 
     With `scored`, the caller promises to use only those episodes, if any is there. The others may then come at the
     size that training cached them at, and are not decoded again.
@@ -185,15 +188,24 @@ def sources_at(
     split_notes = []
     if held_indices and all(entries[index].held_out for index in held_indices):
         split_notes.append("the data set's own validation split is held out")
+    regrouped = train_indices
     if training.group_copies:
         regrouped = _regroup(entries, _readable(loaded), train_indices, split_notes)
-        loaded |= files.load(dict.fromkeys(regrouped - train_indices, train_sides))
-        loaded |= files.load(dict.fromkeys(train_indices - regrouped, held_sides))
-        train_indices = regrouped
-    if past_endings:
-        for index, readable_source in _readable(loaded).items():
-            if index in train_indices:
-                loaded[index] = absorbing(readable_source, past_endings)
+    if earlier is not None:
+        regrouped = keep_split(earlier, root, entries, _readable(loaded), regrouped, training)
+    loaded |= files.load(dict.fromkeys(regrouped - train_indices, train_sides))
+    loaded |= files.load(dict.fromkeys(train_indices - regrouped, held_sides))
+    train_indices = regrouped
+
+    reward = _constant_reward(list(_readable(loaded).values()))
+    if reward is not None:
+        split_notes.append(f"every reward is {reward:g}, so rewards alone can't tell good actions from bad ones")
+    for index, readable_source in _readable(loaded).items():
+        extra_steps = past_endings if index in train_indices else 0
+        if training.pad_endings:
+            extra_steps = max(extra_steps, clip_span([readable_source]) - readable_source.length)
+        if extra_steps:
+            loaded[index] = absorbing(readable_source, extra_steps)
 
     readable = list(_readable(loaded).values())
     kept = usable(files.path, list(loaded.values()), clip_span(readable))
@@ -209,6 +221,17 @@ def sources_at(
         else:
             test.append(source)
     return Found(train, test, readable, skipped=kept.count(None))
+
+
+def _constant_reward(sources: Sequence[Source]) -> float | None:
+    """Return the reward of every step, or None if there are none or they differ."""
+    seen: set[float] = set()
+    for source in sources:
+        if source.has_rewards:
+            seen.update(source.steps(slice(None))[:, -1].tolist())
+        if len(seen) > 1:
+            return None
+    return seen.pop() if seen else None
 
 
 class _Files(NamedTuple):

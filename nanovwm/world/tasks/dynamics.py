@@ -48,7 +48,7 @@ from ..fast import fast_tokenizer
 from ..ivideogpt import Metadata
 from .code_geometry import embed_codebooks, token_distances
 from .dynamics_data import Batch, Examples
-from .heads import action_spaces, inherit
+from .heads import action_spaces, inherit, units_of, with_units
 from .mistakes import Mistakes, with_own_samples, with_random_codes
 from .termination import ending_weight, termination_loss
 from .validation import ValidationConfig, load_scoring, validation_losses, validation_rollouts
@@ -111,7 +111,7 @@ class Config:
 class Task:
     """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config, device: torch.device, history: dict[str, Any] | None = None) -> None:
         self.device = device
         self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
         if config.model.pretrained:
@@ -130,8 +130,8 @@ class Task:
 
         # 2. The transformer. Its heads depend on which actions, rewards and endings the data has.
         llama_config, pretrained = self._load_architecture()
-        self.mixture = load_mixture(config.data, self.tokenizer.config, endings=config.loss.termination > 0)
-        self.model, self.metadata = self._build_model(llama_config, pretrained)
+        self.mixture = load_mixture(config.data, self.tokenizer.config, config.loss.termination > 0, history)
+        self.model, self.metadata = self._build_model(llama_config, pretrained, history)
         # If lora.rank is set, this freezes the LLaMA and adds LoRA to it. The heads still train in full.
         self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
         self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
@@ -148,6 +148,8 @@ class Task:
             **self.mixture.hashes(),
             "tokenizer weights": digest(self.tokenizer.state_dict()),
         }
+        self.history = self.mixture.history() | {"units": units_of(self.metadata.datasets)}
+        self.added_episodes = self.mixture.added_episodes
 
         # 4. What `losses` needs. The codec runs an inference copy of the tokenizer, a few frames at a time.
         self.tokenizer.to(device)
@@ -188,7 +190,9 @@ class Task:
         check_architecture(sizes, pretrained.llm.config, "model.llama")  # the recipe may not ask for other sizes
         return pretrained.llm.config, pretrained
 
-    def _build_model(self, llama_config: LlamaConfig, pretrained: Dynamics | None) -> tuple[Dynamics, Metadata]:
+    def _build_model(
+        self, llama_config: LlamaConfig, pretrained: Dynamics | None, history: dict[str, Any] | None
+    ) -> tuple[Dynamics, Metadata]:
         """Return the model to train, and the metadata that is saved with it and says how to run it.
 
         The model is built anew even when fine-tuning, because the new data may need other heads.
@@ -204,6 +208,8 @@ class Task:
         datasets, action_inputs, kept = action_spaces(
             self.mixture, config.model.actions, old_metadata.datasets, old_action_inputs
         )
+        if history and "units" in history:  # a resumed run's weights expect those, whatever episodes were added
+            datasets = with_units(datasets, history["units"])
         has_rewards = any(info.rewards for info in datasets.values())
         has_endings = any(info.terminations for info in datasets.values())
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...messages import note
+from ...messages import InputError, note
 from ...models.dynamics import Dynamics
 from ..data.columns import are_misplaced, in_order, shared_names
 from ..data.datasets import Dataset, Mixture
@@ -63,6 +63,33 @@ def action_spaces(
         records[dataset.name] = record
         total_inputs = record.inputs(0).stop  # the argument matters only for a record that has no action_size
     return records, total_inputs, kept
+
+
+def units_of(datasets: dict[str, DatasetInfo]) -> list[dict[str, Any]]:
+    """Return what each data set's heads were built for, and must keep when the run resumes."""
+    keys = ("action_mean", "action_std", "action_choices", "terminations")
+    return [{key: getattr(info, key) for key in keys} for info in datasets.values()]
+
+
+def with_units(datasets: dict[str, DatasetInfo], units: list[dict[str, Any]]) -> dict[str, DatasetInfo]:
+    """Return `datasets` with the `units` that `units_of` returned earlier. The actions' range follows the episodes."""
+    records = {}
+    for (name, info), old in zip(datasets.items(), units, strict=True):
+        if info.action_choices != old["action_choices"]:
+            raise InputError(
+                f"{name} now has {_kind_of_actions(info.action_choices)}, but the run's action layer was built for"
+                f" {_kind_of_actions(old['action_choices'])}. Use the episodes that it began with, or start a new run."
+            )
+        if info.terminations and not old["terminations"]:
+            note(f"{name} now has end flags, but the run began without them, and goes on with the heads that it has")
+        mean = tuple(old["action_mean"])
+        std = tuple(old["action_std"])
+        records[name] = replace(info, action_mean=mean, action_std=std, terminations=old["terminations"])
+    return records
+
+
+def _kind_of_actions(choices: int) -> str:
+    return f"{choices} discrete actions" if choices else "no discrete actions"
 
 
 def _counterpart(name: str, mixture: Mixture, known: dict[str, DatasetInfo]) -> DatasetInfo | None:

@@ -117,7 +117,7 @@ class Examples:
 class Task:
     """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config, device: torch.device, history: dict[str, Any] | None = None) -> None:
         self.config = config
         self.device = device
         self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
@@ -139,9 +139,11 @@ class Task:
         self.lpips = self._load_lpips()
 
         self.context = self.model.config.context_length  # C
-        self.mixture = load_mixture(config.data, self.model.config)
+        self.mixture = load_mixture(config.data, self.model.config, history=history)
         self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
         self.inputs = self.mixture.hashes()  # must be the same when a run resumes
+        self.history = self.mixture.history()
+        self.added_episodes = self.mixture.added_episodes
 
     def _build_model(self) -> CompressiveVQ:
         """Return the pretrained tokenizer, or else a new one with the recipe's sizes."""

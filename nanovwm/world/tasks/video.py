@@ -1,6 +1,7 @@
 """What the tokenizer and dynamics tasks share: loading their data, previewing it, and choosing validation clips."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +18,16 @@ PREVIEW_CLIPS = 4
 PREVIEW_FRAMES = 16
 
 
-def load_mixture(data: DataConfig, tokenizer: CompressiveVQConfig, endings: bool = False) -> Mixture:
+def load_mixture(
+    data: DataConfig, tokenizer: CompressiveVQConfig, endings: bool = False, history: dict[str, Any] | None = None
+) -> Mixture:
     """Load the data sets at the tokenizer's resolution, after checking that their clips fit its context."""
     context = tokenizer.context_length
     if data.clip_frames <= context:
         raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after {context} of context")
     if data.goal and context < 2:
         raise InputError("data.goal takes one of the context frames, so it needs a tokenizer that has two or more")
-    return Mixture(data, tokenizer.resolution, context, endings)
+    return Mixture(data, tokenizer.resolution, context, endings, history)
 
 
 def describe(dataset: Dataset) -> DatasetInfo:

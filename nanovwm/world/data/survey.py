@@ -1,0 +1,113 @@
+"""Look at a sample of the episodes, to choose a stride at which things visibly move from one frame to the next.
+
+Where little changes in a step, a model scores well by copying its last frame, and never learns what the actions do.
+
+A change is the mean squared difference between two frames of one episode.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...data.episodes import Entry, Reading, convert, evenly
+from ...data.find import blaming, find_episodes, nothing_readable
+from ...data.pushing import PUSHING
+from ...messages import InputError, SetupError
+from .clips import span
+from .config import DataConfig
+from .loading import reading_of
+from .sources import pushing_sources
+
+EPISODES = 32  # in the sample, from each data set
+PAIRS = 64  # of frames, from each episode
+PUSHING_SIZE = 32
+PUSHING_FRAMES = 48
+MAX_STRIDE = 5
+PERCENTILE = 75  # of the changes in a step: a policy may dawdle much of the time
+ENOUGH = 0.5  # that change, as a fraction of the median change between random frames
+
+
+class Survey(NamedTuple):
+    """What was measured of one episode. Pairs of frames with no change are left out."""
+
+    side: int  # the longer one of a frame, up to the limit that was asked for
+    length: int  # in frames
+    changes: dict[int, np.ndarray]  # by stride, between frames that far apart
+    random_changes: np.ndarray  # between two random frames
+
+
+def survey(config: DataConfig, max_side: int) -> list[Survey]:
+    """Return a survey of some episodes of each data set, whose frames are first shrunk to at most `max_side`."""
+    surveys = []
+    for _, part in config.parts().values():
+        assert part.path
+        if part.path == PUSHING:
+            sources = pushing_sources(EPISODES, PUSHING_FRAMES, PUSHING_SIZE, held_out=False)
+            surveys += [measure(source.frames(slice(None))) for source in sources]
+        else:
+            _, entries = find_episodes(part.path, part.camera)
+            surveys += _survey_entries(entries, reading_of(part), max_side)
+    return surveys
+
+
+def _survey_entries(entries: Sequence[Entry], reading: Reading, max_side: int) -> list[Survey]:
+    """Unreadable episodes are passed over here. Training names them."""
+    surveys: list[Survey] = []
+    errors = []
+    sample = evenly(len(entries), EPISODES)
+    others = sorted(set(range(len(entries))) - set(sample))
+    for number, index in enumerate(sample + others):
+        if number >= len(sample) and surveys:  # the others are only for when none of the sample can be read
+            break
+        try:
+            with blaming(entries[index].name):
+                episode = convert(entries[index].open(), reading, (1, max_side)).episode
+        except SetupError:
+            raise
+        except InputError as error:
+            errors.append(str(error))
+            continue
+        surveys.append(measure(episode.frames))
+    if not surveys:
+        raise nothing_readable(errors[0], len(errors))
+    return surveys
+
+
+def measure(frames: np.ndarray) -> Survey:
+    """Return the survey of one episode's uint8 `frames` [T, H, W, 3]."""
+    T, H, W, _ = frames.shape
+
+    def changes_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        difference = frames[first].astype(np.float32) - frames[second]  # [pairs, H, W, 3]
+        changes = np.square(difference).mean(axis=(1, 2, 3))
+        return changes[changes > 0]
+
+    changes = {}
+    for stride in range(1, MAX_STRIDE + 1):
+        starts = np.array(evenly(max(T - stride, 0), PAIRS), dtype=int)
+        changes[stride] = changes_between(starts, starts + stride)
+    first, second = np.random.default_rng(0).integers(T, size=(2, min(T, PAIRS)))
+    return Survey(max(H, W), T, changes, changes_between(first, second))
+
+
+def choose_stride(surveys: Sequence[Survey], clip_frames: int) -> tuple[int, str]:
+    """Return the least stride at which a step changes enough, as far as the episodes' lengths allow, and the reason."""
+    random_changes = np.concatenate([episode.random_changes for episode in surveys])
+    if len(random_changes) == 0:
+        return 1, "nothing moves in the episodes that were looked at"
+    typical_change = np.median(random_changes)
+    steps = np.array([episode.length - 1 for episode in surveys])
+
+    for stride in range(1, MAX_STRIDE + 1):
+        changes = np.concatenate([episode.changes[stride] for episode in surveys])
+        fraction = 0.0
+        if len(changes) > 0:
+            fraction = float(np.percentile(changes, PERCENTILE) / typical_change)
+        measured = f"frames that far apart differ {fraction:.0%} as much as two random frames of an episode"
+        if fraction >= ENOUGH:
+            return stride, measured
+        holds_longer_clip = steps + 1 >= span(clip_frames, stride + 1)
+        if stride < MAX_STRIDE and 2 * steps[holds_longer_clip].sum() <= steps.sum():
+            return stride, f"{measured}, but the episodes are too short for clips at a larger one"
+    return MAX_STRIDE, f"{measured}, and no larger one is tried"

@@ -1,0 +1,165 @@
+"""The task `world`: train a tokenizer, a transformer and a goal cost, one after another, as one run.
+
+    config.json          the recipe, with all that was chosen from the episodes (world_config.py)
+    stages/tokenizer/    an ordinary run of each task, with its own logs, samples and checkpoints
+    stages/dynamics/
+    stages/goal/
+    model/               a copy of the last stage's
+
+The run keeps no count of its stages. It resumes each in turn, and a finished one has no step left.
+"""
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ... import ranks
+from ...formats.weights import read_json, write_json
+from ...messages import InputError, note
+from ...training import checkpoints, exports, run_folder
+from ...training.logs import check_extras
+from ...training.loop import Stopped
+from ...training.recipe import as_json
+from .. import ivideogpt
+from .world_config import Config, choose, chosen_before, completed, stage_configs, stage_folder
+
+# api.train_task: from a task's name, its config, what to resume and an earlier `Task.history`, to a late signal.
+TrainTask = Callable[[str, Any, str | None, dict[str, Any] | None], int]
+# The tables that a stage's checkpoints depend on, besides [data].
+TABLES = {"tokenizer": ["tokenizer"], "dynamics": ["model", "loss", "train"], "goal": ["goal"]}
+TRANSFORMER_RECORD = ".transformer.json"  # in the goal stage's folder: the transformer's checkpoint that it builds on
+
+
+def run(config: Config, settings: dict[str, Any], resume: str | None, train_task: TrainTask) -> None:
+    """Train every stage that is left. `settings` are the recipe's keys that `config` was built from."""
+    out = Path(config.train.out)
+    if resume not in (None, run_folder.LATEST) and Path(resume).expanduser().resolve() != out.resolve():
+        raise InputError(f"a world run goes on only from its own newest checkpoints, not {resume}. Use --resume alone.")
+
+    with ExitStack() as cleanup:
+        config = ranks.on_rank0(lambda: _begin(config, settings, resume, cleanup))
+        stages = stage_configs(config)
+
+        def train_stage(stage: str, number: int, previous: str | None) -> None:
+            note(f"stage {number} of 3: {stage}")
+            history = ranks.on_rank0(lambda: _split_of(config, previous))
+            has_begun = ranks.on_rank0(lambda: run_folder.is_used(stage_folder(config, stage)))
+            late_signal = train_task(stage, stages[stage], run_folder.LATEST if has_begun else None, history)
+            if late_signal:
+                note(f"stopped after the {stage} stage. To go on, run the same command with --resume.")
+                raise Stopped(128 + late_signal)
+
+        # Once the transformer has learned the codes, the tokenizer must stay as it is.
+        if config.model.get("tokenizer") or ranks.on_rank0(lambda: _newest(config, "dynamics")):
+            note(f"stage 1 of 3: the tokenizer in {stages['dynamics'].model.tokenizer} stays as it is")
+        else:
+            train_stage("tokenizer", 1, previous=None)
+
+        train_stage("dynamics", 2, previous="tokenizer")
+        model = stage_folder(config, "dynamics") / "model"
+
+        if "goal" not in stages:
+            note("stage 3 of 3: there is no goal cost to train")
+        elif any(dataset.action_size for dataset in ivideogpt.load_metadata(model).datasets.values()):
+            ranks.on_rank0(lambda: _drop_outdated_goal_stage(config))
+            train_stage("goal", 3, previous="dynamics")
+            model = stage_folder(config, "goal") / "model"
+        else:
+            note("stage 3 of 3: no goal cost is trained, as there are no actions to plan")
+
+        def export(folder: Path) -> None:
+            shutil.copytree(model, folder / "model")
+
+        ranks.on_rank0(lambda: exports.publish(out, export))
+
+
+def _begin(config: Config, settings: dict[str, Any], resume: str | None, cleanup: ExitStack) -> Config:
+    """Check that the run can start, lock its folder until `cleanup` ends, and return and record the complete config."""
+    out = Path(config.train.out)
+    recorded = _recorded(config, resume)
+    if recorded is None:
+        config = completed(config, settings, choose(config, settings))
+    else:
+        config = completed(config, settings, chosen_before(recorded))
+        _check_same_run(config, recorded)
+    for stage_config in stage_configs(config).values():
+        check_extras(stage_config.train.log_to)
+
+    cleanup.enter_context(run_folder.locked(out))
+    if _recorded(config, resume) != recorded:
+        raise InputError(f"another run has just written to {out}. Try again, or set train.out.")
+    newest = _newest(config, "dynamics")
+    step = checkpoints.read_state(newest)["progress"]["step"] if newest else 0
+    run_folder.record(out, as_json("world", config), step)
+    return config
+
+
+def _recorded(config: Config, resume: str | None) -> dict[str, Any] | None:
+    """Return the recipe of the run to resume, or None to begin one. Raises if that would overwrite other work."""
+    out = Path(config.train.out)
+    if not run_folder.is_used(out):
+        return None
+    recorded = read_json(out / "config.json") if (out / "config.json").is_file() else {}
+    if recorded.get("task") != "world" or "origin" not in recorded:
+        raise InputError(f"{out} already exists, and is no run of the task world. Set train.out=FOLDER.")
+    if not (out / "model").exists() and not any(out.glob("stages/*/config.json")):
+        return None  # it failed before its first step, as on a mistake in [data], so there is nothing to keep
+    if resume is None:
+        raise run_folder.already_exists(out)
+    if (out / "model").exists() and not _newest(config, "dynamics"):
+        raise InputError(f"{out} has no checkpoint to resume. Set train.out=FOLDER for a new run.")
+
+    transformer_recipe = stage_folder(config, "dynamics") / "config.json"
+    if transformer_recipe.is_file():  # it has the length that was last accepted, and not merely asked for
+        accepted = read_json(transformer_recipe)["train"]
+        recorded["train"] |= {"steps": accepted["steps"], "epochs": accepted["epochs"]}
+    return recorded
+
+
+def _check_same_run(config: Config, recorded: dict[str, Any]) -> None:
+    """Raise if `config` changes what a stage has already trained with. A stage that hasn't begun may change freely."""
+    out = Path(config.train.out)
+    recipe = as_json("world", config)
+    names = ["scale", "frame_size", "data"]
+    for stage, tables in TABLES.items():
+        if run_folder.is_used(stage_folder(config, stage)):
+            names += tables
+    run_folder.changes({name: recorded.get(name) for name in names}, {name: recipe[name] for name in names}, out)
+
+    if _newest(config, "dynamics"):
+        for key in ("steps", "epochs"):
+            if recorded["tokenizer"]["train"].get(key) != config.tokenizer.train.get(key):
+                raise InputError(
+                    f"tokenizer.train.{key} can't change, as the transformer in {out} has learned this tokenizer's"
+                    " codes. Remove the key, or set a new train.out."
+                )
+
+
+def _newest(config: Config, stage: str) -> Path | None:
+    """Return a stage's newest checkpoint, if it has any."""
+    found = checkpoints.listed(stage_folder(config, stage))
+    return found[-1] if found else None
+
+
+def _split_of(config: Config, stage: str | None) -> dict[str, Any] | None:
+    """Return which episodes a stage trained on and held out, for the next one to keep to."""
+    newest = _newest(config, stage) if stage else None
+    if newest is None:
+        return None
+    return {"splits": checkpoints.read_state(newest)["history"]["splits"]}
+
+
+def _drop_outdated_goal_stage(config: Config) -> None:
+    """Delete the goal stage if the transformer has trained further since it began, so that it is trained again."""
+    folder = stage_folder(config, "goal")
+    record = folder / TRANSFORMER_RECORD
+    newest = _newest(config, "dynamics")
+    assert newest is not None
+    current = {"checkpoint": newest.name}
+    if record.is_file() and read_json(record) == current:
+        return
+    if folder.exists():
+        shutil.rmtree(folder)
+    write_json(record, current)
