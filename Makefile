@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests' models are too small to keep two threads busy, so two processes are quicker.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
-BENCH ?= rollout training data simulator images text
+BENCH ?= rollout training data simulator images text control
 
 .PHONY: demo test test-all lint bench
 
@@ -27,7 +27,7 @@ lint: .venv/.tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.tests
+bench: .venv/.bench
 	for name in $(BENCH); do PYTHONPATH=tests $(BIN)/python -u -m bench.$$name || exit 1; done
 
 # Most of the installed modules are never imported, so compiling them all would only slow the install.
@@ -38,4 +38,8 @@ bench: .venv/.tests
 
 .venv/.tests: tests/requirements.txt .venv/.required
 	$(BIN)/pip install --no-compile -r tests/requirements.txt
+	touch $@
+
+.venv/.bench: tests/bench/requirements.txt .venv/.tests
+	$(BIN)/pip install --no-compile --no-deps -r tests/bench/requirements.txt
 	touch $@

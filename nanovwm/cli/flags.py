@@ -69,6 +69,8 @@ def make_parser(command: str, prog: str | None) -> Parser:
     add_shared_flags(parser, command)
     add_maskgit_flags(parser)
     add_world_flags(parser, command)
+    if command == "eval":
+        add_controller_flags(parser)
     if command == "sample":
         add_prompt_flags(parser)
     else:
@@ -137,7 +139,7 @@ def add_world_flags(parser: Parser, command: str) -> None:
         add("--lpips", metavar="WEIGHTS", help="a folder, a Hub id, or 'off' (default: the published weights)")
         add("--fvd", metavar="WEIGHTS", help="a TorchScript file, a Hub id, or 'off' (default: the published weights)")
         add("--cache", type=Path, default=Path("runs/cache"), metavar="DIR", help="for decoded episodes")
-        add("--plan", action="store_true", help="score planning in the real pushing world, instead of rollouts")
+        add("--plan", action="store_true", help="score planning in --env, or else in the pushing world")
         add("--starts", type=integer(1, 1000), default=50, help="episodes per --plan task (default: 50)")
     else:
         add("--input", metavar="EPISODE", help="in any format, or 'pushing' (the default for a model of that world)")
@@ -152,6 +154,21 @@ def add_world_flags(parser: Parser, command: str) -> None:
     add("--alignment", choices=("leads_from", "led_to"), help="whether action t leads from frame t, or led to it")
     add("--upside-down", action=argparse.BooleanOptionalAction, help="the frames are stored upside down")
     add("--center-crop", action=argparse.BooleanOptionalAction, help="crop the frames to a square, don't squash them")
+
+
+def add_controller_flags(parser: Parser) -> None:
+    add = parser.flags_for("world models, with --plan --env (--frames is a plan's length, 5 by default)", "world")
+    add("--env", metavar="ID", help="the real environment: whatever gymnasium.make takes")
+    add("--task", choices=("goal", "reward"), help="plan to goal pictures, or by reward (default: each that applies)")
+    add("--goal-steps", type=integer(1, 1000), metavar="N", help="from a start to its goal (default: 25)")
+    add("--budget", type=integer(1, 10_000), metavar="N", help="steps (default: twice --goal-steps; by reward, 100)")
+    add("--policy", metavar="MODULE:FUNCTION", help="makes the runs that goals come from (default: random exploration)")
+    add("--success", metavar="MODULE:FUNCTION", help="of (observation, goal_observation) (default: compare pictures)")
+    add("--method", choices=("cem", "mppi"), help="the search (default: mppi)")
+    add("--plans", type=integer(1, 65_536), metavar="N", help="per round of the search (default: 32)")
+    add("--rounds", type=integer(1, 1000), metavar="N", help="of the search, at each model step (default: 3)")
+    add("--elites", type=integer(1, 65_536), metavar="N", help="the best plans, which lead the next round (default: 4)")
+    add("--beta", type=float, metavar="X", help="search with iCEM's noise, of power 1/f^X in time")
 
 
 def add_prompt_flags(parser: Parser) -> None:

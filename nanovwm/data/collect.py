@@ -132,7 +132,7 @@ class Job:
                 seed = reset_seed(self.seed, number)
                 file = self.staging / f"episode-{number:06}-seed{self.seed}.npz"
                 try:
-                    with _seeded_globally(seed):
+                    with seeded_globally(seed):
                         history, rows = run_episode(environment, self.policy, seed, min(self.max_steps, steps_left))
                 except InputError as error:
                     raise InputError(f"episode {number}, reset with seed {seed}: {error}") from error
@@ -175,7 +175,7 @@ def run_episode(
         if policy is None:
             row = next(random_rows)
         else:
-            row = _act(policy, step.observation, environment.actions)
+            row = act(policy, step.observation, environment.actions)
         step = environment.step(row)
         if not abs(step.reward) <= np.finfo(np.float32).max.item():  # this also refuses NaN
             raise InputError(
@@ -186,7 +186,7 @@ def run_episode(
     return history, rows
 
 
-def _act(policy: Policy, observation: Any, actions: Actions) -> np.ndarray:
+def act(policy: Policy, observation: Any, actions: Actions) -> np.ndarray:
     with reporting("the policy"):
         action = policy(observation)
     try:
@@ -196,7 +196,7 @@ def _act(policy: Policy, observation: Any, actions: Actions) -> np.ndarray:
 
 
 @contextmanager
-def _seeded_globally(seed: int) -> Iterator[None]:
+def seeded_globally(seed: int) -> Iterator[None]:
     """Seed the global RNGs, which policies and some environments sample from, and then give the caller's back."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()

@@ -5,7 +5,7 @@ Shapes: B contexts, S samples of each, C context frames, F future frames, A acti
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from ..messages import InputError
 from ..models.dynamics import TokenLayout
 from .ivideogpt import DatasetInfo, Metadata
 from .units import checked_actions, normalise
+
+if TYPE_CHECKING:
+    from ..data.environments import Actions
 
 MAX_ROWS = 65_536  # contexts × samples
 MAX_FRAMES = 100_000
@@ -64,6 +67,21 @@ def chosen_dataset(metadata: Metadata, name: str | None, action_inputs: int) -> 
     if not recorded_sizes <= {0, action_size} or dataset.inputs(action_inputs).stop > action_inputs:
         raise InputError(f"nanovwm.json's actions don't fit the model's action layer, of size {action_inputs}")
     return dataset, action_size
+
+
+def check_actions_fit(dataset: DatasetInfo, action_size: int, actions: "Actions", name: str) -> None:
+    """Refuse the environment `name` if its `actions` are not those that the model was trained on."""
+    if dataset.action_choices:
+        fits = dataset.action_choices <= actions.choices  # the data may never have held the last ones
+        wanted = f"{dataset.action_choices} discrete actions"
+    else:
+        fits = not actions.choices
+        wanted = f"continuous actions of size {action_size // dataset.stride}"
+    if not fits or actions.size * dataset.stride != action_size:
+        raise InputError(
+            f"{name}'s actions are {actions.space!s:.200}, but this model takes {wanted}."
+            " Give the environment that its episodes came from."
+        )
 
 
 def checked_context(value: Any) -> Tensor:

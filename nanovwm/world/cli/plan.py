@@ -24,7 +24,7 @@ def run(model: WorldModel, folder: Path, args: argparse.Namespace) -> None:
     """Run the command for `model`, which was loaded from `folder`."""
     fits_pushing = PUSHING in model.metadata.datasets and model.action_size == 2 and model.dataset.stride == 1
     if args.data not in (None, PUSHING) or not fits_pushing:
-        raise InputError("--plan needs the real world, so it takes a model of 'pushing' at stride 1. See nanovwm.plan.")
+        raise InputError("--plan needs the real world, so give --env ID, or a model of 'pushing' at stride 1")
 
     scores = {task: _run_task(model, task, args) for task in control.TASKS}
     _print_table(scores, args.starts)

@@ -1,0 +1,175 @@
+"""From stable-worldmodel's TwoRoom and PushT to a controller: collect, train `world`, and plan to goal pictures.
+
+A stage whose folder is there is skipped. To score one protocol on a model of your own:
+
+    PYTHONPATH=tests python -m bench.control tworoom-far --model runs/mine --starts 20 --seeds 1 2
+"""
+
+import argparse
+import json
+import shutil
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nanovwm import WorldModel, collect, train
+from nanovwm.devices import checked_device
+from nanovwm.formats.weights import write_json
+from nanovwm.world.cli.plan_env import print_goals
+from nanovwm.world.metrics.closed_loop import Search
+from nanovwm.world.metrics.controller import compare_successes, score_goals, write_animation
+from nanovwm.world.metrics.goals import Goals
+
+STRIDE = 5
+WALL = 112  # its x, in TwoRoom's pixels
+
+
+class NoisyExpert:
+    """TwoRoom: a unit step at the door, then at the target, plus noise of deviation 2. 5% of the actions repeat."""
+
+    target = None
+    action = None
+
+    def __call__(self, observation):
+        agent, target, door = np.asarray(observation)[:6].reshape(3, 2)
+        is_same_episode = np.array_equal(target, self.target)
+        self.target = target.copy()
+        if np.random.random() < 0.05 and is_same_episode:
+            return self.action
+        direction = (door if across_the_wall(agent, target) else target) - agent
+        direction = direction / max(np.linalg.norm(direction), 1e-6)
+        self.action = np.clip(direction + np.random.normal(0, 2, 2), -1, 1)
+        return self.action
+
+
+def across_the_wall(observation, goal):
+    return bool((observation[0] < WALL) != (goal[0] < WALL))
+
+
+def within_16_px(observation, goal):
+    return np.linalg.norm(np.asarray(observation[:2]) - np.asarray(goal[:2])) < 16
+
+
+def wander(observation):
+    """PushT: a random walk with momentum, kept within 130 px of the block.
+
+    It holds no state, so an episode follows from its seed. The pusher's velocity stands for the last move.
+    """
+    pusher, block = observation["state"][:4].reshape(2, 2)
+    last_move = observation["state"][5:7] / 5.5  # in px: the velocity after a step is about 3.7 times its 1.5·move
+    move = 0.8 * last_move + 0.6 * np.random.normal(0, 30, 2)
+    aim = np.clip(pusher + move, np.maximum(block - 130, 20), np.minimum(block + 130, 492))
+    return 1.5 * np.clip((aim - pusher) / 100, -0.6, 0.6)
+
+
+def within_20_px_and_20_degrees(observation, goal):
+    error = observation["state"] - goal["state"]
+    return np.linalg.norm(error[:4]) < 20 and turn(error[4]) < np.radians(20)
+
+
+def block_must_move(start):
+    """Return whether no position of the pusher would make up for the block's error."""
+    error = start.first.observation["state"] - start.goal.observation["state"]
+    return np.linalg.norm(error[2:4]) >= 20 or turn(error[4]) >= np.radians(20)
+
+
+def turn(angle):
+    return abs((angle + np.pi) % (2 * np.pi) - np.pi)
+
+
+class World(NamedTuple):
+    name: str
+    env: str
+    policy: object  # of the training data
+    steps: int
+
+
+TWOROOM = World("tworoom", "bench.swm:swm/TwoRoom-v1", None, 50_000)
+PUSHT = World("pusht", "bench.swm:swm/PushT-v1", wander, 200_000)
+PROTOCOLS = {  # the world, the goals, the budget and the target
+    "tworoom-near": (TWOROOM, Goals(25, NoisyExpert(), within_16_px, latest_start=75), 50, "90%"),
+    "tworoom-far": (
+        TWOROOM,
+        Goals(100, NoisyExpert(), within_16_px, keep=across_the_wall, latest_start=0, or_last=True),
+        150,
+        "70%",
+    ),
+    "pusht": (PUSHT, Goals(25, wander, within_20_px_and_20_degrees), 50, "30%, and three times random's"),
+}
+
+
+def trained(world, out, overrides):
+    """Return the run folder of `world`. A stage gets its folder's name only when it is complete."""
+    episodes = out / f"{world.name}-episodes"
+    run = out / world.name
+    if run.exists():
+        return run
+    if not episodes.exists():
+        partial = episodes.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        collect(world.env, partial, policy=world.policy, steps=world.steps).rename(episodes)
+    began = time.perf_counter()
+    partial = run.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    train("world", {"data.path": str(episodes), "data.stride": STRIDE, "train.out": str(partial), **overrides})
+    print(f"Trained {run} in {(time.perf_counter() - began) / 60:.1f} min")
+    return partial.rename(run)
+
+
+def measure(name, folder, search, starts, seed, out):
+    world, goals, budget, target = PROTOCOLS[name]
+    model = WorldModel.from_pretrained(folder, checked_device(None))
+    search = search._replace(frames=min(search.frames, model.horizon))
+    began = time.perf_counter()
+    result = score_goals(model, world.env, goals, search, starts, budget, seed)
+    report = {"model": str(folder), "seed": seed, "search": search._asdict(), **result.report}
+    print(f"\n{name}, seed {seed}, in {time.perf_counter() - began:.0f} s (target: {target})")
+    print_goals(result, starts)
+
+    if world is PUSHT:
+        for label, moves in (("block_must_move", True), ("pusher_only", False)):
+            planner, random = (
+                [trial for trial in result.trials[controller] if block_must_move(trial.start) == moves]
+                for controller in ("planner", "random")
+            )
+            if planner:
+                part = report[label] = {"starts": len(planner), **compare_successes(planner, random)}
+                print(
+                    f"{label}: planner {part['planner']['solved']}, random {part['random']['solved']} of {len(planner)}"
+                )
+    out.mkdir(parents=True, exist_ok=True)
+    write_json(out / f"{name}-seed{seed}.json", report)
+    write_animation(out / f"{name}-seed{seed}.gif", result)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("protocols", nargs="*", help=f"of {', '.join(PROTOCOLS)} (default: all)")
+    parser.add_argument("--model", type=Path, help="score this one, and neither collect nor train")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench/control"))
+    parser.add_argument("--starts", type=int, default=50)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each gives other starts")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="overrides for training")
+    for key, default in Search._field_defaults.items():
+        parser.add_argument(
+            f"--{key.replace('_', '-')}", type=float if key == "beta" else type(default), default=default
+        )
+    args = parser.parse_args()
+    names = args.protocols or list(PROTOCOLS)
+    if not set(names) <= PROTOCOLS.keys():
+        parser.error(f"the protocols are {', '.join(PROTOCOLS)}")
+    if args.model and len({PROTOCOLS[name][0] for name in names}) > 1:
+        parser.error("--model is of one environment, so name its protocols")
+
+    search = Search(*(getattr(args, key) for key in Search._fields))
+    overrides = {key: json.loads(value) for key, value in (pair.split("=", 1) for pair in args.set)}
+    for name in names:
+        folder = args.model or trained(PROTOCOLS[name][0], args.out, overrides)
+        for seed in args.seeds:
+            measure(name, folder, search, args.starts, seed, args.out)
+
+
+if __name__ == "__main__":
+    main()
