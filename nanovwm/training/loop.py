@@ -258,6 +258,9 @@ def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
         row |= {f"val_{name}": score for name, score in scores.items()}
         if scores:
             note(f"step {step}, validation: " + ", ".join(f"{name} {score:.4g}" for name, score in scores.items()))
+        if step == trainer.steps:  # earlier, a model that will turn out well has faults too
+            for warning in getattr(trainer.task, "warnings", []):
+                note(f"Warning: {warning}")
     ranks.on_rank0(lambda: logs[0].write(step, row, images))
 
 

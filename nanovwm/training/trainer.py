@@ -88,7 +88,8 @@ class Task(Protocol):
     def validate(self, model: Any, picture: Path) -> dict[str, float]:
         """Return validation metrics, and write any sample images to the path `picture` plus a suffix. Rank 0 only.
 
-        `model` is the unwrapped copy that `Trainer.plain_model` returns.
+        `model` is the unwrapped copy that `Trainer.plain_model` returns. A task may also set `self.warnings` to a list
+        of sentences on what is wrong with the model. They are shown after the run's last validation.
         """
 
     def export(self, model: Any, folder: Path) -> None:

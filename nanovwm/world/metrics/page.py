@@ -44,6 +44,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums } .wide { 
 td, th { padding: .25em 1.2em .25em 0; border-bottom: 1px solid var(--rule); text-align: left; vertical-align: top }
 .settings th { width: 40%; font-weight: normal; color: var(--faint) }
 small, figcaption { font-size: 12px; font-weight: normal; color: var(--faint) } th small { display: block }
+.warning { padding: .6em 1em; border-left: 4px solid #d9480f; background: #d9480f1f }
 dt { font-weight: bold } dd { margin: 0 0 .5em 1.5em }
 .swatch { display: inline-block; width: 1.1em; margin-right: .4em; border-top: 4px solid; vertical-align: middle }
 .legend span { margin-right: 1em; white-space: nowrap }
@@ -59,7 +60,9 @@ img { max-width: 100%; display: block } svg { width: 324px; max-width: 100%; fon
 
 
 def direction(metric: str) -> str:
-    return "higher is better" if HIGHER_IS_BETTER.get(metric) else "lower is better"
+    if metric == "motion" or HIGHER_IS_BETTER.get(metric):
+        return "higher is better"
+    return "lower is better"
 
 
 def ticks(low: float, high: float) -> np.ndarray:
@@ -274,6 +277,7 @@ def as_page(report: dict[str, Any], pictures: dict[str, Tensor]) -> str:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1><p>{escape(headline(report))}</p>",
+        *(f'<p class="warning"><b>Warning:</b> {escape(warning)}</p>' for warning in report.get("warnings", [])),
         *_scores_section(report),
         *_by_frame_section(report),
         *_examples_section(report, pictures),

@@ -1,4 +1,4 @@
-"""Evaluate a world model: score its rollouts by PSNR, SSIM, MSE, LPIPS and FVD, beside three baselines.
+"""Evaluate a world model: score its rollouts by PSNR, SSIM, MSE, LPIPS, FVD and motion, beside three baselines.
 
 Start reading at `evaluate`. scorer.py scores a batch of clips, and describes the baselines. A "predictor" is the model
 or one of them.
@@ -27,6 +27,8 @@ from ...metrics.frames import MAX_PSNR, score
 from ..data.clips import Clips
 from ..inputs import MAX_ROWS, check_output_size
 from ..model import WorldModel
+from .diagnoses import diagnose_actions, diagnose_rollouts, diagnose_tokenizer
+from .motion import has_motion, motion_score
 from .scorer import HIGHER_IS_BETTER, SAMPLES_PER_PASS, ClipScores, Networks, Protocol, Scorer
 
 # The limits on one batch, on a CPU, unless the caller gives its size. A GPU takes eight times as much.
@@ -93,6 +95,8 @@ def evaluate(
     first_scored = 1 - C if scorer.paper else 1
     report["curve_frames"] = list(range(first_scored, F + 1))
     report["moving_frames"] = int(clip_scores["truth", "moves"].sum())
+    report["moving_clips"] = int(has_motion(clip_scores["model", "motion"].sum(axis=1)).sum())
+    report["warnings"] = _diagnose(scorer, clip_scores)
 
     ranking = (-clip_scores["shown", "psnr"].mean(axis=1)).argsort(kind="stable").tolist()
     example_rows = {"best": ranking[0], "median": ranking[len(ranking) // 2], "worst": ranking[-1]}
@@ -176,13 +180,13 @@ def _summarise(
     name: str, clip_scores: ClipScores, moments: dict[str, np.ndarray], episodes: np.ndarray
 ) -> dict[str, Any]:
     """Return one predictor's part of metrics.json: each metric's mean and curve by frame, with standard errors."""
-    metrics = [*HIGHER_IS_BETTER, "fvd", "reward_error", "repeated"]
+    metrics = [*HIGHER_IS_BETTER, "fvd", "reward_error", "repeated", "motion"]
     means: dict[str, float | None] = dict.fromkeys(metrics)  # None until computed
     standard_errors = {}
     curves = {}
     curve_errors = {}
     for (predictor, metric), values in clip_scores.items():
-        if predictor != name or metric == "repeats":
+        if predictor != name or metric in ("repeats", "motion"):
             continue
         by_clip = values.reshape(len(values), -1).mean(axis=1)  # [B]
         means[metric] = float(by_clip.mean())
@@ -193,11 +197,51 @@ def _summarise(
 
     moves = clip_scores["truth", "moves"]  # [B]
     if moves.any():
-        repeats = clip_scores[name, "repeats"]  # [B]
-        fraction = repeats.sum() / moves.sum()
-        means["repeated"] = float(fraction)
-        residuals = (repeats - fraction * moves) / moves.mean()  # the delta method, for a ratio of two sums
-        standard_errors["repeated"] = standard_error(residuals, episodes)
+        means["repeated"], standard_errors["repeated"] = _ratio(clip_scores[name, "repeats"], moves, episodes)
+
+    by_window = clip_scores[name, "motion"]  # [B, windows, 2]
+    sums = by_window.sum(axis=1)
+    if has_motion(sums).any():
+        means["motion"], standard_errors["motion"] = _ratio(sums[:, 0], sums[:, 1], episodes)
+    motion_by_window = [motion_score(window) for window in by_window.swapaxes(0, 1)]
+
     if moments:
         means["fvd"] = float(fvd.frechet_distance(moments["truth"], moments[name]))
-    return {**means, "standard_errors": standard_errors, "curves": curves, "curve_errors": curve_errors}
+    return {
+        **means,
+        "standard_errors": standard_errors,
+        "curves": curves,
+        "curve_errors": curve_errors,
+        "motion_by_window": motion_by_window,
+    }
+
+
+def _ratio(numerators: np.ndarray, denominators: np.ndarray, episodes: np.ndarray) -> tuple[float, float | None]:
+    """Return the ratio of two sums over the clips [B], and its standard error by the delta method."""
+    ratio = numerators.sum() / denominators.sum()
+    residuals = (numerators - ratio * denominators) / denominators.mean()
+    return float(ratio), standard_error(residuals, episodes)
+
+
+def _diagnose(scorer: Scorer, clip_scores: ClipScores) -> list[str]:
+    """Return the report's warnings. They judge the first window alone, since even a good model drifts after it."""
+    F = scorer.clips.frames - scorer.model.context_frames
+
+    def sums(name: str) -> np.ndarray:
+        return clip_scores[name, "motion"][:, 0]
+
+    def psnr(name: str) -> float:
+        future = clip_scores[name, "psnr"][:, -F:]  # the paper's protocol scores the context frames too
+        return float(future[:, : scorer.window].mean())
+
+    codebook_size = scorer.model.tokenizer.config.num_dyn_embeddings
+    warnings = diagnose_tokenizer(sums("tokenizer"), clip_scores["truth", "codes"], codebook_size)
+    if warnings:  # the rollouts then fail too, and advice about the transformer would mislead
+        return warnings
+
+    warnings = diagnose_rollouts(sums("model"))
+    actions = scorer.plans["model"]
+    other_actions = scorer.plans.get("shuffled_actions")
+    if actions is None or other_actions is None or torch.equal(actions, other_actions):  # nothing was shuffled
+        return warnings
+    return warnings + diagnose_actions(sums("model"), sums("shuffled_actions"), psnr("model"), psnr("shuffled_actions"))

@@ -26,13 +26,15 @@ from ...models.maskgit import cosine_mask
 from ..data.clips import Clips
 from ..model import Rollout, WorldModel
 from . import repeats
+from .motion import motion_sums
 
 SAMPLES_PER_PASS = 16
 LPIPS_FRAMES_PER_PASS = 16
 HIGHER_IS_BETTER = {"psnr": True, "ssim": True, "mse": False, "lpips": False}
 
 # By predictor and metric, the values of each clip: [B, T] for a metric of frames, and [B] for the loss and for counts.
-# Two more are of no predictor: ("truth", "moves"), and ("shown", "psnr") for the sample that `pictures` returns.
+# "motion" is [B, windows, 2]; see `motion_by_window`. Three more are of no predictor: ("truth", "moves"),
+# ("truth", "codes") for the first window's future codes, and ("shown", "psnr") for the sample that `pictures` returns.
 ClipScores = dict[tuple[str, str], np.ndarray]
 
 
@@ -88,6 +90,7 @@ class Scorer:
         self.protocol = protocol
         self.networks = networks
         self.paper = protocol.name == "ivideogpt"
+        self.window = max(model.horizon, 2)  # motion is scored over this many frames at a time
 
         actions, rewards = clips.steps(indices)
         first_step = model.context_frames - 1  # the step that leads to the first future frame
@@ -130,6 +133,7 @@ class Scorer:
             for future, rewards in passes:
                 scores = self.frame_scores(name, future, context, clip)
                 scores["repeats"] = repeats.count_repeats(future, clip[:, C:])
+                scores["motion"] = self.motion_by_window(future, clip[:, C:])
                 if rewards is not None and self.rewards is not None:
                     scores["reward_error"] = (rewards.cpu() - self.rewards[rows, None]).abs()
                 for metric, values in scores.items():
@@ -140,6 +144,8 @@ class Scorer:
             by_sample = np.concatenate(arrays, axis=1)  # [B, S, T], or [B, S] for a count
             clip_scores[name, metric] = self.over_samples(metric, by_sample)
         clip_scores["truth", "moves"] = repeats.count_moves(clip[:, C:]).cpu().numpy()
+        _, future_codes = model.dynamics.layout.split(ids)
+        clip_scores["truth", "codes"] = future_codes[:, : self.window].cpu().numpy().copy()
 
         psnr = np.concatenate(by_pass["model", "psnr"], axis=1)  # [B, S, T]
         shown_psnr = self.over_samples("psnr", psnr) if self.paper else psnr[:, 0]
@@ -201,6 +207,11 @@ class Scorer:
         if self.networks.lpips is not None:
             scores["lpips"] = _lpips_distances(self.networks.lpips, predicted, truth)
         return scores
+
+    def motion_by_window(self, future: Tensor, truth: Tensor) -> Tensor:
+        """Return the motion score's sums [B, S, windows, 2]. A rollout past the horizon has more than one window."""
+        windows = zip(future.split(self.window, dim=2), truth.split(self.window, dim=1), strict=True)
+        return torch.stack([motion_sums(predicted, true) for predicted, true in windows], dim=2)
 
     def token_loss(self, row: int, ids: Tensor) -> Tensor:
         """Return the cross-entropy per token of one clip's `ids` [1, L], as in training and as far as the horizon."""

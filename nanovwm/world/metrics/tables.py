@@ -10,6 +10,7 @@ COLUMNS = {  # each metric's heading and decimal places
     "mse": ("MSE", 5),
     "lpips": ("LPIPS", 4),
     "fvd": ("FVD", 1),
+    "motion": ("Motion", 3),
     "reward_error": ("Reward error", 4),
     "repeated": ("Repeated frames", 3),
 }
@@ -33,8 +34,8 @@ def cell(scores: dict[str, Any], metric: str, decimals: int) -> str:
     if value is None:
         return ""
     if error is None:
-        return f"{value:.{decimals}f}"
-    return f"{value:.{decimals}f} ± {error:.{decimals}f}"
+        return f"{value:z.{decimals}f}"
+    return f"{value:z.{decimals}f} ± {error:.{decimals}f}"
 
 
 def table(report: dict[str, Any]) -> list[list[str]]:
@@ -60,6 +61,18 @@ def headline(report: dict[str, Any]) -> str:
     return template.format(**report["protocol"])
 
 
+def describe_motion(report: dict[str, Any]) -> str:
+    """Return a sentence on what the motion score means, or on why there is none."""
+    if report["protocol"]["frames"] < 2:
+        return "No motion score: it needs two predicted frames or more."
+    if not report["moving_clips"]:
+        return "No motion score: nothing moves in these clips."
+    return (
+        f"Motion: how well the moving pixels' changes match the truth's ({report['moving_clips']:,} of the clips have"
+        " any). 1 is perfect, and any still picture gets 0."
+    )
+
+
 def describe_endings(scores: dict[str, Any]) -> str:
     """Return a sentence on how well endings are predicted, from the report's "endings"."""
     parts = ["the clips hold none"]
@@ -74,8 +87,10 @@ def describe_endings(scores: dict[str, Any]) -> str:
 
 
 def remarks(report: dict[str, Any]) -> list[str]:
-    """Return the lines below the table: the token loss, repeated frames and endings, then the report's notes."""
+    """Return the lines below the table: the token loss, motion, repeated frames and endings, then any notes."""
     lines = [f"Token loss {cell(report, 'loss', 3)}, perplexity {report['perplexity']:.2f}. ± is a standard error."]
+    if "moving_clips" in report:
+        lines.append(describe_motion(report))
     if report.get("moving_frames"):
         moving = f"the {report['moving_frames']:,} frames in which the truth moves"
         lines.append(f"Repeated frames: of {moving}, the fraction in which the prediction stands still.")
@@ -120,4 +135,6 @@ def as_text(report: dict[str, Any]) -> str:
     for metric in METRICS_BY_FRAME:
         if is_long(report) and metric in report["curves"]:
             lines += ["", *aligned(table_by_frame(report, metric))]
+    for warning in report.get("warnings", []):  # last, where they are seen
+        lines += ["", f"Warning: {warning}"]
     return "\n".join(lines)

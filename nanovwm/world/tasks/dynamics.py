@@ -355,7 +355,10 @@ class Task:
             return self.losses(model, moved(batch, self.device))
 
         losses = validation_losses(losses_of, self.mixture, self.config.train)
-        scores = validation_rollouts(self.tokenizer, model, self.metadata, self.mixture, picture, self.scoring)
+        self.warnings: list[str] = []  # the training loop shows those of the last validation
+        scores = validation_rollouts(
+            self.tokenizer, model, self.metadata, self.mixture, picture, self.scoring, self.warnings
+        )
         return losses | scores
 
     def export(self, model: Dynamics, folder: Path) -> None:

@@ -284,6 +284,7 @@ class Task:
             return {"reward": rewards.mean()}
 
         scores = self.supervised.validate(model, picture)
+        self.warnings = self.supervised.warnings
         scores.pop("loss", None)  # it has no policy term, so it is not the loss that is trained
         return validation_losses(reward_of, self.supervised.mixture, self.supervised.config.train) | scores
 

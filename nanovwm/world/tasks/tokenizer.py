@@ -9,6 +9,7 @@ training/trainer.py calls them.
 Shapes: B clips, C context frames, F future frames, H and W the height and width of a frame.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -35,7 +36,9 @@ from ...training.pretrained import adapt, base_name, check_architecture
 from .. import ivideogpt
 from ..data.config import DataConfig
 from ..data.datasets import Mixture
-from .video import describe, load_mixture, validation_clips, write_preview
+from ..metrics.diagnoses import diagnose_tokenizer
+from ..metrics.motion import motion_score, motion_sums
+from .video import about_dataset, describe, load_mixture, validation_clips, weighted_means, write_preview
 
 LORA_TARGETS = ("conv1", "conv2", "quant_linear", "post_quant_linear")
 SHOWN_CLIPS = 4  # in the GIF that each validation writes
@@ -213,24 +216,30 @@ class Task:
         self.codebooks.revive(self.model, clips, latents_of, rng)
 
     def validate(self, model: CompressiveVQ, picture: Path) -> dict[str, float]:
-        """Return the PSNR of reconstructed held-out clips and each codebook's usage, and write a GIF of a few clips."""
-        selected = []  # for each clip to score: its data set's held-out clips, its index in them, and its weight
-        for dataset, indices, dataset_weight in validation_clips(self.mixture):
+        """Return the PSNR and motion of reconstructed held-out clips and the codebooks' usage, and write a GIF."""
+        C = self.context
+        selections = validation_clips(self.mixture)
+        selected = []  # for each clip to score: its data set's name and held-out clips, its index, and its weight
+        for dataset, indices, dataset_weight in selections:
             assert dataset.held
             for index in indices:
-                selected.append((dataset.held, index, dataset_weight / len(indices)))
+                selected.append((dataset.name, dataset.held, index, dataset_weight / len(indices)))
         if not selected:
             return {}
 
         weighted_psnrs = []
+        sums = defaultdict(list)  # by data set, each clip's two sums of the motion score
+        future_codes = defaultdict(list)  # likewise, its codes [F, codes per frame]
         code_counts = {name: torch.zeros(len(uses)) for name, uses in self.state.items()}
         shown_numbers = evenly(len(selected), SHOWN_CLIPS)
         shown_truth = []
         shown_decoded = []
-        for number, (clips, index, weight) in enumerate(selected):
+        for number, (dataset_name, clips, index, weight) in enumerate(selected):
             clip = clips.pixels([index]).to(self.device)  # [1, C + F, 3, H, W]
             out = model(clip)
             weighted_psnrs.append(score(out.frames, clip)["psnr"] * weight)
+            sums[dataset_name].append(motion_sums(out.frames[:, None, C:], clip[:, C:])[0, 0].tolist())
+            future_codes[dataset_name].append(out.future.codes[0].tolist())
             for name, codes in (("context", out.context.codes), ("future", out.future.codes)):
                 codebook_size = len(code_counts[name])
                 code_counts[name] += codes.flatten().bincount(minlength=codebook_size).cpu()
@@ -238,7 +247,6 @@ class Task:
                 shown_truth.append(clip)
                 shown_decoded.append(out.frames.clamp(0, 1))
 
-        C = self.context
         videos = {"truth": torch.cat(shown_truth), "decoded": torch.cat(shown_decoded)}
         write_pictures(picture.with_suffix(".gif"), with_error(videos), C)
 
@@ -246,7 +254,15 @@ class Task:
         scores = {"psnr": psnr[C:].mean().item(), "context_psnr": psnr[:C].mean().item()}
         scores |= usage(code_counts["context"], "context_")
         scores |= usage(code_counts["future"], "future_")
-        return scores
+
+        motions = []
+        self.warnings: list[str] = []  # the training loop shows those of the last validation
+        for dataset, _, weight in selections:
+            dataset_sums = np.array(sums[dataset.name])
+            motions.append((motion_score(dataset_sums), weight))
+            found = diagnose_tokenizer(dataset_sums, np.array(future_codes[dataset.name]), len(code_counts["future"]))
+            self.warnings += about_dataset(found, dataset.name, self.mixture)
+        return scores | weighted_means({"motion": motions})
 
     def export(self, model: CompressiveVQ, folder: Path) -> None:
         """Save the tokenizer to `folder`/model. A LoRA run also saves its adapter, to `folder`/adapter."""

@@ -1,4 +1,4 @@
-"""Validate the dynamics model during training: its losses on held-out clips, and the PSNR and SSIM of its rollouts.
+"""Validate the dynamics model during training: its losses on held-out clips, and its rollouts' PSNR, SSIM and motion.
 
 A recipe's [validation] table adds LPIPS, FVD and the best of several samples. With a mixture, each metric is a
 mean over the data sets, weighted as they are in training.
@@ -27,7 +27,7 @@ from ..data.datasets import Mixture
 from ..ivideogpt import Metadata
 from ..metrics.report import Networks, Protocol, evaluate
 from ..model import WorldModel
-from .video import validation_clips
+from .video import about_dataset, validation_clips, weighted_means
 
 MAX_BATCH_SIZE = 16  # unless train.micro_batch_size sets another
 
@@ -101,12 +101,17 @@ def validation_rollouts(
     mixture: Mixture,
     picture: Path,
     scoring: Scoring,
+    warnings: list[str] | None = None,
 ) -> dict[str, float]:
-    """Return the rollouts' scores and each baseline's PSNR, and write some rollouts to `picture`.gif."""
+    """Return the rollouts' scores and the baselines', and write some rollouts to `picture`.gif.
+
+    What is wrong with the model, if anything, is added to `warnings`.
+    """
     selections = validation_clips(mixture)
     if not selections:
         return {}
     scores: dict[str, float] = defaultdict(float)
+    motions = defaultdict(list)  # by metric, each data set's score and weight
     shown = defaultdict(list)  # "truth" and "prediction", each a list of [clips, frames, 3, H, W]
     for dataset, indices, weight in selections:
         assert dataset.held
@@ -123,10 +128,15 @@ def validation_rollouts(
             for metric in ("psnr", "ssim", "lpips"):
                 if best[metric] is not None:
                     scores[f"best_{metric}"] += weight * best[metric]
+        motions["motion"].append((report["motion"], weight))
         for name, baseline in report["baselines"].items():
             if baseline is None:  # this data set has no actions, so shuffling them would leave the score as it is
                 baseline = report
             scores[f"{name}_psnr"] += weight * baseline["psnr"]
+            if name != "repeat_last":  # which is always 0
+                motions[f"{name}_motion"].append((baseline["motion"], weight))
+        if warnings is not None:
+            warnings += about_dataset(report["warnings"], dataset.name, mixture)
         if len(selections) > 1:
             scores[f"psnr/{dataset.name}"] = report["psnr"]
 
@@ -137,6 +147,8 @@ def validation_rollouts(
 
     if not model.action_size or any(len(indices) == 1 for _, indices, _ in selections):  # nothing was shuffled
         del scores["shuffled_actions_psnr"]
+        del motions["shuffled_actions_motion"]
+    scores |= weighted_means(motions)
     videos = {name: torch.cat(clips) for name, clips in shown.items()}
     write_pictures(picture.with_suffix(".gif"), with_error(videos), model.layout.context_frames)
     return dict(scores)

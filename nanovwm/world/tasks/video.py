@@ -78,3 +78,21 @@ def validation_clips(mixture: Mixture) -> list[tuple[Dataset, list[int], float]]
         indices = evenly(len(dataset.held), max_clips)
         selections.append((dataset, indices, dataset.share / total_share))
     return selections
+
+
+def weighted_means(scores: dict[str, list[tuple[float | None, float]]]) -> dict[str, float]:
+    """Return each metric's mean over the data sets that have a score for it, given pairs of a score and a weight."""
+    means = {}
+    for metric, pairs in scores.items():
+        known = [(score, weight) for score, weight in pairs if score is not None]
+        total_weight = sum(weight for _, weight in known)
+        if total_weight:
+            means[metric] = sum(score * weight for score, weight in known) / total_weight
+    return means
+
+
+def about_dataset(warnings: list[str], name: str, mixture: Mixture) -> list[str]:
+    """Return `warnings`, each with the name of its data set if the mixture has several."""
+    if len(mixture.datasets) == 1:
+        return warnings
+    return [f"[{name}] {warning}" for warning in warnings]
