@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     from .text.model import TextModel
     from .world.env import WorldEnv as WorldEnv
     from .world.env import WorldVectorEnv as WorldVectorEnv
+    from .world.metrics.policies import compare_policies as compare_policies
     from .world.model import WorldModel
     from .world.planning.plan import plan
+    from .world.real_env import RealEnv as RealEnv
+    from .world.sb3 import SB3VecEnv as SB3VecEnv
 
-# WorldEnv and WorldVectorEnv are public too. They need gymnasium, so `import *` leaves them out.
+# The environments and compare_policies are public too. They need gymnasium, so `import *` leaves them out.
 __all__ = [
     "ImageModel",
     "TextModel",
@@ -35,6 +38,9 @@ _HOMES = {
     "WorldModel": ".world.model",
     "WorldEnv": ".world.env",
     "WorldVectorEnv": ".world.env",
+    "SB3VecEnv": ".world.sb3",
+    "RealEnv": ".world.real_env",
+    "compare_policies": ".world.metrics.policies",
     "plan": ".world.planning.plan",
     "collect": ".data.collect",
     "read_episode": ".data.find",

@@ -52,7 +52,9 @@ WORLD_LAYERS = [
     "state",
     "model",
     "planning",
-    "metrics env play",
+    "env play",
+    "real_env sb3",
+    "metrics",
     "cli tasks",
 ]
 TEXT_MODELS = {  # none is imported until a model of its type is asked for
@@ -293,4 +295,5 @@ def test_it_works_installed_with_only_the_required_packages(source, tmp_path):
     named = re.findall(r"pip install ([\w-]+)$", call(python, "-c", code, status=1), re.MULTILINE)
     assert named == [*needs.values(), "gymnasium"]
     named.append("google-crc32c")  # asked for once protobuf is there: see test_rlds.py
+    named.append("stable-baselines3")  # asked for once gymnasium is there: see test_policies.py
     assert set(named) == {Requirement(x).name for extra in PROJECT["optional-dependencies"].values() for x in extra}

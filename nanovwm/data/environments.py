@@ -164,9 +164,9 @@ class Environment:
             self.close()
             raise InputError(f"{self.name}: {error}") from error
 
-    def reset(self, seed: int) -> Step:
+    def reset(self, seed: int | None, options: dict[str, Any] | None = None) -> Step:
         with reporting(f"{self.name}'s reset"):
-            observation, info = self.env.reset(seed=int(seed))
+            observation, info = self.env.reset(seed=None if seed is None else int(seed), options=options)
         return Step(observation, self._frame(observation), _state(observation), info)
 
     def step(self, row: Any) -> Step:

@@ -53,6 +53,17 @@ class EncodedContext:
     def with_rows(self, count: int, rows: Tensor, frames: Tensor) -> "EncodedContext":
         """Return a context for each of `count` rows, in which `rows` have the new context `frames`."""
         codes, _ = self.codec.encode_context(frames)
-        all_frames = repeat_rows(self.frames, count).index_copy(0, rows, repeat_rows(frames, len(rows)))
-        all_codes = repeat_rows(self.codes, count).index_copy(0, rows, repeat_rows(codes, len(rows)))
-        return EncodedContext(self.codec, all_frames, all_codes)
+
+        def replaced(old: Tensor, new: Tensor) -> Tensor:
+            return repeat_rows(old, count).index_copy(0, rows, repeat_rows(new, len(rows)))
+
+        context = EncodedContext(self.codec, replaced(self.frames, frames), replaced(self.codes, codes))
+        # In a batch of short episodes some row restarts at every step, so the others' contexts aren't decoded again.
+        if "for_decoding" in vars(self):
+            _, new_memory = self.codec.decode_context(codes)
+            memory: Memory = {}
+            for stage, (keys, values) in self.for_decoding.items():
+                new_keys, new_values = new_memory[stage]
+                memory[stage] = (replaced(keys, new_keys), replaced(values, new_values))
+            context.for_decoding = memory
+        return context

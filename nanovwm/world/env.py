@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..arguments import as_tensor, checked_count
-from ..formats.pictures import to_bytes
+from ..data.frame_arrays import resize
+from ..formats.pictures import as_floats, to_bytes
 from ..messages import InputError, import_extra
-from .data.clips import Clips, span
+from .data.clips import span
 from .data.columns import in_order
 from .data.loading import reading_of, sources_at
 from .inputs import MAX_ROWS, checked_temperature
@@ -29,26 +30,44 @@ else:
     gym = import_extra("gymnasium", "gymnasium", "a Gymnasium environment")
 
 PUSHING_STARTS = 1000
+MAX_OBSERVATION_SIZE = 1024
 FrameFunction = Callable[[Tensor], Any]  # a reward or termination function: frames [B, 3, H, W] in 0..1 to values [B]
 
 
 def openings(model: WorldModel, path: str | Path) -> Tensor:
-    """Return the first frames [N, C, 3, H, W] of each episode at `path`."""
+    """Return the first frames [N, C, 3, H, W] of each episode at `path`.
+
+    An episode that is shorter than a context, or whose task ends within one, gives its first frame C times.
+    """
     C = model.context_frames
     stride = model.dataset.stride
+    length = span(C, stride)
     with tempfile.TemporaryDirectory() as cache:
         found = sources_at(
             path,
             reading_of(model.dataset),
             model.resolution,
             Path(cache),
-            clip_span=lambda _: span(C, stride),
+            clip_span=lambda readable: 1 if readable else length,  # no file is too short; "pushing" is generated
             pushing_episodes=PUSHING_STARTS,
             shared=False,
         )
-        sources = in_order(found.test, model.dataset.action_names)
-        clips = Clips(sources, C, stride, start_before=1)
-        return clips.pixels(range(len(clips)))
+        contexts = []
+        for source in in_order(found.test, model.dataset.action_names):
+            frames = source.frames(slice(0, length, stride))  # [at most C, H, W, 3]
+            has_ended = source.terminated is not None and source.terminated(slice(length - 1)).any()
+            if len(frames) < C or has_ended:
+                frames = frames[:1].repeat(C, axis=0)
+            contexts.append(frames.copy())  # the cache is about to be deleted
+    return as_floats(np.stack(contexts))
+
+
+def observation_space(model: WorldModel, size: int | None) -> gym.spaces.Box:
+    """Return the space of frames with `size` pixels a side, or else of the model's own."""
+    if size is None:
+        size = model.resolution
+    size = checked_count(size, "observation_size", MAX_OBSERVATION_SIZE)
+    return gym.spaces.Box(0, 255, (size, size, 3), np.uint8)
 
 
 def action_space(model: WorldModel, bounds: tuple[Any, Any] | None) -> gym.Space:
@@ -62,13 +81,26 @@ def action_space(model: WorldModel, bounds: tuple[Any, Any] | None) -> gym.Space
     return gym.spaces.MultiDiscrete(counts, start=first)  # at stride k, one step takes k actions
 
 
+def checked_options(options: dict[str, Any] | None, *known: str) -> dict[str, Any]:
+    if options is None:
+        return {}
+    if not isinstance(options, dict):
+        raise InputError(f"options must be a dict, not {type(options).__name__}")
+    for key in options:
+        if key not in known:
+            raise InputError(f"reset has no option {key!r}. It takes {' and '.join(known)}.")
+    return options
+
+
 class WorldVectorEnv(gym.vector.VectorEnv):
     """`num_envs` episodes in one batch. One that has ended starts again at its next step, as Gymnasium's own do.
 
     An episode begins at a random one of `starts`: contexts [N, C, 3, H, W], or a path to episodes.
+    `observation_size` resizes what the policy is shown. The model, `reward` and `terminate` keep the model's size.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10, "autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    single_observation_space: gym.spaces.Box
 
     def __init__(
         self,
@@ -83,6 +115,7 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         temperature: float = 1.0,
         top_k: int | None = 100,
         render_mode: str | None = None,
+        observation_size: int | None = None,
     ) -> None:
         if not model.action_size or model.metadata.goal_conditioned:
             raise InputError("an environment needs a model that takes actions, and no goal")
@@ -105,17 +138,26 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         self.num_envs = checked_count(num_envs, "num_envs", MAX_ROWS)
         self.render_mode = render_mode
         self.single_action_space = action_space(model, bounds)
-        self.single_observation_space = gym.spaces.Box(0, 255, (model.resolution, model.resolution, 3), np.uint8)
+        self.single_observation_space = observation_space(model, observation_size)
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        """Start the episodes again: all, or those in `options["reset_mask"]` [B].
+
+        `options["start"]` says where: at an index into `starts`, or at a context [C, 3, H, W]. It is one for all of
+        these episodes, or one for each.
+        """
+        options = checked_options(options, "start", "reset_mask")
         super().reset(seed=seed)
-        if options and "reset_mask" in options and self._state is not None:
-            self._reset_some(np.asarray(options["reset_mask"], bool))
+        if "reset_mask" in options and self._state is not None:
+            mask = np.asarray(options["reset_mask"], bool)
+            if mask.shape != (self.num_envs,):
+                raise InputError(f"reset_mask has shape {list(mask.shape)}, but there are {self.num_envs} environments")
+            self._reset_some(mask, options.get("start"))
             return self.observations, {}
 
-        context = self._sample_starts(self.num_envs)
+        context = self._contexts(self.num_envs, options.get("start"))
         model_seed = int(self.np_random.integers(1 << 62))
         self._state = self._model.start(context, temperature=self._temperature, top_k=self._top_k, seed=model_seed)
         self._frames = to_bytes(context[:, -1])  # [B, H, W, 3] the latest observations
@@ -157,8 +199,9 @@ class WorldVectorEnv(gym.vector.VectorEnv):
 
     @property
     def observations(self) -> np.ndarray:
-        """A copy of the latest frames, uint8 [B, H, W, 3]."""
-        return self._frames.copy()
+        """A copy of the latest frames, uint8 [B, H, W, 3], at the observations' size."""
+        height, width, _ = self.single_observation_space.shape
+        return resize(self._frames, height, width).copy()
 
     @property
     def out_of_time(self) -> np.ndarray:
@@ -171,12 +214,27 @@ class WorldVectorEnv(gym.vector.VectorEnv):
     def _as_array(self, values: Any) -> np.ndarray:
         return torch.as_tensor(values).detach().cpu().numpy().reshape(self.num_envs)
 
-    def _sample_starts(self, count: int) -> Tensor:
-        return self._starts[self.np_random.integers(len(self._starts), size=count)]
+    def _contexts(self, count: int, start: Any) -> Tensor:
+        """Return the contexts [count, C, 3, H, W] that the option `start` asks for, or random ones if it is None."""
+        N = len(self._starts)
+        if start is None:
+            return self._starts[self.np_random.integers(N, size=count)]
 
-    def _reset_some(self, mask: np.ndarray) -> None:
+        start = as_tensor(start, "start")
+        if start.ndim <= 1:
+            indices = [checked_count(index, "start", N - 1, least=0) for index in start.reshape(-1).tolist()]
+            contexts = self._starts[indices]
+        else:
+            if start.ndim == 4:
+                start = start[None]
+            contexts = self._model.inputs.pixels(start, "start", "B", self._model.context_frames)
+        if len(contexts) not in (1, count):
+            raise InputError(f"start has {len(contexts)} entries for {count} episodes. Give one, or one for each.")
+        return contexts.expand(count, -1, -1, -1, -1)
+
+    def _reset_some(self, mask: np.ndarray, start: Any = None) -> None:
         assert self._state is not None
-        context = self._sample_starts(mask.sum())
+        context = self._contexts(int(mask.sum()), start)
         self._state.reset(mask, context)
         self._frames[mask] = to_bytes(context[:, -1])
         self._steps[mask] = 0
@@ -195,9 +253,11 @@ class WorldEnv(gym.Env):
         self.render_mode = self._batch.render_mode
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        """`options["start"]` chooses the start: an index into `starts`, or a context [C, 3, H, W]."""
+        options = checked_options(options, "start")
         super().reset(seed=seed)
         self._batch.np_random = self.np_random
-        frames, _ = self._batch.reset()
+        frames, _ = self._batch.reset(options=options)
         return frames[0], {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:

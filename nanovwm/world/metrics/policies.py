@@ -1,0 +1,199 @@
+"""Judge policies inside a world model, and measure whether that ranks them as the real environment does.
+
+Each policy runs from the same first frames in both. The two mean returns are then compared across policies, by
+Pearson's r and by the mean maximum rank violation (MMRV) of SIMPLER (Li et al. 2024).
+
+Shapes: P policies, N starts, B observations at once, C context frames.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from ...arguments import as_tensor, checked_count
+from ...data.environments import EVALUATION_SEEDS, Environment
+from ...formats.pictures import as_floats
+from ...messages import InputError, progress
+from ..env import WorldVectorEnv
+from ..inputs import MAX_FRAMES
+from ..model import WorldModel
+from ..real_env import RealEnv
+
+Policy = Callable[[np.ndarray], Any]  # observations, uint8 [B, H, W, 3], to B actions
+CONFIDENCE = 0.95
+MAX_STARTS = 4096
+MIN_POLICIES = 3  # any two points lie on a line
+ENOUGH_POLICIES = 5
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare_policies` found. Printed, it is a table."""
+
+    model_returns: dict[str, np.ndarray]  # [N] for each policy
+    real_returns: dict[str, np.ndarray]
+    pearson: float | None  # None where it would mean nothing
+    mmrv: float | None  # in the units of a return
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"| Policy | Return in the model ({CONFIDENCE:.0%} interval) | Real return |", "|---|---|---|"]
+        for name, real in self.real_returns.items():
+            lines.append(f"| {name} | {describe(self.model_returns[name])} | {describe(real)} |")
+        lines.append("")
+        if self.pearson is not None:
+            lines.append(f"Pearson's r: {self.pearson:.3f}")
+        if self.mmrv is not None:
+            lines.append(f"MMRV: {self.mmrv:.3g}")
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join(lines)
+
+
+def compare_policies(
+    model: WorldModel,
+    env: Any,
+    policies: Mapping[str, Policy],
+    *,
+    starts: int = 50,
+    max_steps: int = 50,
+    seed: int = 0,
+    observation_size: int | None = None,
+    **options: Any,
+) -> Comparison:
+    """Run each of `policies` from the same `starts`, in `model` and in `env`, a Gymnasium environment or its ID.
+
+    The starts are resets with seeds that `collect` never uses. Both worlds stop after `max_steps` of the model's steps,
+    or at the environment's registered time limit. `options` are `WorldVectorEnv`'s, such as `reward` or `temperature`.
+    """
+    if not isinstance(policies, Mapping) or not policies or not all(callable(policy) for policy in policies.values()):
+        raise InputError('policies must be functions by name, such as {"ppo": lambda frames: ppo.predict(frames)[0]}')
+    starts = checked_count(starts, "starts", MAX_STARTS, least=2)  # an interval needs two
+    max_steps = checked_count(max_steps, "max_steps", MAX_FRAMES)
+    seed = checked_count(seed, "seed", len(EVALUATION_SEEDS) - starts, least=0)
+    seeds = EVALUATION_SEEDS[seed : seed + starts]
+
+    with Environment(env, model.resolution) as environment:
+        real = RealEnv(environment.env, model, observation_size=observation_size)
+        if environment.step_limit is not None:
+            max_steps = min(max_steps, max(environment.step_limit // model.dataset.stride, 1))
+        frames = np.stack([environment.reset(start).frame for start in seeds])  # [N, H, W, 3]
+        is_repeatable = np.array_equal(environment.reset(seeds[0]).frame, frames[0])
+
+        # A reset shows one frame. A model that takes more is given it C times, as of a world at rest.
+        contexts = as_floats(frames)[:, None].expand(-1, model.context_frames, -1, -1, -1)
+        imagined = WorldVectorEnv(model, contexts, starts, observation_size=observation_size, **options)
+
+        model_returns = {}
+        real_returns = {}
+        cut_short = 0
+        for name, policy in progress(policies.items(), "judging", "policy"):
+            model_returns[name] = returns_in_model(imagined, policy, max_steps, seed)
+            episodes = [real_episode(real, policy, max_steps, start) for start in seeds]
+            real_returns[name] = np.array([total for total, _ in episodes])
+            cut_short += sum(1 for _, was_cut_short in episodes if was_cut_short)
+
+    comparison = compare_returns(model_returns, real_returns)
+    if not is_repeatable:
+        comparison.warnings.append("the environment starts differently from one seed, so the starts were not shared")
+    if cut_short:
+        comparison.warnings.append(
+            f"{cut_short} real episodes were truncated before step {max_steps}, where the model's went on."
+            " Lower max_steps."
+        )
+    return comparison
+
+
+def act(policy: Policy, observations: np.ndarray) -> Any:
+    """Return the policy's actions [B, A]."""
+    actions = as_tensor(policy(observations), "a policy's actions")
+    B = len(observations)
+    if actions.shape[:1] != (B,):
+        raise InputError(f"a policy must return an action for each of its {B} frames, but gave {list(actions.shape)}")
+    return actions.reshape(B, -1)
+
+
+def returns_in_model(envs: WorldVectorEnv, policy: Policy, max_steps: int, seed: int) -> np.ndarray:
+    """Return the summed rewards [N] of one episode from each start, all in one batch."""
+    N = envs.num_envs
+    envs.reset(seed=seed, options={"start": np.arange(N)})
+    returns = np.zeros(N)
+    running = np.ones(N, bool)
+    for _ in range(max_steps):
+        rewards, terminated = envs.advance(act(policy, envs.observations))
+        returns[running] += rewards[running]
+        running &= ~terminated
+        if not running.any():
+            break
+    return returns
+
+
+def real_episode(env: RealEnv, policy: Policy, max_steps: int, seed: int) -> tuple[float, bool]:
+    """Return an episode's summed rewards, and whether the environment truncated it before `max_steps`."""
+    observation, _ = env.reset(seed=seed)
+    total = 0.0
+    for step in range(1, max_steps + 1):
+        action = act(policy, observation[None])[0]
+        observation, reward, terminated, truncated, _ = env.step(action)
+        total += reward
+        if terminated:
+            break
+        if truncated:
+            return total, step < max_steps
+    return total, False
+
+
+def compare_returns(model_returns: dict[str, np.ndarray], real_returns: dict[str, np.ndarray]) -> Comparison:
+    """Return r and MMRV of the policies' mean returns, with a warning for whatever makes them mean little."""
+    imagined = np.array([returns.mean() for returns in model_returns.values()])  # [P]
+    real = np.array([returns.mean() for returns in real_returns.values()])
+    P = len(real)
+
+    problem = None
+    if not np.isfinite(imagined).all() or not np.isfinite(real).all():
+        problem = "some returns are NaN or infinite"
+    elif P < MIN_POLICIES:
+        problem = f"that takes at least {MIN_POLICIES} policies"
+    elif is_constant(real):
+        problem = "every policy has the same real return. Give policies of different skill, or a higher max_steps"
+    elif is_constant(imagined):
+        problem = "the model gives every policy the same return, so it can't rank them"
+    if problem:
+        return Comparison(model_returns, real_returns, None, None, [f"there is no r or MMRV: {problem}"])
+
+    warnings = []
+    if P < ENOUGH_POLICIES:
+        warnings.append(f"with {P} policies, r is often high by chance. Give at least {ENOUGH_POLICIES}.")
+    lows, highs = zip(*(interval(returns) for returns in real_returns.values()), strict=True)
+    if max(lows) <= min(highs):
+        warnings.append("all the real intervals overlap, so r mostly measures noise. Give more starts.")
+    pearson = float(stats.pearsonr(imagined, real).statistic)
+    return Comparison(model_returns, real_returns, pearson, mmrv(imagined, real), warnings)
+
+
+def is_constant(values: np.ndarray) -> bool:
+    """Whether `values` are equal, but for float32's rounding."""
+    return bool(np.ptp(values) <= 1e-6 * np.abs(values).max())
+
+
+def mmrv(imagined: np.ndarray, real: np.ndarray) -> float:
+    """Return the mean, over policies, of the largest real gap to a policy that the model ranks on the wrong side."""
+    is_misranked = (imagined[:, None] > imagined) != (real[:, None] > real)  # [P, P]
+    gaps = np.abs(real[:, None] - real)
+    violations = np.where(is_misranked, gaps, 0)
+    return float(violations.max(axis=1).mean())
+
+
+def interval(returns: np.ndarray) -> tuple[float, float]:
+    """Return Student's confidence interval for the mean of `returns` [N]."""
+    N = len(returns)
+    standard_error = returns.std(ddof=1) / np.sqrt(N)
+    margin = stats.t.ppf((1 + CONFIDENCE) / 2, N - 1) * standard_error
+    return returns.mean() - margin, returns.mean() + margin
+
+
+def describe(returns: np.ndarray) -> str:
+    low, high = interval(returns)
+    return f"{returns.mean():.3g} ({low:.3g} to {high:.3g})"

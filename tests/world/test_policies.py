@@ -1,0 +1,256 @@
+"""Policies in a world model: choosing starts, Stable-Baselines3, the real environment's wrapper, and judging."""
+
+import importlib
+import sys
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from scipy import stats
+from stable_baselines3 import PPO
+from stable_baselines3.common import env_checker
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from nanovwm import RealEnv, SB3VecEnv, WorldEnv, WorldModel, WorldVectorEnv, compare_policies, write_episode
+from nanovwm.cli.flags import DEMO_MODEL
+from nanovwm.data import pushing
+from nanovwm.data.environments import EVALUATION_SEEDS
+from nanovwm.formats.pictures import as_floats, to_bytes
+from nanovwm.messages import InputError
+from nanovwm.world.codec import Codec
+from nanovwm.world.env import openings
+from nanovwm.world.ivideogpt import DatasetInfo
+from nanovwm.world.metrics import control, policies
+
+COLOURS = np.stack([pushing.TABLE, pushing.PUSHERS[0], pushing.BLOCKS[0]])
+STARTS = as_floats(pushing.render(np.array([[0.2, 0.2], [0.3, 0.2], [0.8, 0.2]]), np.full((3, 2), 0.7), COLOURS, 32))
+STARTS = STARTS[:, None]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return WorldModel.from_pretrained(DEMO_MODEL)
+
+
+def recorded_as(model, **info):
+    return WorldModel(model.tokenizer, model.dynamics, replace(model.metadata, datasets={"data": DatasetInfo(**info)}))
+
+
+class Pushing(gym.Env):
+    """The demo model's real world. The reward is how far right the pusher is."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    render_mode = "rgb_array"
+    observation_space = gym.spaces.Discrete(1)
+
+    def __init__(self, action_space=None, limit=100):
+        self.action_space = action_space or gym.spaces.Box(-1, 1, (2,))
+        self.limit = limit
+        self.seeds = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seeds.append(seed)
+        self.options = options
+        self.actions = []
+        self.block = np.array([[0.7, 0.75]])
+        self.pusher = np.array([[0.35, 0.35]]) + self.np_random.uniform(-0.01, 0.01, 2)
+        return 0, {}
+
+    def step(self, action):
+        self.actions.append(action)
+        self.pusher, self.block = pushing.move(self.pusher, self.block, np.resize(action, (1, 2)))
+        return 0, self.pusher[0, 0], False, len(self.actions) == self.limit, {}
+
+    def render(self):
+        return pushing.render(self.pusher, self.block, COLOURS, 32)[0]
+
+
+def pushing_at(speed):
+    return lambda frames: np.tile([speed, 0], (len(frames), 1))
+
+
+def test_reset_starts_where_it_is_told(model):
+    frames = to_bytes(STARTS[:, 0])
+    env = WorldEnv(model, STARTS[:2])
+    for start, index in ((1, 1), (np.int64(0), 0), (STARTS[2], 2)):
+        assert np.array_equal(env.reset(options={"start": start})[0], frames[index])
+    envs = WorldVectorEnv(model, STARTS, 3)
+    for options, indices in (
+        ({"start": [2, 0, 1]}, [2, 0, 1]),
+        ({"start": STARTS}, [0, 1, 2]),
+        ({"start": 1}, [1, 1, 1]),
+        ({"start": [2, 0], "reset_mask": [True, False, True]}, [2, 1, 0]),
+    ):
+        assert np.array_equal(envs.reset(options=options)[0], frames[indices])
+
+    for options, message in (
+        ({"strat": 1}, "no option 'strat'. It takes start and reset_mask"),
+        ({"start": 3}, "from 0 to 2, not 3"),
+        ({"start": -1}, "from 0 to 2"),
+        ({"start": 0.5}, "must be an integer"),
+        ({"start": [0, 1]}, "2 entries for 3 episodes"),
+        ({"start": frames[0]}, "start has shape"),
+        ({"reset_mask": [True]}, "3 environments"),
+        (1, "must be a dict"),
+    ):
+        with pytest.raises(InputError, match=message):
+            envs.reset(options=options)
+    with pytest.raises(InputError, match="no option 'reset_mask'"):
+        env.reset(options={"reset_mask": [True]})
+
+
+def test_episodes_of_any_length_are_starts(case_folder):
+    tiny = WorldModel.from_pretrained(case_folder("ivideogpt-tiny-action-free"))
+    assert tiny.context_frames == 2
+    frames = np.random.default_rng(0).integers(0, 256, (5, tiny.resolution, tiny.resolution, 3), np.uint8)
+    for name, length, ends in (("a", 2, False), ("b", 3, True), ("c", 3, False), ("d", 5, True)):
+        terminated = np.arange(1, length) == length - 1 if ends else None
+        write_episode(f"data/{name}.npz", frames[:length], np.zeros((length - 1, 2)), terminated=terminated)
+    found = openings(recorded_as(tiny, stride=2), "data")
+    assert np.array_equal(to_bytes(found), frames[[[0, 0], [0, 0], [0, 2], [0, 2]]])
+
+
+def test_a_reset_decodes_only_the_new_contexts(model, monkeypatch):
+    envs = WorldVectorEnv(model, STARTS, 3)
+    envs.reset(seed=0)
+    envs.step(np.zeros((3, 2)))
+    decoded = []
+    decode = Codec.decode_context
+    monkeypatch.setattr(Codec, "decode_context", lambda self, codes: decoded.append(len(codes)) or decode(self, codes))
+    envs.reset(options={"reset_mask": [False, True, False]})
+    envs.step(np.zeros((3, 2)))
+    assert decoded == [1]
+
+
+def test_the_batch_equals_sb3s_own_vector_of_single_environments(model):
+    def terminate(frames):
+        return control.locate(frames)[0][:, 0] > 0.3
+
+    options = {"max_steps": 3, "temperature": 0, "terminate": terminate, "observation_size": 36}
+    ours = SB3VecEnv(model, STARTS[:1], 2, **options)
+    theirs = DummyVecEnv([lambda: WorldEnv(model, STARTS[:1], **options)] * 2)
+    for envs in (ours, theirs):
+        envs.set_options([{}, {"start": STARTS[1]}])
+    assert np.array_equal(ours.reset(), theirs.reset())
+    endings = set()
+    for _ in range(4):
+        got, want = (envs.step(np.float32([[1, 0], [-1, 0]])) for envs in (ours, theirs))
+        for a, b, tolerance in zip(got[:3], want[:3], (1, 1e-4, 0), strict=True):
+            assert a.dtype == b.dtype
+            np.testing.assert_allclose(a.astype(float), b, atol=tolerance)
+        for a, b in zip(got[3], want[3], strict=True):
+            assert a.keys() == b.keys() and a["TimeLimit.truncated"] == b["TimeLimit.truncated"]
+            if "terminal_observation" in a:
+                np.testing.assert_allclose(a["terminal_observation"].astype(int), b["terminal_observation"], atol=1)
+                endings.add(a["TimeLimit.truncated"])
+    assert endings == {False, True}
+
+
+def test_a_cnn_policy_trains_in_the_model_and_acts_in_the_real_environment(model, capsys):
+    SB3VecEnv(model, STARTS)
+    assert "observation_size=36" in capsys.readouterr().err
+    envs = SB3VecEnv(model, STARTS, 2, observation_size=36, max_steps=2)
+    ppo = PPO("CnnPolicy", envs, n_steps=3, batch_size=6, n_epochs=1, seed=0).learn(6)
+    real = RealEnv(Pushing(), model, observation_size=36)
+    assert (real.observation_space, real.action_space) == (envs.observation_space, envs.action_space)
+    action, _ = ppo.predict(real.reset(seed=0)[0])
+    real.step(action)
+    assert np.array_equal(real.unwrapped.actions, [action])
+
+
+@pytest.mark.filterwarnings("error", "ignore:.*not having a spec", "ignore:.*different from the unwrapped")
+def test_the_checkers_accept_both_worlds(model):
+    real = RealEnv(Pushing(), model, observation_size=36)
+    check_env(real)
+    env_checker.check_env(real)
+    env_checker.check_env(WorldEnv(model, STARTS, observation_size=36, max_steps=2))
+
+
+def test_sb3_is_asked_for_and_its_limit_on_actions_is_named(tiny, monkeypatch):
+    keys = recorded_as(tiny, action_size=1, action_choices=tiny.action_size)
+    with pytest.raises(InputError, match="from 0"):
+        SB3VecEnv(keys, torch.rand(1, 1, 3, tiny.resolution, tiny.resolution), bounds=(1, 2))
+    monkeypatch.delitem(sys.modules, "nanovwm.world.sb3")
+    monkeypatch.setitem(sys.modules, "stable_baselines3.common.vec_env", None)
+    with pytest.raises(InputError, match="pip install stable-baselines3"):
+        importlib.import_module("nanovwm.world.sb3")
+
+
+def test_a_real_step_takes_a_strides_actions_and_stops_with_the_episode(model):
+    env = Pushing(gym.spaces.Box(-1, 1, (1,)), limit=3)
+    real = RealEnv(env, recorded_as(model, stride=2))
+    real.reset(seed=0, options={"level": 1})
+    assert env.options == {"level": 1}
+    x = env.pusher[0, 0]
+    assert real.step([-0.5, -0.25])[1:4] == (pytest.approx(x - 0.05 + x - 0.075), False, False)
+    frame, *outcome, _ = real.step([-1, 1])
+    assert outcome == [pytest.approx(x - 0.175), False, True] and np.array_equal(frame, env.render())
+    assert np.ravel(env.actions).tolist() == [-0.5, -0.25, -1]
+
+    with pytest.raises(InputError, match="actions of size 2"):
+        real.step([1])
+    for space in (gym.spaces.Box(-1, 1, (3,)), gym.spaces.Discrete(2)):
+        with pytest.raises(InputError, match="this model takes continuous actions of size 2"):
+            RealEnv(Pushing(space), model)
+    keys = RealEnv(Pushing(gym.spaces.Discrete(2, start=-1)), recorded_as(model, action_size=1, action_choices=2))
+    keys.reset()
+    keys.step(np.int64(0))
+    assert keys.unwrapped.actions == [-1]
+
+
+def test_the_demo_model_ranks_policies_as_its_world_does(model):
+    def reward(frames):
+        return control.locate(frames)[0][:, 0]
+
+    env = Pushing()
+    named = {f"speed {speed}": pushing_at(speed) for speed in (-0.5, 0.3, 0.7)}
+    found = compare_policies(model, env, named, starts=2, max_steps=3, temperature=0, reward=reward)
+    assert found.pearson > 0.9 and found.mmrv == 0
+    assert set(env.seeds) == set(EVALUATION_SEEDS[:2])
+    assert found.warnings == ["with 3 policies, r is often high by chance. Give at least 5."]
+    assert "| speed 0.3 |" in str(found)
+
+    env.reset(seed=EVALUATION_SEEDS[1])
+    rollout = model.rollout(as_floats(env.render())[None, None], [[[0.7, 0]] * 3], temperature=0)
+    assert found.model_returns["speed 0.7"][1] == pytest.approx(reward(rollout.frames[0, 0]).sum().item(), abs=1e-3)
+    assert found.real_returns["speed 0.7"][1] == pytest.approx(sum(env.step([0.7, 0])[1] for _ in range(3)))
+
+
+def test_judging_stops_at_endings_and_names_what_spoils_it(model):
+    options = {"reward": lambda _: torch.ones(2), "terminate": lambda _: torch.tensor([True, False])}
+    found = compare_policies(model, Pushing(limit=1), {"still": pushing_at(0)}, starts=2, max_steps=2, **options)
+    assert found.model_returns["still"].tolist() == [1, 2]
+    assert "at least 3 policies" in found.warnings[0] and "2 real episodes were truncated" in found.warnings[1]
+    limited = gym.make(gym.envs.registration.EnvSpec("Pushing-v0", Pushing, max_episode_steps=1))
+    found = compare_policies(model, limited, {"still": pushing_at(0)}, starts=2, **options)
+    assert found.model_returns["still"].tolist() == [1, 1] and len(found.warnings) == 1
+    with pytest.raises(InputError, match="an action for each of its 3 frames"):
+        compare_policies(model, Pushing(), {"single": lambda _: [0, 0]}, starts=3)
+    with pytest.raises(InputError, match="functions by name"):
+        compare_policies(model, Pushing(), [pushing_at(0)])
+
+
+def compared(imagined, real, noise=0.001):
+    sides = [{str(i): np.array([mean - noise, mean + noise]) for i, mean in enumerate(x)} for x in (imagined, real)]
+    return policies.compare_returns(*sides)
+
+
+def test_the_statistics_are_simplers_and_useless_ones_are_flagged():
+    real = [0.907, 0.853, 0.920, 0.760, 0.133, 0.293]
+    imagined = [0.787, 0.857, 0.710, 0.567, 0.027, 0.170]
+    found = compared(imagined, real)
+    assert (found.mmrv, found.pearson) == pytest.approx((0.0313, 0.9754), abs=5e-5) and not found.warnings
+    assert policies.interval(np.array(real)) == pytest.approx(tuple(stats.ttest_1samp(real, 0).confidence_interval()))
+
+    assert "overlap" in compared(imagined, real, noise=1).warnings[0]
+    for sides, message in (
+        (([0.5] * 6, real), "can't rank"),
+        ((imagined, [0] * 6), "same real return"),
+        (([np.nan] * 6, real), "NaN"),
+    ):
+        found = compared(*sides)
+        assert found.pearson is None and found.mmrv is None and message in str(found)
