@@ -24,6 +24,7 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 from torch import nn
 
@@ -46,8 +47,8 @@ PPO_SETTINGS = {
     "n_epochs": 3,
     "gamma": 0.95,
     "gae_lambda": 0.8,
-    "learning_rate": 1e-3,
-    "ent_coef": 0.02,
+    "learning_rate": LinearSchedule(1.5e-3, 0, 1),
+    "ent_coef": 0.06,  # with 0.02, some seeds never find the gap in two of the layouts
     "device": "cpu",
 }
 
@@ -93,9 +94,8 @@ def run_collect(args):
 
 
 def run_train(args):
-    try:
-        WorldModel.from_pretrained(args.model)
-    except ValueError:
+    is_finished = (args.model / "model").is_dir() or (args.model / "nanovwm.json").exists()  # a run, or a model
+    if not is_finished:
         train("world", {"data.path": str(args.episodes), "train.out": str(args.model)}, resume=args.model.exists())
 
 
