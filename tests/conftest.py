@@ -40,6 +40,7 @@ def case_folder(tmp_path_factory):
 def tiny(case_folder, monkeypatch):
     """A small model with actions and every head, tuned as a large one is."""
     monkeypatch.setattr(packed, "PACKED_FROM_WIDTH", 0)
+    monkeypatch.setattr("nanovwm.world.fast.FUSED_UP_TO_WIDTH", 0)
     return WorldModel.from_pretrained(case_folder("ivideogpt-tiny-actions"))
 
 

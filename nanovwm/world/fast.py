@@ -18,11 +18,14 @@ from torch import Tensor, nn
 from ..models import packed
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Sampler
+from ..models.fused import FusedTransformer
+from ..models.fused_sampler import FusedSampler
 from ..models.llama import Block
 from ..models.vq import Stage, Upsample
 
 M = TypeVar("M", bound=nn.Module)
 PROBED_VALUES = 32
+FUSED_UP_TO_WIDTH = 256  # a wider transformer spends its time reading weights, and gains more from packing them
 
 
 def signature(module: nn.Module) -> object:
@@ -129,6 +132,13 @@ def compile_step(sampler: Sampler, **options: Any) -> None:
     sampler.static_shapes = True
 
 
+def fuse(sampler: Sampler) -> None:
+    """Give `sampler` the fast path for narrow models on a CPU. A MaskGIT one keeps its own way of decoding."""
+    sampler.transformer = FusedTransformer(sampler.transformer)  # type: ignore[assignment]
+    if type(sampler) is Sampler:
+        sampler.__class__ = FusedSampler
+
+
 def fast_sampler(sampler: Sampler) -> Sampler:
     """Return an inference copy of `sampler`: compiled on a GPU, and packed on a CPU if it is wide enough to gain."""
     fast = copy_sharing_weights(sampler)
@@ -136,6 +146,8 @@ def fast_sampler(sampler: Sampler) -> Sampler:
     width = head_weight.shape[1]
     if head_weight.is_cuda:
         compile_step(fast)
+    elif head_weight.is_cpu and head_weight.dtype == torch.float32 and width <= FUSED_UP_TO_WIDTH:
+        fuse(fast)
     elif packed.can_pack(head_weight) and width >= packed.PACKED_FROM_WIDTH:
         blocks = [module for module in sampler.modules() if isinstance(module, Block)]
         fast.transformer.layers = nn.ModuleList(packed.PackedBlock(block) for block in blocks)

@@ -1,0 +1,133 @@
+"""A narrow LLaMA for inference on a CPU, in few operator calls.
+
+At a width of 64, calling an operator takes longer than its arithmetic. `FusedTransformer` computes what `Transformer`
+does, in float32 and from rearranged copies of its weights:
+- q, k and v come from one matrix product, each RMSNorm's gain is folded into the weight after it, and each residual
+  is added by the product before it.
+- RoPE is one complex multiplication, by a row of a table. For that, the two channels of a pair have to be neighbours,
+  so q and k come out interleaved. The KV cache keeps llama.py's order, and either model can go on from the other's.
+
+It can't be trained, and must be rebuilt when the original's weights change.
+
+Shapes are those of llama.py.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .llama import Block, KVCache, PositionInfo, Transformer, attend, cache_mask
+
+# From a layer's index, and its q, k and v side by side as [B, T, H + 2·K, D], to the attention output [B·T, H·D].
+Attend = Callable[[int, Tensor], Tensor]
+
+
+def interleaved(x: Tensor) -> Tensor:
+    """Reorder the channels of `x` [..., D] from (a₀, a₁, ..., b₀, b₁, ...) to (a₀, b₀, a₁, b₁, ...)."""
+    return x.unflatten(-1, (2, -1)).mT.flatten(-2)
+
+
+def halves(x: Tensor) -> Tensor:
+    """Return a view [..., 2, D / 2] of the interleaved `x` [..., D], which has its channels in llama.py's order."""
+    return x.unflatten(-1, (-1, 2)).mT
+
+
+class FusedBlock:
+    """The weights of a `Block`, each as [in, out]. `FusedTransformer.run` applies them."""
+
+    def __init__(self, block: Block) -> None:
+        attention = block.self_attn
+        qk = torch.cat([attention.q_proj.weight, attention.k_proj.weight]).T  # [W, (H + K)·D]
+        qk = interleaved(qk.unflatten(1, (-1, attention.head_size))).flatten(1)
+        qkv = torch.cat([qk, attention.v_proj.weight.T], dim=1)
+        self.qkv = qkv * gain(block.input_layernorm)[:, None]
+        self.out = attention.o_proj.weight.T.contiguous()
+        mlp_gain = gain(block.post_attention_layernorm)
+        self.gate = (block.mlp.gate_proj.weight * mlp_gain).T.contiguous()
+        self.up = (block.mlp.up_proj.weight * mlp_gain).T.contiguous()
+        self.down = block.mlp.down_proj.weight.T.contiguous()
+
+
+def gain(norm: nn.RMSNorm) -> Tensor:
+    """Return what `norm` multiplies a vector of length 1 by, [W]. Such a vector's RMS is 1 / √W."""
+    return norm.weight * len(norm.weight) ** 0.5
+
+
+class FusedTransformer(nn.Module):
+    """Takes the place of `transformer` wherever there is a KV cache."""
+
+    @torch.no_grad()
+    def __init__(self, transformer: Transformer) -> None:
+        super().__init__()
+        self.config = transformer.config
+        self.embed_tokens = transformer.embed_tokens
+        self.blocks = [FusedBlock(block) for block in transformer.modules() if isinstance(block, Block)]
+        self.final_gain = gain(transformer.norm)
+        self.least_length = torch.tensor(self.config.hidden_size * self.config.rms_norm_eps).sqrt()  # RMSNorm's eps
+        self.rope_table = self._rope_table(0)
+
+    def _rope_table(self, length: int) -> Tensor:
+        """Return the complex factor of each pair of channels of q, k and v, as [length, (H + 2·K)·D / 2]."""
+        config = self.config
+        angles = torch.arange(length)[:, None] * config.frequencies(torch.device("cpu"))  # [length, D / 2]
+        for_qk = torch.complex(angles.cos(), angles.sin()).repeat(1, config.num_attention_heads + config.kv_heads)
+        for_v = for_qk.new_ones(length, config.kv_heads * config.head_size // 2)
+        return torch.cat([for_qk, for_v], dim=1)
+
+    def rotations(self, start: int, end: int, padding: Tensor | None) -> Tensor:
+        """Return RoPE's factors for the positions from `start` to `end`: [T, ...], or [B, T, ...] with `padding`."""
+        table = self.rope_table
+        if len(table) < end:
+            table = self._rope_table(2 * end)
+            self.rope_table = table
+        if padding is None:
+            return table[start:end]
+        positions = torch.arange(start, end) - padding[:, None]  # counted from each row's first real token
+        return table.index_select(0, positions.flatten()).unflatten(0, positions.shape)
+
+    def normalised(self, x: Tensor) -> Tensor:
+        """Return the rows of `x` scaled to length 1: RMSNorm without its `gain`, in half of F.rms_norm's operators."""
+        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True)
+        return x / lengths.hypot_(self.least_length)
+
+    def run(self, x: Tensor, rotations: Tensor, attention: Attend) -> Tensor:
+        """Return the final hidden states [B, T, W] of the embeddings `x` [B, T, W]."""
+        B, T, W = x.shape
+        D = self.config.head_size
+        x = x.reshape(B * T, W)
+        for layer, block in enumerate(self.blocks):
+            qkv = torch.mm(self.normalised(x), block.qkv).view(B, T, -1)
+            qkv.view(torch.complex64).mul_(rotations)
+            attended = attention(layer, qkv.view(B, T, -1, D))
+            x = torch.addmm(x, attended, block.out)
+
+            normalised = self.normalised(x)
+            gate = F.silu(torch.mm(normalised, block.gate), inplace=True)
+            x.addmm_(gate.mul_(torch.mm(normalised, block.up)), block.down)
+        return self.normalised(x).mul_(self.final_gain).view(B, T, W)
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def forward(
+        self, x: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, visible: Tensor | None = None
+    ) -> Tensor:
+        """Like `Transformer.forward`, but it needs a `cache`, and `positions` must be consecutive."""
+        assert cache is not None
+        B, T, _ = x.shape
+        H = self.config.num_attention_heads
+        K = self.config.kv_heads
+        if positions is None:
+            positions = torch.arange(T)
+        start = int(positions[0])
+        no_table = x.new_empty(0)  # `attend` reads only the slots and the mask
+        place = PositionInfo(no_table, no_table, positions - cache.start, cache_mask(x, positions, cache, visible))
+
+        def attention(layer: int, qkv: Tensor) -> Tensor:
+            qk, v = qkv.transpose(1, 2).split([H + K, K], dim=1)
+            q, k = halves(qk).flatten(-2).split([H, K], dim=1)
+            attended = attend(q, k, v, place, cache.layers[layer])  # [B, H, T, D]
+            return attended.transpose(1, 2).reshape(B * T, -1)
+
+        return self.run(x, self.rotations(start, start + T, cache.padding), attention)
