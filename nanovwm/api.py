@@ -66,13 +66,19 @@ def train(config: Recipe, overrides: Mapping[str, Any] | None = None, *, resume:
 
     with own_torch_state():
         try:
-            return run(config, dotted(overrides or {}), start)
+            out, late_signal = run(config, dotted(overrides or {}), start)
         except loop.Stopped:
             raise KeyboardInterrupt("the run was stopped. To go on, call train with resume=True.") from None
+    if late_signal:  # the caller's own loop must stop too
+        raise KeyboardInterrupt(f"the run was stopped, but had already finished. Its model is in {out}.")
+    return out
 
 
-def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> Path:
-    """Train, and return the run folder. `resume` is None, "latest" or a checkpoint's path."""
+def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> tuple[Path, int]:
+    """Train, and return the run folder and any signal that came too late to stop the run, or 0.
+
+    `resume` is None, "latest" or a checkpoint's path.
+    """
     task_name, config = load_config(source, overrides)
     out = Path(config.train.out)  # the run folder, for logs, checkpoints and the finished model
     if resume:
@@ -86,9 +92,8 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> Pa
         if task_name == "world":
             settings = read_settings(source, overrides)  # it chooses the keys that these leave open
             importlib.import_module(TASKS[task_name]).run(config, settings, resume, train_task)
-        else:
-            train_task(task_name, config, resume)
-    return out
+            return out, 0
+        return out, train_task(task_name, config, resume)
 
 
 def train_task(task_name: str, config: Any, resume: str | None, history: dict[str, Any] | None = None) -> int:

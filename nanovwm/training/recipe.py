@@ -117,8 +117,9 @@ def apply_override(table: dict[str, Any], override: Override) -> str:
         key, value = override
 
     section, name = find_section(table, key)
-    if key in EXCLUSIVE_KEYS and value not in (None, []):
-        section.pop(EXCLUSIVE_KEYS[key], None)
+    short_key = ".".join(key.split(".")[-2:])  # train.steps, for tokenizer.train.steps too
+    if short_key in EXCLUSIVE_KEYS and value not in (None, []):
+        section.pop(EXCLUSIVE_KEYS[short_key], None)
     if key == "data.goal" and str(value).lower() == "true" and section.get("sliding") is True:
         del section["sliding"]  # likewise: a goal-conditioned model can't slide, whatever the recipe's file says
     section[name] = value

@@ -60,6 +60,12 @@ def test_a_signal_saves_and_raises(number):
     assert logged(nanovwm.train(RECIPE, resume=True), "step") == [1, 2, 3]
 
 
+def test_ctrl_c_in_the_last_step_finishes_the_run_and_still_raises():
+    with at_step(3, lambda _: os.kill(os.getpid(), signal.SIGINT)), pytest.raises(KeyboardInterrupt, match="finished"):
+        nanovwm.train(RECIPE)
+    assert Path("runs/text/model").is_dir()
+
+
 def test_a_second_thread_is_kept_out_of_a_runs_folder():
     def intrude(_):
         with ThreadPoolExecutor() as pool, pytest.raises(ValueError, match="another thread"):

@@ -157,7 +157,7 @@ def _drop_outdated_goal_stage(config: Config) -> None:
     record = folder / TRANSFORMER_RECORD
     newest = _newest(config, "dynamics")
     assert newest is not None
-    current = {"checkpoint": newest.name}
+    current = {"checkpoint": newest.name, "checksums": checkpoints.read_state(newest)["checksums"]}
     if record.is_file() and read_json(record) == current:
         return
     if folder.exists():

@@ -9,14 +9,16 @@ import pytest
 import torch
 
 import nanovwm
-from nanovwm import WorldModel, write_episode
+from nanovwm import WorldModel, api, write_episode
 from nanovwm.training import checkpoints, exports
+from nanovwm.training.recipe import read_settings
 from nanovwm.training.trainer import Trainer
 from nanovwm.world import ivideogpt
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.datasets import Mixture
 from nanovwm.world.data.survey import choose_stride, measure
 from nanovwm.world.tasks import tokenizer
+from nanovwm.world.tasks.world_config import choose, completed, stage_configs
 from tiny_runs import logged, on_ranks, terminate, weights
 
 TINY = {
@@ -135,6 +137,23 @@ def test_a_mistake_in_any_stage_is_found_before_the_first_begins(key, value, mes
     with pytest.raises(ValueError, match=message):
         nanovwm.train("world", TINY | {key: value})
     assert not RUN.exists()
+
+
+def test_scale_sets_only_the_keys_that_are_left_open():
+    def completed_with(*overrides):
+        overrides = ["data.path=pushing", "data.stride=1", "frame_size=48", *overrides]
+        _, config = api.load_config("world", overrides)
+        settings = read_settings("world", overrides)
+        return stage_configs(completed(config, settings, choose(config, settings)))
+
+    small = completed_with()
+    large = completed_with("scale=4")
+    for stage, config in small.items():
+        assert large[stage].train.steps > config.train.steps and large[stage].train.batch_size > config.train.batch_size
+    own = completed_with("scale=4", "train.steps=20", "tokenizer.train.epochs=2", "train.seed=5", "train.lr=7")
+    assert own["dynamics"].train.steps == 20 and own["dynamics"].model.llama == large["dynamics"].model.llama
+    train = own["tokenizer"].train
+    assert (train.steps, train.epochs, train.seed, train.lr) == (None, 2, 5, small["tokenizer"].train.lr)
 
 
 def drifting(length, speed, rest=1):
