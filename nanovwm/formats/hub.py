@@ -9,6 +9,14 @@ from ..messages import InputError, brief, import_extra
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")  # owner/name, or owner/name@revision
 COMMIT = re.compile(r"[0-9a-f]{40}")
+# The cause and the fix, by the class of the client's error. Its own message begins "401 Client Error" for several.
+CAUSES = {
+    "GatedRepoError": "it is gated. Accept its terms on its Hub page, then run `hf auth login`.",
+    "RepositoryNotFoundError": "there is no such repository. Check the name, or run `hf auth login` if it is private.",
+    "RevisionNotFoundError": "it has no such branch, tag or commit. Check what follows the @.",
+    "DisabledRepoError": "the repository has been disabled. Use another, or a local copy.",
+    "LocalEntryNotFoundError": "the Hub can't be reached. Check the connection, and that HF_HUB_OFFLINE is not set.",
+}
 
 
 def is_hub_id(source: str | Path) -> bool:
@@ -43,4 +51,12 @@ def download(source: str, **options: Any) -> Path:
     try:
         return Path(hub.snapshot_download(name, **options))
     except Exception as error:  # the client's errors share no base class, and differ between its releases
-        raise InputError(f"{source} is not on this machine, and the Hub didn't give it: {brief(error)}") from error
+        raise InputError(f"{source} is not on this machine, and the Hub didn't give it: {cause_of(error)}") from error
+
+
+def cause_of(error: Exception) -> str:
+    """Return why a download failed, and the fix if it is known."""
+    for error_class in type(error).__mro__:  # the most specific first: a gated repository also counts as not found
+        if error_class.__name__ in CAUSES:
+            return CAUSES[error_class.__name__]
+    return brief(error)

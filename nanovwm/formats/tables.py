@@ -5,21 +5,24 @@ The encoding, the delimiter and the decimal mark are detected. An error names th
 
 import codecs
 import csv
+import errno
 import io
 import json
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..messages import InputError, brief, import_extra
+from ..messages import InputError, SetupError, brief, import_extra
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 MAX_BYTES = 256 << 20  # 256 MiB
 MAX_JSON_BYTES = 4 << 30  # 4 GiB
 MAX_TITLE_ROWS = 20  # above a header
 HEAD_BYTES = 1 << 20  # how much of a file is read to tell what it holds
+PARQUET_BATCH_ROWS = 256  # decoded at a time
 DELIMITERS = ("\t", ";", "|", ",", " ")  # a comma may be a decimal mark, so it comes after those that can't be
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE | re.ASCII)
 
@@ -240,12 +243,38 @@ def _json_lines_columns(path: Path) -> dict[str, Sequence[Any]]:
 
 
 def _parquet_columns(path: Path) -> dict[str, Sequence[Any]]:
-    parquet = import_extra("pyarrow.parquet", "pyarrow", f"reading {path}")
-    try:
-        table = parquet.read_table(path, memory_map=True)
-    except (ValueError, TypeError, OSError) as error:
-        raise InputError(f"{path} can't be read as a table: {brief(error)}") from error
+    """Return columns that are memory-mapped, so that a table of images may be larger than memory.
+
+    Parquet is encoded, so mapping the file itself saves nothing. It is decoded once, into a temporary Arrow file. That
+    file's name is removed at once, and its data lasts for as long as the columns do.
+    """
+    arrow = import_extra("pyarrow", "pyarrow", f"reading {path}")
+    with tempfile.TemporaryDirectory(prefix="nanovwm-", ignore_cleanup_errors=True) as folder:
+        decoded = str(Path(folder, "table.arrows"))
+        try:
+            _decode_parquet(path, decoded)
+        except (ValueError, TypeError, OSError) as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                fix = "Free some space, or set TMPDIR to another folder."
+                raise SetupError(f"{path} is unpacked into {tempfile.gettempdir()}, which is full. {fix}") from error
+            raise InputError(f"{path} can't be read as a table: {brief(error)}") from error
+        with arrow.memory_map(decoded) as file:
+            table = arrow.ipc.open_stream(file).read_all()
     return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def _decode_parquet(path: Path, target: str) -> None:
+    """Write a parquet file, or a folder of its parts as Dask saves them, to `target` as an Arrow stream."""
+    ipc = import_extra("pyarrow.ipc", "pyarrow", f"reading {path}")
+    parquet = import_extra("pyarrow.parquet", "pyarrow", f"reading {path}")
+    dataset = parquet.ParquetDataset(path, partitioning=None)
+    with ipc.new_stream(target, dataset.schema) as writer:
+        for part in dataset.files:
+            with parquet.ParquetFile(part, buffer_size=1 << 20, pre_buffer=False) as file:
+                for batch in file.iter_batches(PARQUET_BATCH_ROWS, use_threads=False):
+                    if batch.schema != dataset.schema:
+                        batch = batch.cast(dataset.schema)
+                    writer.write_batch(batch)
 
 
 def _delimited_columns(path: Path, names: Sequence[str]) -> dict[str, Sequence[Any]]:

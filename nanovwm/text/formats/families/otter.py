@@ -32,7 +32,7 @@ def tokenizer_source(config: dict[str, Any]) -> str:
     """Return the Hub id or folder that has the backbone's tokenizer."""
     text = config["text_config"]
     if is_mpt(text):
-        return "mosaicml/mpt-7b-instruct"
+        return text.get("tokenizer_name") or "EleutherAI/gpt-neox-20b"  # MPT's own repositories are gone from the Hub
     if text.get("_name_or_path"):
         return text["_name_or_path"]
     return "luodian/llama-7b-hf"
