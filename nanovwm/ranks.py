@@ -50,8 +50,13 @@ def process_group(device: str | None) -> Iterator[None]:
         # Free the DDP and FSDP wrappers that still refer to the group, or it would be torn down only at Python's exit.
         gc.collect()
         dist.barrier()  # all ranks leave together
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        # Destroying an NCCL group waits for any rank that is in a collective, and that rank is waiting for this one.
+        # So leave the group as it is: the error gets printed, this process exits, and torchrun stops the others.
+        if backend == "gloo":
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def select_local_gpu() -> None:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..devices import without_tf32
 from ..messages import progress
 from . import amused
 from .data import Images
@@ -40,7 +41,8 @@ def masked_losses(parts: amused.Parts, images: Images, seed: int = 0, prompted: 
         pixels, prompts, micro = load_batch(images, indices, rngs)
         if not prompted:
             prompts = [""] * len(prompts)
-        codes = parts.vqvae.encode(pixels.to(device)).codes  # [B, h, w]
+        with without_tf32():
+            codes = parts.vqvae.encode(pixels.to(device)).codes  # [B, h, w]
         text, pooled = parts.text_encoder(encode(prompts).to(device))
         condition = parts.transformer.condition(text, pooled, micro.to(device), reuse=True)
 

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arguments import as_tensor, checked_count, checked_number, checked_pixels, seeded_rngs
-from ..devices import checked_device, checked_dtype
+from ..devices import checked_device, checked_dtype, without_tf32
 from ..formats import upload
 from ..formats.schema import suggest
 from ..messages import InputError, note, progress
@@ -176,7 +176,8 @@ class ImageModel:
             masked = (coverage.flatten(1) >= 0.5).to(self._device)  # [1, N]
             # As diffusers does, inpaint on a linear schedule that starts from the masked fraction.
             schedule = partial(maskgit.linear, start=masked.float().mean().item())
-        image_codes = vqvae.encode(image[None].to(self._device)).codes.flatten(1)  # [1, N]
+        with without_tf32():
+            image_codes = vqvae.encode(image[None].to(self._device)).codes.flatten(1)  # [1, N]
         return torch.where(masked, all_masked, image_codes), schedule
 
     def _logits_function(self, prompts: list[str], negative: str, guidance: float, h: int, w: int) -> maskgit.Logits:

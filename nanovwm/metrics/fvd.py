@@ -69,7 +69,7 @@ def moments(i3d: Any, clips: Tensor) -> np.ndarray:
     for batch in clips.split(CLIPS_A_PASS):
         videos = (batch.transpose(1, 2) * 255).contiguous()  # [B, 3, T, H, W] in 0..255
         batches.append(i3d(videos, rescale=True, resize=True, return_features=True))
-    features = torch.cat(batches).double().cpu().numpy()  # [B, D]
+    features = torch.cat(batches).cpu().double().numpy()  # [B, D]
     rows = np.pad(features, ((0, 0), (1, 0)), constant_values=1)  # [B, 1 + D]
     return rows.T @ rows
 

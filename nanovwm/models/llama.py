@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # The supported kinds of RoPE scaling, which extends a model's context, and the keys that each needs in `rope_scaling`.
 SCALINGS = {
@@ -310,16 +311,34 @@ def attend(
 
     With a cache, `k` and `v` are first written into it, `q` attends to the whole cache, and `dropout` is not applied.
     """
-    grouped = q.shape[1] != k.shape[1]
+    if place.mask is None:  # so there is no cache either
+        grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
     if cache is None:
-        causal = place.mask is None
-        return F.scaled_dot_product_attention(q, k, v, place.mask, dropout, is_causal=causal, enable_gqa=grouped)
+        return attend_with_mask(q, k, v, place.mask, dropout)
     cache.keys.index_copy_(2, place.slots, k)
     cache.values.index_copy_(2, place.slots, v)
     if not cache.shared:
-        return F.scaled_dot_product_attention(q, cache.keys, cache.values, place.mask, enable_gqa=grouped)
-    assert place.mask is not None
+        return attend_with_mask(q, cache.keys, cache.values, place.mask)
     return attend_with_shared_prefix(q, cache, place.mask)
+
+
+def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float = 0.0) -> Tensor:
+    """Return the attention output [B, H, T, D] of `q` over `k` and `v` [B, K, L, D], under `mask` [..., T, L].
+
+    On a GPU this avoids cuDNN's kernel, which torch prefers on an H100. It builds a plan for every new length, and is
+    known to give wrong outputs and NaN gradients at some shapes (PyTorch's bugs 155958, 193893 and 196678).
+    """
+    B, H, T, D = q.shape
+    K = k.shape[1]
+    if q.is_cpu:
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, enable_gqa=H != K)
+    if H != K:  # no other fused kernel takes both a mask and groups, so treat a group's heads as more tokens
+        q = q.reshape(B, K, -1, D)  # [B, K, H / K · T, D]
+        mask = mask.tile(H // K, 1)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        out = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+    return out.reshape(B, H, T, D)
 
 
 def attend_with_shared_prefix(q: Tensor, cache: LayerCache, mask: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..devices import without_tf32
 from ..models.compressive_vq import CompressiveVQ, Memory
 
 # The most elements in the widest feature map of one forward pass. On a CPU they should fit in the processor's cache.
@@ -24,6 +25,7 @@ class Codec:
         budget = BUDGET["cpu" if tokenizer.quant_linear.weight.is_cpu else "other"]
         self.frames_a_pass = max(1, budget // elements_per_frame)
 
+    @without_tf32()
     def encode_context(self, frames: Tensor) -> tuple[Tensor, Memory]:
         """Frames [B, C, 3, H, W] to codes [B, C, M], and the memory that `encode_future` needs."""
 
@@ -33,6 +35,7 @@ class Codec:
 
         return self.over_context(run, frames)
 
+    @without_tf32()
     def encode_future(self, frames: Tensor, memory: Memory) -> Tensor:
         """Frames [B, F, 3, H, W] to codes [B, F, N]."""
 

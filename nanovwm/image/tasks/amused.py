@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...data import shapes
+from ...devices import without_tf32
 from ...formats.adapters import record_base
 from ...formats.pictures import to_bytes, write_sheet
 from ...formats.schema import build, require
@@ -271,7 +272,7 @@ class Task:
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """Return the cross-entropy of the masked codes."""
         # Encode in float32, so that the targets don't depend on the training precision.
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False), without_tf32():
             chunk_size = self.config.model.vq_batch_size or len(batch.pixels)
             chunks = [self.parts.vqvae.encode(pixels).codes for pixels in batch.pixels.split(chunk_size)]
             codes = torch.cat(chunks)  # [B, h, w]

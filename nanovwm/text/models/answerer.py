@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.llama import KVCache, LlamaConfig, Transformer
+from ...models.llama import KVCache, LlamaConfig, Transformer, attend_with_mask
 
 
 class Media(NamedTuple):
@@ -116,9 +116,13 @@ def cross_attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None)
     a prompt's n beams are laid end to end, so that its keys and values need no copying.
     """
     rows, T, H, D = q.shape
-    q = q.reshape(len(k), -1, H, D)  # [B, n·T, H, D]
-    mask = None if visible is None else visible[:, None]  # the same for every head
-    y = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)  # [B, H, n·T, D]
+    q = q.reshape(len(k), -1, H, D).transpose(1, 2)  # [B, H, n·T, D]
+    k = k.transpose(1, 2)
+    v = v.transpose(1, 2)
+    if visible is None:
+        y = F.scaled_dot_product_attention(q, k, v)  # [B, H, n·T, D]
+    else:
+        y = attend_with_mask(q, k, v, visible[:, None])  # the same mask for every head
     return y.transpose(1, 2).reshape(rows, T, -1)
 
 

@@ -58,7 +58,7 @@ def evaluate_endings(
     """
     chosen = sorted({*indices, *_clips_that_end(clips, len(indices))})
     scorer = Scorer(model, clips, chosen, replace(protocol, samples=1), Networks())
-    batches = batches_of(scorer, batch_size)[ranks.rank() :: ranks.world_size()]
+    batches = batches_of(scorer, batch_size, ranks.world_size())[ranks.rank() :: ranks.world_size()]
     local_probs = torch.zeros(len(chosen), clips.frames - model.context_frames)  # [B, F]; other ranks' rows stay 0
     for rows in progress(batches, "predicting endings", "batch"):
         clip = clips.pixels([chosen[row] for row in rows])

@@ -77,7 +77,7 @@ def evaluate(
     """
     checked_count(protocol.samples, "samples", MAX_ROWS)
     scorer = Scorer(model, clips, indices, protocol, networks)
-    batches = batches_of(scorer, batch_size)
+    batches = batches_of(scorer, batch_size, ranks.world_size() if on_all_ranks else 1)
     clip_scores, moments = _score_all_clips(scorer, batches, on_all_ranks)
     locations = clips.locate(indices)  # each clip's episode and first frame
     episode_names = [source.name for source, _ in locations]
@@ -122,8 +122,11 @@ def evaluate(
     return report, pictures
 
 
-def batches_of(scorer: Scorer, batch_size: int | None) -> list[list[int]]:
-    """Split the rows into batches of `batch_size`, or by default within the limits on rollouts and on pixels."""
+def batches_of(scorer: Scorer, batch_size: int | None, world_size: int = 1) -> list[list[int]]:
+    """Split the rows into batches of `batch_size`, or by default within the limits on rollouts and on pixels.
+
+    The default is also small enough for each of `world_size` ranks to get a batch.
+    """
     model = scorer.model
     rollouts_per_clip = min(scorer.protocol.samples, SAMPLES_PER_PASS)
     if batch_size is None:
@@ -131,7 +134,8 @@ def batches_of(scorer: Scorer, batch_size: int | None) -> list[list[int]]:
         max_rollouts = min(ROLLOUTS_PER_BATCH, PIXELS_PER_BATCH // pixels_per_clip)
         if model.device.type == "cuda":
             max_rollouts *= 8
-        batch_size = max(1, max_rollouts // rollouts_per_clip)
+        clips_per_rank = len(scorer.indices) // world_size
+        batch_size = max(1, min(max_rollouts // rollouts_per_clip, clips_per_rank))
     batch_size = checked_count(batch_size, "batch_size", MAX_ROWS // rollouts_per_clip)
 
     rows = list(range(len(scorer.indices)))

@@ -137,7 +137,7 @@ class Scorer:
                 if rewards is not None and self.rewards is not None:
                     scores["reward_error"] = (rewards.cpu() - self.rewards[rows, None]).abs()
                 for metric, values in scores.items():
-                    by_pass[name, metric].append(values.double().cpu().numpy())
+                    by_pass[name, metric].append(values.cpu().double().numpy())
 
         clip_scores = {}
         for (name, metric), arrays in by_pass.items():
@@ -152,7 +152,7 @@ class Scorer:
         clip_scores["shown", "psnr"] = shown_psnr[:, C - self.clips.frames :]  # [B, F]
 
         losses = [self.token_loss(row, clip_ids[None]) for row, clip_ids in zip(rows, ids, strict=True)]
-        clip_scores["model", "loss"] = torch.stack(losses).double().cpu().numpy()
+        clip_scores["model", "loss"] = torch.stack(losses).cpu().double().numpy()
         return clip_scores
 
     def rollouts(self, name: str, rows: list[int], clip: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
