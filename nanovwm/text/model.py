@@ -23,8 +23,8 @@ from ..formats.pictures import picture_pixels, read_picture, to_bytes
 from ..formats.schema import suggest
 from ..formats.weights import own_weights
 from ..messages import InputError, note
-from ..models import packed
-from ..models.llama import Block
+from ..models import cuda_graphs, packed
+from ..models.llama import Block, Transformer
 from . import saving
 from .data.records import evenly_spaced
 from .formats import answerers
@@ -71,7 +71,7 @@ def prepare_for_inference(
     """Freeze the model and move it to `device`.
 
     With `tuned`, on a CPU, the weights of its LLaMA blocks and its head are prepacked for faster matmuls. That is done
-    in place, so the model can no longer be trained.
+    in place, so the model can no longer be trained. On a GPU, a plain LLaMA decoder replays CUDA graphs.
     """
     dtype = checked_dtype(dtype, device)
     model = parts.family.model
@@ -79,7 +79,11 @@ def prepare_for_inference(
     own_weights(model, device, dtype)
 
     head_weight = model.get_parameter(f"{model.head}.weight")  # [vocabulary, width]
-    if tuned and packed.can_pack(head_weight) and head_weight.shape[1] >= packed.PACKED_FROM_WIDTH:
+    if tuned and cuda_graphs.can_capture(head_weight):
+        for module in model.modules():
+            if isinstance(module, Transformer):
+                cuda_graphs.enable(module, max_tokens=1)
+    elif tuned and packed.can_pack(head_weight) and head_weight.shape[1] >= packed.PACKED_FROM_WIDTH:
         model.set_submodule(model.head, packed.linear(head_weight, half=True))
         # Keep only the names, so that each block's old weights are freed as soon as it is replaced.
         block_names = [name for name, module in model.named_modules() if isinstance(module, Block)]
@@ -247,7 +251,7 @@ class TextModel:
         """Load a model folder, a run folder, an adapter folder or a Hub id.
 
         `format` and `resolution` override the model's prompt format and image size. `tuned=False` turns off the fast
-        path, which prepacks the weights on a CPU.
+        path, which prepacks the weights on a CPU and uses CUDA graphs on a GPU.
         """
         device = checked_device(device)
         dtype = checked_dtype(dtype, device)

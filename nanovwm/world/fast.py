@@ -1,7 +1,7 @@
 """Build faster, inference-only copies of the tokenizer and the transformer.
 
-The fast paths are upsampling folded into convolutions, prepacked weights on a CPU, and a decode step compiled with
-torch.compile on a GPU. Outputs match the original's up to floating-point error.
+The fast paths are upsampling folded into convolutions, prepacked weights on a CPU, and CUDA graphs for the transformer
+on a GPU. Outputs match the original's up to floating-point error.
 
 A copy shares every weight whose layout it doesn't change. The original is not modified; train and save that one. When
 its `signature` changes, the copy is stale and must be built again.
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models import packed
+from ..models import cuda_graphs, packed
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Sampler
 from ..models.fused import FusedTransformer
@@ -115,7 +115,9 @@ def compile_step(sampler: Sampler, **options: Any) -> None:
     """Replace `sampler`'s decode step with a compiled one. `options` go to torch.compile.
 
     Compilation happens at the first call. If it fails, for lack of Triton say, the step warns and then runs eagerly.
+    It takes the place of any CUDA graphs, and compiles again for each new shape, so `fast_sampler` doesn't use it.
     """
+    cuda_graphs.disable(sampler.transformer)
     eager = sampler.next_code
     compiled = torch.compile(eager, dynamic=False, **options)
 
@@ -140,12 +142,13 @@ def fuse(sampler: Sampler) -> None:
 
 
 def fast_sampler(sampler: Sampler) -> Sampler:
-    """Return an inference copy of `sampler`: compiled on a GPU, and packed on a CPU if it is wide enough to gain."""
+    """Return an inference copy of `sampler`: with CUDA graphs on a GPU, and fused or packed on a CPU."""
     fast = copy_sharing_weights(sampler)
     head_weight = next(sampler.head.parameters())
     width = head_weight.shape[1]
-    if head_weight.is_cuda:
-        compile_step(fast)
+    if cuda_graphs.can_capture(head_weight):
+        two_frames = 2 * (1 + sampler.layout.frame_tokens)  # MaskGIT's first pass reads the frame before too
+        cuda_graphs.enable(fast.transformer, max_tokens=two_frames)
     elif head_weight.is_cpu and head_weight.dtype == torch.float32 and width <= FUSED_UP_TO_WIDTH:
         fuse(fast)
     elif packed.can_pack(head_weight) and width >= packed.PACKED_FROM_WIDTH:
