@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 BENCH ?= rollout training data simulator images text control policies
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench gpu-check
 
 # Each run goes into a new folder, because train.py never overwrites one.
 DEMO := $(shell n=runs/demo; i=1; while [ -e $$n ] || [ -e $$n-tokenizer ]; do i=$$((i + 1)); n=runs/demo-$$i; done; echo $$n)
@@ -29,6 +29,11 @@ lint: .venv/.tests
 
 bench: .venv/.bench
 	for name in $(BENCH); do PYTHONPATH=tests $(BIN)/python -u -m bench.$$name || exit 1; done
+
+# It runs on the machine's own Python, whose torch was built for its GPU, and installs nothing.
+# With no GPU, STAND_INS=1 runs the same checks on a CPU. CHECKS="graphs speed" runs only those.
+gpu-check:
+	PYTHONPATH=tests $(PYTHON) -m gpu_check $(if $(STAND_INS),--stand-ins) $(CHECKS)
 
 # Most of the installed modules are never imported, so compiling them all would only slow the install.
 .venv/.required: requirements.txt
