@@ -141,6 +141,7 @@ def test_frames_are_encoded_without_tf32(monkeypatch):
     model = WorldModel.from_pretrained(TINY)
     model.tokenize(random_frames(model, 1).repeat(1, 2, 1, 1, 1))
     assert seen == [("ieee", "ieee")] * 2 and precisions() == before != seen[0]
+    assert torch.backends.cudnn.allow_tf32  # torch's older interface raises an error if the two disagree
 
 
 @pytest.mark.parametrize("clips", [8, 9, 100, 256])

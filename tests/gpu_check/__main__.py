@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TOTAL_SECONDS = 590
+STAND_IN_SLOWNESS = 5  # they run every operator through Python, perhaps on a busy laptop, so they get longer
 RESULT = "result: "
 # Each check's module, and its limit in seconds. The limits allow for a slow start, so they add up to over the total.
 CHECKS = {
@@ -31,6 +32,7 @@ CHECKS = {
     "commands": ("runs", 60),
     "training": ("runs", 120),
     "options": ("runs", 60),
+    "control": ("runs", 60),
     "parallel": ("runs", 60),
     "compiled": ("runs", 150),
 }
@@ -45,7 +47,7 @@ def command_for(name, stand_ins):
 def run_check(command, seconds, log):
     """Run `command` in an empty folder, with its output in the file `log`. Return a verdict, and lines to show."""
     if seconds <= 0:
-        return "NOT RUN", ["the ten minutes were over"]
+        return "NOT RUN", ["the time for all checks was over"]
     paths = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(paths)}
     with tempfile.TemporaryDirectory() as folder, log.open("w") as file:
@@ -84,7 +86,8 @@ def main(argv=None):
     names = [name for name in CHECKS if name == "machine" or name in args.checks or not args.checks]
 
     args.out.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + TOTAL_SECONDS
+    slowness = STAND_IN_SLOWNESS if args.stand_ins else 1
+    deadline = time.monotonic() + TOTAL_SECONDS * slowness
     failed = []
     with (args.out / "results.md").open("w") as table:
 
@@ -95,6 +98,7 @@ def main(argv=None):
         show("| Check | Result | Seconds | Details |\n|---|---|---|---|")
         for name in names:
             _, limit = CHECKS[name]
+            limit *= slowness
             began = time.monotonic()
             command = command_for(name, args.stand_ins)
             verdict, lines = run_check(command, min(limit, deadline - began), args.out / f"{name}.log")

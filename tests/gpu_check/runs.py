@@ -1,5 +1,6 @@
 """The checks that run train.py, eval.py and sample.py."""
 
+import importlib.util
 import io
 import json
 import math
@@ -13,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from gpu_check.setup import write_llama
+import nanovwm
+from gpu_check.setup import random_frames, write_llama
 from nanovwm.cli.main import main
 from nanovwm.training import parallel as parallelism
 from nanovwm.training import trainer
@@ -144,3 +146,29 @@ def commands(target):
             message = command(target, "sample", status=2)
     assert "error: out of memory" in message, f"the message is {message}"
     yield "running out of memory gives the short message"
+
+
+def control(target):
+    """From episodes to a controller: the `world` recipe, through `nanovwm.train`, and planning with its model."""
+    settings = {
+        "data": {"path": "pushing", "max_episodes": 6, "clip_frames": 3, "val_examples": 1},
+        "train": {"steps": 2, "batch_size": 2, "warmup_steps": 1, "device": str(target.device)},
+        "model.llama": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
+        "tokenizer.model.vq": {"num_vq_embeddings": 8, "num_dyn_embeddings": 8},
+        "tokenizer.train.batch_size": 2,
+        "goal.train.batch_size": 2,
+    }
+    run = nanovwm.train("world", settings)
+    model = nanovwm.WorldModel.from_pretrained(run, target.device)
+    context = random_frames(model, 1)
+    for method in ("cem", "mppi"):
+        actions = nanovwm.plan(model.start(context), goal=context[:, 0], frames=1, plans=3, rounds=2, method=method)
+        assert actions.isfinite().all(), f"{method} planned actions that are not finite"
+    yield "the world recipe trains, and its model plans with CEM and MPPI"
+
+    if importlib.util.find_spec("gymnasium") is None:
+        yield "eval.py --plan --env was not run, as gymnasium is not installed"
+        return
+    search = ["--starts", 2, "--plans", 3, "--rounds", 1, "--frames", 1, "--budget", 2]
+    command(target, "eval", "--model", run, "--plan", "--env", "pushing_env:Pushing-v0", *search)
+    yield "eval.py --plan --env scores it"
