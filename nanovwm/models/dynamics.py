@@ -354,7 +354,7 @@ class Sampler(nn.Module):
         cache: KVCache
         length: int  # the positions of the cache that are filled, which is also the position of the next token
         unread: Tensor  # [B, T, W] the embeddings of the pending tokens; T is 0 if there are none
-        last: Tensor  # [B, N, W] the previous frame's embeddings. Only `MaskedSampler` uses and updates them
+        last: Tensor  # [B, N, W] the previous frame's embeddings. Only subclasses use and update them
         termination_logits: Tensor | None = None  # [B] logits that the latest frame ended the task, given that head
 
     def __init__(self, dynamics: Dynamics) -> None:

@@ -31,7 +31,7 @@ def interleaved(x: Tensor) -> Tensor:
 
 def halves(x: Tensor) -> Tensor:
     """Return a view [..., 2, D / 2] of the interleaved `x` [..., D], which has its channels in llama.py's order."""
-    return x.unflatten(-1, (-1, 2)).mT
+    return torch.unflatten(x, -1, (-1, 2)).mT
 
 
 class FusedBlock:
@@ -48,6 +48,7 @@ class FusedBlock:
         self.gate = (block.mlp.gate_proj.weight * mlp_gain).T.contiguous()
         self.up = (block.mlp.up_proj.weight * mlp_gain).T.contiguous()
         self.down = block.mlp.down_proj.weight.T.contiguous()
+        self.size = sum(weight.numel() for weight in (self.qkv, self.out, self.gate, self.up, self.down))
 
 
 def gain(norm: nn.RMSNorm) -> Tensor:
@@ -115,19 +116,23 @@ class FusedTransformer(nn.Module):
     ) -> Tensor:
         """Like `Transformer.forward`, but it needs a `cache`, and `positions` must be consecutive."""
         assert cache is not None
-        B, T, _ = x.shape
-        H = self.config.num_attention_heads
-        K = self.config.kv_heads
+        T = x.shape[1]
         if positions is None:
             positions = torch.arange(T)
         start = int(positions[0])
-        no_table = x.new_empty(0)  # `attend` reads only the slots and the mask
-        place = PositionInfo(no_table, no_table, positions - cache.start, cache_mask(x, positions, cache, visible))
+        attention = self.attention(cache, positions - cache.start, cache_mask(x, positions, cache, visible))
+        return self.run(x, self.rotations(start, start + T, cache.padding), attention)
+
+    def attention(self, cache: KVCache, slots: Tensor, mask: Tensor) -> Attend:
+        """Return the reference attention, for tokens that go to `slots` [T] of `cache`, with the additive `mask`."""
+        H = self.config.num_attention_heads
+        K = self.config.kv_heads
+        place = PositionInfo(mask, mask, slots, mask)  # `attend` doesn't read the first two, which are RoPE's
 
         def attention(layer: int, qkv: Tensor) -> Tensor:
-            qk, v = qkv.transpose(1, 2).split([H + K, K], dim=1)
-            q, k = halves(qk).flatten(-2).split([H, K], dim=1)
+            qk, v = qkv.transpose(1, 2).split_with_sizes([H + K, K], dim=1)
+            q, k = halves(qk).flatten(-2).split_with_sizes([H, K], dim=1)
             attended = attend(q, k, v, place, cache.layers[layer])  # [B, H, T, D]
-            return attended.transpose(1, 2).reshape(B * T, -1)
+            return attended.transpose(1, 2).reshape(-1, H * qkv.shape[3])
 
-        return self.run(x, self.rotations(start, start + T, cache.padding), attention)
+        return attention

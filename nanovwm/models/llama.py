@@ -229,11 +229,16 @@ class KVCache(NamedTuple):
 
         def spliced(segments: list[Tensor], replacement: Tensor) -> Tensor:
             """Build one layer's new keys, or its new values, from the old shared segments and own slots."""
-            per_row = [segment.repeat_interleave(B // len(segment), dim=0) for segment in segments]
-            joined = torch.cat(per_row, dim=2)  # [B, K, end, D]
-            joined = joined[:, :, -new_end:]
-            joined[rows, :, -other_length:] = replacement
-            return F.pad(joined, (0, 0, 0, length - new_end))  # [B, K, length, D], with empty slots on the right
+            _, K, _, D = replacement.shape
+            joined = replacement.new_zeros(B, K, length, D)  # the slots from `new_end` on stay empty
+            stop = new_end
+            for segment in reversed(segments):  # from the right, since the left may be dropped
+                kept = min(segment.shape[2], stop)
+                by_group = joined.unflatten(0, (len(segment), -1))  # [B / n, n, K, length, D]
+                by_group[..., stop - kept : stop, :] = segment[:, None, :, segment.shape[2] - kept :]
+                stop -= kept
+            joined[rows, :, new_end - other_length : new_end] = replacement
+            return joined
 
         layers = []
         for layer, other_layer in zip(self.upto(end).layers, other.layers, strict=True):

@@ -53,89 +53,96 @@ def cache_rows(cache: KVCache, rows: slice) -> KVCache:
 
 
 class WeightedSums:
-    """Sums of rows of a table: one for each of `firsts` [...], over the rows at `offsets` [n] from it."""
+    """Sums of rows of a table: one for each list of n rows in `indices` [..., n], which is int32."""
 
-    def __init__(self, firsts: Tensor, offsets: Tensor) -> None:
-        self.indices = (firsts.reshape(-1, 1) + offsets).view(-1)
-        self.bounds = torch.arange(0, len(self.indices) + 1, len(offsets))
+    def __init__(self, indices: Tensor) -> None:
+        self.indices = indices.flatten()
+        self.bounds = torch.arange(0, len(self.indices) + 1, indices.shape[-1], dtype=torch.int32)
 
     def __call__(self, table: Tensor, weights: Tensor) -> Tensor:
-        """Return the sums [firsts, width] of `table` [rows, width], with `weights` [..., n]."""
-        weights = weights.reshape(-1)
-        return torch.embedding_bag(table, self.indices, self.bounds, False, 0, False, weights, True)[0]
+        """Return the sums [lists, width] of `table` [rows, width], with `weights` [..., n]."""
+        # This is F.embedding_bag(mode="sum", include_last_offset=True), without its checks.
+        return torch.embedding_bag(table, self.indices, self.bounds, False, 0, False, weights.flatten(), True)[0]
+
+
+def joined_prefix(layer: LayerCache) -> tuple[Tensor, Tensor]:
+    """Return the shared segments as one: interleaved keys [groups·K, D, length], and values [groups·K, length, D]."""
+    groups = len(layer.shared[-1][0])
+    keys = torch.cat([keys.repeat_interleave(groups // len(keys), dim=0) for keys, _ in layer.shared], dim=2)
+    values = torch.cat([values.repeat_interleave(groups // len(values), dim=0) for _, values in layer.shared], dim=2)
+    return interleaved(keys).flatten(0, 1).mT.contiguous(), values.flatten(0, 1)
 
 
 class StepAttention:
-    """A `fused.Attend` for one token at a time, at positions from `start` to `end` of `cache`.
+    """A `fused.Attend` for one token at a time, at the positions from `start` to `end` of `cache`.
 
-    Set `position` before each step, and call `write_back` after the last. Everything here has the heads as its first
-    dimension, so that the rows which share a prefix form one matrix.
+    Set `position` before each step, and call `write_back` after the last. The B·H queries are in the order
+    [groups, H, n], so that those of the n rows which share a prefix form one matrix. With no prefix, n is 1.
     """
 
     def __init__(self, cache: KVCache, heads: int, start: int, end: int) -> None:
-        B, K, capacity, D = cache.layers[0].keys.shape
+        first_layer = cache.layers[0]
+        B, K, capacity, D = first_layer.keys.shape
         S = end - cache.start
+        groups = len(first_layer.shared[-1][0]) if first_layer.shared else B
         self.cache = cache
         self.position = start
         self.new_slots = slice(start - cache.start, S)
         self.heads = [heads, K, K]
-        self.queries = torch.empty(heads, B, D)
+        self.queries = torch.empty(groups, heads, B // groups, D)
+        self.queries_by_row = self.queries.transpose(1, 2)  # [groups, n, H, D]
+        self.prefixes = [joined_prefix(layer) for layer in cache.layers if layer.shared]
 
         filled = self.new_slots.start
         transposed = torch.empty(len(cache.layers), B, K, D, S)
         transposed[..., filled:] = 0
-        self.keys = transposed.unbind()
-        for keys, layer in zip(self.keys, cache.layers, strict=True):
+        for keys, layer in zip(transposed, cache.layers, strict=True):
             keys[..., :filled] = layer.keys[:, :, :filled].mT
+        self.transposed = transposed
+        self.key_tables = transposed.flatten(1, 3).unbind()  # each [B·K·D, S]
+        self.key_slots = transposed.unflatten(3, (2, -1)).permute(0, 5, 1, 2, 3, 4)  # [layers, S, B, K, 2, D / 2]
+        self.value_tables = [layer.values.view(-1, D) for layer in cache.layers]  # each [B·K·capacity, D]
 
-        kv_head = torch.arange(heads) // (heads // K)  # [H] the key/value head of each query head
-        matrices = kv_head[:, None] + K * torch.arange(B)  # [H, B] indices into the B·K matrices of a layer
-        self.over_channels = WeightedSums(matrices * D, interleaved(torch.arange(D)))
-        self.over_slots = WeightedSums(matrices * capacity, torch.arange(S))
-
-        self.shared = []  # for each layer and segment, keys [H·groups, D, length] and values [H·groups, length, D]
-        for layer in cache.layers:
-            segments = []
-            for keys, values in layer.shared:
-                keys = interleaved(keys.transpose(0, 1)[kv_head]).flatten(0, 1)
-                values = values.transpose(0, 1)[kv_head].flatten(0, 1)
-                segments.append((keys.mT.contiguous(), values))
-            self.shared.append(segments)
-
-        self.padding_mask = None  # [B, end] of 0 and -inf
+        rows = torch.arange(B, dtype=torch.int32).view(groups, 1, -1, 1)
+        kv_heads = torch.arange(heads, dtype=torch.int32).view(-1, 1, 1) // (heads // K)
+        matrices = rows * K + kv_heads  # [groups, H, n, 1] which of a layer's B·K matrices each query reads
+        slots = torch.arange(S, dtype=torch.int32)
+        self.padding_mask = None  # [groups, 1, n, end] of 0 and -inf
         if cache.padding is not None:
-            self.padding_mask = torch.where(torch.arange(end) < cache.padding[:, None], -torch.inf, 0.0)
+            padding = cache.padding.view(rows.shape).int()
+            self.padding_mask = torch.where(torch.arange(end) < padding, -torch.inf, 0.0)
+            slots = slots.maximum(padding - cache.start)  # padding gets a weight of 0, so it needn't be fetched
+        self.over_channels = WeightedSums(matrices * D + interleaved(torch.arange(D, dtype=torch.int32)))
+        self.over_slots = WeightedSums(matrices * capacity + slots)
 
     def __call__(self, layer: int, qkv: Tensor) -> Tensor:
-        H, B, D = self.queries.shape
-        q, k, v = qkv[:, 0].split_with_sizes(self.heads, dim=1)  # [B, heads, D]
-        keys = self.keys[layer]  # [B, K, D, S]
-        values = self.cache.layers[layer].values  # [B, K, capacity, D]
-        slot = self.position - self.cache.start
-        keys.select(3, slot).unflatten(2, (2, -1)).copy_(halves(k))
-        values.select(2, slot).copy_(v)
+        groups, H, n, D = self.queries.shape
+        prefix_length = self.cache.start
+        slot = self.position - prefix_length
+        q, k, v = qkv.squeeze(1).split_with_sizes(self.heads, dim=1)  # [B, heads, D]
+        self.key_slots[layer, slot] = halves(k)
+        self.cache.layers[layer].values[:, :, slot] = v
+        torch.mul(q.view(groups, n, H, D), D**-0.5, out=self.queries_by_row)
 
-        q = torch.mul(q.transpose(0, 1), D**-0.5, out=self.queries)
-        scores = self.over_channels(keys.flatten(0, 2), q)  # [H·B, S]
-        segments = self.shared[layer]
-        if segments:
-            shared_scores = [torch.bmm(q.view(len(keys), -1, D), keys).flatten(0, 1) for keys, _ in segments]
-            scores = torch.cat([*shared_scores, scores], dim=1)  # [H·B, end]
-        scores[:, self.position + 1 :].fill_(-torch.inf)  # the slots of later steps
+        scores = self.over_channels(self.key_tables[layer], self.queries)  # [B·H, S]
+        scores[:, slot + 1 :] = -torch.inf  # the slots of later steps
+        if self.prefixes:
+            keys, _ = self.prefixes[layer]
+            prefix_scores = torch.bmm(self.queries.view(len(keys), -1, D), keys)
+            scores = torch.cat([prefix_scores.flatten(0, 1), scores], dim=1)  # [B·H, end]
         if self.padding_mask is not None:
-            scores.view(H, B, -1).add_(self.padding_mask)
+            scores.view(groups, H, n, -1).add_(self.padding_mask)
         probs = scores.softmax(dim=1)
 
-        out = self.over_slots(values.flatten(0, 2), probs[:, self.cache.start :])  # [H·B, D]
-        first = 0
-        for _, values in segments:
-            matrices, length, _ = values.shape
-            segment_probs = probs[:, first : first + length].unflatten(0, (matrices, -1))
-            out.view(matrices, -1, D).baddbmm_(segment_probs, values)
-            first += length
-        return out.view(H, B, D).transpose(0, 1).reshape(B, H * D)
+        out = self.over_slots(self.value_tables[layer], probs[:, prefix_length:])  # [B·H, D]
+        if self.prefixes:
+            _, values = self.prefixes[layer]
+            prefix_probs = probs[:, :prefix_length].unflatten(0, (len(values), -1))
+            out.view(len(values), -1, D).baddbmm_(prefix_probs, values)
+            out = out.view(groups, H, n, D).transpose(1, 2)
+        return out.reshape(-1, H * D)
 
     def write_back(self) -> None:
         """Write the new keys to the cache. The new values are there already."""
-        for keys, layer in zip(self.keys, self.cache.layers, strict=True):
+        for keys, layer in zip(self.transposed, self.cache.layers, strict=True):
             layer.keys[:, :, self.new_slots] = keys[..., self.new_slots].mT

@@ -7,11 +7,14 @@ import torch
 from torch.testing import assert_close
 
 from nanovwm import WorldModel
+from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.models import fused_sampler, llama
 from nanovwm.models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from nanovwm.models.dynamics import Dynamics, TokenLayout
 from nanovwm.models.fused import FusedTransformer
 from nanovwm.models.many_rows import cache_rows, row_chunks
+from nanovwm.world.data.clips import Clips
+from nanovwm.world.data.sources import pushing_sources
 from nanovwm.world.ivideogpt import DatasetInfo, Metadata
 
 TOKENIZER = CompressiveVQConfig(
@@ -69,20 +72,37 @@ def session(model, temperature):
 
 
 @pytest.mark.parametrize(
-    ("options", "temperature", "chunk"),
+    ("options", "temperature", "chunk", "window"),
     [
-        ({}, 1.0, 100),
-        ({"heads": False, "kv_heads": 2}, 0.7, 4),
-        ({"overlap": 2, "kv_heads": 1}, 0.0, 2),
-        ({"decoding": "maskgit", "passes": 2, "kv_heads": 2}, 1.0, 100),
+        ({}, 1.0, 100, 0),
+        ({"heads": False, "kv_heads": 2}, 0.7, 4, 0),
+        ({"overlap": 2, "kv_heads": 1}, 0.0, 2, 0),
+        ({"overlap": 2}, 1.0, 100, 9),
+        ({"heads": False, "kv_heads": 2}, 0.0, 100, 2),
+        ({"decoding": "maskgit", "passes": 2, "kv_heads": 2}, 1.0, 100, 0),
     ],
 )
-def test_a_fused_model_gives_the_reference_results(options, temperature, chunk, monkeypatch):
+def test_a_fused_model_gives_the_reference_results(options, temperature, chunk, window, monkeypatch):
     monkeypatch.setattr(fused_sampler, "CHUNK_ROWS", (chunk, chunk))
+    monkeypatch.setattr(fused_sampler, "JACOBI_LEAST_WINDOW", 1)
+    monkeypatch.setattr(fused_sampler.FusedSampler, "jacobi_window", lambda *_: window)
     fast, reference = fast_and_reference(**options)
     assert isinstance(fast.codec_and_sampler()[1].transformer, FusedTransformer)
     for got, want in zip(session(fast, temperature), session(reference, temperature), strict=True):
         assert_same(got, want)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_the_bundled_model_takes_a_frame_in_a_few_passes(temperature, monkeypatch):
+    passes = []
+    run = FusedTransformer.run
+    monkeypatch.setattr(FusedTransformer, "run", lambda *arguments: passes.append(1) or run(*arguments))
+    clips = Clips(pushing_sources(1, 9, 32, held_out=True), 9)
+    context = clips.pixels([0])[:, :1]
+    actions, *_ = clips.steps([0])
+    fast, reference = [WorldModel.from_pretrained(DEMO_MODEL, tuned=tuned) for tuned in (True, False)]
+    assert_same(*[model.rollout(context, actions, temperature=temperature) for model in (fast, reference)])
+    assert 8 < len(passes) < 8 * 8  # a code at a time takes 17 for each of the 8 frames
 
 
 def test_a_state_goes_on_whichever_path_filled_its_cache():
