@@ -12,6 +12,7 @@ Shapes are those of llama.py.
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ PACKED_FROM_WIDTH = 128  # in a narrower transformer, calling these kernels cost
 ROWS_HINT = 16  # a linear layer's rows; the layout chosen for 16 is also the best for 1 and for 256
 FRAMES_HINT = 4  # a convolution's batch size
 SIDE_HINT = 32  # a convolution's height and width
+# An input that wants another layout has the weight converted at every call, which can take 30 times as long as a small
+# convolution itself. So a weight of up to this many values is packed for the shapes that it really gets.
+REPACKED_UP_TO = 1 << 18
 
 # oneDNN can fuse an activation into a layer. This is its name, scalar arguments and algorithm, for no activation.
 NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
@@ -192,12 +196,17 @@ class PackedConv(nn.Module):
             reorder = torch.ops.mkldnn._reorder_convolution_weight
             self.convolve = torch.ops.mkldnn._convolution_pointwise
             self.shape = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        expected_input = [FRAMES_HINT, conv.in_channels, SIDE_HINT, SIDE_HINT]
-        self.packed = reorder(conv.weight.detach(), *self.shape, expected_input)
+        pack = functools.partial(reorder, conv.weight.detach(), *self.shape)  # takes the input's shape
+        self.packed_for: Callable[[torch.Size], Tensor]
+        if conv.weight.numel() <= REPACKED_UP_TO:
+            self.packed_for = functools.lru_cache(maxsize=2)(pack)
+        else:
+            packed = pack([FRAMES_HINT, conv.in_channels, SIDE_HINT, SIDE_HINT])
+            self.packed_for = lambda _: packed
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
-        return self.convolve(x, self.packed, self.bias, *self.shape, *NO_ACTIVATION)
+        return self.convolve(x, self.packed_for(x.shape), self.bias, *self.shape, *NO_ACTIVATION)
 
 
 @functools.cache

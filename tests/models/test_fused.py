@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from nanovwm import WorldModel
 from nanovwm.cli.flags import DEMO_MODEL
-from nanovwm.models import fused_sampler, llama
+from nanovwm.models import fused_sampler, llama, packed
 from nanovwm.models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from nanovwm.models.dynamics import Dynamics, TokenLayout
 from nanovwm.models.fused import FusedTransformer
@@ -148,3 +148,17 @@ def test_sampling_by_sorting_draws_the_same_codes(codes):
         for temperature, top_k in ((0, None), (1.0, 100), (0.01, 1), (5.0, None), (0.5, 0), (2.0, 300)):
             want = llama.sample(logits, uniform, temperature, top_k)
             assert torch.equal(fused_sampler.sample_by_sorting(logits, uniform, temperature, top_k), want)
+
+
+@pytest.mark.skipif(not packed.available(), reason="this torch has no oneDNN")
+@torch.no_grad()
+def test_a_small_convolution_does_not_convert_its_weight_at_every_call(capfd):
+    conv = torch.nn.Conv2d(64, 192, 3, padding=1)  # the last of the bundled model's decoder
+    packed_conv = packed.PackedConv(conv)
+    for frames in (1, 64, 3, 1):
+        x = torch.randn(frames, 64, 4, 4)
+        assert_close(packed_conv(x), conv(x), atol=1e-4, rtol=1e-4)
+        with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+            packed_conv(x)
+        log = capfd.readouterr().out
+        assert ",convolution," in log and ",reorder," not in log
