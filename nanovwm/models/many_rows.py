@@ -89,12 +89,12 @@ class StepAttention:
         self.position = start
         self.new_slots = slice(start - cache.start, S)
         self.heads = [heads, K, K]
-        self.queries = torch.empty(groups, heads, B // groups, D)
+        self.queries = first_layer.keys.new_empty(groups, heads, B // groups, D)
         self.queries_by_row = self.queries.transpose(1, 2)  # [groups, n, H, D]
         self.prefixes = [joined_prefix(layer) for layer in cache.layers if layer.shared]
 
         filled = self.new_slots.start
-        transposed = torch.empty(len(cache.layers), B, K, D, S)
+        transposed = first_layer.keys.new_empty(len(cache.layers), B, K, D, S)
         transposed[..., filled:] = 0
         for keys, layer in zip(transposed, cache.layers, strict=True):
             keys[..., :filled] = layer.keys[:, :, :filled].mT
