@@ -18,7 +18,7 @@ from .fused import FusedTransformer
 from .llama import KVCache, cache_mask, sample
 from .many_rows import StepAttention, cache_rows, row_chunks
 
-CHUNK_BYTES = 48 << 20  # of the keys and values that a chunk's rows have to themselves
+CHUNK_BYTES = 24 << 20  # of the keys and values that a chunk's rows have to themselves, to fit in an L3 cache
 CHUNK_ROWS = (32, 256)  # with fewer, calling the operators dominates; with more, the activations leave the cache
 JACOBI_PRODUCTS = (
     1_500_000  # the most multiplications in a layer's pass: they take less time than calling its operators
