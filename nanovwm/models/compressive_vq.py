@@ -22,6 +22,9 @@ Design choices:
   each they run `x = tap(stage, x)`. The context's stack is given a tap that writes the memory, and the future's stack
   a tap that attends to it. So all four stacks run the same `forward`.
 - Submodules and config keys are named as in iVideoGPT's published checkpoints.
+- Two options go beyond those. `fsq_levels` replaces both codebooks with FSQ. `subtract_background` has the networks
+  see and draw only what differs from one fixed image. Otherwise a still scene dominates every activation, the decoder
+  gets most of the way by drawing that scene whatever the codes, and a small moving object is soon erased.
 
 Shapes: B clips, C context frames, F future frames, H×W pixels, M codes per context frame, N codes per future frame,
 d the size of a codebook vector (`code_size`). A stage's feature map has `width` channels and h×w positions. Everything
@@ -36,9 +39,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .vq import Decoder, Encoder, Quantized, Tap, VectorQuantizer, VQConfig, VQModel
+from .vq import Decoder, Encoder, FiniteScalarQuantizer, Quantized, Tap, VectorQuantizer, VQConfig, VQModel
 
 HEADS = 4  # of every cross-attention block
+FOREGROUND_GAIN = 4  # brings differences from the background to about the size that a new layer expects
 
 # For each stage that has cross-attention, the context's keys and values: both [B, HEADS, C·h·w, width / HEADS].
 Memory = dict[int, tuple[Tensor, Tensor]]
@@ -53,8 +57,18 @@ class CompressiveVQConfig(VQConfig):
     resolution: int = 256  # H and W
     max_att_resolution: int = 32  # stages whose h is at most this have cross-attention, which is costly at larger sizes
     patch_size: int = 4  # the side of the patch of latents that becomes one future code
+    fsq_levels: tuple[int, ...] = ()  # if set, it decides both codebooks' sizes and vq_embed_dim
+    subtract_background: bool = False
 
     def __post_init__(self) -> None:
+        levels = tuple(self.fsq_levels)
+        object.__setattr__(self, "fsq_levels", levels)  # JSON gives a list, and the dataclass is frozen
+        if levels:
+            if any(type(count) is not int or count < 2 for count in levels) or math.prod(levels) > 1 << 18:
+                raise ValueError(f"fsq_levels {list(levels)} must be integers from 2, whose product is at most 262,144")
+            object.__setattr__(self, "num_vq_embeddings", math.prod(levels))
+            object.__setattr__(self, "num_dyn_embeddings", math.prod(levels))
+            object.__setattr__(self, "vq_embed_dim", len(levels))
         super().__post_init__()
         if self.resolution > 4096 or self.context_length > 1024:  # so that a damaged config is refused at once
             raise ValueError("resolution is at most 4096, and context_length at most 1024")
@@ -218,6 +232,27 @@ class CompressiveVQ(VQModel):
         self.dynamics_quantize = VectorQuantizer(config.num_dyn_embeddings, config.code_size)
         self.post_quant_linear = nn.Linear(config.code_size, values_per_patch)
         self.cond_decoder = CondDecoder(config, dropout)
+        if config.fsq_levels:
+            self.quantize = FiniteScalarQuantizer(config.fsq_levels)
+            self.dynamics_quantize = FiniteScalarQuantizer(config.fsq_levels)
+        self.background: nn.Parameter | None = None  # [3, H, W]; training sets it to the median frame
+        if config.subtract_background:
+            self.background = nn.Parameter(torch.zeros(3, config.resolution, config.resolution), requires_grad=False)
+            for decoder in (self.decoder, self.cond_decoder):  # so a new model draws the background and nothing else
+                for parameter in decoder.conv_out.parameters():
+                    nn.init.zeros_(parameter)
+
+    def without_background(self, frames: Tensor) -> Tensor:
+        """Return what an encoder sees of `frames` [..., 3, H, W]."""
+        if self.background is None:
+            return frames
+        return (frames - self.background) * FOREGROUND_GAIN
+
+    def with_background(self, drawn: Tensor) -> Tensor:
+        """Return the frames [..., 3, H, W] of a decoder's output: the inverse of `without_background`."""
+        if self.background is None:
+            return drawn
+        return drawn / FOREGROUND_GAIN + self.background
 
     def encode_context(self, frames: Tensor) -> tuple[Quantized, Memory]:
         """Return the codes [B, C, M] and vectors [B, C, M, d] of `frames` [B, C, 3, H, W], and the encoder memory."""
@@ -225,6 +260,7 @@ class CompressiveVQ(VQModel):
         M = self.config.grid**2
         memory: Memory = {}
         tap = self.cond_encoder.cross_att_blocks.writer(memory)
+        frames = self.without_background(frames)
         quantized = self.encode(frames.flatten(0, 1), tap)  # codes [B·C, grid, grid]; the tap fills `memory`
         vectors = quantized.vectors.reshape(B, C, M, -1)
         codes = quantized.codes.reshape(B, C, M)
@@ -233,6 +269,7 @@ class CompressiveVQ(VQModel):
     def encode_future(self, frames: Tensor, memory: Memory) -> Quantized:
         """Return the codes [B, F, N] and vectors [B, F, N, d] of `frames` [B, F, 3, H, W], given the encoder memory."""
         tap = self.cond_encoder.cross_att_blocks.reader(memory)
+        frames = self.without_background(frames)
         latents = self.cond_encoder(frames.flatten(0, 1), tap)  # [B·F, latent_channels, grid, grid]
 
         # Cut the latents into an n×n grid of patches, each p×p, and flatten each patch into one vector.
@@ -251,7 +288,7 @@ class CompressiveVQ(VQModel):
         tap = self.cond_decoder.cross_att_blocks.writer(memory)
         grids = vectors.flatten(0, 1).unflatten(1, (self.config.grid, -1))  # [B·C, grid, grid, d]
         frames = self.decode(grids, tap)  # [B·C, 3, H, W]; the tap fills `memory`
-        return frames.unflatten(0, vectors.shape[:2]), memory
+        return self.with_background(frames).unflatten(0, vectors.shape[:2]), memory
 
     def decode_future(self, vectors: Tensor, memory: Memory) -> Tensor:
         """Return the frames [B, F, 3, H, W] of `vectors` [B, F, N, d], given the decoder memory."""
@@ -268,7 +305,7 @@ class CompressiveVQ(VQModel):
 
         tap = self.cond_decoder.cross_att_blocks.reader(memory)
         frames = self.cond_decoder(latents, tap)  # [B·F, 3, H, W]
-        return frames.unflatten(0, vectors.shape[:2])
+        return self.with_background(frames).unflatten(0, vectors.shape[:2])
 
     def forward(self, clip: Tensor) -> Reconstruction:
         """Encode and decode `clip` [B, C + F, 3, H, W], as training does."""

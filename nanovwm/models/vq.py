@@ -19,6 +19,7 @@ Shapes: B images, H×W pixels, h×w the grid of codes (H and W divided by `downs
 `width` is always a number of channels.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
@@ -268,7 +269,7 @@ class Quantized(NamedTuple):
     vectors: Tensor  # [..., d] the nearest codebook vectors; their gradient goes straight through to the latents
     codes: Tensor  # [...] those vectors' indices in the codebook
     latents: Tensor  # [..., d] the input, detached, for `VectorQuantizer.revive`
-    loss: Tensor  # a scalar: the codebook loss plus the commitment loss
+    loss: Tensor  # a scalar: the codebook loss plus the commitment loss, or FSQ's penalty
 
 
 class VectorQuantizer(nn.Module):
@@ -317,6 +318,27 @@ class VectorQuantizer(nn.Module):
             return
         chosen = torch.multinomial(weights, len(dead_codes), generator=generator)
         self.embedding.weight[dead_codes] = latents[chosen]
+
+
+class FiniteScalarQuantizer(VectorQuantizer):
+    """FSQ (Mentzer et al., 2023): squash each latent value into -1..1, and round it to one of a few `levels`.
+
+    The codebook is then a fixed grid with a code for each combination. Nothing in it is learned, so no code can die.
+    """
+
+    def __init__(self, levels: tuple[int, ...]) -> None:
+        super().__init__(math.prod(levels), len(levels))
+        axes = [torch.linspace(-1, 1, count) for count in levels]
+        grid = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1)  # [*levels, d]
+        self.embedding.weight = nn.Parameter(grid.flatten(0, -2), requires_grad=False)
+
+    def forward(self, latents: Tensor) -> Quantized:
+        latents = latents.float()
+        bounded = latents.tanh()
+        codes = self.nearest(bounded)  # on a grid, the nearest vector is each value rounded
+        straight_through = bounded + (self.embedding(codes) - bounded).detach()
+        saturation_loss = F.relu(latents.abs() - 2).square().mean()  # further out, tanh passes almost no gradient
+        return Quantized(straight_through, codes, bounded.detach(), saturation_loss)
 
 
 class VQModel(nn.Module):

@@ -52,7 +52,7 @@ class Clips:
 
     At stride k, a step's action is its k actions concatenated, and its reward is the sum of its k rewards. With
     `goal`, a copy of a clip's last frame is put first, and counts among its `frames`. With `start_before`, only the
-    windows that start before that frame are used.
+    windows that start before that frame are used, and with `start_every`, only those that start at a multiple of it.
     """
 
     def __init__(
@@ -62,19 +62,22 @@ class Clips:
         stride: int = 1,
         start_before: int | None = None,
         goal: bool = False,
+        start_every: int = 1,
     ) -> None:
         _check_same_steps(sources)
         self.sources = sources
         self.frames = frames
         self.stride = stride
         self.goal = goal
+        self.start_every = start_every
         self.span = span(frames, stride, goal)
         self.action_size = sources[0].action_size * stride
         self.has_rewards = sources[0].has_rewards
         self.has_endings = any(source.terminated is not None for source in sources)
 
         lengths = np.array([source.length for source in sources])
-        clips_per_episode = np.clip(lengths - self.span + 1, 0, start_before)
+        starts = np.clip(lengths - self.span + 1, 0, start_before)
+        clips_per_episode = (starts + start_every - 1) // start_every
         if not clips_per_episode.any():
             longest = sources[int(lengths.argmax())]
             raise InputError(
@@ -92,7 +95,7 @@ class Clips:
         episodes = self.offsets.searchsorted(indices, side="right") - 1
         located = []
         for index, episode in zip(indices, episodes, strict=True):
-            start = int(index - self.offsets[episode])
+            start = int(index - self.offsets[episode]) * self.start_every
             located.append((self.sources[episode], start))
         return located
 

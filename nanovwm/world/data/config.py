@@ -58,10 +58,11 @@ class DataConfig:
     lerobot_split: bool = True  # whether a LeRobot data set's own validation split is used
     pad_endings: bool = False  # whether an episode that terminated in less than a clip is continued to fill one
     add_episodes: bool = False  # whether a resumed run takes in the episodes that were added since its checkpoint
+    start_every: int = 1  # training clips start only at multiples of this frame, so there are fewer to tokenize
 
     def __post_init__(self) -> None:
         require(self, 2, "clip_frames", maximum=1024)
-        require(self, 1, "stride", "max_episodes", "start_before", "val_examples", maximum=10**7)
+        require(self, 1, "stride", "max_episodes", "start_before", "start_every", "val_examples", maximum=10**7)
         require(self, 0, "holdout", maximum=0.9)
         if self.sliding and self.goal:
             raise ValueError("sliding and data.goal are both set, but a goal is a clip's end. Set data.sliding=false.")

@@ -79,11 +79,11 @@ def load_dataset(
     if config.path == PUSHING and not start_before:
         start_before = 1  # episodes cost nothing there, and overlapping clips teach less
 
-    def clips_of(sources: Sequence[Source]) -> Clips:
-        return Clips(sources, config.clip_frames, config.stride, start_before, config.goal)
+    def clips_of(sources: Sequence[Source], start_every: int = 1) -> Clips:
+        return Clips(sources, config.clip_frames, config.stride, start_before, config.goal, start_every)
 
     clips_of(train + held)  # only for its checks: the two splits must agree with each other too
-    train_clips = clips_of(train)
+    train_clips = clips_of(train, config.start_every)
     if config.sliding:
         train_clips = SlidingClips(train_clips, context)
     choices = choices_of(train + held)

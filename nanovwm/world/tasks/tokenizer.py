@@ -3,8 +3,8 @@
 The tokenizer learns to reconstruct a clip's context frames and a few of its future frames. The loss is the pixel error,
 plus the codebook and commitment losses, plus LPIPS if the recipe asks for it. Dead codes are restarted now and then.
 
-`Config` holds the recipe, `Examples.load` makes a `Batch`, and `Task.losses` turns that into a loss.
-training/trainer.py calls them.
+`Config` holds the recipe, `Examples.load` (tokenizer_data.py) makes a `Batch`, and `Task.losses` turns that into a
+loss. training/trainer.py calls them.
 
 Shapes: B clips, C context frames, F future frames, H and W the height and width of a frame.
 """
@@ -12,12 +12,12 @@ Shapes: B clips, C context frames, F future frames, H and W the height and width
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...data.episodes import evenly
 from ...formats.adapters import is_adapter, record_base, write_adapter
@@ -35,9 +35,11 @@ from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture
 from .. import ivideogpt
 from ..data.config import DataConfig
-from ..data.datasets import Mixture
 from ..metrics.diagnoses import diagnose_tokenizer
 from ..metrics.motion import motion_score, motion_sums
+from .heads import action_spaces, units_of, with_units
+from .inverse import WithActionHead, without_head
+from .tokenizer_data import Batch, Examples, median_frame
 from .video import about_dataset, describe, load_mixture, validation_clips, weighted_means, write_preview
 
 LORA_TARGETS = ("conv1", "conv2", "quant_linear", "post_quant_linear")
@@ -70,10 +72,15 @@ class LossConfig:
     vq: float = 1.0  # the weight of the codebook and commitment losses
     future_frames: int = 7  # how many to sample from each clip
     revive_every: int = 100  # the steps between restarts of dead codes; 0 leaves them where they are
+    focus: float = 0.0  # the extra weight of the pixels with the largest errors; see `focused`
+    context: float = 1.0  # the weight of the context frames' pixel error
+    action_recon: float = 0.0  # the weight of the inverse dynamics loss (inverse.py), relative to the pixel error
 
     def __post_init__(self) -> None:
-        require(self, 0, "lpips", "vq", "revive_every")
+        require(self, 0, "lpips", "vq", "revive_every", "focus", "context", "action_recon")
         require(self, 1, "future_frames")
+        if self.action_recon and self.future_frames < 2:
+            raise ValueError("action_recon compares consecutive frames, so it needs future_frames of 2 or more")
 
 
 @dataclass(frozen=True)
@@ -87,34 +94,16 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
 
 
-class Batch(NamedTuple):
-    clips: Tensor  # uint8 [B, C + F, H, W, 3]
+def focused(errors: Tensor, strength: float) -> Tensor:
+    """Return the pixels' `errors` [B, C + F, H, W], each weighted up in proportion to its own size.
 
-
-@dataclass
-class Examples:
-    """Loads training batches on the CPU. It holds no model, because it is copied into the data loader's workers."""
-
-    mixture: Mixture
-    context: int  # C
-    future_frames: int  # F, if the clips have that many
-
-    def __len__(self) -> int:
-        return len(self.mixture)
-
-    def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        """Return the batch of the examples `indices`, and its size.
-
-        Each future frame is encoded from the context alone, so a random few of them will do, in any order.
-        """
-        context_frames = list(range(self.context))
-        clips = []
-        for index, rng in zip(indices, rngs, strict=True):
-            dataset, clip_index = self.mixture.draw(index, rng)
-            shuffled = self.context + rng.permutation(dataset.train.frames - self.context)
-            future_frames = shuffled[: self.future_frames].tolist()
-            clips.append(self.mixture.clip(dataset, clip_index, rng, context_frames + future_frames))
-        return Batch(torch.stack(clips)), len(indices)
+    A small object that is missing leaves a few large errors, which a plain mean would give up for many small ones.
+    """
+    sizes = errors.detach()
+    # A clip's mean error, weighted by itself, so that it doesn't depend on how many pixels are already right.
+    within_clip = (1, 2, 3)
+    typical = sizes.square().sum(within_clip, keepdim=True) / sizes.sum(within_clip, keepdim=True).clamp(min=1e-12)
+    return errors * (1 + strength * sizes / typical.clamp(min=1e-12))
 
 
 class Task:
@@ -127,32 +116,62 @@ class Task:
         if config.model.pretrained:
             self.base = ivideogpt.find(config.model.pretrained)
 
-        self.model = self._build_model()
-        self.codebooks = Codebooks({"context": self.model.quantize, "future": self.model.dynamics_quantize}, device)
+        self.tokenizer = self._build_model()
+        self.codebooks = Codebooks(
+            {"context": self.tokenizer.quantize, "future": self.tokenizer.dynamics_quantize}, device
+        )
         self.state = self.codebooks.uses  # checkpointed, so that a resumed run restarts the same dead codes
         if any(target.endswith("embedding") for target in config.lora.targets):
             raise InputError("lora.targets can't name a codebook: codes are found by searching its weights")
-        self.lora = adapt(self.model, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
+        self.lora = adapt(self.tokenizer, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
         self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
         if self.lora.rank and self.base:
             self.base_hashes = ivideogpt.base_hashes(self.base, ivideogpt.TOKENIZER)
-        self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.tokenizer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         # The units of FSDP sharding and activation checkpointing.
-        self.blocks = [module for module in self.model.modules() if isinstance(module, ResnetBlock)]
+        self.blocks = [module for module in self.tokenizer.modules() if isinstance(module, ResnetBlock)]
         self.lpips = self._load_lpips()
 
-        self.context = self.model.config.context_length  # C
-        self.mixture = load_mixture(config.data, self.model.config, history=history)
+        self.context = self.tokenizer.config.context_length  # C
+        self.mixture = load_mixture(config.data, self.tokenizer.config, history=history)
         self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
         self.inputs = self.mixture.hashes()  # must be the same when a run resumes
         self.history = self.mixture.history()
         self.added_episodes = self.mixture.added_episodes
+        self._set_background(history or {})
+
+        self.model: nn.Module = self.tokenizer  # what the trainer trains
+        if config.loss.action_recon:
+            self._add_action_head(history or {})
+
+    def _set_background(self, history: dict[str, Any]) -> None:
+        """Give a new tokenizer its background. A resumed run keeps the one it began with, even with more episodes."""
+        if self.tokenizer.background is None or self.base is not None:
+            return
+        self.history["background"] = history.get("background") or median_frame(self.mixture).tobytes().hex()
+        pixels = np.frombuffer(bytearray.fromhex(self.history["background"]), np.uint8)
+        self.tokenizer.background.copy_(as_floats(pixels.reshape(self.mixture.size, self.mixture.size, 3)))
+
+    def _add_action_head(self, history: dict[str, Any]) -> None:
+        """Wrap the model for the inverse dynamics loss, if the data has actions, and have batches bring them."""
+        datasets, action_inputs, _ = action_spaces(self.mixture, with_actions=True, known={}, known_inputs=0)
+        if not action_inputs or self.mixture.datasets[0].train.frames < self.context + 2:
+            return
+        if "units" in history:
+            datasets = with_units(datasets, history["units"])
+        self.history["units"] = units_of(datasets)
+        self.examples.datasets = datasets
+        self.examples.action_inputs = action_inputs
+        self.model = WithActionHead(self.tokenizer, action_inputs)
 
     def _build_model(self) -> CompressiveVQ:
         """Return the pretrained tokenizer, or else a new one with the recipe's sizes."""
         config = self.config.model
         if self.base is None:
             sizes = build(CompressiveVQConfig, config.vq, "model.vq")
+            for key in ("num_vq_embeddings", "num_dyn_embeddings", "vq_embed_dim"):
+                if sizes.fsq_levels and key in config.vq and int(config.vq[key]) != getattr(sizes, key):
+                    raise InputError(f"model.vq.{key} follows from fsq_levels. Remove it, or set fsq_levels=[].")
             return new_model(lambda: CompressiveVQ(sizes, config.dropout), "model.vq")
         model = ivideogpt.load_tokenizer(self.base, config.dropout, config.context_frames)
         check_architecture(config.vq, model.config, "model.vq")
@@ -174,6 +193,8 @@ class Task:
         C = self.context
         clips = as_floats(batch.clips)  # [B, C + F, 3, H, W]
         out = model(clips)
+        if batch.actions is not None:
+            out, recovered_actions = out
         self.codebooks.count("context", out.context.codes)
         self.codebooks.count("future", out.future.codes)
 
@@ -182,9 +203,21 @@ class Task:
         pixel_loss = F.l1_loss if config.pixels == "l1" else F.mse_loss
         context_loss = pixel_loss(decoded[:, :C], clips[:, :C])
         future_loss = pixel_loss(decoded[:, C:], clips[:, C:])
+        errors = pixel_loss(decoded, clips, reduction="none").mean(dim=2)  # [B, C + F, H, W]
+        if config.focus:
+            errors = focused(errors, config.focus)
+            context_loss = errors[:, :C].mean()
+            future_loss = errors[:, C:].mean()
         vq_loss = out.context.loss + out.future.loss
-        loss = context_loss + future_loss + config.vq * vq_loss
+        loss = config.context * context_loss + future_loss + config.vq * vq_loss
         terms = {"context_loss": context_loss, "future_loss": future_loss, "vq_loss": vq_loss}
+
+        if batch.actions is not None:
+            action_errors = (recovered_actions.float() - batch.actions).square().mean(dim=(1, 2))  # [B]
+            terms["action_recon_loss"] = action_errors.mean()
+            # Pixel errors differ a hundredfold between data sets, and fall as much in a run, so it is scaled by them.
+            pixel_errors = errors[:, C:].detach().mean(dim=(1, 2, 3))  # [B]
+            loss = loss + config.action_recon * (pixel_errors * action_errors).mean()
 
         if self.lpips is not None:
             distances = self.lpips(decoded.flatten(0, 1), clips.flatten(0, 1))
@@ -200,6 +233,8 @@ class Task:
     def before_step(self, step: int, steps: int) -> None:
         """Restart the dead codes when that is due, by moving them onto the encoder's latents of some random clips."""
         interval = self.config.loss.revive_every
+        if self.tokenizer.config.fsq_levels:  # its codes are a fixed grid
+            return
         if self.lora.rank:  # LoRA freezes the codebooks
             interval = 0
         if not revival_is_due(step, steps, interval, new=self.base is None):
@@ -211,12 +246,15 @@ class Task:
 
         def latents_of(some_clips: Tensor) -> list[Tensor]:
             out = self.model(some_clips)
+            if batch.actions is not None:
+                out, _ = out
             return [out.context.latents, out.future.latents]
 
         self.codebooks.revive(self.model, clips, latents_of, rng)
 
-    def validate(self, model: CompressiveVQ, picture: Path) -> dict[str, float]:
+    def validate(self, model: nn.Module, picture: Path) -> dict[str, float]:
         """Return the PSNR and motion of reconstructed held-out clips and the codebooks' usage, and write a GIF."""
+        model = without_head(model)
         C = self.context
         selections = validation_clips(self.mixture)
         selected = []  # for each clip to score: its data set's name and held-out clips, its index, and its weight
@@ -264,18 +302,20 @@ class Task:
             self.warnings += about_dataset(found, dataset.name, self.mixture)
         return scores | weighted_means({"motion": motions})
 
-    def export(self, model: CompressiveVQ, folder: Path) -> None:
+    def export(self, model: nn.Module, folder: Path) -> None:
         """Save the tokenizer to `folder`/model. A LoRA run also saves its adapter, to `folder`/adapter."""
+        model = without_head(model)
         if self.export_adapter(model, folder):
             merge_lora(model)
         ivideogpt.save_tokenizer(folder / "model", model)
         datasets = {dataset.name: describe(dataset) for dataset in self.mixture.datasets}
         ivideogpt.save_metadata(folder / "model", ivideogpt.Metadata(datasets=datasets))
 
-    def export_adapter(self, model: CompressiveVQ, folder: Path) -> bool:
+    def export_adapter(self, model: nn.Module, folder: Path) -> bool:
         """Save a LoRA run's adapter to `folder`/adapter, and return whether this run has one."""
         if not self.lora.rank or self.base is None:
             return False
+        model = without_head(model)
         base = base_name(self.config.model.pretrained or "", self.base)
         write_adapter(folder / "adapter", model, self.lora, base)
         record_base(folder / "adapter", self.base_hashes)
