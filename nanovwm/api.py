@@ -37,6 +37,7 @@ TASKS = {
     "world": "nanovwm.world.tasks.world",  # a whole world model: it has no `Task`, but runs the next three in turn
     "tokenizer": "nanovwm.world.tasks.tokenizer",  # a world model's video tokenizer: frames to discrete codes and back
     "dynamics": "nanovwm.world.tasks.dynamics",  # a world model's transformer: predicts the next frame's codes
+    "goal": "nanovwm.world.tasks.goal",  # a world model's goal cost for planning: the steps between two frames
     "grpo": "nanovwm.world.tasks.grpo",  # the same transformer, post-trained with RL on its own rollouts
     "vq": "nanovwm.image.tasks.vq",  # an image tokenizer
     "amused": "nanovwm.image.tasks.amused",  # the aMUSEd text-to-image model

@@ -2,6 +2,7 @@
 
     tokenizer/config.json      tokenizer/diffusion_pytorch_model.safetensors
     transformer/config.json    transformer/model.safetensors
+    goal_cost/config.json      goal_cost/model.safetensors      (optional)
     nanovwm.json
 
 A LoRA adapter's folder loads too, as its base model with the adapter merged in. docs/formats.md describes every file.
@@ -15,7 +16,7 @@ from typing import Literal
 from torch import Tensor
 
 from ..formats import adapters
-from ..formats.schema import require
+from ..formats.schema import build, require
 from ..formats.weights import (
     assign,
     building,
@@ -32,6 +33,7 @@ from ..formats.weights import (
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.dynamics import Dynamics, TokenLayout
+from ..models.goal_cost import GoalCost, GoalCostConfig
 from ..models.llama import LlamaConfig
 from ..models.lora import merged_copy
 
@@ -40,6 +42,7 @@ PUBLISHED_CLIP_FRAMES = 16  # the length of the published models' training clips
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
 TRANSFORMER = "transformer/model.safetensors"
+GOAL_COST = "goal_cost/model.safetensors"
 # peft records the folder that transformers opened as an adapter's base, and that is MODEL/transformer.
 TRANSFORMER_FOLDER = re.compile(r"[/\\]transformer[/\\]?$")
 EMBEDDINGS = "llm.model.embed_tokens.weight"
@@ -123,6 +126,7 @@ def find(source: str | Path) -> Path:
         "tokenizer/*.safetensors",
         "transformer/*.json",
         "transformer/*.safetensors",
+        "goal_cost/*",
         "nanovwm.json",
         "adapter_*",
     ]
@@ -166,7 +170,9 @@ def file_hashes(folder: Path) -> dict[str, str]:
     if adapters.is_adapter(folder):
         _, base, _ = over_base(folder)
         hashes = file_hashes(base)
-    files = [*folder.glob("tokenizer/*"), *folder.glob("transformer/*"), *folder.glob("adapter_model.*")]
+    files: list[Path] = []
+    for pattern in ("tokenizer/*", "transformer/*", "goal_cost/*", "adapter_model.*"):
+        files += folder.glob(pattern)
     for file in sorted(files):
         if file.suffix in (".safetensors", ".bin"):
             hashes[file.relative_to(folder).as_posix()] = sha256(file)
@@ -255,6 +261,32 @@ def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
     return dynamics.eval()
 
 
+def load_goal_cost(folder: Path, layout: TokenLayout) -> GoalCost | None:
+    """Return the model's learned goal cost, if it has one. An adapter that keeps its base's codes keeps that too."""
+    if adapters.is_adapter(folder):
+        _, base, adapts_transformer = over_base(folder)
+        if not adapts_transformer or (folder / TOKENIZER).exists():
+            return None
+        folder = base
+    config_path = folder / "goal_cost/config.json"
+    if not config_path.exists() and not (folder / GOAL_COST).exists():
+        return None
+
+    table = read_json(config_path)
+    try:
+        config = build(GoalCostConfig, table)
+    except InputError as error:
+        raise InputError(f"{config_path}: {error}") from error
+    if (config.frame_tokens, config.codebook_size) != (layout.frame_tokens, layout.dynamics_codes):
+        raise InputError(
+            f"{config_path.parent} was trained on another tokenizer's codes. Remove it, or train it again."
+        )
+    with building(config_path):
+        goal_cost = GoalCost(config)
+    assign(goal_cost, *read_part(folder / GOAL_COST))
+    return goal_cost.eval()
+
+
 def load_metadata(folder: Path) -> Metadata:
     """Return the folder's nanovwm.json. Without one, an adapter takes its base's, and a model takes the defaults."""
     metadata = read_record(folder / "nanovwm.json", Metadata)
@@ -297,6 +329,12 @@ def save_dynamics(folder: Path, dynamics: Dynamics, horizon: int) -> None:
     has_heads = any(layer is not llm for layer in dynamics.children())
     module = dynamics if has_heads else llm  # without heads, it is stored as a plain LLaMA
     write_tensors(stored_tensors(module), folder / TRANSFORMER)
+
+
+def save_goal_cost(folder: Path, goal_cost: GoalCost) -> None:
+    """Write goal_cost/."""
+    write_json(folder / "goal_cost/config.json", asdict(goal_cost.config))
+    write_tensors(stored_tensors(goal_cost), folder / GOAL_COST)
 
 
 def save_metadata(folder: Path, metadata: Metadata) -> None:

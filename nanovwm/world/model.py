@@ -27,6 +27,7 @@ from ..formats.schema import build
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler, TokenLayout
+from ..models.goal_cost import GoalCost
 from ..models.lora import merged_copy
 from ..models.masked_sampler import MaskedSampler
 from . import fast, ivideogpt, saving
@@ -95,6 +96,7 @@ class WorldModel:
         self.tokenizer = tokenizer
         self.dynamics = dynamics
         self.metadata = metadata
+        self.goal_cost: GoalCost | None = None  # if it has one, `plan(goal=)` uses it in place of pixel differences
         self.tuned = tuned
         self.context_frames = tokenizer.config.context_length
         self.resolution = tokenizer.config.resolution
@@ -150,13 +152,16 @@ class WorldModel:
             dynamics = ivideogpt.load_dynamics(folder, TokenLayout.of(tokenizer.config))
             dynamics.to(device, dtype)
         model = cls(tokenizer, dynamics, metadata, dataset, tuned)
+        goal_cost = ivideogpt.load_goal_cost(folder, dynamics.layout)
+        if goal_cost is not None:
+            model.goal_cost = goal_cost.to(device)
         model.horizon = horizon or model.horizon  # `metadata` keeps any recorded one, and that is what gets saved
         return model
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the model in iVideoGPT's layout, which `from_pretrained` reads. A failed save changes nothing."""
         horizon = self.metadata.horizon or self.horizon
-        saving.save(Path(folder).expanduser(), self.tokenizer, self.dynamics, self.metadata, horizon)
+        saving.save(Path(folder).expanduser(), self.tokenizer, self.dynamics, self.metadata, horizon, self.goal_cost)
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""

@@ -14,12 +14,20 @@ from ..formats.weights import find_folder
 from ..messages import InputError
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, TokenLayout
+from ..models.goal_cost import GoalCost
 from ..models.lora import merged_copy
 from . import ivideogpt
 from .ivideogpt import Metadata
 
 
-def save(folder: Path, tokenizer: CompressiveVQ, dynamics: Dynamics, metadata: Metadata, horizon: int) -> None:
+def save(
+    folder: Path,
+    tokenizer: CompressiveVQ,
+    dynamics: Dynamics,
+    metadata: Metadata,
+    horizon: int,
+    goal_cost: GoalCost | None = None,
+) -> None:
     """Write the model's files into `folder`, all or none of them. Its other files stay."""
     check_destination(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -28,6 +36,8 @@ def save(folder: Path, tokenizer: CompressiveVQ, dynamics: Dynamics, metadata: M
         ivideogpt.save_tokenizer(staging, tokenizer)
         ivideogpt.save_dynamics(staging, dynamics, horizon)
         ivideogpt.save_metadata(staging, metadata)
+        if goal_cost is not None:
+            ivideogpt.save_goal_cost(staging, goal_cost)
         if (folder / "tokenizer").exists():
             check_loads(staging, folder)
         move_files(staging, folder)
@@ -57,6 +67,7 @@ def check_loads(staging: Path, folder: Path) -> None:
     try:
         tokenizer = ivideogpt.load_tokenizer(staging)
         ivideogpt.load_dynamics(staging, TokenLayout.of(tokenizer.config))
+        ivideogpt.load_goal_cost(staging, TokenLayout.of(tokenizer.config))
         ivideogpt.load_metadata(staging)
     except InputError as error:
         cause = str(error).replace(str(staging), "the new model")
@@ -77,7 +88,8 @@ def move_files(staging: Path, folder: Path) -> None:
 
     backup = Path(tempfile.mkdtemp(prefix=".replaced-", dir=folder))  # kept, if the files can't be put back either
     moves = []
-    for name in reversed(names):
+    outdated = {*names, Path(ivideogpt.GOAL_COST), Path("goal_cost/config.json")}  # the new model may have no goal cost
+    for name in sorted(outdated, reverse=True):
         if (folder / name).exists():
             (backup / name).parent.mkdir(exist_ok=True)
             moves.append((folder / name, backup / name))

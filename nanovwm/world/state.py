@@ -172,6 +172,13 @@ class State:
         child._sequences = self._current_sequences().with_room(frames)
         return child
 
+    @torch.no_grad()
+    def encode(self, frame: Any) -> Tensor:
+        """Return the codes [B, S, N] that `frame` [B, 3, H, W] would have in this state, without advancing it."""
+        B, S = self.shape
+        frames = repeat_rows(self._inputs.pixels(frame, "frame", B), B * S)
+        return self._current_sequences().context.encode(frames).unflatten(0, self.shape)
+
     def planning_rngs(self) -> list[np.random.Generator]:
         """Return an RNG for each context, from its seed and the number of steps so far. This state is not affected."""
         rngs = []

@@ -18,10 +18,13 @@ import torch
 from torch import Tensor
 
 from ... import ranks
-from ...formats.weights import replacing
+from ...formats.weights import digest, replacing
 from ...messages import InputError, progress
+from ...models.compressive_vq import CompressiveVQ
+from ...models.dynamics import TokenLayout
 from .cache_folder import hold
 from .clips import Clips
+from .datasets import Mixture
 from .sliding import OWN_CONTEXT, SlidingClips
 
 VERSION = 1  # of the file format; it is part of the cache key
@@ -35,6 +38,8 @@ class TokenCache:
         """`tokenizer` is a fingerprint of the tokenizer's config and weights, and `length` is L."""
         key = hashlib.sha256(f"{VERSION} {tokenizer} {clips.frames} {clips.stride} {clips.goal}".encode())
         key.update(clips.offsets.tobytes())
+        if clips.start_every > 1:
+            key.update(f"every {clips.start_every}".encode())
         if isinstance(clips, SlidingClips):
             key.update(f"sliding {clips.context} {OWN_CONTEXT}".encode())
         for source in clips.sources:
@@ -96,3 +101,18 @@ class TokenCache:
         ids = torch.cat(batches).numpy().astype(DTYPE)
         with replacing(self.path(shard)) as temporary:
             temporary.write_bytes(ids.tobytes())
+
+
+def fill_caches(
+    mixture: Mixture, tokenizer: CompressiveVQ, tokenize: Callable[[Tensor], Tensor]
+) -> dict[str, TokenCache]:
+    """Tokenize every training clip that an earlier run hasn't, and return each data set's cache by name."""
+    layout = TokenLayout.of(tokenizer.config)
+    fingerprint = f"{tokenizer.config} {digest(tokenizer.state_dict())}"
+    caches = {}
+    for dataset in mixture.datasets:
+        root = Path(dataset.config.cache).expanduser()
+        length = layout.length(dataset.train.frames - layout.context_frames)
+        caches[dataset.name] = TokenCache(root, dataset.train, fingerprint, length)
+        caches[dataset.name].fill(tokenize)
+    return caches

@@ -1,10 +1,25 @@
-"""Goal costs: how far a rollout stays from a goal image.
+"""Goal costs: how far a rollout stays from a goal image, in pixels or by the model's learned goal cost.
 
-Shapes: B contexts, P plans, F steps per plan.
+Shapes: B contexts, P plans, F steps per plan, N codes per frame.
 """
+
+from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor
+
+from ...models.goal_cost import GoalCost
+from ..model import Rollout
+
+
+def learned_score(goal_cost: GoalCost, goal: Tensor) -> Callable[[Rollout, Tensor], Tensor]:
+    """Return a score function for `plan`, which is higher for reaching the codes `goal` [B, 1, N] sooner."""
+
+    def score(rollout: Rollout, actions: Tensor) -> Tensor:
+        steps_left = goal_cost.steps_between(rollout.codes, goal[:, :, None])  # [B, P, F]
+        return -steps_left.sum(dim=2)
+
+    return score
 
 
 def negative_goal_cost(frames: Tensor, goal: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from ...messages import InputError
 from ..model import Rollout, WorldModel, stacked
 from ..state import ENDING_THRESHOLD, State
 from .cem import cem
-from .costs import negative_goal_cost
+from .costs import learned_score, negative_goal_cost
 from .mppi import mppi
 
 MAX_BETA = 10  # by now only the lowest frequency is left
@@ -41,6 +41,7 @@ def plan(
     """Return the best actions [B, F, A] found from `state`, which has one sample and is left as it was.
 
     Plans are ranked by `score(rollout, actions)` [B, P], by closeness to the image `goal`, or else by their rewards.
+    Closeness is the model's learned goal cost if it has one, and else a difference of pixels.
     Nothing after a predicted ending counts. `decode=False` says that `score` needs no pixels.
     `previous` is the last step's plan, whose rest is tried again. `bounds` are the least and the greatest action.
     `method` is "cem" or "mppi". With `beta`, the noise has a power of 1/f^β along time, as in iCEM: 0 is white.
@@ -75,10 +76,14 @@ def plan(
         # Its first action has been taken, so shift it by a step and repeat its last.
         first_guess = torch.cat([previous[:, 1:], previous[:, -1:]], dim=1).cpu().clamp(*bounds)[:, None]
 
-    needs_pixels = goal is not None or (score is not None and decode)
-
     rngs = state.planning_rngs()
     state = state.with_room(frames)  # once, and not in every round's fork
+
+    if goal is not None and model.goal_cost is not None:
+        score = learned_score(model.goal_cost, state.encode(goal))
+        goal = None
+        decode = False
+    needs_pixels = goal is not None or (score is not None and decode)
 
     def score_actions(actions: Tensor) -> Tensor:
         branches = state.fork(plans, frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])

@@ -43,7 +43,7 @@ from ..codec import Codec
 from ..data.clips import Clips
 from ..data.config import DataConfig
 from ..data.sliding import SlidingClips
-from ..data.token_cache import TokenCache
+from ..data.token_cache import fill_caches
 from ..fast import fast_tokenizer
 from ..ivideogpt import Metadata
 from .code_geometry import embed_codebooks, token_distances
@@ -125,6 +125,9 @@ class Task:
         # 1. The frozen tokenizer. It decides the vocabulary, and which tokens stand where in a sequence.
         self.tokenizer = self._load_tokenizer()
         self.layout = TokenLayout.of(self.tokenizer.config)
+        self.goal_cost = None
+        if self.base is not None and not config.model.tokenizer:  # the codes keep their meaning, so it still holds
+            self.goal_cost = ivideogpt.load_goal_cost(self.base, self.layout)
         self.given_frames = self.layout.context_frames if config.data.sliding else 0
         self.scoring = load_scoring(config.validation, config.data.clip_frames, self.tokenizer, device)  # LPIPS, FVD
 
@@ -268,21 +271,8 @@ class Task:
         # A cache helps only if clips are seen more than once, and augmentation would change their tokens each time.
         clips_seen = train.total_steps(len(self.mixture)) * train.batch_size
         if data.cache_tokens and clips_seen > len(self.mixture) and data.augment == "none":
-            examples.caches = self._fill_token_caches()
+            examples.caches = fill_caches(self.mixture, self.tokenizer, self.tokenize)
         return examples
-
-    def _fill_token_caches(self) -> dict[str, TokenCache]:
-        """Tokenize every training clip that an earlier run hasn't, and return each data set's cache by name."""
-        data = self.config.data
-        root = Path(data.cache).expanduser()
-        tokenizer_key = f"{self.tokenizer.config} {self.inputs['tokenizer weights']}"
-        tokens_per_clip = self.layout.length(self.given_frames + data.clip_frames - self.layout.context_frames)  # L
-        caches = {}
-        for dataset in self.mixture.datasets:
-            cache = TokenCache(root, dataset.train, tokenizer_key, tokens_per_clip)
-            cache.fill(self.tokenize)
-            caches[dataset.name] = cache
-        return caches
 
     @torch.no_grad()
     def tokenize(self, clips: Tensor) -> Tensor:
@@ -369,6 +359,8 @@ class Task:
         self._save_tokenizer(folder / "model")
         ivideogpt.save_dynamics(folder / "model", model, self.metadata.horizon)
         ivideogpt.save_metadata(folder / "model", self.metadata)
+        if self.goal_cost is not None:
+            ivideogpt.save_goal_cost(folder / "model", self.goal_cost)
 
     def export_adapter(self, model: Dynamics, folder: Path) -> bool:
         """Save a LoRA run's adapter to `folder`/adapter, and return whether this run has one."""

@@ -60,9 +60,7 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
         train_stage("dynamics", 2, previous="tokenizer")
         model = stage_folder(config, "dynamics") / "model"
 
-        if "goal" not in stages:
-            note("stage 3 of 3: there is no goal cost to train")
-        elif any(dataset.action_size for dataset in ivideogpt.load_metadata(model).datasets.values()):
+        if any(dataset.action_size for dataset in ivideogpt.load_metadata(model).datasets.values()):
             ranks.on_rank0(lambda: _drop_outdated_goal_stage(config))
             train_stage("goal", 3, previous="dynamics")
             model = stage_folder(config, "goal") / "model"

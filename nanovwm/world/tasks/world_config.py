@@ -17,7 +17,7 @@ from ...training.recipe import dotted, read_settings
 from .. import ivideogpt
 from ..data.config import DataConfig
 from ..data.survey import choose_stride, survey
-from . import dynamics, tokenizer
+from . import dynamics, goal, tokenizer
 from .validation import ValidationConfig
 from .world_sizes import GRID, MAX_CHOSEN_FRAME_SIZE, MIN_FRAME_SIZE, sizes
 
@@ -133,4 +133,6 @@ def stage_configs(config: Config) -> dict[str, Any]:
     dynamics_config = build(dynamics.Config, tables | {"validation": asdict(config.validation)})
     build(LlamaConfig, dynamics_config.model.llama | {"vocab_size": 1}, "model.llama")
 
-    return {"tokenizer": tokenizer_config, "dynamics": dynamics_config}
+    goal_tables = tables_of("goal", config.goal, {"pretrained": str(stage_folder(config, "dynamics"))})
+    goal_config = build(goal.Config, goal_tables, "goal")
+    return {"tokenizer": tokenizer_config, "dynamics": dynamics_config, "goal": goal_config}

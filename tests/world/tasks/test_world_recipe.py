@@ -17,25 +17,19 @@ from nanovwm.world import ivideogpt
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.datasets import Mixture
 from nanovwm.world.data.survey import choose_stride, measure
-from nanovwm.world.tasks import tokenizer
 from nanovwm.world.tasks.world_config import choose, completed, stage_configs
 from tiny_runs import logged, on_ranks, terminate, weights
 
 TINY = {
-    "data": {"path": "episodes", "clip_frames": 3, "val_examples": 2, "holdout": 0.3, "cache_tokens": False},
+    "data": {"path": "episodes", "clip_frames": 3, "val_examples": 2, "holdout": 0.3, "start_every": 1},
     "train": {"steps": 2, "batch_size": 2, "warmup_steps": 2, "log_every": 1, "device": "cpu"},
     "model.llama": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
-    "tokenizer.model.vq": {"block_out_channels": [8], "num_vq_embeddings": 8, "num_dyn_embeddings": 8},
+    "tokenizer.model.vq": {"block_out_channels": [8], "fsq_levels": [3, 3]},
     "tokenizer.train.batch_size": 2,
     "goal.train.batch_size": 2,
 }
 ADD = {"data.add_episodes": True}
 RUN = Path("runs/world")
-
-
-@pytest.fixture(autouse=True)
-def few_revival_examples(monkeypatch):
-    monkeypatch.setattr(tokenizer, "REVIVAL_EXAMPLES", 2)
 
 
 def write(numbers, length=6, actions=lambda rng, steps: rng.normal(size=(steps, 2)), **arrays):
@@ -73,7 +67,7 @@ def test_collect_train_repeat(capsys):
         ({"data.stride": 2}, True, "data.stride was 1 and is 2"),
         ({"scale": 2}, True, "scale was 1 and is 2"),
         ({"tokenizer.train.steps": 9}, True, "tokenizer.train.steps can't change"),
-        ({"tokenizer.loss.vq": 9}, True, "tokenizer.loss.vq was 0.1 and is 9"),
+        ({"tokenizer.loss.vq": 9}, True, "tokenizer.loss.vq was 0.01 and is 9"),
     ]:
         with pytest.raises(ValueError, match=message):
             nanovwm.train("world", options | overrides, resume=resume)
@@ -87,7 +81,7 @@ def test_collect_train_repeat(capsys):
     assert min(second.action_high) > 40
     assert logged(RUN / "stages/dynamics", "lr") == pytest.approx([0.005, 0.01, 0.005, 0.01])
     changed = {name.split("/")[0] for name, tensor in weights(RUN).items() if not tensor.equal(first_weights[name])}
-    assert changed == {"transformer"}
+    assert changed == {"transformer", "goal_cost"}
 
     Path("episodes/3.npz").unlink()  # it is held out
     with pytest.raises(ValueError, match="1 of the episodes that the run has used were removed or changed"):
@@ -127,8 +121,9 @@ def test_one_episode_of_frames_alone_and_a_failed_start_that_leaves_nothing_in_t
         ("tokenizer.train.step", 2, "Did you mean tokenizer.train.steps"),
         ("tokenizer.model.vq.resolution", 32, "set frame_size"),
         ("model.llama.hidden", 2, "model.llama.hidden_size"),
+        ("goal.train.lr", -1, "goal.train.lr must be at least 0"),
         ("goal.train.out", "x", "goal.train.out can't be set"),
-        ("frame_size", 30, "multiple of 4"),
+        ("frame_size", 30, "multiple of 8"),
         ("model.pretrained", "x", "finetune"),
     ],
 )
@@ -244,7 +239,7 @@ def test_a_kill_or_a_signal_anywhere_resumes_to_the_same_model_and_config_json_r
 
     monkeypatch.setattr(Trainer, "step", failing_step)
     monkeypatch.setattr(exports, "publish", failing_publish)
-    for _ in range(7):
+    for _ in range(10):
         with pytest.raises((Killed, KeyboardInterrupt)):
             nanovwm.train("world", options, resume=True)
         if checkpoints.listed(RUN / "stages/dynamics"):
