@@ -37,7 +37,7 @@ LAYERS = [
     "models",
     "_moved messages",
     "arguments devices ranks",
-    "formats",
+    "formats precision",
     "data metrics training",
     "world image text",
     "api",
@@ -46,7 +46,7 @@ LAYERS = [
 ]
 WORLD_LAYERS = [
     "__init__ ivideogpt codec fast",
-    "units context data saving",
+    "units context data saving low_precision",
     "inputs window",
     "sequence",
     "state",

@@ -53,6 +53,10 @@ def integer(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
+def refuse_quantize(text: str) -> NoReturn:
+    raise argparse.ArgumentTypeError("a quantised model can't be trained. Give this flag to sample.py or eval.py")
+
+
 COUNT = integer(1, 100_000)
 
 
@@ -67,6 +71,7 @@ def make_parser(command: str, prog: str | None) -> Parser:
         return parser
 
     add_shared_flags(parser, command)
+    add_precision_flags(parser)
     add_maskgit_flags(parser)
     add_world_flags(parser, command)
     if command == "eval":
@@ -85,6 +90,7 @@ def add_train_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--config", required=True, metavar="NAME_OR_FILE", help=f"a TOML or JSON file, or: {', '.join(bundled())}")
     add("--resume", nargs="?", const="latest", metavar="CHECKPOINT", help="continue from it (default: the latest)")
+    add("--quantize", type=refuse_quantize, help=argparse.SUPPRESS)
     add("overrides", nargs="*", default=[], metavar="section.key=value", help="such as train.steps=500")
 
 
@@ -120,6 +126,12 @@ def add_shared_flags(parser: Parser, command: str) -> None:
     else:
         add("--samples", type=COUNT, metavar="S", help="rollouts, images or answers per input (default: 1)")
         add("--out", type=Path, help=".gif, .mp4, .png, .npz or .jsonl (default: rollout.gif, image.png or stdout)")
+
+
+def add_precision_flags(parser: Parser) -> None:
+    add = parser.flags_for("precision, of world and text models", "world", "text")
+    add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on a GPU that has it, else float32")
+    add("--quantize", choices=("int8",), help="faster on a CPU for large models, at a small cost in quality")
 
 
 def add_maskgit_flags(parser: Parser) -> None:

@@ -35,36 +35,52 @@ def halves(x: Tensor) -> Tensor:
 
 
 class FusedBlock:
-    """The weights of a `Block`, each as [in, out]. `FusedTransformer.run` applies them."""
+    """The matrix products of a `Block`, on rows [B·T, ...]. `FusedTransformer.run` does what lies between them."""
 
     def __init__(self, block: Block) -> None:
+        self.qkv, self.out, self.gate, self.up, self.down = [weight.T.contiguous() for weight in self.weights(block)]
+        self.size = sum(weight.numel() for weight in block.parameters() if weight.ndim == 2)
+
+    @staticmethod
+    def weights(block: Block) -> list[Tensor]:
+        """Return the rearranged weights [out, in] of qkv, out, gate, up and down."""
         attention = block.self_attn
-        qk = torch.cat([attention.q_proj.weight, attention.k_proj.weight]).T  # [W, (H + K)·D]
-        qk = interleaved(qk.unflatten(1, (-1, attention.head_size))).flatten(1)
-        qkv = torch.cat([qk, attention.v_proj.weight.T], dim=1)
-        self.qkv = qkv * gain(block.input_layernorm)[:, None]
-        self.out = attention.o_proj.weight.T.contiguous()
+        qk = torch.cat([attention.q_proj.weight, attention.k_proj.weight])  # [(H + K)·D, W]
+        order = interleaved(torch.arange(len(qk)).view(-1, attention.head_size)).flatten()
+        qkv = torch.cat([qk[order], attention.v_proj.weight]) * gain(block.input_layernorm)
         mlp_gain = gain(block.post_attention_layernorm)
-        self.gate = (block.mlp.gate_proj.weight * mlp_gain).T.contiguous()
-        self.up = (block.mlp.up_proj.weight * mlp_gain).T.contiguous()
-        self.down = block.mlp.down_proj.weight.T.contiguous()
-        self.size = sum(weight.numel() for weight in (self.qkv, self.out, self.gate, self.up, self.down))
+        gate = block.mlp.gate_proj.weight * mlp_gain
+        up = block.mlp.up_proj.weight * mlp_gain
+        return [qkv, attention.o_proj.weight, gate, up, block.mlp.down_proj.weight]
+
+    def project(self, normalised: Tensor) -> Tensor:
+        """Return q, k and v side by side."""
+        return torch.mm(normalised, self.qkv)
+
+    def add_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        """Return a new tensor: `x` plus the output projection."""
+        return torch.addmm(x, attended, self.out)
+
+    def add_mlp(self, x: Tensor, normalised: Tensor) -> Tensor:
+        """Add the MLP's output to `x`, in place."""
+        gate = F.silu(torch.mm(normalised, self.gate), inplace=True)
+        return x.addmm_(gate.mul_(torch.mm(normalised, self.up)), self.down)
 
 
 def gain(norm: nn.RMSNorm) -> Tensor:
     """Return what `norm` multiplies a vector of length 1 by, [W]. Such a vector's RMS is 1 / √W."""
-    return norm.weight * len(norm.weight) ** 0.5
+    return norm.weight.float() * len(norm.weight) ** 0.5
 
 
 class FusedTransformer(nn.Module):
     """Takes the place of `transformer` wherever there is a KV cache."""
 
     @torch.no_grad()
-    def __init__(self, transformer: Transformer) -> None:
+    def __init__(self, transformer: Transformer, make_block: Callable[[Block], FusedBlock] = FusedBlock) -> None:
         super().__init__()
         self.config = transformer.config
         self.embed_tokens = transformer.embed_tokens
-        self.blocks = [FusedBlock(block) for block in transformer.modules() if isinstance(block, Block)]
+        self.blocks = [make_block(block) for block in transformer.modules() if isinstance(block, Block)]
         self.final_gain = gain(transformer.norm)
         self.least_length = torch.tensor(self.config.hidden_size * self.config.rms_norm_eps).sqrt()  # RMSNorm's eps
         self.rope_table = self._rope_table(0)
@@ -99,14 +115,11 @@ class FusedTransformer(nn.Module):
         D = self.config.head_size
         x = x.reshape(B * T, W)
         for layer, block in enumerate(self.blocks):
-            qkv = torch.mm(self.normalised(x), block.qkv).view(B, T, -1)
+            qkv = block.project(self.normalised(x)).view(B, T, -1)
             qkv.view(torch.complex64).mul_(rotations)
             attended = attention(layer, qkv.view(B, T, -1, D))
-            x = torch.addmm(x, attended, block.out)
-
-            normalised = self.normalised(x)
-            gate = F.silu(torch.mm(normalised, block.gate), inplace=True)
-            x.addmm_(gate.mul_(torch.mm(normalised, block.up)), block.down)
+            x = block.add_attention(x, attended)
+            x = block.add_mlp(x, self.normalised(x))
         return self.normalised(x).mul_(self.final_gain).view(B, T, W)
 
     @torch.no_grad()

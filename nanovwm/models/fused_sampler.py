@@ -71,6 +71,7 @@ class FusedSampler(Sampler):
     """A `Sampler` whose `transformer` is a `FusedTransformer`."""
 
     transformer: FusedTransformer  # type: ignore[assignment]
+    key_dtype = torch.float32  # see `StepAttention`
 
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
@@ -134,7 +135,7 @@ class FusedSampler(Sampler):
     def by_steps(self, cache: KVCache, opening: Tensor, start: int, end: int, draws: Draws) -> tuple[Tensor, Tensor]:
         """Fill the positions from `start` to `end` one at a time. Return the codes, and the last hidden state."""
         transformer = self.transformer
-        attention = StepAttention(cache, transformer.config.num_attention_heads, start, end)
+        attention = StepAttention(cache, transformer.config.num_attention_heads, start, end, self.key_dtype)
         inputs = list(opening.split(1, dim=1))  # each [B, 1, W]
         codes: list[Tensor] = []
         for position in range(start, end):

@@ -61,6 +61,8 @@ class WeightedSums:
 
     def __call__(self, table: Tensor, weights: Tensor) -> Tensor:
         """Return the sums [lists, width] of `table` [rows, width], with `weights` [..., n]."""
+        if table.dtype != weights.dtype:
+            return self(table, weights.to(table.dtype)).to(weights.dtype)
         # This is F.embedding_bag(mode="sum", include_last_offset=True), without its checks.
         return torch.embedding_bag(table, self.indices, self.bounds, False, 0, False, weights.flatten(), True)[0]
 
@@ -78,9 +80,10 @@ class StepAttention:
 
     Set `position` before each step, and call `write_back` after the last. The B·H queries are in the order
     [groups, H, n], so that those of the n rows which share a prefix form one matrix. With no prefix, n is 1.
+    The transposed keys are kept in `dtype`. float16 halves what is read of them, and rounds them and their scores.
     """
 
-    def __init__(self, cache: KVCache, heads: int, start: int, end: int) -> None:
+    def __init__(self, cache: KVCache, heads: int, start: int, end: int, dtype: torch.dtype = torch.float32) -> None:
         first_layer = cache.layers[0]
         B, K, capacity, D = first_layer.keys.shape
         S = end - cache.start
@@ -94,7 +97,7 @@ class StepAttention:
         self.prefixes = [joined_prefix(layer) for layer in cache.layers if layer.shared]
 
         filled = self.new_slots.start
-        transposed = first_layer.keys.new_empty(len(cache.layers), B, K, D, S)
+        transposed = first_layer.keys.new_empty(len(cache.layers), B, K, D, S, dtype=dtype)
         transposed[..., filled:] = 0
         for keys, layer in zip(transposed, cache.layers, strict=True):
             keys[..., :filled] = layer.keys[:, :, :filled].mT

@@ -5,7 +5,7 @@ every call. With the few rows of a decode step, or the few frames of a tokenizer
 These layers convert, or pack, a copy of the weight once.
 
 They are swapped into a model from outside, and can't be trained. Each must be rebuilt when the original weight changes.
-The operators are private to torch, so no other file names them. Ask `can_pack` first: it tests that they still work.
+The operators are private to torch, so only this file names them. Ask `can_pack` first: it tests that they still work.
 
 Shapes are those of llama.py.
 """
@@ -85,7 +85,7 @@ def can_halve(weight: Tensor) -> bool:
 
     That holds for weights that were published in 16 bits.
     """
-    if not half_available():
+    if weight.dtype != torch.float32 or not half_available():
         return False
     error = (weight.half() - weight).abs().max()
     float32_rounding = weight.abs().max() * 2**-23
@@ -102,10 +102,11 @@ def linear(weight: Tensor, half: bool) -> HalfLinear | PackedLinear:
 class PackedBlock(nn.Module):
     """A LLaMA `Block` in four packed matrix products instead of seven: q, k and v are fused, and so are gate and up.
 
-    `half` allows weights to be stored in float16, where they fit.
+    `half` allows weights to be stored in float16, where they fit. `make_linear` gives other layers in their place, such
+    as quantised ones. Those take float32, whatever the block's dtype.
     """
 
-    def __init__(self, block: Block, half: bool = False) -> None:
+    def __init__(self, block: Block, half: bool = False, make_linear: Callable[[Tensor], Any] | None = None) -> None:
         super().__init__()
         attention = block.self_attn
         mlp = block.mlp
@@ -118,17 +119,21 @@ class PackedBlock(nn.Module):
         attention_gain = block.input_layernorm.weight
         mlp_gain = block.post_attention_layernorm.weight
         self.gains: list[Tensor | None]  # what the two RMSNorms still have to multiply by
-        if half:  # a weight times a gain would no longer fit in float16
+        if make_linear is not None:  # copies, since the block's may be memory-mapped
+            self.gains = [gain.detach().to(torch.float32, copy=True) for gain in (attention_gain, mlp_gain)]
+        elif half:  # a weight times a gain would no longer fit in float16
             self.gains = [attention_gain, mlp_gain]
         else:  # fold each norm's gain into the weight that follows it
             self.gains = [None, None]
             qkv_weight = qkv_weight * attention_gain
             gate_up_weight = gate_up_weight * mlp_gain
 
-        self.qkv = linear(qkv_weight, half)
-        self.out = linear(attention.o_proj.weight, half)
-        self.gate_up = linear(gate_up_weight, half)
-        self.down = linear(mlp.down_proj.weight, half)
+        if make_linear is None:
+            make_linear = functools.partial(linear, half=half)
+        self.qkv = make_linear(qkv_weight)
+        self.out = make_linear(attention.o_proj.weight)
+        self.gate_up = make_linear(gate_up_weight)
+        self.down = make_linear(mlp.down_proj.weight)
 
     def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
         H, K, _ = self.heads
@@ -229,6 +234,18 @@ def available() -> bool:
     except (AttributeError, RuntimeError, TypeError):
         return False
     return True
+
+
+@functools.cache
+def bfloat16_available() -> bool:
+    """Return whether `PackedLinear` and `PackedConv` can take bfloat16, on instructions that are made for it.
+
+    oneDNN also accepts it on any processor with AVX-512, but emulates it there, more slowly than float32.
+    """
+    if not available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return False
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return not is_x86 or torch.cpu._is_avx512_bf16_supported()
 
 
 def can_pack(weight: Tensor) -> bool:

@@ -6,7 +6,7 @@ It tokenizes the prompts, encodes the images once, and then decodes with a KV ca
 Shapes: B prompts, T tokens (or a video's frames), H height, W width.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -25,12 +25,14 @@ from ..formats.weights import own_weights
 from ..messages import InputError, note
 from ..models import cuda_graphs, packed
 from ..models.llama import Block, Transformer
+from ..models.quantize import Int8Linear
+from ..precision import check_can_save, check_quantize, has_bfloat16, int8_bits
 from . import saving
 from .data.records import evenly_spaced
 from .formats import answerers
 from .formats.chat import Conversation, Encoded, Turn
 from .models import generation
-from .models.answerer import Media
+from .models.answerer import Answerer, Media
 
 BATCH_SIZE = 16  # prompts that are generated together
 MAX_BEAMS = 64
@@ -66,30 +68,54 @@ def checked_sampling(options: dict[str, Any]) -> Sampling:
 
 
 def prepare_for_inference(
-    parts: answerers.Parts, device: torch.device, dtype: str | torch.dtype | None, tuned: bool
+    parts: answerers.Parts,
+    device: torch.device,
+    dtype: str | torch.dtype | None,
+    tuned: bool,
+    quantize: str | None = None,
 ) -> None:
     """Freeze the model and move it to `device`.
 
     With `tuned`, on a CPU, the weights of its LLaMA blocks and its head are prepacked for faster matmuls. That is done
     in place, so the model can no longer be trained. On a GPU, a plain LLaMA decoder replays CUDA graphs.
     """
+    check_quantize(quantize, dtype, device, tuned)
     dtype = checked_dtype(dtype, device)
     model = parts.family.model
     model.requires_grad_(False).eval()
-    own_weights(model, device, dtype)
-
     head_weight = model.get_parameter(f"{model.head}.weight")  # [vocabulary, width]
+
+    if quantize is not None:
+        if not any(isinstance(module, Block) for module in model.modules()):
+            model_type = parts.files.config["model_type"]
+            raise InputError(f"quantize needs LLaMA blocks, and this {model_type} model has none. Leave it out.")
+        bits = int8_bits(device)
+        if bits > 0:  # straight from the mapped files, so that the float32 blocks are never all in memory
+            pack_layers(model, partial(Int8Linear, bits=bits))
+            own_weights(model, device, dtype)
+            return
+
+    packs = tuned and device.type == "cpu" and packed.available() and head_weight.shape[1] >= packed.PACKED_FROM_WIDTH
+    if packs and dtype == torch.bfloat16 and not has_bfloat16(device):
+        dtype = torch.float32
+    own_weights(model, device, dtype)
     if tuned and cuda_graphs.can_capture(head_weight):
         for module in model.modules():
             if isinstance(module, Transformer):
                 cuda_graphs.enable(module, max_tokens=1)
-    elif tuned and packed.can_pack(head_weight) and head_weight.shape[1] >= packed.PACKED_FROM_WIDTH:
-        model.set_submodule(model.head, packed.linear(head_weight, half=True))
-        # Keep only the names, so that each block's old weights are freed as soon as it is replaced.
-        block_names = [name for name, module in model.named_modules() if isinstance(module, Block)]
-        for name in block_names:
-            block: Any = model.get_submodule(name)
-            model.set_submodule(name, packed.PackedBlock(block, half=True))
+    elif packs and dtype in (torch.float32, torch.bfloat16):
+        pack_layers(model)
+
+
+def pack_layers(model: Answerer, make_linear: Callable[[torch.Tensor], torch.nn.Module] | None = None) -> None:
+    """Replace the head and the LLaMA blocks with packed ones, whose layers are `make_linear`'s if that is given."""
+    make_head = make_linear or partial(packed.linear, half=True)
+    model.set_submodule(model.head, make_head(model.get_parameter(f"{model.head}.weight")))
+    # Keep only the names, so that each block's old weights are freed as soon as it is replaced.
+    block_names = [name for name, module in model.named_modules() if isinstance(module, Block)]
+    for name in block_names:
+        block: Any = model.get_submodule(name)
+        model.set_submodule(name, packed.PackedBlock(block, half=True, make_linear=make_linear))
 
 
 def move_media(media: Media, model: torch.nn.Module) -> Media:
@@ -234,8 +260,9 @@ def frames_of(picture: Any, most: int) -> list[np.ndarray]:
 class TextModel:
     """An LLM or VLM, with its tokenizer and its prompt format. Make one with `from_pretrained`."""
 
-    def __init__(self, parts: answerers.Parts) -> None:
+    def __init__(self, parts: answerers.Parts, quantize: str | None = None) -> None:
         self._parts = parts
+        self._quantize = quantize
 
     @classmethod
     def from_pretrained(
@@ -247,24 +274,28 @@ class TextModel:
         format: str | None = None,
         resolution: int | None = None,
         tuned: bool = True,
+        quantize: str | None = None,
     ) -> Self:
         """Load a model folder, a run folder, an adapter folder or a Hub id.
 
         `format` and `resolution` override the model's prompt format and image size. `tuned=False` turns off the fast
-        path, which prepacks the weights on a CPU and uses CUDA graphs on a GPU.
+        path, which prepacks the weights on a CPU and uses CUDA graphs on a GPU. `quantize="int8"` runs LLaMA blocks and
+        the head in int8, on a CPU.
         """
         device = checked_device(device)
-        dtype = checked_dtype(dtype, device)
+        checked_dtype(dtype, device)  # these fail before any download
+        check_quantize(quantize, dtype, device, tuned)
         if format is not None and not isinstance(format, str):
             raise InputError(f"format must be the name of a prompt format, not {format!r:.60}")
         if resolution is not None:
             resolution = checked_count(resolution, "resolution", 4096)
         parts = answerers.load(answerers.find(source), format=format, resolution=resolution)
-        prepare_for_inference(parts, device, dtype, tuned)
-        return cls(parts)
+        prepare_for_inference(parts, device, dtype, tuned, quantize)
+        return cls(parts, quantize)
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""
+        check_can_save(self._quantize)
         save = partial(saving.save, parts=self._parts)
         return upload.push(repo_id, save, saving.card(self._parts), private, token)
 

@@ -9,6 +9,7 @@ its `signature` changes, the copy is stale and must be built again.
 
 import copy
 import warnings
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from ..models import cuda_graphs, packed
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Sampler
-from ..models.fused import FusedTransformer
+from ..models.fused import FusedBlock, FusedTransformer
 from ..models.fused_sampler import FusedSampler
 from ..models.llama import Block
 from ..models.vq import Stage, Upsample
@@ -108,6 +109,12 @@ def fast_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
         if isinstance(upsample, Upsample):
             stage.upsamplers[0] = fold_upsampling(upsample.conv)
 
+    pack_convolutions(fast)
+    return fast
+
+
+def pack_convolutions(fast: nn.Module) -> None:
+    """Replace each convolution of the inference copy `fast` with a packed one, or else make it channels-last."""
     for name, module in list(fast.named_modules()):
         if not isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
             continue
@@ -116,7 +123,6 @@ def fast_tokenizer(tokenizer: CompressiveVQ) -> CompressiveVQ:
         else:
             channels_last = module.weight.contiguous(memory_format=torch.channels_last)
             module.weight = nn.Parameter(channels_last)
-    return fast
 
 
 def compile_step(sampler: Sampler, **options: Any) -> None:
@@ -142,9 +148,9 @@ def compile_step(sampler: Sampler, **options: Any) -> None:
     sampler.static_shapes = True
 
 
-def fuse(sampler: Sampler) -> None:
+def fuse(sampler: Sampler, make_block: Callable[[Block], FusedBlock] = FusedBlock) -> None:
     """Give `sampler` the fast path for narrow models on a CPU. A MaskGIT one keeps its own way of decoding."""
-    sampler.transformer = FusedTransformer(sampler.transformer)  # type: ignore[assignment]
+    sampler.transformer = FusedTransformer(sampler.transformer, make_block)  # type: ignore[assignment]
     if type(sampler) is Sampler:
         sampler.__class__ = FusedSampler
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..arguments import as_tensor, checked_count, seeded_rngs
 from ..devices import checked_device, checked_dtype
@@ -30,7 +30,8 @@ from ..models.dynamics import Dynamics, Sampler, TokenLayout
 from ..models.goal_cost import GoalCost
 from ..models.lora import merged_copy
 from ..models.masked_sampler import MaskedSampler
-from . import fast, ivideogpt, saving
+from ..precision import check_can_save, check_quantize
+from . import fast, ivideogpt, low_precision, saving
 from .codec import Codec
 from .inputs import (
     MAX_ROWS,
@@ -82,8 +83,18 @@ class InferenceCopies(NamedTuple):
     watch: fast.WeightWatch
 
 
+def refuse_training(module: nn.Module, inputs: Any) -> None:
+    """A forward pre-hook for the parts of a quantised model."""
+    if module.training or torch.is_grad_enabled():
+        raise InputError("a quantised model can't be trained. Load it without quantize, or use torch.no_grad().")
+
+
 class WorldModel:
     """`metadata` is what training recorded, in nanovwm.json. `dataset` and `tuned` are as in `from_pretrained`."""
+
+    # `from_pretrained` sets these, which choose the inference copies of low_precision.py.
+    quantize: str | None = None
+    decoder_dtype = torch.float32
 
     def __init__(
         self,
@@ -124,16 +135,21 @@ class WorldModel:
         passes: int | None = None,
         confidence_noise: float | None = None,
         tuned: bool = True,
+        quantize: str | None = None,
     ) -> Self:
         """Load a model folder, a run folder or a Hub id.
 
-        `dtype` is the transformer's: bfloat16 on a GPU that has it, else float32. The tokenizer stays in float32.
+        `dtype` is the transformer's: bfloat16 on a GPU that has it, else float32. Asking for bfloat16 also
+        decodes frames in it. The tokenizer's own weights, and encoding, stay in float32.
         `horizon` is how many frames are predicted before the KV cache is rebuilt (see sequence.py).
         `dataset` names the data set whose actions the model will be given, if it was trained on several.
         `passes` per frame and `confidence_noise` (on the order of unmasking) override those of a MaskGIT model.
         `tuned=False` runs the reference modules in place of the faster inference copies of fast.py.
+        `quantize="int8"` runs the transformer and the decoders in int8, on a CPU. Such a model is for inference only.
         """
         device = checked_device(device)
+        check_quantize(quantize, dtype, device, tuned)
+        is_default_dtype = dtype is None
         dtype = checked_dtype(dtype, device)
         folder = ivideogpt.find(source)
         metadata = ivideogpt.load_metadata(folder)
@@ -156,15 +172,23 @@ class WorldModel:
         if goal_cost is not None:
             model.goal_cost = goal_cost.to(device)
         model.horizon = horizon or model.horizon  # `metadata` keeps any recorded one, and that is what gets saved
+        if quantize is not None:
+            model.quantize = quantize
+            tokenizer.register_forward_pre_hook(refuse_training)
+            dynamics.register_forward_pre_hook(refuse_training)
+        elif dtype == torch.bfloat16 and not is_default_dtype:
+            model.decoder_dtype = dtype
         return model
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the model in iVideoGPT's layout, which `from_pretrained` reads. A failed save changes nothing."""
+        check_can_save(self.quantize)
         horizon = self.metadata.horizon or self.horizon
         saving.save(Path(folder).expanduser(), self.tokenizer, self.dynamics, self.metadata, horizon, self.goal_cost)
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""
+        check_can_save(self.quantize)
         card = saving.card(self.tokenizer, self.dynamics, self.metadata)
         return upload.push(repo_id, self.save_pretrained, card, private, token)
 
@@ -208,7 +232,8 @@ class WorldModel:
         miss a small write through `.data`.
         """
         built = self._built
-        if built and built.source == (self.tokenizer, self.dynamics, self.tuned) and built.watch.unchanged(thorough):
+        source = (self.tokenizer, self.dynamics, self.tuned)
+        if built and built.source == source and built.watch.unchanged(thorough):
             return built.codec, built.sampler
         del built
         self._built = None  # free the old copies before making new ones
@@ -218,12 +243,16 @@ class WorldModel:
         sampler = Sampler(dynamics)
         if self.metadata.decoding == "maskgit":
             sampler = MaskedSampler(dynamics, self.metadata.passes, self.metadata.confidence_noise)
-        if self.tuned:
+        if self.tuned and self.quantize == "int8":
+            tokenizer, sampler = low_precision.int8_copies(tokenizer, sampler)
+        elif self.tuned and self.decoder_dtype == self.dtype == torch.bfloat16:
+            tokenizer, sampler = low_precision.bfloat16_copies(tokenizer, sampler)
+        elif self.tuned:
             tokenizer = fast.fast_tokenizer(tokenizer)
             sampler = fast.fast_sampler(sampler)
         codec = Codec(tokenizer)
         watch = fast.WeightWatch(self.tokenizer, self.dynamics)
-        self._built = InferenceCopies(codec, sampler, (self.tokenizer, self.dynamics, self.tuned), watch)
+        self._built = InferenceCopies(codec, sampler, source, watch)
         return codec, sampler
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,14 +1,19 @@
 """Rollouts at the published 64 px size, beside transformers' LLaMA and diffusers' decoder.
 
 Our time is all of `rollout`, so it includes encoding the context frame. The peers are handed its tokens.
+With the argument `quick`, it only sets int8 and float32 beside the first release, in about three minutes.
 """
 
+import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from bench import released
+from bench.precision import PRECISIONS
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import WorldModel
 from nanovwm.world.fast import copy_sharing_weights
@@ -119,6 +124,59 @@ def rollout_with_pixels(folder):
     model.rollout(*inputs(model), samples=16)
 
 
+def in_turns(models, samples, frames, decode):
+    """The seconds of each model's rollout. They take turns at every frame, since one rollout can take a minute."""
+    context, actions = inputs(models["float32"])
+    seconds = dict.fromkeys(models, 0.0)
+    states = {}
+    for frame in range(frames):
+        for name, model in models.items():
+            began = time.perf_counter()
+            if frame == 0:
+                states[name] = model.start(context, samples=samples)
+            states[name].step(actions[:, frame], decode)
+            seconds[name] += time.perf_counter() - began
+    return seconds
+
+
+def beside_first_release(folder, precisions, frames_with_pixels):
+    models = {name: WorldModel.from_pretrained(folder, **PRECISIONS[name]) for name in precisions}
+    models["released"] = released.package().WorldModel.from_pretrained(folder)
+    in_turns(models, 1, 1, decode=True)  # packs the weights
+    for what, samples, frames, decode, int8_target in [
+        ("of codes, 1 sample", 1, FRAMES, False, 2.5),
+        ("of codes, 16 samples", 16, FRAMES, False, 2),
+        ("with pixels, 16 samples", 16, frames_with_pixels, True, 2),
+    ]:
+        seconds = in_turns(models, samples, frames, decode)
+        for name in precisions:
+            target = {"int8": int8_target, "float32": 1}.get(name)
+            row(f"{frames} frames {what}, {name}", seconds[name], released.COMMIT, seconds["released"], target)
+
+
+def full_state_with_pixels(folder, precision):
+    """The most that a 16-sample rollout holds at once, apart from the frames that it returns."""
+    model = WorldModel.from_pretrained(folder, **PRECISIONS[precision])
+    context, actions = inputs(model)
+    state = model.start(context, samples=16)
+    for frame in range(FRAMES):
+        state.step(actions[:, frame], decode=frame == FRAMES - 1)
+
+
+def memory_by_precision(folder, precisions):
+    peaks = [f"{name} {peak_gigabytes(full_state_with_pixels, folder, name):.2f} GB" for name in precisions]
+    print(f"\nPeak memory of loading and 16 samples, the last frame with pixels: {', '.join(peaks)}")
+
+
+@torch.no_grad()
+def quick():
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_case("ivideogpt-64", Path(scratch))
+        header()
+        beside_first_release(folder, ["float32", "int8"], frames_with_pixels=4)
+        memory_by_precision(folder, ["float32", "int8"])
+
+
 @torch.no_grad()
 def main():
     with tempfile.TemporaryDirectory() as scratch:
@@ -131,10 +189,15 @@ def main():
         masked(model, 16, 0)
         plans(model)
         decoding(model)
+        beside_first_release(folder, list(PRECISIONS), FRAMES)
         memory_floor(model)
+        memory_by_precision(folder, list(PRECISIONS))
         peak = peak_gigabytes(rollout_with_pixels, folder)
         print(f"\nPeak memory of a 16-sample rollout with pixels: {peak:.2f} GB (target: under 3)")
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["quick"]:
+        quick()
+    else:
+        main()

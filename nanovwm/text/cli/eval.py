@@ -47,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
         "format": parts.metadata.format,
         "resolution": parts.metadata.resolution,
         **asdict(sampling),
+        "dtype": str(next(parts.family.model.parameters()).dtype),
+        "quantize": args.quantize,
     }
     write_json(args.out / "metrics.json", report)
     with replacing(args.out / "answers.jsonl") as file:

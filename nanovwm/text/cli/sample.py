@@ -64,7 +64,7 @@ def load_model(args: argparse.Namespace, **changes: Any) -> tuple[answerers.Part
         changes["resolution"] = args.resolution
     device = checked_device(args.device)
     parts = answerers.load(answerers.find(args.model), **changes)
-    prepare_for_inference(parts, device, dtype=None, tuned=True)
+    prepare_for_inference(parts, device, args.dtype, tuned=True, quantize=args.quantize)
     sampling = Sampling(args.max_tokens, args.beams, args.temperature or 0.0, args.top_k)
     return parts, sampling
 

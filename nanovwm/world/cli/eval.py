@@ -104,6 +104,7 @@ def _settings(model: WorldModel, args: argparse.Namespace) -> dict[str, Any]:
         "start_before": args.start_before,
         **reading_for(model, args)._asdict(),
         "dtype": str(model.dtype),
+        "quantize": model.quantize,
     }
     if model.metadata.decoding == "maskgit":
         settings["passes"] = model.metadata.passes

@@ -25,9 +25,11 @@ def load_model(source: str | Path, args: argparse.Namespace) -> WorldModel:
     return WorldModel.from_pretrained(
         source,
         checked_device(args.device),
+        dtype=args.dtype,
         dataset=args.dataset,
         passes=args.steps,
         confidence_noise=args.confidence_noise,
+        quantize=args.quantize,
     )
 
 
