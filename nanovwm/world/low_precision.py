@@ -60,7 +60,7 @@ def int8_conv(conv: Conv, bits: int) -> nn.Module:
 def with_decoders(tokenizer: CompressiveVQ, make_conv: Callable[[Conv], nn.Module]) -> CompressiveVQ:
     """Return an inference copy of `tokenizer` whose decoders have `make_conv`'s layers for their inner convolutions.
 
-    Those are 95% of the arithmetic at the published size. The first and last layers are cheap, and lose the most.
+    Those are nearly all of the arithmetic. The first and last layers, the shortcuts and attention stay in float32.
     """
     copied = fast.copy_sharing_weights(tokenizer)
     for decoder in (copied.decoder, copied.cond_decoder):
