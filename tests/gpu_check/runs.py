@@ -154,17 +154,17 @@ def control(target):
         "data": {"path": "pushing", "max_episodes": 6, "clip_frames": 3, "val_examples": 1},
         "train": {"steps": 2, "batch_size": 2, "warmup_steps": 1, "device": str(target.device)},
         "model.llama": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
-        "tokenizer.model.vq": {"num_vq_embeddings": 8, "num_dyn_embeddings": 8},
         "tokenizer.train.batch_size": 2,
         "goal.train.batch_size": 2,
     }
     run = nanovwm.train("world", settings)
     model = nanovwm.WorldModel.from_pretrained(run, target.device)
+    assert model.goal_cost is not None, "no goal cost was trained"
     context = random_frames(model, 1)
     for method in ("cem", "mppi"):
         actions = nanovwm.plan(model.start(context), goal=context[:, 0], frames=1, plans=3, rounds=2, method=method)
         assert actions.isfinite().all(), f"{method} planned actions that are not finite"
-    yield "the world recipe trains, and its model plans with CEM and MPPI"
+    yield "the world recipe trains, and its model plans by its goal cost, with CEM and MPPI"
 
     if importlib.util.find_spec("gymnasium") is None:
         yield "eval.py --plan --env was not run, as gymnasium is not installed"

@@ -39,11 +39,11 @@ def world_scenario(model):
     step(state, state)  # some rows pass the horizon
     step(state.fork(2, frames=1), fork)  # a fork of rows with padding; and every row of `fork` passes the horizon
 
-    weight = model.dynamics.llm.model.layers[0].self_attn.v_proj.weight
-    original = weight.data
-    weight.data = -original
+    projection = model.dynamics.llm.model.layers[0].self_attn.v_proj
+    original = projection.weight
+    projection.weight = torch.nn.Parameter(-original.detach())  # at a new address, which an old graph would not read
     step(twin)
-    weight.data = original
+    projection.weight = original
     return torch.cat([step.codes.flatten() for step in steps]).cpu()  # only now, to show if any was overwritten
 
 
