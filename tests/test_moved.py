@@ -1,7 +1,7 @@
-"""A program written against 61c7577 still finds every module, name and argument, by its old path.
+"""A program written against a release still finds every module, name and argument, by its old path.
 
-cases/61c7577/api.json lists what each module of that release defined, with the arguments of each function, method
-and record. Never edit it: mend the code, or add to nanovwm/_moved.py.
+cases/COMMIT/api.json lists what each module of that release defined, with the arguments of each function, method
+and record. Never edit one: mend the code, or add to nanovwm/_moved.py.
 """
 
 import importlib
@@ -17,7 +17,7 @@ from nanovwm._moved import MOVED
 from recorded import CASES
 from tiny_runs import ROOT
 
-API = json.loads((CASES / "61c7577/api.json").read_text())
+RELEASES = {file.parent.name: json.loads(file.read_text()) for file in sorted(CASES.glob("*/api.json"))}
 
 
 def assert_takes(function, old_arguments, label):
@@ -32,10 +32,10 @@ def assert_takes(function, old_arguments, label):
     assert required <= old_names, label
 
 
-@pytest.mark.parametrize("path", API)
-def test_an_old_module_has_its_names_and_arguments(path):
+@pytest.mark.parametrize(("release", "path"), [(release, path) for release, api in RELEASES.items() for path in api])
+def test_an_old_module_has_its_names_and_arguments(release, path):
     module = importlib.import_module(path)
-    for entry in API[path]:
+    for entry in RELEASES[release][path]:
         name, is_called, arguments = entry.removesuffix(")").partition("(")
         found = reduce(getattr, name.split("."), module)
         if is_called:
