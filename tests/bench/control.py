@@ -22,7 +22,7 @@ from nanovwm.world.metrics.closed_loop import Search
 from nanovwm.world.metrics.controller import compare_successes, score_goals, write_animation
 from nanovwm.world.metrics.goals import Goals
 
-STRIDE = 5
+RECIPE = {"data.stride": 5, "frame_size": 32}  # all else is `world`'s own
 WALL = 112  # its x, in TwoRoom's pixels
 
 
@@ -83,11 +83,12 @@ class World(NamedTuple):
     name: str
     env: str
     policy: object  # of the training data
-    steps: int
+    steps: int  # collected
+    overrides: dict
 
 
-TWOROOM = World("tworoom", "bench.swm:swm/TwoRoom-v1", None, 50_000)
-PUSHT = World("pusht", "bench.swm:swm/PushT-v1", wander, 200_000)
+TWOROOM = World("tworoom", "bench.swm:swm/TwoRoom-v1", None, 50_000, RECIPE)
+PUSHT = World("pusht", "bench.swm:swm/PushT-v1", wander, 150_000, {**RECIPE, "train.steps": 9000})
 PROTOCOLS = {  # the world, the goals, the budget and the target
     "tworoom-near": (TWOROOM, Goals(25, NoisyExpert(), within_16_px, latest_start=75), 50, "90%"),
     "tworoom-far": (
@@ -113,7 +114,7 @@ def trained(world, out, overrides):
     began = time.perf_counter()
     partial = run.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    train("world", {"data.path": str(episodes), "data.stride": STRIDE, "train.out": str(partial), **overrides})
+    train("world", {"data.path": str(episodes), "train.out": str(partial), **world.overrides, **overrides})
     print(f"Trained {run} in {(time.perf_counter() - began) / 60:.1f} min")
     return partial.rename(run)
 

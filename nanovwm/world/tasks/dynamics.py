@@ -50,6 +50,7 @@ from .code_geometry import embed_codebooks, token_distances
 from .dynamics_data import Batch, Examples
 from .heads import action_spaces, inherit, units_of, with_units
 from .mistakes import Mistakes, with_own_samples, with_random_codes
+from .sparse_rewards import reward_weight
 from .termination import ending_weight, termination_loss
 from .validation import ValidationConfig, load_scoring, validation_losses, validation_rollouts
 from .video import load_mixture, write_preview
@@ -88,9 +89,8 @@ class LossConfig:
     reward: float = 1.0  # the squared error of a head that predicts each step's reward
     action_recon: float = 0.0  # the squared error of a head that recovers the input action from the hidden states
     code_distance: float = 0.0  # the expected distance from the predicted code to the true one; see token_distances
-    termination: float = (
-        1.0  # the cross-entropy of a head that predicts endings (steps that end the task), if the data has them
-    )
+    termination: float = 1.0  # the cross-entropy of a head that predicts the steps that end the task, if any do
+    sparse_rewards: bool = False  # whether `reward` is multiplied up for rewards that are rare or small
 
     def __post_init__(self) -> None:
         require(self, 0, "reward", "action_recon", "code_distance", "termination")
@@ -168,6 +168,8 @@ class Task:
             "action_recon_loss": config.loss.action_recon,
             "code_distance_loss": config.loss.code_distance,
         }
+        if config.loss.sparse_rewards:
+            self.loss_weights["reward_loss"] *= reward_weight(self.mixture)
 
         # 5. The source of batches.
         self.examples = self._build_examples()
