@@ -46,12 +46,12 @@ LAYERS = [
 ]
 WORLD_LAYERS = [
     "__init__ ivideogpt codec fast",
-    "units context data saving low_precision",
+    "units robot_states context data saving low_precision",
     "inputs window",
     "sequence",
     "state",
     "model",
-    "planning",
+    "planning real_world",
     "env play",
     "real_env sb3",
     "metrics",
@@ -114,6 +114,8 @@ def wrong_imports(name, source):
     if name in ("training.loop", "training.trainer"):
         wrong |= {other for other in ours if other.startswith("models")}
     allowed = {"torch"} if name.startswith("models.") else REQUIRED
+    if name == "models.fused_sampler":  # a fast path that nobody copies, and numpy sorts several times faster
+        allowed = {"torch", "numpy"}
     return wrong | (imports(name, source, skip_lazy=True)[1] - allowed)
 
 
@@ -152,7 +154,7 @@ def test_no_text_model_needs_anothers_files():
 
 def test_no_class_of_the_world_model_reaches_into_anothers_private_names():
     owners = {"self", "child", "torch"}  # a fork is a State too
-    private = re.compile("_(?!replace|asdict|fields|version)[a-z]")
+    private = re.compile("_(?!replace|asdict|fields|version|modules|parameters)[a-z]")  # of NamedTuple and of torch
     for file in (PACKAGE / "world").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and private.match(node.attr):

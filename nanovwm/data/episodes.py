@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple, NoReturn
 import numpy as np
 
 from ..messages import InputError, SetupError
-from .frame_arrays import as_rgb, is_pictures, resize
+from .frame_arrays import Size, as_rgb, height_and_width, is_pictures, resize
 
 MAX_BYTES = 8 << 30  # of one array, and of an episode's frames
 MAX_SIDE = 8192
@@ -32,6 +32,9 @@ HELD_OUT_SPLITS = ("val", "valid", "validation", "test")
 # Arrays with such names are images, but are used as the camera only when asked for or when there is no other.
 NO_CAMERA = re.compile(r"depth|segment|(^|[_.])seg($|[_.])|mask|^next|goal", re.IGNORECASE)
 Alignment = Literal["leads_from", "led_to"]  # whether row t of the actions leads from frame t, or led to it
+Camera = str | tuple[str, ...] | None  # several are stacked from top to bottom; None is the only one that there is
+Sides = tuple[Size, Size]  # the least and the greatest size that a camera's frames are resized to
+NON_FINITE_STATES = "the states are left out, as some are NaN or infinite"
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Episode:
 class Reading(NamedTuple):
     """The user's options for reading a data set. An option that is None is inferred from the file."""
 
-    camera: str | None = None
+    camera: Camera = None
     alignment: Alignment | None = None
     upside_down: bool = False
     center_crop: bool = False
@@ -78,6 +81,7 @@ class Stored(NamedTuple):
     state_names: str = ""  # joined by spaces: the arrays that the states were joined from
     one_hot: bool = False  # whether the format stores discrete actions as one-hot rows
     notes: tuple[str, ...] = ()  # what the user should know. Name no file, so that a run can count equal notes
+    other_views: tuple["Stored", ...] = ()  # the same episode from more cameras, to stack below this one
 
 
 class Entry(NamedTuple):
@@ -233,19 +237,22 @@ class Converted(NamedTuple):
     about: str  # how it was read
     notes: tuple[str, ...]
     frames_hash: str  # of all the frames
+    stored_size: tuple[int, int] = (0, 0)  # the first camera's height and width in the file
 
 
-def standardise(stored: Stored, reading: Reading, sides: tuple[int, int] | None = None) -> tuple[Episode, str, str]:
+def standardise(stored: Stored, reading: Reading, sides: Sides | None = None) -> tuple[Episode, str, str]:
     """Return the Episode, its fingerprint, and a description of how it was read. See `convert`."""
     converted = convert(stored, reading, sides)
     return converted.episode, converted.fingerprint, converted.about
 
 
-def convert(stored: Stored, reading: Reading, sides: tuple[int, int] | None = None) -> Converted:
-    """Convert stored arrays to an Episode. Frames are resized so that their height and width each lie in `sides`."""
+def convert(stored: Stored, reading: Reading, sides: Sides | None = None) -> Converted:
+    """Convert stored arrays to an Episode. Each camera's frames are resized to a height and a width within `sides`."""
     frames, first_frame, last_frame, frames_hash = _read_frames(stored.frames, reading, sides)
     T = len(frames)
     notes = list(stored.notes)
+    if stored.other_views:
+        frames, frames_hash = _with_other_views(frames, frames_hash, stored, reading)
 
     alignment = reading.alignment or stored.alignment
     actions = as_steps(stored.actions, "action", T, alignment)
@@ -256,7 +263,7 @@ def convert(stored: Stored, reading: Reading, sides: tuple[int, int] | None = No
     terminated = _as_column(stored.terminated, "end flag", T, stored.terminated_alignment or alignment, np.bool_)
     states = _as_states(stored.states, T)
     if states is not None and not np.isfinite(states).all():
-        notes.append("the states are left out, as some are NaN or infinite")
+        notes.append(NON_FINITE_STATES)
         states = None
     if len(stored.instruction or "") > MAX_INSTRUCTION:
         raise InputError(f"its instruction is over the limit of {MAX_INSTRUCTION:,} characters")
@@ -272,7 +279,27 @@ def convert(stored: Stored, reading: Reading, sides: tuple[int, int] | None = No
         ends += stored.actions.tobytes()
     fingerprint = hashlib.sha256(ends).hexdigest()[:12]
     about = _describe_reading(stored, reading, T, last_frame)
-    return Converted(episode, fingerprint, _content_hash(stored, frames_hash), about, tuple(notes), frames_hash)
+    content_hash = _content_hash(stored, frames_hash)
+    return Converted(episode, fingerprint, content_hash, about, tuple(notes), frames_hash, last_frame.shape[:2])
+
+
+def _with_other_views(top: np.ndarray, top_hash: str, stored: Stored, reading: Reading) -> tuple[np.ndarray, str]:
+    """Return the frames `top` [T, H, W, 3] with each other camera's below them, at the same size, and their hash."""
+    T, H, W, _ = top.shape
+    if top.nbytes * (1 + len(stored.other_views)) > MAX_BYTES:
+        raise InputError(f"its cameras' frames are over the limit of {MAX_BYTES >> 30} GiB. Shrink or split it.")
+    views = [top]
+    digest = hashlib.sha256(top_hash.encode())
+    for view in stored.other_views:
+        frames, _, _, frames_hash = _read_frames(view.frames, reading, sides=((H, W), (H, W)))
+        if len(frames) != T:
+            raise InputError(
+                f"its views differ in length: {stored.camera} has {T} frames, and {view.camera} has {len(frames)}."
+                " Cut them to the same steps."
+            )
+        views.append(frames)
+        digest.update(frames_hash.encode())
+    return np.concatenate(views, axis=1), digest.hexdigest()[:16]
 
 
 def _as_column(rows: np.ndarray | None, what: str, frames: int, alignment: Alignment, dtype: type) -> np.ndarray | None:
@@ -313,7 +340,7 @@ def _describe_reading(stored: Stored, reading: Reading, frames: int, stored_fram
     height, width = stored_frame.shape[:2]
     parts = []
     if stored.camera:
-        parts.append(f"camera {stored.camera}")
+        parts.append("camera " + " above ".join(str(view.camera) for view in (stored, *stored.other_views)))
     parts.append(f"{width}×{height}")
     if reading.upside_down:
         parts.append("turned over")
@@ -330,7 +357,7 @@ def _describe_reading(stored: Stored, reading: Reading, frames: int, stored_fram
 
 
 def _read_frames(
-    chunks: Iterable[np.ndarray], reading: Reading, sides: tuple[int, int] | None
+    chunks: Iterable[np.ndarray], reading: Reading, sides: Sides | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, str]:
     """Return the flipped, cropped and resized frames [T, H, W, 3]. Then, as they were stored: the first frame, the
     last frame, and a hash of them all.
@@ -359,10 +386,7 @@ def _read_frames(
         if reading.upside_down:
             chunk = chunk[:, ::-1]
         if reading.center_crop:
-            side = min(H, W)
-            top = (H - side) // 2
-            left = (W - side) // 2
-            chunk = chunk[:, top : top + side, left : left + side]
+            chunk = _center_crop(chunk, shape=height_and_width(sides[0] if sides else 1))
         if sides is not None:
             height, width = np.clip(chunk.shape[1:3], *sides).tolist()
             chunk = resize(chunk, height, width)
@@ -374,3 +398,13 @@ def _read_frames(
     if not converted:
         raise InputError("has no frames")
     return np.concatenate(converted), first_frame, last_frame, digest.hexdigest()[:16]
+
+
+def _center_crop(frames: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Return the largest middle part of `frames` [T, H, W, 3] whose height is to its width as in `shape`."""
+    _, H, W, _ = frames.shape
+    height = min(H, max(W * shape[0] // shape[1], 1))
+    width = min(W, max(H * shape[1] // shape[0], 1))
+    top = (H - height) // 2
+    left = (W - width) // 2
+    return frames[:, top : top + height, left : left + width]

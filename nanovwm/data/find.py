@@ -4,7 +4,7 @@ Finding is cheap: it returns an Entry for each episode, and decodes nothing. doc
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,8 @@ from typing import get_args
 
 from ..formats.hub import download_dataset, is_hub_id
 from ..messages import InputError, SetupError, brief, note
-from .episodes import Alignment, Entry, Episode, Reading, convert, failed_entry, natural_sort_key
+from .cameras import checked_camera, joined_entries
+from .episodes import Alignment, Camera, Entry, Episode, Reading, convert, failed_entry, natural_sort_key
 from .layouts import (
     aloha,
     calvin,
@@ -177,8 +178,12 @@ def _needed_files(name: str | Path, camera: str | None, folder: Path) -> list[st
         return lerobot.needed_files(folder, camera)
 
 
-def find_episodes(path: str | Path, camera: str | None) -> tuple[Path, list[Entry]]:
+def find_episodes(path: str | Path, camera: Camera) -> tuple[Path, list[Entry]]:
     """Return the local file or folder that `path` stands for, and its episodes sorted by name."""
+    if isinstance(camera, tuple):
+        roots, listings = zip(*(find_episodes(path, name) for name in camera), strict=True)
+        return roots[0], joined_entries(camera, listings)
+
     root = Path(path).expanduser()
     has_episode_suffix = root.suffix.lower() in (".npz", *HDF5_SUFFIXES, *videos.VIDEOS)
     if not root.exists() and is_hub_id(path) and not has_episode_suffix:
@@ -196,7 +201,7 @@ def find_episodes(path: str | Path, camera: str | None) -> tuple[Path, list[Entr
     return root, entries
 
 
-def find_episode(path: str | Path, camera: str | None, number: int | None) -> Entry:
+def find_episode(path: str | Path, camera: Camera, number: int | None) -> Entry:
     """Return episode `number` at `path`, counting from 0. `number` may be None if there is only one."""
     _, entries = find_episodes(path, camera)
     if number is None and len(entries) == 1:
@@ -210,7 +215,7 @@ def find_episode(path: str | Path, camera: str | None, number: int | None) -> En
 
 def read_episode(
     path: str | Path,
-    camera: str | None = None,
+    camera: str | Sequence[str] | None = None,
     *,
     episode: int | None = None,
     alignment: Alignment | None = None,
@@ -220,15 +225,15 @@ def read_episode(
     """Read one episode, at its own resolution.
 
     If `path` holds several episodes, `episode` chooses one, counting from 0. If an episode has several cameras,
-    `camera` names one. docs/data.md explains the other options.
+    `camera` names one, or lists some to stack from top to bottom. docs/data.md explains the other options.
     """
     reading = _checked_reading(camera, alignment, upside_down, discrete)
-    return _read(find_episode(path, camera, episode), reading, noted=set())
+    return _read(find_episode(path, reading.camera, episode), reading, noted=set())
 
 
 def read_episodes(
     path: str | Path,
-    camera: str | None = None,
+    camera: str | Sequence[str] | None = None,
     *,
     alignment: Alignment | None = None,
     upside_down: bool = False,
@@ -239,16 +244,14 @@ def read_episodes(
     An episode that can't be read is named on stderr and skipped. If none can be read, that is an error.
     """
     reading = _checked_reading(camera, alignment, upside_down, discrete)
-    _, entries = find_episodes(path, camera)  # outside the generator, so that a wrong path fails at the call
+    _, entries = find_episodes(path, reading.camera)  # outside the generator, so that a wrong path fails at the call
     return _read_all(entries, reading)
 
 
-def _checked_reading(
-    camera: str | None, alignment: Alignment | None, upside_down: bool, discrete: bool | None
-) -> Reading:
+def _checked_reading(camera: object, alignment: Alignment | None, upside_down: bool, discrete: bool | None) -> Reading:
     if alignment not in (None, *get_args(Alignment)):
         raise InputError(f"alignment must be one of {get_args(Alignment)}, not {alignment!r}")
-    return Reading(camera, alignment, upside_down, discrete=discrete)
+    return Reading(checked_camera(camera), alignment, upside_down, discrete=discrete)
 
 
 def _read(entry: Entry, reading: Reading, noted: set[str]) -> Episode:

@@ -11,6 +11,18 @@ from ..formats.pictures import without_alpha
 from ..messages import InputError
 
 RESIZE_BATCH = 16  # frames that are held as floats at a time
+Size = int | tuple[int, ...]  # of a frame: the side of a square, or the height and the width
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    height, width = (size, size) if isinstance(size, int) else size
+    return height, width
+
+
+def side_or_pair(size: Size) -> Size:
+    """Return a square's size as its side, so that it has one form in a config or a cache key."""
+    height, width = height_and_width(size)
+    return height if height == width else (height, width)
 
 
 def is_pictures(shape: tuple[int, ...], dtype: np.dtype) -> bool:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .frame_arrays import Size, height_and_width, resize
+
 PUSHING = "pushing"  # the path that means this world, wherever episodes are asked for
 RADIUS = 0.11  # of the pusher
 HALF = 0.125  # half the block's side
@@ -53,12 +55,14 @@ def reward(block: np.ndarray) -> np.ndarray:
     return 1 - distance / corner_distance
 
 
-def render(pusher: np.ndarray, block: np.ndarray, colours: np.ndarray, size: int) -> np.ndarray:
-    """Return frames uint8 [T, size, size, 3] from positions [T, 2] and the colours [3, 3] of table, pusher and block.
+def render(pusher: np.ndarray, block: np.ndarray, colours: np.ndarray, size: Size) -> np.ndarray:
+    """Return frames uint8 [T, H, W, 3] from positions [T, 2] and the colours [3, 3] of table, pusher and block.
 
     Edges are antialiased: a pixel's coverage is how far inside the outline its centre is. So a frame shows positions
     more finely than one pixel.
     """
+    height, width = height_and_width(size)
+    size = max(height, width)  # the table is square, and is stretched to any other shape
     dx, dy = _pixel_distances(pusher, size)  # each [T, size]
     distance = np.sqrt(dx[:, None, :] ** 2 + dy[:, :, None] ** 2)  # [T, size, size]
     pusher_cover = np.clip(RADIUS * size + 0.5 - distance, 0, 1)
@@ -68,7 +72,7 @@ def render(pusher: np.ndarray, block: np.ndarray, colours: np.ndarray, size: int
 
     table_cover = 1 - pusher_cover - block_cover
     covers = np.stack([table_cover, pusher_cover, block_cover], axis=-1)  # [T, size, size, 3]
-    return (covers @ colours + 0.5).astype(np.uint8)
+    return resize((covers @ colours + 0.5).astype(np.uint8), height, width)
 
 
 def _pixel_distances(positions: np.ndarray, size: int) -> np.ndarray:
@@ -86,7 +90,7 @@ class Trajectory(NamedTuple):
     colours: np.ndarray  # [3, 3]
     steps: np.ndarray  # float32 [T - 1, 3]: the action, then the reward
 
-    def frames(self, size: int, window: slice = slice(None)) -> np.ndarray:
+    def frames(self, size: Size, window: slice = slice(None)) -> np.ndarray:
         return render(self.pushers[window], self.blocks[window], self.colours, size)
 
 

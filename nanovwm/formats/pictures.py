@@ -215,9 +215,11 @@ def write_pictures(
     is_sheet = path.suffix.lower() == ".png"
     pixels = {label: to_bytes(frames) for label, frames in clips.items()}  # each [B, T, H, W, 3]
     labels = list(pixels)
-    B, T, H = pixels[labels[0]].shape[:3]
-    min_size = SHEET_PANEL if is_sheet else PANEL
-    size = H * math.ceil(min_size / H)
+    B, T, H, W, _ = pixels[labels[0]].shape
+    min_width = SHEET_PANEL if is_sheet else PANEL  # a caption has to fit
+    zoom = math.ceil(min_width / W)
+    width = W * zoom
+    height = H * zoom
 
     scaled_actions = None
     if actions is not None:
@@ -225,31 +227,31 @@ def write_pictures(
         largest = actions.abs().amax().clamp(min=1e-9)
         scaled_actions = (actions / largest).cpu().numpy()
     tracks = list(itertools.product(range(B), labels))  # a track is the T panels of one clip and label
-    if len(tracks) * T * size**2 > MAX_PIXELS:
+    if len(tracks) * T * width * height > MAX_PIXELS:
         raise InputError(f"{path}: {len(tracks)} clips of {T} frames are too many to draw. Write an .npz instead.")
     font = ImageFont.load_default(12)
 
     def draw_panel(page: Image.Image, column: int, row: int, b: int, label: str, t: int) -> None:
         if label in pixels:
-            panel = _enlarged(pixels[label][b, t], size, size)
+            panel = _enlarged(pixels[label][b, t], width, height)
         elif scaled_actions is not None and t > 0:
-            panel = draw_action(scaled_actions[b, t - 1], size)  # the action that led to this frame
+            panel = draw_action(scaled_actions[b, t - 1], min(width, height))  # the action that led to this frame
         else:
-            panel = draw_action(None, size)
-        x, y = _corner(column, row, size, size)
+            panel = draw_action(None, min(width, height))
+        x, y = _corner(column, row, width, height)
         page.paste(panel, (x, y + CAPTION))
 
         time_label = _time_label(times[t] if times else t, context, is_clip=label in pixels)
         caption = f"{label} {time_label}"
         if is_sheet and t > 0:  # only the first panel of a row has the label
             caption = time_label
-            if font.getlength(f"{label} (given)") > t * (size + GAP):
+            if font.getlength(f"{label} (given)") > t * (width + GAP):
                 return  # a long label runs on over this panel
         ImageDraw.Draw(page).text((x, y + 2), caption, INK, font)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     if is_sheet:
-        page = _blank_page(T, len(tracks), size, size)
+        page = _blank_page(T, len(tracks), width, height)
         for row, (b, label) in enumerate(tracks):
             for t in range(T):
                 draw_panel(page, t, row, b, label, t)
@@ -260,7 +262,7 @@ def write_pictures(
     rows = math.ceil(len(tracks) / columns)
     pages = []
     for t in range(T):
-        page = _blank_page(columns, rows, size, size)
+        page = _blank_page(columns, rows, width, height)
         for index, (b, label) in enumerate(tracks):
             row, column = divmod(index, columns)
             draw_panel(page, column, row, b, label, t)

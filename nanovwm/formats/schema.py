@@ -89,11 +89,12 @@ def convert(kind: Any, value: Any, name: str) -> Any:
     origin = get_origin(kind)  # tuple, for tuple[int, ...]
     arguments = get_args(kind)  # (int, ...), for the same
 
-    if origin in (Union, UnionType):  # only `X | None` is supported
-        if value is None:
+    if origin in (Union, UnionType):  # only `X | None` and `X | tuple[X, ...]` are supported, and both together
+        if value is None and NoneType in arguments:
             return None
-        inner_kind = next(argument for argument in arguments if argument is not NoneType)
-        return convert(inner_kind, value, name)
+        kinds = [argument for argument in arguments if argument is not NoneType]
+        is_list = isinstance(value, list | tuple) or (isinstance(value, Typed) and re.search(r"^\[|,", value))
+        return convert(kinds[-1] if is_list else kinds[0], value, name)
     if isinstance(value, Typed):
         value = _parse_typed(kind, value)
 

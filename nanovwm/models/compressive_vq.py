@@ -27,8 +27,8 @@ Design choices:
   gets most of the way by drawing that scene whatever the codes, and a small moving object is soon erased.
 
 Shapes: B clips, C context frames, F future frames, H×W pixels, M codes per context frame, N codes per future frame,
-d the size of a codebook vector (`code_size`). A stage's feature map has `width` channels and h×w positions. Everything
-is square. From vq.py: the first stage is `stem_stride` times smaller than the frame, and the last `downscale` times.
+d the size of a codebook vector (`code_size`). A stage's feature map has `width` channels and h×w positions.
+From vq.py: the first stage is `stem_stride` times smaller than the frame, and the last `downscale` times.
 """
 
 import math
@@ -54,8 +54,8 @@ class CompressiveVQConfig(VQConfig):
 
     num_dyn_embeddings: int = 8192  # vectors in the dynamics codebook
     context_length: int = 1  # C
-    resolution: int = 256  # H and W
-    max_att_resolution: int = 32  # stages whose h is at most this have cross-attention, which is costly at larger sizes
+    resolution: int | tuple[int, ...] = 256  # the side of a square frame, or (H, W)
+    max_att_resolution: int = 32  # stages whose h or w is at most this have cross-attention; it is costly if larger
     patch_size: int = 4  # the side of the patch of latents that becomes one future code
     fsq_levels: tuple[int, ...] = ()  # if set, it decides both codebooks' sizes and vq_embed_dim
     subtract_background: bool = False
@@ -70,10 +70,15 @@ class CompressiveVQConfig(VQConfig):
             object.__setattr__(self, "num_dyn_embeddings", math.prod(levels))
             object.__setattr__(self, "vq_embed_dim", len(levels))
         super().__post_init__()
-        if self.resolution > 4096 or self.context_length > 1024:  # so that a damaged config is refused at once
+        sides = self.resolution if isinstance(self.resolution, list | tuple) else [self.resolution] * 2
+        if len(sides) != 2 or any(type(side) is not int or side < 1 for side in sides):
+            raise ValueError(f"resolution must be a positive integer, or [height, width], not {self.resolution!r}")
+        H, W = self.frame_size
+        object.__setattr__(self, "resolution", H if H == W else (H, W))
+        if max(H, W) > 4096 or self.context_length > 1024:  # so that a damaged config is refused at once
             raise ValueError("resolution is at most 4096, and context_length at most 1024")
         patch_pixels = self.downscale * self.patch_size
-        if self.resolution % patch_pixels != 0:
+        if H % patch_pixels != 0 or W % patch_pixels != 0:
             raise ValueError(
                 f"resolution {self.resolution} must be a multiple of {patch_pixels}, the pixels across one patch"
             )
@@ -81,16 +86,42 @@ class CompressiveVQConfig(VQConfig):
             raise ValueError(f"block_out_channels {list(self.block_out_channels)} must split into {HEADS} heads")
 
     @property
+    def frame_size(self) -> tuple[int, int]:
+        """(H, W)."""
+        return as_pair(self.resolution)
+
+    def size_at(self, stride: int) -> tuple[int, int]:
+        """Return the (h, w) of a feature map that is `stride` times smaller than the frame."""
+        H, W = self.frame_size
+        return H // stride, W // stride
+
+    @property
+    def context_grid(self) -> tuple[int, int]:
+        """The rows and columns of a context frame's M codes. Both encoders' latents have this size."""
+        return self.size_at(self.downscale)
+
+    @property
+    def future_grid(self) -> tuple[int, int]:
+        """The rows and columns of a future frame's N codes."""
+        return self.size_at(self.downscale * self.patch_size)
+
+    @property
     def grid(self) -> int:
-        """The side of an encoder's output, in latents. M = grid², and N = (grid / patch_size)²."""
-        return self.resolution // self.downscale
+        """The side of `context_grid`, if frames are square."""
+        return self.context_grid[0]
+
+
+def as_pair(size: int | tuple[int, ...]) -> tuple[int, int]:
+    height, width = (size, size) if isinstance(size, int) else size
+    return height, width
 
 
 class CrossAttention(nn.Module):
-    """Attention from future frames' feature maps to the context's, at a stage whose maps are `side`×`side`."""
+    """Attention from future frames' feature maps to the context's. `side` is that of square maps, or (h, w)."""
 
-    def __init__(self, width: int, side: int, context_length: int, dropout: float) -> None:
+    def __init__(self, width: int, side: int | tuple[int, int], context_length: int, dropout: float) -> None:
         super().__init__()
+        h, w = as_pair(side)
         self.dropout = dropout
         # This is never called, as it would project the keys and values on every call. It holds the weights under the
         # checkpoints' names. Its in_proj_weight [3·width, width] stacks the query, key and value projections.
@@ -98,8 +129,8 @@ class CrossAttention(nn.Module):
         groups = math.gcd(32, width)  # 32, or fewer if that doesn't divide the width
         self.q_norm = nn.GroupNorm(groups, width)
         self.kv_norm = nn.GroupNorm(groups, width)
-        self.q_pos_emb = nn.Parameter(torch.zeros(side * side, width))
-        self.kv_pos_emb = nn.Parameter(torch.zeros(context_length * side * side, width))
+        self.q_pos_emb = nn.Parameter(torch.zeros(h * w, width))
+        self.kv_pos_emb = nn.Parameter(torch.zeros(context_length * h * w, width))
         nn.init.zeros_(self.att.out_proj.weight)  # so the context has no effect at the start of training
 
     def remember(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,13 +173,13 @@ class CrossAttention(nn.Module):
 class CrossAttentions(nn.ModuleList):
     """The cross-attention blocks of a conditional encoder or decoder, and the two taps that use them.
 
-    `sites` maps the number of each stage that gets a block to the (width, side) of that stage's output.
+    `sites` maps the number of each stage that gets a block to the width and the (h, w) of that stage's output.
     """
 
-    def __init__(self, sites: dict[int, tuple[int, int]], context_length: int, dropout: float) -> None:
+    def __init__(self, sites: dict[int, tuple[int, tuple[int, int]]], context_length: int, dropout: float) -> None:
         blocks = {}
-        for stage, (width, side) in sites.items():
-            blocks[stage] = CrossAttention(width, side, context_length, dropout)
+        for stage, (width, size) in sites.items():
+            blocks[stage] = CrossAttention(width, size, context_length, dropout)
         super().__init__(blocks.values())  # checkpoints number the blocks 0, 1, 2..., whichever stages they are at
         self.at = blocks  # the same blocks, by stage number
 
@@ -182,12 +213,12 @@ class CondEncoder(Encoder):
         super().__init__(replace(config, mid_block_add_attention=True))
         widths = config.block_out_channels
         sites = {}
-        side = config.resolution // config.stem_stride
+        stride = config.stem_stride
         for stage, width in enumerate(widths):  # stage i is down block i
             if stage < len(widths) - 1:
-                side //= 2  # every down block but the last ends by downsampling
-            if side <= config.max_att_resolution:
-                sites[stage] = (width, side)
+                stride *= 2  # every down block but the last ends by downsampling
+            if min(config.size_at(stride)) <= config.max_att_resolution:
+                sites[stage] = (width, config.size_at(stride))
         self.cross_att_blocks = CrossAttentions(sites, config.context_length, dropout)
 
 
@@ -197,13 +228,13 @@ class CondDecoder(Decoder):
     def __init__(self, config: CompressiveVQConfig, dropout: float) -> None:
         super().__init__(replace(config, mid_block_add_attention=True))
         widths = config.block_out_channels[::-1]
-        side = config.grid
-        sites = {0: (widths[0], side)}  # stage 0 is the mid block, which has cross-attention whatever its size
+        stride = config.downscale
+        sites = {0: (widths[0], config.context_grid)}  # the mid block has cross-attention whatever its size
         for stage, width in enumerate(widths, start=1):  # the later stages are the up blocks
             if stage < len(widths):
-                side *= 2  # every up block but the last ends by upsampling
-            if side <= config.max_att_resolution:
-                sites[stage] = (width, side)
+                stride //= 2  # every up block but the last ends by upsampling
+            if min(config.size_at(stride)) <= config.max_att_resolution:
+                sites[stage] = (width, config.size_at(stride))
         self.cross_att_blocks = CrossAttentions(sites, config.context_length, dropout)
 
 
@@ -237,7 +268,7 @@ class CompressiveVQ(VQModel):
             self.dynamics_quantize = FiniteScalarQuantizer(config.fsq_levels)
         self.background: nn.Parameter | None = None  # [3, H, W]; training sets it to the median frame
         if config.subtract_background:
-            self.background = nn.Parameter(torch.zeros(3, config.resolution, config.resolution), requires_grad=False)
+            self.background = nn.Parameter(torch.zeros(3, *config.frame_size), requires_grad=False)
             for decoder in (self.decoder, self.cond_decoder):  # so a new model draws the background and nothing else
                 for parameter in decoder.conv_out.parameters():
                     nn.init.zeros_(parameter)
@@ -257,11 +288,11 @@ class CompressiveVQ(VQModel):
     def encode_context(self, frames: Tensor) -> tuple[Quantized, Memory]:
         """Return the codes [B, C, M] and vectors [B, C, M, d] of `frames` [B, C, 3, H, W], and the encoder memory."""
         B, C = frames.shape[:2]
-        M = self.config.grid**2
+        M = math.prod(self.config.context_grid)
         memory: Memory = {}
         tap = self.cond_encoder.cross_att_blocks.writer(memory)
         frames = self.without_background(frames)
-        quantized = self.encode(frames.flatten(0, 1), tap)  # codes [B·C, grid, grid]; the tap fills `memory`
+        quantized = self.encode(frames.flatten(0, 1), tap)  # codes [B·C, h, w]; the tap fills `memory`
         vectors = quantized.vectors.reshape(B, C, M, -1)
         codes = quantized.codes.reshape(B, C, M)
         return Quantized(vectors, codes, quantized.latents, quantized.loss), memory  # latents stay [B·C, h, w, d]
@@ -270,14 +301,14 @@ class CompressiveVQ(VQModel):
         """Return the codes [B, F, N] and vectors [B, F, N, d] of `frames` [B, F, 3, H, W], given the encoder memory."""
         tap = self.cond_encoder.cross_att_blocks.reader(memory)
         frames = self.without_background(frames)
-        latents = self.cond_encoder(frames.flatten(0, 1), tap)  # [B·F, latent_channels, grid, grid]
+        latents = self.cond_encoder(frames.flatten(0, 1), tap)  # [B·F, latent_channels, h, w]
 
-        # Cut the latents into an n×n grid of patches, each p×p, and flatten each patch into one vector.
+        # Cut the latents into an m×n grid of patches, each p×p, and flatten each patch into one vector.
         p = self.config.patch_size
-        n = self.config.grid // p
-        patches = latents.unflatten(2, (n, p)).unflatten(4, (n, p))  # [B·F, latent_channels, n, p, n, p]
-        patches = patches.permute(0, 2, 4, 3, 5, 1)  # [B·F, n, n, p, p, latent_channels]
-        patches = patches.reshape(*frames.shape[:2], n * n, -1)  # [B, F, N, p·p·latent_channels]
+        m, n = self.config.future_grid
+        patches = latents.unflatten(2, (m, p)).unflatten(4, (n, p))  # [B·F, latent_channels, m, p, n, p]
+        patches = patches.permute(0, 2, 4, 3, 5, 1)  # [B·F, m, n, p, p, latent_channels]
+        patches = patches.reshape(*frames.shape[:2], m * n, -1)  # [B, F, N, p·p·latent_channels]
 
         patch_latents = self.quant_linear(patches)  # [B, F, N, d]
         return self.dynamics_quantize(patch_latents)
@@ -286,7 +317,7 @@ class CompressiveVQ(VQModel):
         """Return the frames [B, C, 3, H, W] of `vectors` [B, C, M, d], and the decoder memory."""
         memory: Memory = {}
         tap = self.cond_decoder.cross_att_blocks.writer(memory)
-        grids = vectors.flatten(0, 1).unflatten(1, (self.config.grid, -1))  # [B·C, grid, grid, d]
+        grids = vectors.flatten(0, 1).unflatten(1, self.config.context_grid)  # [B·C, h, w, d]
         frames = self.decode(grids, tap)  # [B·C, 3, H, W]; the tap fills `memory`
         return self.with_background(frames).unflatten(0, vectors.shape[:2]), memory
 
@@ -295,13 +326,12 @@ class CompressiveVQ(VQModel):
         patches = self.post_quant_linear(vectors)  # [B, F, N, p·p·latent_channels]
 
         # Put the grid of p×p patches back together: the inverse of the cut in `encode_future`.
-        grid = self.config.grid
         p = self.config.patch_size
-        n = grid // p
-        patches = patches.view(-1, n, n, p, p, self.config.latent_channels)
-        patches = patches.transpose(2, 3)  # [B·F, n, p, n, p, latent_channels]
-        latents = patches.reshape(len(patches), grid, grid, -1)
-        latents = latents.permute(0, 3, 1, 2)  # [B·F, latent_channels, grid, grid]
+        m, n = self.config.future_grid
+        patches = patches.view(-1, m, n, p, p, self.config.latent_channels)
+        patches = patches.transpose(2, 3)  # [B·F, m, p, n, p, latent_channels]
+        latents = patches.reshape(len(patches), m * p, n * p, -1)
+        latents = latents.permute(0, 3, 1, 2)  # [B·F, latent_channels, h, w]
 
         tap = self.cond_decoder.cross_att_blocks.reader(memory)
         frames = self.cond_decoder(latents, tap)  # [B·F, 3, H, W]

@@ -19,7 +19,8 @@ A clip is one sequence. With C = 2, M = 4 and N = 3, writing | and S for the two
 
 Design choices:
 - Actions and rewards are not tokens. So a model that was pre-trained on video alone can be given them later, with the
-  same vocabulary and the same positions.
+  same vocabulary and the same positions. Nor is the robot's own state: a model that reads it takes it as more columns
+  of each action, and predicts its change beside the reward.
 - By default the model is autoregressive, and takes N forward passes per frame. It can instead be trained to fill in
   masked codes, as in MaskGIT, and then takes only a few. masked_sampler.py generates that way. On a first reading, skip
   whatever is marked "masked prediction only".
@@ -51,17 +52,19 @@ class TokenLayout:
     context_frames: int  # C
     context_tokens: int  # M, the codes per context frame
     frame_tokens: int  # N, the codes per future frame, not counting its separator
+    frame_columns: int | None = None  # of the grid of those N codes, unless it is square
 
     @classmethod
     def of(cls, config: CompressiveVQConfig) -> Self:
-        """Return the layout for a tokenizer's codes. Each frame's codes are a square grid, flattened row by row."""
-        future_grid = config.grid // config.patch_size
+        """Return the layout for a tokenizer's codes. Each frame's codes are a grid, flattened row by row."""
+        rows, columns = config.future_grid
         return cls(
             context_codes=config.num_vq_embeddings,
             dynamics_codes=config.num_dyn_embeddings,
             context_frames=config.context_length,
-            context_tokens=config.grid**2,
-            frame_tokens=future_grid**2,
+            context_tokens=math.prod(config.context_grid),
+            frame_tokens=rows * columns,
+            frame_columns=None if rows == columns else columns,
         )
 
     @property
@@ -128,11 +131,11 @@ class TokenLayout:
 
         `context` [B, length(0), W] is the embedded context. The result serves as the frame before the first future one.
         """
-        side = math.isqrt(self.frame_tokens)
+        columns = self.frame_columns or math.isqrt(self.frame_tokens)
         patch = math.isqrt(self.context_tokens // self.frame_tokens)
         last_frame = context[:, -self.context_tokens :]  # [B, M, W]
-        patches = last_frame.unflatten(1, (side, patch, side, patch))
-        means = patches.mean(dim=(2, 4))  # [B, side, side, W]
+        patches = last_frame.unflatten(1, (-1, patch, columns, patch))
+        means = patches.mean(dim=(2, 4))  # [B, rows, columns, W]
         return means.flatten(1, 2)
 
     def visible(self, positions: Tensor) -> Tensor:
@@ -155,6 +158,7 @@ class Prediction(NamedTuple):
     actions: Tensor | None  # [B, F, 1 + N, A] each frame's action as recovered from each token, if it has that head
     scored: Tensor | None  # bool [B, P] the targets that count in the loss, such as the masked ones; None means all
     termination_logits: Tensor | None = None  # [B, F] logits that each frame ended the task, given that head
+    state_changes: Tensor | None = None  # [B, F, state_size] the change in the robot's state, given that head
 
     def mean(self, values: Tensor) -> Tensor:
         """Return the mean of `values` [B, P] over the targets that count. Every clip has the same weight."""
@@ -202,10 +206,12 @@ def mask_embeddings(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tens
 
 
 class Dynamics(nn.Module):
-    """A LLaMA over the token layout, with up to four linear layers around it.
+    """A LLaMA over the token layout, with up to five linear layers around it.
 
     An `action_size` above 0 adds the action embedding. `reward` and `termination` add those heads. `action_recon` adds
     one that reconstructs a frame's action from its hidden states, for an auxiliary loss. Generation does not use it.
+    With a `state_size`, each action is followed by that many numbers of the state that it is taken in, and a head
+    predicts their change.
     """
 
     def __init__(
@@ -217,17 +223,21 @@ class Dynamics(nn.Module):
         action_recon: bool = False,
         dropout: float = 0.0,
         termination: bool = False,
+        state_size: int = 0,
     ) -> None:
         super().__init__()
         if config.vocab_size != layout.vocab_size:
             raise ValueError(f"vocab_size is {config.vocab_size}, but the tokenizer has {layout.vocab_size} ids")
         self.layout = layout
         self.action_size = action_size
+        self.state_size = state_size
         self.llm = Llama(config, dropout)
-        self.action_linear = nn.Linear(action_size, config.hidden_size) if action_size else None
+        inputs = action_size + state_size
+        self.action_linear = nn.Linear(inputs, config.hidden_size) if inputs else None
         self.reward_linear = nn.Linear(config.hidden_size, 1) if reward else None
         self.action_recon_linear = nn.Linear(config.hidden_size, action_size) if action_recon else None
         self.termination_linear = nn.Linear(config.hidden_size, 1) if termination else None
+        self.state_linear = nn.Linear(config.hidden_size, state_size) if state_size else None
         if self.action_linear is not None:  # start at zero, so that adding actions leaves a pre-trained model as it was
             nn.init.zeros_(self.action_linear.weight)
             nn.init.zeros_(self.action_linear.bias)
@@ -238,13 +248,14 @@ class Dynamics(nn.Module):
 
         No config file records which optional layers a checkpoint has, so they are found among its tensors.
         """
+        state_size = len(weights.get("state_linear.weight", ()))
         action_size = 0
         if "action_linear.weight" in weights:
-            action_size = weights["action_linear.weight"].shape[-1]
+            action_size = max(weights["action_linear.weight"].shape[-1] - state_size, 0)
         reward = "reward_linear.weight" in weights
         action_recon = "action_recon_linear.weight" in weights
         termination = "termination_linear.weight" in weights
-        return cls(config, layout, action_size, reward, action_recon, termination=termination)
+        return cls(config, layout, action_size, reward, action_recon, termination=termination, state_size=state_size)
 
     def forward(self, ids: Tensor, actions: Tensor | None = None, masked: Tensor | None = None) -> Prediction:
         """Predict the future tokens of whole clips `ids` [B, L] in one pass, with teacher forcing.
@@ -287,7 +298,8 @@ class Dynamics(nn.Module):
         recovered_actions = None
         if self.action_recon_linear is not None:
             recovered_actions = self.action_recon_linear(hidden_by_frame)
-        return Prediction(logits, rewards, recovered_actions, scored, termination_logits)
+        state_changes = None if self.state_linear is None else self.state_linear(at_last_code)
+        return Prediction(logits, rewards, recovered_actions, scored, termination_logits, state_changes)
 
     def _mask_codes(self, x: Tensor, masked: Tensor, action_embeddings: Tensor | None) -> Tensor:
         """Return the embeddings `x` [B, L, W] with `mask_embeddings` in place of the `masked` [B, F, N] codes."""
@@ -312,7 +324,7 @@ class Dynamics(nn.Module):
         """Return the unweighted training losses of `out = self(ids, actions)`, by name.
 
         `rewards` [B, F] holds the true rewards. It is NaN where one is unknown, and that counts as an error of 0.
-        The termination head's loss depends on how rare endings are in the data, so the caller adds that one.
+        The losses of the termination head and the state head depend on the data's statistics, so the caller adds those.
         """
         targets = ids[:, self.layout.length(0) + 1 :]
         token_losses = cross_entropy(out.logits, targets)
@@ -322,7 +334,7 @@ class Dynamics(nn.Module):
             errors = errors.where(~rewards.isnan(), 0)
             losses["reward_loss"] = errors.square().mean()
         if out.actions is not None and actions is not None:
-            true_actions = actions[:, :, None].expand_as(out.actions)
+            true_actions = actions[:, :, None, : self.action_size].expand_as(out.actions)
             losses["action_recon_loss"] = F.mse_loss(out.actions.float(), true_actions)
         return losses
 
@@ -345,7 +357,7 @@ class Sampler(nn.Module):
         input of each pass   [S]  [d1]  [d2]     [d3 S]  [d4]  [d5]
         code sampled          d1   d2    d3        d4     d5    d6     <- d6 is now pending
 
-    A model with a reward or termination head can't wait, because those read the last code's hidden state.
+    A model with a reward, termination or state head can't wait, because those read the last code's hidden state.
     """
 
     class Past(NamedTuple):
@@ -356,6 +368,7 @@ class Sampler(nn.Module):
         unread: Tensor  # [B, T, W] the embeddings of the pending tokens; T is 0 if there are none
         last: Tensor  # [B, N, W] the previous frame's embeddings. Only subclasses use and update them
         termination_logits: Tensor | None = None  # [B] logits that the latest frame ended the task, given that head
+        state_changes: Tensor | None = None  # [B, state_size] over the latest step, given that head
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__()
@@ -364,6 +377,7 @@ class Sampler(nn.Module):
         self.action_linear = dynamics.action_linear
         self.reward_linear = dynamics.reward_linear
         self.termination_linear = dynamics.termination_linear
+        self.state_linear = dynamics.state_linear
         # Only dynamics codes may be sampled, so the head is cut down to their rows. An index into its output is then a
         # code, not a token id. The meta device avoids allocating a weight that is replaced at once.
         head_weight = dynamics.llm.lm_head.weight.detach()[self.layout.dynamics_ids]  # [D, W], a view
@@ -372,6 +386,10 @@ class Sampler(nn.Module):
         self.head.weight = nn.Parameter(head_weight, requires_grad=False)
         self.static_shapes = False  # set to True by whoever compiles `next_code`; see `next_frame`
         self.draws_a_frame = self.layout.frame_tokens  # how many random numbers `next_frame` needs for each row
+
+    @property
+    def has_heads(self) -> bool:
+        return any(head is not None for head in (self.reward_linear, self.termination_linear, self.state_linear))
 
     def start(self, context: Tensor, samples: int, frames: int) -> Past:
         """Prefill the codes `context` [B, C, M], and return a state with room for `frames` future frames.
@@ -474,13 +492,18 @@ class Sampler(nn.Module):
     def close(self, past: Past) -> tuple[Tensor | None, Past]:
         """Finish a frame whose last code is pending, and return its rewards [B] and the new state.
 
-        The reward and termination heads need a pass over that code. Without either head, the code stays pending.
+        The heads need a pass over that code. Without any, the code stays pending.
         """
-        if self.reward_linear is None and self.termination_linear is None:
+        if not self.has_heads:
             return None, past
         hidden, past = self.read(past, past.unread)
-        at_last_code = hidden[:, -1]  # [B, W]
+        return self.run_heads(past, hidden[:, -1])
+
+    def run_heads(self, past: Past, at_last_code: Tensor) -> tuple[Tensor | None, Past]:
+        """Return the rewards [B] of the hidden states `at_last_code` [B, W], and `past` with the other outputs."""
         past = past._replace(termination_logits=scalar_head(self.termination_linear, at_last_code))
+        if self.state_linear is not None:
+            past = past._replace(state_changes=self.state_linear(at_last_code))
         return scalar_head(self.reward_linear, at_last_code), past
 
     def caught_up(self, past: Past) -> Past:

@@ -13,16 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .dynamics import Sampler, scalar_head
+from .dynamics import Sampler
 from .fused import FusedTransformer
 from .llama import KVCache, cache_mask, sample
 from .many_rows import StepAttention, cache_rows, row_chunks
 
 CHUNK_BYTES = 24 << 20  # of the keys and values that a chunk's rows have to themselves, to fit in an L3 cache
 CHUNK_ROWS = (32, 256)  # with fewer, calling the operators dominates; with more, the activations leave the cache
-JACOBI_PRODUCTS = (
-    1_500_000  # the most multiplications in a layer's pass: they take less time than calling its operators
-)
+JACOBI_PRODUCTS = 1_500_000  # the most multiplications in a layer's pass: they cost less than calling its operators
 JACOBI_LEAST_WINDOW = 4  # a narrower window saves too few passes
 SORTED_AT_ONCE = 256  # numpy sorts this many values in registers, and longer rows several times slower for each value
 
@@ -79,7 +77,7 @@ class FusedSampler(Sampler):
         self, past: Sampler.Past, action: Tensor | None, uniform: Tensor, temperature: float, top_k: int | None
     ) -> tuple[Tensor, Tensor | None, Sampler.Past]:
         opening = self.opening(past, action)  # [B, T, W]
-        has_heads = self.reward_linear is not None or self.termination_linear is not None
+        has_heads = self.has_heads
         end = past.length + opening.shape[1] + self.layout.frame_tokens
         if not has_heads:
             end -= 1  # the last code is left pending
@@ -100,9 +98,8 @@ class FusedSampler(Sampler):
         if not has_heads:
             return codes, None, past._replace(length=end, unread=self.embedded(codes[:, -1:]))
         at_last_code = torch.cat([hidden for _, hidden in chunks])  # [B, W]
-        termination_logits = scalar_head(self.termination_linear, at_last_code)
-        past = past._replace(length=end, unread=opening[:, :0], termination_logits=termination_logits)
-        return codes, scalar_head(self.reward_linear, at_last_code), past
+        rewards, past = self.run_heads(past._replace(length=end, unread=opening[:, :0]), at_last_code)
+        return codes, rewards, past
 
     def read_frame(
         self, past: Sampler.Past, action: Tensor | None, codes: Tensor

@@ -5,6 +5,7 @@ A `Memory` is the context's cross-attention keys and values, which future frames
 Shapes: B clips, C context frames, F future frames, M codes per context frame, N codes per future frame.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -21,7 +22,7 @@ class Codec:
     def __init__(self, tokenizer: CompressiveVQ) -> None:
         self.tokenizer = tokenizer
         config = tokenizer.config
-        elements_per_frame = config.block_out_channels[0] * (config.resolution // config.stem_stride) ** 2
+        elements_per_frame = config.block_out_channels[0] * math.prod(config.size_at(config.stem_stride))
         budget = BUDGET["cpu" if tokenizer.quant_linear.weight.is_cpu else "other"]
         self.frames_a_pass = max(1, budget // elements_per_frame)
 
@@ -61,8 +62,7 @@ class Codec:
         config = self.tokenizer.config
         context, memory = self.encode_context(clip[:, : config.context_length])
         if clip.shape[1] == config.context_length:
-            codes_per_frame = (config.grid // config.patch_size) ** 2
-            return context, context.new_zeros(len(clip), 0, codes_per_frame)
+            return context, context.new_zeros(len(clip), 0, math.prod(config.future_grid))
         return context, self.encode_future(clip[:, config.context_length :], memory)
 
     def decode(self, context: Tensor, future: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Gymnasium environments that run inside a world model. Observations are uint8 [H, W, 3], and rewards are learned.
 
-Shapes: B environments, C context frames, A action size.
+If the model reads the robot's state, an observation is a dict of those "pixels" and that "state", float32 [D].
+
+Shapes: B environments, N starts, C context frames, A action size, D state size.
 """
 
 import tempfile
@@ -13,12 +15,13 @@ import torch
 from torch import Tensor
 
 from ..arguments import as_tensor, checked_count
-from ..data.frame_arrays import resize
+from ..data.frame_arrays import Size, resize
 from ..formats.pictures import as_floats, to_bytes
 from ..messages import InputError, import_extra
 from .data.clips import span
 from .data.columns import in_order
 from .data.loading import reading_of, sources_at
+from .data.states import state_size
 from .inputs import MAX_ROWS, checked_temperature
 from .model import WorldModel
 from .planning.plan import action_bounds
@@ -35,7 +38,13 @@ FrameFunction = Callable[[Tensor], Any]  # a reward or termination function: fra
 
 
 def openings(model: WorldModel, path: str | Path) -> Tensor:
-    """Return the first frames [N, C, 3, H, W] of each episode at `path`.
+    """Return the first frames [N, C, 3, H, W] of each episode at `path`."""
+    contexts, _ = read_starts(model, path)
+    return contexts
+
+
+def read_starts(model: WorldModel, path: str | Path) -> tuple[Tensor, np.ndarray | None]:
+    """Return the first frames [N, C, 3, H, W] of each episode at `path`, and their states if the model reads any.
 
     An episode that is shorter than a context, or whose task ends within one, gives its first frame C times.
     """
@@ -46,28 +55,47 @@ def openings(model: WorldModel, path: str | Path) -> Tensor:
         found = sources_at(
             path,
             reading_of(model.dataset),
-            model.resolution,
+            model.frame_size,
             Path(cache),
             clip_span=lambda readable: 1 if readable else length,  # no file is too short; "pushing" is generated
             pushing_episodes=PUSHING_STARTS,
             shared=False,
         )
+        if model.state_size:
+            state_size(found.test, model.state_size)
         contexts = []
+        states = []
         for source in in_order(found.test, model.dataset.action_names):
-            frames = source.frames(slice(0, length, stride))  # [at most C, H, W, 3]
             has_ended = source.terminated is not None and source.terminated(slice(length - 1)).any()
-            if len(frames) < C or has_ended:
-                frames = frames[:1].repeat(C, axis=0)
-            contexts.append(frames.copy())  # the cache is about to be deleted
-    return as_floats(np.stack(contexts))
+            times = [0] * C if source.length < length or has_ended else list(range(0, length, stride))
+            contexts.append(source.frames(slice(length))[times])  # a copy: the cache is about to be deleted
+            if model.state_size and source.states is not None:
+                states.append(source.states(slice(length))[times])
+    return as_floats(np.stack(contexts)), np.stack(states) if states else None
 
 
-def observation_space(model: WorldModel, size: int | None) -> gym.spaces.Box:
-    """Return the space of frames with `size` pixels a side, or else of the model's own."""
+def pixel_space(model: WorldModel, size: Size | None) -> gym.spaces.Box:
+    """Return the space of frames of `size`, which is a side or (height, width), or else of the model's own."""
     if size is None:
-        size = model.resolution
-    size = checked_count(size, "observation_size", MAX_OBSERVATION_SIZE)
-    return gym.spaces.Box(0, 255, (size, size, 3), np.uint8)
+        return gym.spaces.Box(0, 255, (*model.frame_size, 3), np.uint8)
+    sides = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
+    height, width = (checked_count(side, "observation_size", MAX_OBSERVATION_SIZE) for side in sides)
+    return gym.spaces.Box(0, 255, (height, width, 3), np.uint8)
+
+
+def observation_space(model: WorldModel, size: Size | None) -> gym.Space:
+    pixels = pixel_space(model, size)
+    if not model.state_size:
+        return pixels
+    state = gym.spaces.Box(-np.inf, np.inf, (model.state_size,), np.float32)  # a start may lie outside the data's range
+    return gym.spaces.Dict({"pixels": pixels, "state": state})
+
+
+def indexed(observations: Any, index: Any) -> Any:
+    """Return `observations[index]`, or for a dict, that of each of its arrays."""
+    if isinstance(observations, dict):
+        return {key: array[index] for key, array in observations.items()}
+    return observations[index]
 
 
 def action_space(model: WorldModel, bounds: tuple[Any, Any] | None) -> gym.Space:
@@ -95,12 +123,12 @@ def checked_options(options: dict[str, Any] | None, *known: str) -> dict[str, An
 class WorldVectorEnv(gym.vector.VectorEnv):
     """`num_envs` episodes in one batch. One that has ended starts again at its next step, as Gymnasium's own do.
 
-    An episode begins at a random one of `starts`: contexts [N, C, 3, H, W], or a path to episodes.
+    An episode begins at a random one of `starts`: contexts [N, C, 3, H, W], or a path to episodes. Contexts
+    need their `states` [N, C, D] too, if the model reads them.
     `observation_size` resizes what the policy is shown. The model, `reward` and `terminate` keep the model's size.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10, "autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
-    single_observation_space: gym.spaces.Box
 
     def __init__(
         self,
@@ -115,7 +143,8 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         temperature: float = 1.0,
         top_k: int | None = 100,
         render_mode: str | None = None,
-        observation_size: int | None = None,
+        observation_size: Size | None = None,
+        states: Any = None,
     ) -> None:
         if not model.action_size or model.metadata.goal_conditioned:
             raise InputError("an environment needs a model that takes actions, and no goal")
@@ -124,10 +153,14 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         if render_mode not in (None, "rgb_array"):
             raise InputError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
         if isinstance(starts, str | Path):
-            starts = openings(model, starts)
+            if states is not None:
+                raise InputError("states is given, but starts is a path, whose episodes have their own. Leave it out.")
+            starts, states = read_starts(model, starts)
 
         self._model = model
         self._starts = model.inputs.pixels(starts, "starts", "N", model.context_frames)
+        self._start_states = model.inputs.states(states, "states", *self._starts.shape[:2])
+        self._observation_size = pixel_space(model, observation_size).shape[:2]
         self._max_steps = checked_count(max_steps, "max_steps", 1 << 62)
         self._reward = reward
         self._terminate = terminate
@@ -142,34 +175,37 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         """Start the episodes again: all, or those in `options["reset_mask"]` [B].
 
         `options["start"]` says where: at an index into `starts`, or at a context [C, 3, H, W]. It is one for all of
-        these episodes, or one for each.
+        these episodes, or one for each. `options["states"]` [C, D] goes with a context, if the model reads states.
         """
-        options = checked_options(options, "start", "reset_mask")
+        options = checked_options(options, "start", "reset_mask", "states")
         super().reset(seed=seed)
         if "reset_mask" in options and self._state is not None:
             mask = np.asarray(options["reset_mask"], bool)
             if mask.shape != (self.num_envs,):
                 raise InputError(f"reset_mask has shape {list(mask.shape)}, but there are {self.num_envs} environments")
-            self._reset_some(mask, options.get("start"))
+            self._reset_some(mask, options)
             return self.observations, {}
 
-        context = self._contexts(self.num_envs, options.get("start"))
+        context, states = self._contexts(self.num_envs, options)
         model_seed = int(self.np_random.integers(1 << 62))
-        self._state = self._model.start(context, temperature=self._temperature, top_k=self._top_k, seed=model_seed)
+        self._state = self._model.start(
+            context, temperature=self._temperature, top_k=self._top_k, seed=model_seed, states=states
+        )
         self._frames = to_bytes(context[:, -1])  # [B, H, W, 3] the latest observations
+        self._robot_states = None if states is None else states[:, -1].cpu().numpy().copy()  # [B, D]
         self._steps = np.zeros(self.num_envs, int)
         self._ended = np.zeros(self.num_envs, bool)
         return self.observations, {}
 
-    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict]:
         rewards, terminated = self.advance(actions)
         # An episode that ended at the last step starts again now, and its action is ignored.
         running = ~self._ended
-        self._reset_some(self._ended)
+        self._reset_some(self._ended, options={})
         rewards = rewards * running
         terminated = terminated & running
         truncated = self.out_of_time
@@ -194,14 +230,21 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         elif step.terminated is not None:
             terminated = step.terminated > ENDING_THRESHOLD
         self._frames = to_bytes(frames)
+        if step.states is not None:
+            self._robot_states = step.states[:, 0].cpu().numpy()
         self._steps = self._steps + 1
         return self._as_array(rewards).astype(float), self._as_array(terminated).astype(bool)
 
     @property
-    def observations(self) -> np.ndarray:
+    def pixels(self) -> np.ndarray:
         """A copy of the latest frames, uint8 [B, H, W, 3], at the observations' size."""
-        height, width, _ = self.single_observation_space.shape
-        return resize(self._frames, height, width).copy()
+        return resize(self._frames, *self._observation_size).copy()
+
+    @property
+    def observations(self) -> Any:
+        if self._robot_states is None:
+            return self.pixels
+        return {"pixels": self.pixels, "state": self._robot_states.copy()}
 
     @property
     def out_of_time(self) -> np.ndarray:
@@ -209,34 +252,46 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         return self._steps >= self._max_steps
 
     def render(self) -> Any:
-        return tuple(self.observations) if self.render_mode else None
+        return tuple(self.pixels) if self.render_mode else None
 
     def _as_array(self, values: Any) -> np.ndarray:
         return torch.as_tensor(values).detach().cpu().numpy().reshape(self.num_envs)
 
-    def _contexts(self, count: int, start: Any) -> Tensor:
-        """Return the contexts [count, C, 3, H, W] that the option `start` asks for, or random ones if it is None."""
+    def _contexts(self, count: int, options: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+        """Return the contexts [count, C, 3, H, W] that `options` ask for, or else random ones, and any states."""
         N = len(self._starts)
+        inputs = self._model.inputs
+        start = options.get("start")
+        states = options.get("states")
         if start is None:
-            return self._starts[self.np_random.integers(N, size=count)]
-
+            start = self.np_random.integers(N, size=count)
         start = as_tensor(start, "start")
+
         if start.ndim <= 1:
+            if states is not None:
+                raise InputError("the option states goes with a start that is a context. Leave it out.")
             indices = [checked_count(index, "start", N - 1, least=0) for index in start.reshape(-1).tolist()]
             contexts = self._starts[indices]
+            states = None if self._start_states is None else self._start_states[indices]
         else:
             if start.ndim == 4:
                 start = start[None]
-            contexts = self._model.inputs.pixels(start, "start", "B", self._model.context_frames)
+                states = None if states is None else as_tensor(states, "states")[None]
+            contexts = inputs.pixels(start, "start", "B", self._model.context_frames)
+            states = inputs.states(states, "states", *contexts.shape[:2])
         if len(contexts) not in (1, count):
             raise InputError(f"start has {len(contexts)} entries for {count} episodes. Give one, or one for each.")
-        return contexts.expand(count, -1, -1, -1, -1)
+        if states is not None:
+            states = states.expand(count, -1, -1)
+        return contexts.expand(count, -1, -1, -1, -1), states
 
-    def _reset_some(self, mask: np.ndarray, start: Any = None) -> None:
+    def _reset_some(self, mask: np.ndarray, options: dict[str, Any]) -> None:
         assert self._state is not None
-        context = self._contexts(int(mask.sum()), start)
-        self._state.reset(mask, context)
+        context, states = self._contexts(int(mask.sum()), options)
+        self._state.reset(mask, context, states=states)
         self._frames[mask] = to_bytes(context[:, -1])
+        if states is not None and self._robot_states is not None:
+            self._robot_states[mask] = states[:, -1].cpu().numpy()
         self._steps[mask] = 0
         self._ended = self._ended & ~mask
 
@@ -252,18 +307,18 @@ class WorldEnv(gym.Env):
         self.observation_space = self._batch.single_observation_space
         self.render_mode = self._batch.render_mode
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
-        """`options["start"]` chooses the start: an index into `starts`, or a context [C, 3, H, W]."""
-        options = checked_options(options, "start")
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        """`options["start"]` chooses the start: an index into `starts`, or a context [C, 3, H, W] with any "states"."""
+        options = checked_options(options, "start", "states")
         super().reset(seed=seed)
         self._batch.np_random = self.np_random
-        frames, _ = self._batch.reset(options=options)
-        return frames[0], {}
+        observations, _ = self._batch.reset(options=options)
+        return indexed(observations, 0), {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         batch = self._batch
         rewards, terminated = batch.advance(as_tensor(action, "action").reshape(1, -1))
-        return batch.observations[0], float(rewards[0]), bool(terminated[0]), bool(batch.out_of_time[0]), {}
+        return indexed(batch.observations, 0), float(rewards[0]), bool(terminated[0]), bool(batch.out_of_time[0]), {}
 
     def render(self) -> Any:
         return self._batch.render()[0] if self.render_mode else None

@@ -1,23 +1,22 @@
 """Check what a caller hands to a world model, and put it in the form that the model takes.
 
-Shapes: B contexts, S samples of each, C context frames, F future frames, A action size, L tokens.
+Shapes: B contexts, S samples of each, C context frames, F future frames, A action size, D state size, L tokens.
 """
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..arguments import as_tensor, checked_count, checked_pixels
+from ..arguments import as_tensor, checked_count, checked_pixels, has_shape
+from ..data.frame_arrays import Size, height_and_width
 from ..messages import InputError
 from ..models.dynamics import TokenLayout
 from .ivideogpt import DatasetInfo, Metadata
+from .robot_states import state_inputs
 from .units import checked_actions, normalise
-
-if TYPE_CHECKING:
-    from ..data.environments import Actions
 
 MAX_ROWS = 65_536  # contexts × samples
 MAX_FRAMES = 100_000
@@ -26,16 +25,17 @@ MAX_OUTPUT_BYTES = 16 << 30
 
 @dataclass(frozen=True)
 class Inputs:
-    resolution: int
+    resolution: Size
     action_size: int  # A, as the caller gives an action
     action_inputs: int  # the action layer's width: discrete actions are one-hot, and each data set has its own inputs
     dataset: DatasetInfo
     device: torch.device
     dtype: torch.dtype
+    state_inputs: int = 0  # the state columns of all the model's data sets
 
     def pixels(self, value: Any, name: str, *leading: int | str) -> Tensor:
         """Return `value` as float32 frames [*leading, 3, H, W] on the device. A letter in `leading` is any size."""
-        shape = (*leading, 3, self.resolution, self.resolution)
+        shape = (*leading, 3, *height_and_width(self.resolution))
         return checked_pixels(value, name, shape).to(self.device)
 
     def actions(self, value: Any) -> Tensor | None:
@@ -51,11 +51,36 @@ class Inputs:
         inputs = normalise(actions, self.dataset, self.action_inputs)
         return inputs.to(self.device, self.dtype).expand(*shape, self.action_inputs)
 
+    def states(self, value: Any, name: str, *leading: int | str) -> Tensor | None:
+        """Return `value` as float32 [*leading, D] on the device, in the data's units; None if the model takes none."""
+        shape = (*leading, self.dataset.state_size)
+        wanted = f"[{', '.join(map(str, shape))}]"
+        if not self.state_inputs:
+            if value is not None:
+                raise InputError(f"{name} is given, but this model reads no states. Train it with model.states=true.")
+            return None
+        if value is None:
+            raise InputError(f"this model reads the robot's state, and none was given. Give {name}= {wanted}.")
+        states = as_tensor(value, name).detach().float()
+        if not has_shape(states, shape):
+            raise InputError(f"{name} has shape {list(states.shape)}, but this model takes {wanted}")
+        not_finite = (~states.isfinite()).nonzero()
+        if len(not_finite):
+            raise InputError(f"{name} holds NaN or infinity, first at index {not_finite[0].tolist()}")
+        return states.to(self.device)
+
+    def with_states(self, actions: Tensor | None, states: Tensor | None) -> Tensor | None:
+        """Return normalised `actions` [..., action_inputs], each followed by the `states` [..., D] it is taken in."""
+        if states is None:
+            return actions
+        inputs = state_inputs(states, self.dataset, self.state_inputs).to(self.device, self.dtype)
+        return inputs if actions is None else torch.cat([actions, inputs], dim=-1)
+
 
 def chosen_dataset(metadata: Metadata, name: str | None, action_inputs: int) -> tuple[DatasetInfo, int]:
     """Return the record of the data set that a model is to run as, and the size A of that data set's actions."""
     names = list(metadata.datasets)
-    must_choose = len(names) > 1 and action_inputs > 0
+    must_choose = len(names) > 1 and (action_inputs > 0 or any(info.state_size for info in metadata.datasets.values()))
     if name not in names and (name is not None or must_choose):
         raise InputError(f"choose the model's data set with --dataset or dataset=, from {names}. It is {name!r}.")
     dataset = DatasetInfo()
@@ -67,21 +92,6 @@ def chosen_dataset(metadata: Metadata, name: str | None, action_inputs: int) -> 
     if not recorded_sizes <= {0, action_size} or dataset.inputs(action_inputs).stop > action_inputs:
         raise InputError(f"nanovwm.json's actions don't fit the model's action layer, of size {action_inputs}")
     return dataset, action_size
-
-
-def check_actions_fit(dataset: DatasetInfo, action_size: int, actions: "Actions", name: str) -> None:
-    """Refuse the environment `name` if its `actions` are not those that the model was trained on."""
-    if dataset.action_choices:
-        fits = dataset.action_choices <= actions.choices  # the data may never have held the last ones
-        wanted = f"{dataset.action_choices} discrete actions"
-    else:
-        fits = not actions.choices
-        wanted = f"continuous actions of size {action_size // dataset.stride}"
-    if not fits or actions.size * dataset.stride != action_size:
-        raise InputError(
-            f"{name}'s actions are {actions.space!s:.200}, but this model takes {wanted}."
-            " Give the environment that its episodes came from."
-        )
 
 
 def checked_context(value: Any) -> Tensor:
@@ -117,8 +127,8 @@ def rollout_size(context: Tensor, actions: Tensor | None, frames: int | None, sa
     return checked_count(frames, "frames", MAX_FRAMES), checked_count(samples, "samples", MAX_ROWS)
 
 
-def check_output_size(frames: int, resolution: int) -> None:
-    size = frames * 3 * resolution**2 * 4  # bytes of float32
+def check_output_size(frames: int, resolution: Size) -> None:
+    size = frames * 3 * math.prod(height_and_width(resolution)) * 4  # bytes of float32
     if size > MAX_OUTPUT_BYTES:
         limit = f"{size >> 30} GiB, over the limit of {MAX_OUTPUT_BYTES >> 30}"
         raise InputError(f"these frames would take {limit}. Ask for fewer samples or frames.")

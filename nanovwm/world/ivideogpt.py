@@ -15,6 +15,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from ..data.episodes import Camera
 from ..formats import adapters
 from ..formats.schema import build, require
 from ..formats.weights import (
@@ -37,7 +38,7 @@ from ..models.goal_cost import GoalCost, GoalCostConfig
 from ..models.llama import LlamaConfig
 from ..models.lora import merged_copy
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PUBLISHED_CLIP_FRAMES = 16  # the length of the published models' training clips, context included
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
@@ -51,10 +52,10 @@ HEAD = "llm.lm_head.weight"
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    """How one of a model's training data sets was read, and how its actions reach the model."""
+    """How one of a model's training data sets was read, and how its actions and states reach the model."""
 
     stride: int = 1
-    camera: str | None = None
+    camera: Camera = None
     alignment: Literal["leads_from", "led_to"] | None = None
     upside_down: bool = False
     center_crop: bool = False
@@ -70,14 +71,32 @@ class DatasetInfo:
     held_out_hashes: tuple[str, ...] = ()  # hashes of all that those episodes hold; an older model has none
     action_names: tuple[str, ...] = ()  # of one action's columns, in the order that the model takes; empty if unnamed
     terminations: bool = False  # whether the data said which steps ended the task
+    # The robot's own state; all are empty for a model that doesn't read it. See robot_states.py.
+    state_offset: int = 0  # each data set has its own state columns, which start here
+    state_mean: tuple[float, ...] = ()
+    state_std: tuple[float, ...] = ()
+    state_low: tuple[float, ...] = ()
+    state_high: tuple[float, ...] = ()
+    state_change: tuple[float, ...] = ()  # the RMS change in a step
 
     def __post_init__(self) -> None:
         require(self, 1, "stride")
-        require(self, 0, "action_size", "action_offset", "action_choices")
+        require(self, 0, "action_size", "action_offset", "action_choices", "state_offset")
         if len(self.action_mean) != len(self.action_std) or any(std <= 0 for std in self.action_std):
             raise ValueError("action_std must be positive, and as long as action_mean")
         if len(self.action_low) != len(self.action_high):
             raise ValueError("action_low must be as long as action_high")
+        state_lists = (self.state_std, self.state_low, self.state_high, self.state_change)
+        if any(len(values) != self.state_size for values in state_lists) or any(std <= 0 for std in self.state_std):
+            raise ValueError("state_std must be positive, and all the state's lists as long as state_mean")
+
+    @property
+    def state_size(self) -> int:
+        return len(self.state_mean)
+
+    @property
+    def state_columns(self) -> slice:
+        return slice(self.state_offset, self.state_offset + self.state_size)
 
     @property
     def discrete(self) -> bool | None:

@@ -98,11 +98,11 @@ class LowPrecisionBlock(FusedBlock):
 
 
 def with_float32_ends(sampler: Sampler) -> Sampler:
-    """Return a copy of `sampler` whose embeddings, action layer and scalar heads give float32."""
+    """Return a copy of `sampler` whose embeddings, action layer and small heads give float32."""
     copied = fast.copy_sharing_weights(sampler)
     embedding = copied.transformer.embed_tokens
     embedding.weight = nn.Parameter(embedding.weight.float(), requires_grad=False)
-    for name in ("action_linear", "reward_linear", "termination_linear"):
+    for name in ("action_linear", "reward_linear", "termination_linear", "state_linear"):
         layer = getattr(copied, name)
         if layer is not None:
             widened = copy.deepcopy(layer).float()

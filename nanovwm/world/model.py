@@ -5,10 +5,10 @@ transformer (models/dynamics.py) predicts the next frame's codes. A prediction s
 context. `start` returns a `State` (state.py) that advances one frame per `step`, and `rollout` is a loop over that.
 This file checks arguments and holds the weights; the state does the generating.
 
-Callers use the data's own units: pixels are floats in 0..1, and actions and rewards are as they were in the episodes.
+Callers use the data's own units: pixels are floats in 0..1, and actions, rewards and states are as in the episodes.
 
 Shapes: B contexts, S samples of each, C context frames, F future frames, N codes per frame, A action size,
-H×W pixels, L tokens.
+D the size of the robot's state, H×W pixels, L tokens.
 """
 
 import math
@@ -57,6 +57,7 @@ class Rollout(RolloutTuple):
     """Unpacks to frames, codes and rewards. Anything else is an attribute, so that it always unpacks to three."""
 
     terminated: Tensor | None = None  # [B, S, F] the probability that each step ended the task, if it is predicted
+    states: Tensor | None = None  # [B, S, F, D] the robot's state at each frame, if it is predicted
 
 
 def stacked(steps: Sequence[Step]) -> Rollout:
@@ -71,6 +72,7 @@ def stacked(steps: Sequence[Step]) -> Rollout:
         rewards=over_time([step.rewards for step in steps]),
     )
     rollout.terminated = over_time([step.terminated for step in steps])
+    rollout.states = over_time([step.states for step in steps])
     return rollout
 
 
@@ -110,7 +112,7 @@ class WorldModel:
         self.goal_cost: GoalCost | None = None  # if it has one, `plan(goal=)` uses it in place of pixel differences
         self.tuned = tuned
         self.context_frames = tokenizer.config.context_length
-        self.resolution = tokenizer.config.resolution
+        self.frame_size = tokenizer.config.frame_size  # (H, W). Several cameras' views share the height equally
         # The horizon is how many frames a training clip predicts, and so how many fit in one KV cache before it is
         # rebuilt. Published checkpoints don't record it.
         self.horizon = metadata.horizon or max(ivideogpt.PUBLISHED_CLIP_FRAMES - self.context_frames, 1)
@@ -118,6 +120,9 @@ class WorldModel:
         # A model trained on several data sets has action units for each, and runs as the one named `dataset`.
         # `self.dataset` is that one's record, and `action_size` is the size of its actions as a caller gives them.
         self.dataset, self.action_size = chosen_dataset(metadata, dataset, dynamics.action_size)
+        self.state_size = self.dataset.state_size  # D, or 0 if the model doesn't read the robot's state
+        if bool(self.state_size) != bool(dynamics.state_size) or self.dataset.state_columns.stop > dynamics.state_size:
+            raise InputError(f"nanovwm.json's states don't fit the model's state head, of size {dynamics.state_size}")
         # A sliding model (window.py) carries `overlap` frames into each new KV cache. For other models it is 0.
         if 0 < metadata.overlap < self.context_frames:
             raise InputError(f"nanovwm.json's overlap must be 0, or at least the {self.context_frames} context frames")
@@ -193,6 +198,14 @@ class WorldModel:
         return upload.push(repo_id, self.save_pretrained, card, private, token)
 
     @property
+    def resolution(self) -> int:
+        """The side of a square model's frames."""
+        H, W = self.frame_size
+        if H != W:
+            raise InputError(f"this needs square frames, and the model's frame_size is {H} high and {W} wide")
+        return H
+
+    @property
     def device(self) -> torch.device:
         return self.dynamics.llm.model.norm.weight.device
 
@@ -220,9 +233,17 @@ class WorldModel:
 
     @property
     def inputs(self) -> Inputs:
-        """The checks on frames and actions for this model. States, planners and environments use them too."""
+        """The checks on frames, actions and robot states. `State`, planners and environments use them too."""
         action_inputs = self.dynamics.action_size  # more than A for one-hot actions, or with several data sets
-        return Inputs(self.resolution, self.action_size, action_inputs, self.dataset, self.device, self.dtype)
+        return Inputs(
+            self.frame_size,
+            self.action_size,
+            action_inputs,
+            self.dataset,
+            self.device,
+            self.dtype,
+            self.dynamics.state_size,
+        )
 
     def codec_and_sampler(self, thorough: bool = True) -> tuple[Codec, Sampler]:
         """Return the codec, which runs the tokenizer, and the sampler, which runs the transformer.
@@ -267,6 +288,7 @@ class WorldModel:
         top_k: int | None = 100,
         seed: int | Sequence[int] = 0,
         goal: Any = None,
+        states: Any = None,
     ) -> State:
         """Return a state that holds `samples` independent futures of each of `context` [B, C, 3, H, W].
 
@@ -274,8 +296,9 @@ class WorldModel:
         `seed` is one integer, or one per context; then a context's samples don't depend on the rest of the batch.
         `goal` [B, 3, H, W] is for a goal-conditioned model. It permanently takes the first context frame's place,
         so `context` then has C - 1 frames.
+        `states` [B, C, D] are the robot's own at the context frames, for a model trained with model.states.
         """
-        return self._start(context, samples, temperature, top_k, seed, goal, self.horizon)
+        return self._start(context, samples, temperature, top_k, seed, goal, states, self.horizon)
 
     def rollout(
         self,
@@ -289,6 +312,7 @@ class WorldModel:
         seed: int | Sequence[int] = 0,
         decode: bool = True,
         goal: Any = None,
+        states: Any = None,
     ) -> Rollout:
         """Predict F frames: `start`, then one `step` for each of `actions`.
 
@@ -300,10 +324,10 @@ class WorldModel:
         frames, samples = rollout_size(context, actions, frames, samples)
         if decode:
             batch = math.prod(context.shape[:1])  # 1 for a scalar: the context's shape is not checked yet
-            check_output_size(batch * samples * frames, self.resolution)
+            check_output_size(batch * samples * frames, self.frame_size)
 
         horizon = min(self.horizon, frames)  # a short rollout needs only a short KV cache
-        state = self._start(context, samples, temperature, top_k, seed, goal, horizon)
+        state = self._start(context, samples, temperature, top_k, seed, goal, states, horizon)
         steps = []
         for t in range(frames):
             action = None if actions is None else actions[..., t, :]
@@ -312,7 +336,15 @@ class WorldModel:
 
     @torch.no_grad()
     def _start(
-        self, context: Any, samples: int, temperature: float, top_k: int | None, seed: Any, goal: Any, horizon: int
+        self,
+        context: Any,
+        samples: int,
+        temperature: float,
+        top_k: int | None,
+        seed: Any,
+        goal: Any,
+        states: Any,
+        horizon: int,
     ) -> State:
         """Check the arguments of `start`, and return a state whose KV cache has room for `horizon` frames."""
         context = checked_context(context)
@@ -329,12 +361,14 @@ class WorldModel:
             goal = self.inputs.pixels(goal, "goal", len(context))
             context = torch.cat([goal[:, None], context], dim=1)
 
+        real_frames = self.context_frames if goal is None else self.context_frames - 1
+        states = self.inputs.states(states, "states", len(context), real_frames)
         samples = checked_count(samples, "samples", MAX_ROWS // len(context))  # the limit is on B·S
         temperature = checked_temperature(temperature)
         if top_k is not None:
             top_k = checked_count(top_k, "top_k", 1 << 30, least=0)
         sampling = Sampling(samples, temperature, top_k, seeded_rngs(seed, len(context)))
-        return State(self, context, sampling, horizon, has_goal=goal is not None)
+        return State(self, context, sampling, horizon, has_goal=goal is not None, states=states)
 
     @torch.no_grad()
     def tokenize(self, clip: Any) -> Tensor:

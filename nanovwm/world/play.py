@@ -53,6 +53,7 @@ class Game:
     `start` makes a State from a context. If there is a `context` [N, C, 3, H, W], new starts go round those N, which
     are from the `start_steps` of the episode `name`. Otherwise the game starts at step `start_steps[0]` of episode
     `first` of the pushing world, and the real world runs beside the model with the same actions.
+    `states` [N, C, D] are the robot's in those contexts, for a model that reads them.
 
     `reset` replaces all that changes in a game, so a shallow copy that is then reset is a game of its own.
     """
@@ -60,17 +61,19 @@ class Game:
     def __init__(
         self,
         model: WorldModel,
-        start: Callable[[Tensor], State],
+        start: Callable[..., State],
         context: Tensor | None,
         first: int = 0,
         start_steps: Sequence[int] = (0,),
         name: str = "the episode",
+        states: Tensor | None = None,
     ) -> None:
         if not model.action_size:
             raise InputError("this model takes no actions, so there is nothing to steer")
         self.model = model
         self.start = start
         self.context = context
+        self.states = states
         self.episode = first  # with a `context`, this counts through its rows
         self.start_steps = start_steps
         self.name = name
@@ -85,13 +88,14 @@ class Game:
         """Go to the next start, or to the same one if the request says "again". Return its first view."""
         model = self.model
         moves_on = not request.get("again")
+        states = None
         if self.context is None:
             if moves_on:
                 self.episode = next_open_episode(self.episode + 1)
             step = self.start_steps[0]
             (path,) = pushing.trajectories(1, step + 2, held_out=True, first=self.episode)
             self.real = (path.pushers[step, None], path.blocks[step, None], path.colours)
-            pixels = pushing.render(*self.real, model.resolution)  # uint8 [1, H, W, 3]
+            pixels = pushing.render(*self.real, model.frame_size)  # uint8 [1, H, W, 3]
             context = as_floats(pixels).expand(1, model.context_frames, -1, -1, -1)
             name = f"pushing episode {self.episode}"
         else:
@@ -100,18 +104,22 @@ class Game:
             row = self.episode % len(self.context)
             step = self.start_steps[row]
             context = self.context[row, None]
+            if self.states is not None:
+                states = self.states[row, None]
             name = self.name
 
         self.steps = 0
-        self.state = self.start(context)
-        return self.view(context[0, -1], None) | self._setup() | {"start": f"step {step} of {name}"}
+        self.state = self.start(context) if states is None else self.start(context, states=states)
+        view = self.view(context[0, -1], None, robot_state=None if states is None else states[0, -1])
+        return view | self._setup() | {"start": f"step {step} of {name}"}
 
     def _setup(self) -> dict[str, Any]:
         """Return what the page needs to explain this model, and to lay out its controls."""
         model = self.model
         low, high = model.action_range
         return {
-            "size": model.resolution,
+            "size": model.frame_size[0],  # the height
+            "width": model.frame_size[1],
             "axes": self.axes,
             "choices": model.dataset.action_choices,
             "names": model.dataset.action_names,
@@ -148,7 +156,8 @@ class Game:
         terminated = None
         if step.terminated is not None:
             terminated = step.terminated.item()
-        return self.view(step.frames[0, 0], reward, terminated)
+        robot_state = None if step.states is None else step.states[0, 0]
+        return self.view(step.frames[0, 0], reward, terminated, robot_state)
 
     def _to_data_units(self, joystick: Tensor) -> Tensor:
         """Map `joystick` from -1..1 onto the range of the training actions. 0 maps to the action nearest to zero."""
@@ -157,17 +166,22 @@ class Game:
         reach = torch.where(joystick > 0, high - rest, rest - low)
         return rest + joystick.clamp(-1, 1) * reach
 
-    def view(self, frame: Tensor, reward: float | None, terminated: float | None = None) -> dict[str, Any]:
+    def view(
+        self, frame: Tensor, reward: float | None, terminated: float | None = None, robot_state: Tensor | None = None
+    ) -> dict[str, Any]:
         """Return the step count, the model's `frame` [3, H, W] and `reward`, and those of the real world if it runs.
 
-        `terminated` is the model's probability that this step ended the task.
+        `terminated` is the model's probability that this step ended the task, and `robot_state` is [D].
         """
         real = None
         if self.real is not None:
             pusher, block, colours = self.real
-            pixels = pushing.render(pusher, block, colours, frame.shape[1])
+            pixels = pushing.render(pusher, block, colours, self.model.frame_size)
             real = _screen(pixels, pushing.reward(block).item())
-        return {"step": self.steps, "model": _screen(to_bytes(frame), reward), "real": real, "terminated": terminated}
+        view = {"step": self.steps, "model": _screen(to_bytes(frame), reward), "real": real, "terminated": terminated}
+        if robot_state is not None:
+            view["state"] = robot_state.tolist()
+        return view
 
 
 def _screen(pixels: np.ndarray, reward: float | None) -> dict[str, Any]:

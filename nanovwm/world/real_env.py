@@ -7,14 +7,13 @@ Shapes: k the model's stride, A the size of one of the environment's own actions
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ..arguments import as_tensor
-from ..data.environments import Actions, Environment
-from ..data.frame_arrays import resize
-from ..messages import InputError, import_extra
-from .env import action_space, observation_space
+from ..data.environments import Step
+from ..data.frame_arrays import Size, resize
+from ..messages import import_extra
+from .env import action_space, observation_space, pixel_space
 from .model import WorldModel
+from .real_world import open_environment, robot_states
 from .units import checked_actions
 
 if TYPE_CHECKING:
@@ -26,8 +25,8 @@ else:
 class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """`env` is a Gymnasium environment or its ID. `bounds` and `observation_size` are as in `WorldEnv`.
 
-    Observations are the frames that `collect` would store. One step takes the k joined actions of the model's stride,
-    sums their rewards, and stops early if the episode does.
+    Observations are the frames, and any states, that `collect` would store. One step takes the k joined actions of the
+    model's stride, sums their rewards, and stops early if the episode does.
     """
 
     def __init__(
@@ -36,7 +35,7 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
         model: WorldModel,
         *,
         bounds: tuple[Any, Any] | None = None,
-        observation_size: int | None = None,
+        observation_size: Size | None = None,
     ) -> None:
         # Gymnasium remakes a wrapped environment from these.
         gym.utils.RecordConstructorArgs.__init__(
@@ -44,26 +43,22 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
         )
         observations = observation_space(model, observation_size)
         actions = action_space(model, bounds)
-        self._environment = Environment(env, model.resolution)
-        try:
-            check_actions_fit(model, self._environment.actions, self._environment.name)
-        except InputError:
-            self._environment.close()
-            raise
+        self._environment = open_environment(model, env)
 
         gym.Wrapper.__init__(self, self._environment.env)
         self.observation_space = observations
         self.action_space = actions
-        self._size = observations.shape[:2]
+        self._model = model
+        self._size = pixel_space(model, observation_size).shape[:2]
         self._stride = model.dataset.stride
         self._action_size = model.action_size
         self._choices = model.dataset.action_choices
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         step = self._environment.reset(seed, options)
-        return self._observation(step.frame), step.info
+        return self._observation(step), step.info
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         joined = checked_actions(as_tensor(action, "action").reshape(-1), self._action_size, self._choices)
         assert joined is not None
         reward = 0.0
@@ -72,25 +67,10 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
             reward += step.reward
             if step.terminated or step.truncated:
                 break
-        return self._observation(step.frame), reward, step.terminated, step.truncated, step.info
+        return self._observation(step), reward, step.terminated, step.truncated, step.info
 
-    def _observation(self, frame: np.ndarray) -> np.ndarray:
+    def _observation(self, step: Step) -> Any:
         """Resize from the model's size, as `WorldEnv` must, so that a policy sees no more detail here than there."""
-        return resize(frame[None], *self._size)[0]
-
-
-def check_actions_fit(model: WorldModel, actions: Actions, name: str) -> None:
-    """Refuse an environment whose actions are not those that the model was trained on."""
-    stride = model.dataset.stride
-    choices = model.dataset.action_choices
-    if choices:
-        fits = choices <= actions.choices  # the data may never have held the last ones
-        wanted = f"{choices} discrete actions"
-    else:
-        fits = not actions.choices
-        wanted = f"continuous actions of size {model.action_size // stride}"
-    if not fits or actions.size * stride != model.action_size:
-        raise InputError(
-            f"{name}'s actions are {actions.space!s:.200}, but this model takes {wanted}."
-            " Give the environment that its episodes came from."
-        )
+        pixels = resize(step.frame[None], *self._size)[0]
+        states = robot_states(self._model, [step])
+        return pixels if states is None else {"pixels": pixels, "state": states[0]}

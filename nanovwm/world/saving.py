@@ -118,11 +118,12 @@ def card(tokenizer: CompressiveVQ, dynamics: Dynamics, metadata: Metadata) -> Ca
     facts: dict[str, object] = {
         "Transformer parameters": count_parameters(merged_copy(dynamics)),
         "Tokenizer parameters": count_parameters(merged_copy(tokenizer)),
-        "Resolution": config.resolution,
+        "Frame size": "{} high, {} wide".format(*config.frame_size),
         "Context frames": config.context_length,
         "Codes per predicted frame": dynamics.layout.frame_tokens,
         "Decoding": metadata.decoding,
         "Takes actions": dynamics.action_size > 0,
+        "Reads and predicts the robot's state": dynamics.state_size > 0,
         "Has a reward head": dynamics.reward_linear is not None,
     }
     example = "# context is [batch, frames, 3, height, width] in 0..1.\n"
@@ -133,10 +134,13 @@ def card(tokenizer: CompressiveVQ, dynamics: Dynamics, metadata: Metadata) -> Ca
     if metadata.goal_conditioned:
         example += "# goal is [batch, 3, height, width], and takes the place of one context frame.\n"
         arguments += ", goal=goal"
+    if dynamics.state_size:
+        example += "# states is [batch, frames, model.state_size].\n"
+        arguments += ", states=states"
     example += f"frames = model.rollout({arguments}).frames"
 
     options = ""
-    if dynamics.action_size and len(metadata.datasets) > 1:
+    if dynamics.action_linear is not None and len(metadata.datasets) > 1:
         options = ", dataset=name"
         example = f"# name is one of the data sets in nanovwm.json.\n{example}"
     summary = "A video world model in iVideoGPT's layout: a video tokenizer, and a transformer that predicts its codes."

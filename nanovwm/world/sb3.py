@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..messages import InputError, import_extra, note
-from .env import WorldVectorEnv
+from .env import WorldVectorEnv, indexed
 from .model import WorldModel
 
 if TYPE_CHECKING:
@@ -32,11 +32,12 @@ class SB3VecEnv(vec_env.VecEnv):
         action_space = self._batch.single_action_space
         if np.any(getattr(action_space, "start", 0)):
             raise InputError("Stable-Baselines3 counts discrete actions from 0, so bounds must begin at 0")
-        if options.get("observation_size") is None and model.resolution < MIN_CNN_SIZE:
-            note(f"Frames are {model.resolution} px. For CnnPolicy, give observation_size={MIN_CNN_SIZE} or more.")
+        side = min(model.frame_size)
+        if options.get("observation_size") is None and side < MIN_CNN_SIZE:
+            note(f"Frames are {side} px. For CnnPolicy, give observation_size={MIN_CNN_SIZE} or more.")
         super().__init__(self._batch.num_envs, self._batch.single_observation_space, action_space)
 
-    def reset(self) -> np.ndarray:
+    def reset(self) -> Any:
         observations, _ = self._batch.reset(seed=self._seeds[0])  # one RNG serves the whole batch
         for index, options in enumerate(self._options):  # from `set_options`
             if options:
@@ -49,7 +50,7 @@ class SB3VecEnv(vec_env.VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
-    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         rewards, terminated = self._batch.advance(self._actions)
         observations = self._batch.observations
         done = terminated | self._batch.out_of_time  # [B]
@@ -58,13 +59,13 @@ class SB3VecEnv(vec_env.VecEnv):
         timed_out = done & ~terminated
         infos = [{"TimeLimit.truncated": flag} for flag in timed_out.tolist()]
         for index in np.flatnonzero(done):
-            infos[index]["terminal_observation"] = observations[index]
+            infos[index]["terminal_observation"] = indexed(observations, index)
         if done.any():
             observations, _ = self._batch.reset(options={"reset_mask": done})
         return observations, rewards.astype(np.float32), done, infos
 
     def get_images(self) -> list[np.ndarray]:
-        return list(self._batch.observations)
+        return list(self._batch.pixels)
 
     def close(self) -> None:
         self._batch.close()

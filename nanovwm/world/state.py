@@ -8,7 +8,7 @@ A rollout can run for any length in constant memory. The KV cache holds at most 
 model was trained on. `Sequences` (sequence.py) owns it, and starts a new one from the latest frames when it is full.
 
 Shapes: B contexts, S samples of each, R = B·S rows (a context's samples are adjacent), C context frames,
-N codes per frame, A action size.
+N codes per frame, A action size, D the size of the robot's own state.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from ..arguments import as_tensor, checked_count, seeded_rngs
 from ..messages import InputError
 from .context import repeat_rows
 from .inputs import MAX_ROWS
+from .robot_states import changed
 from .sequence import Sequences
 from .units import checked_rows, symexp
 
@@ -44,6 +45,7 @@ class Step(StepTuple):
     """Unpacks to frames, codes and rewards. Anything else is an attribute, so that it always unpacks to three."""
 
     terminated: Tensor | None = None  # [B, S] the probability that this step ended the task, if the model predicts it
+    states: Tensor | None = None  # [B, S, D] the robot's state at the new frame, if the model predicts it
 
 
 class Sampling(NamedTuple):
@@ -57,14 +59,26 @@ class State:
     """Made by `WorldModel.start`. If `has_goal`, the first frame of `context` [B, C, 3, H, W] is a goal image.
 
     `draws` says how to sample. The argument `horizon` is only the KV cache's first capacity, in frames: a short rollout
-    asks for less than `model.horizon`.
+    asks for less than `model.horizon`. `states` [B, C, D] are the robot's at the context frames, less any goal.
     """
 
-    def __init__(self, model: WorldModel, context: Tensor, draws: Sampling, horizon: int, has_goal: bool) -> None:
+    _robot_states: Tensor | None = None  # [R, D] at the latest frame, in the data's units
+
+    def __init__(
+        self,
+        model: WorldModel,
+        context: Tensor,
+        draws: Sampling,
+        horizon: int,
+        has_goal: bool,
+        states: Tensor | None = None,
+    ) -> None:
         self.model = model
         self._inputs = model.inputs
         self._sampling = draws
         self._steps = 0
+        if states is not None:
+            self._robot_states = states[:, -1].repeat_interleave(draws.samples, dim=0)
         self._sequences = Sequences(
             model.codec_and_sampler(),
             context,
@@ -92,7 +106,7 @@ class State:
         size = (sampling.samples, sequences.sampler.draws_a_frame)  # N numbers per row, or more for MaskGIT
         noise = np.concatenate([rng.random(size, np.float32) for rng in sampling.streams])  # [R, draws]
         uniform = torch.from_numpy(noise).T.contiguous().to(self._inputs.device)  # [draws, R]
-        # `past` is the decode state: the KV cache, and the termination head's output for the latest frame.
+        # `past` is the decode state: the KV cache, and the heads' other outputs for the latest frame.
         codes, rewards, sequences.past = sequences.sampler.next_frame(
             sequences.past, action, uniform, sampling.temperature, sampling.top_k
         )
@@ -100,31 +114,40 @@ class State:
         # Codes are relative to their context frames, so it is the encoded context that decodes them.
         frames = sequences.context.decode(codes) if decode else None
         sequences.record(codes, action, frames, is_real=False)
+        if self._robot_states is not None:
+            assert sequences.past.state_changes is not None
+            self._robot_states = changed(self._robot_states, sequences.past.state_changes, self._inputs.dataset)
         return self._finish_step(frames, codes, rewards)
 
     @torch.no_grad()
-    def observe(self, frame: Any, action: Any = None) -> Step:
-        """Advance to the real `frame` that `action` led to: [B, S, 3, H, W], or [B, 3, H, W] for all samples alike."""
+    def observe(self, frame: Any, action: Any = None, states: Any = None) -> Step:
+        """Advance to the real `frame` that `action` led to: [B, S, 3, H, W], or [B, 3, H, W] for all samples alike.
+
+        `states` are the robot's at that frame, for a model that reads them: [B, S, D] or [B, D], as `frame` is.
+        """
         B, S = self.shape
         action = self._action_rows(action)
         frame = as_tensor(frame, "frame")
         leading = (B, S) if frame.ndim == 5 else (B,)
         frames = self._inputs.pixels(frame, "frame", *leading).flatten(0, -4)  # [R or B, 3, H, W]
         frames = repeat_rows(frames, B * S).clone()
+        states = self._inputs.states(states, "states", *leading)
 
         sequences = self._current_sequences()
         sequences.make_room()
         codes = sequences.context.encode(frames)
         rewards, sequences.past = sequences.sampler.read_frame(sequences.past, action, codes)
         sequences.record(codes, action, frames, is_real=True)
+        if states is not None:
+            self._robot_states = repeat_rows(states.flatten(0, -2), B * S).clone()
         return self._finish_step(frames, codes, rewards)
 
     @torch.no_grad()
-    def reset(self, rows: Any, context: Any, goal: Any = None) -> None:
+    def reset(self, rows: Any, context: Any, goal: Any = None, states: Any = None) -> None:
         """Start some of the B contexts again, with all their samples. The others go on as if nothing had happened.
 
         `rows` are indices below B (not R), or a mask [B]. `context` [len(rows), C, 3, H, W] has their new frames. In a
-        state with goals it has C - 1 frames, and without `goal` they keep their old goals.
+        state with goals it has C - 1 frames, and without `goal` they keep their old goals. `states` are as in `start`.
         """
         B, S = self.shape
         chosen = checked_rows(rows, B)
@@ -134,6 +157,7 @@ class State:
         if len(chosen) == 0:
             return
         context = self._inputs.pixels(context, "context", len(chosen), self.model.context_frames - goal_frames)
+        states = self._inputs.states(states, "states", *context.shape[:2])
         if goal_frames:
             if goal is None:
                 old_goals = self._sequences.context.frames[:, 0]  # each serves one or more adjacent rows
@@ -142,6 +166,10 @@ class State:
                 goal = self._inputs.pixels(goal, "goal", len(chosen))
             context = torch.cat([goal[:, None], context], dim=1)
         self._current_sequences().restart(chosen, context)
+        if states is not None and self._robot_states is not None:
+            by_context = self._robot_states.unflatten(0, (B, S)).clone()  # forks share the old one
+            by_context[chosen] = states[:, -1:]
+            self._robot_states = by_context.flatten(0, 1)
 
     @torch.no_grad()
     def fork(self, branches: int, frames: int | None = None, *, seed: int | Sequence[int] | None = None) -> State:
@@ -163,6 +191,8 @@ class State:
         child = copy.copy(self)
         child._sampling = self._sampling._replace(samples=S * branches, streams=rngs)
         child._sequences = self._current_sequences().fork(branches, frames)
+        if self._robot_states is not None:
+            child._robot_states = self._robot_states.repeat_interleave(branches, dim=0)
         return child
 
     @torch.no_grad()
@@ -195,7 +225,7 @@ class State:
         return self._sequences
 
     def _action_rows(self, action: Any) -> Tensor | None:
-        """Check a caller's action, and return it normalised, with one row for each of the R rows."""
+        """Check a caller's action, and return it normalised for each of the R rows, with any robot state after it."""
         B, S = self.shape
         action = self._inputs.actions(action)
         if action is not None:
@@ -204,7 +234,9 @@ class State:
                 raise InputError(f"action has shape {list(action.shape)}, but this state takes {[B, S, A]} or {[B, A]}")
             action = action.reshape(B, -1, A)  # [B, S or 1, A]
         normalised = self._inputs.normalised(action, B, S)
-        return None if normalised is None else normalised.flatten(0, 1)
+        if normalised is not None:
+            normalised = normalised.flatten(0, 1)
+        return self._inputs.with_states(normalised, self._robot_states)
 
     def _finish_step(self, frames: Tensor | None, codes: Tensor, rewards: Tensor | None) -> Step:
         """Return the new frame in the caller's shapes and units. The caller gets copies, since it may write to them."""
@@ -223,4 +255,6 @@ class State:
         logits = self._sequences.past.termination_logits
         if logits is not None and self.model.predicts_termination:
             step.terminated = logits.float().sigmoid().view(self.shape)
+        if self._robot_states is not None:
+            step.states = self._robot_states.unflatten(0, self.shape).clone()
         return step

@@ -21,6 +21,7 @@ from ..data.columns import in_order
 from ..data.loading import sources_at, without_previews
 from ..data.sources import Source
 from ..data.split import HeldOut
+from ..data.states import state_size
 from ..metrics import page, tables
 from ..metrics.endings import evaluate_endings
 from ..metrics.report import evaluate
@@ -135,7 +136,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
     found = sources_at(
         args.data,
         reading_for(model, args),
-        model.resolution,
+        model.frame_size,
         args.cache.expanduser(),
         clip_span=lambda readable: span(clip_frames(readable), stride, goal),
         pushing_episodes=args.examples,
@@ -150,6 +151,8 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
 
     clips = Clips(sources, clip_frames(found.readable), stride, args.start_before, goal)
     check_actions(model, clips, args.data)
+    if model.state_size:
+        state_size(sources, model.state_size)
     return clips
 
 
@@ -209,7 +212,7 @@ def _load_network(metric: str, source: str | None, model: WorldModel, frames: in
     if metric == "fvd":
         fvd.check_frames(frames)
         return fvd.load_i3d(source, model.device)
-    if model.resolution < 16:
+    if min(model.frame_size) < 16:
         raise InputError("LPIPS needs frames of 16 pixels or more")
     network, file_hashes = load_lpips(source)
     return network.to(model.device), file_hashes

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...data.cameras import checked_camera, view_count, view_size
 from ...data.episodes import Reading, convert
 from ...data.find import blaming, find_episode
 from ...data.pushing import PUSHING
@@ -13,6 +14,7 @@ from ..data.clips import Clips
 from ..data.columns import in_order
 from ..data.loading import reading_of
 from ..data.sources import Source, in_memory
+from ..data.states import state_size
 from ..model import WorldModel
 
 
@@ -40,7 +42,15 @@ def reading_for(model: WorldModel, args: argparse.Namespace) -> Reading:
         value = getattr(args, key, None)
         if value is not None:
             overrides[key] = value
-    return reading_of(model.dataset)._replace(**overrides)
+    reading = reading_of(model.dataset)._replace(**overrides)
+    reading = reading._replace(camera=checked_camera(reading.camera))
+    trained_views = view_count(model.dataset.camera)
+    if model.metadata.datasets and view_count(reading.camera) != trained_views:
+        raise InputError(
+            f"--camera names {view_count(reading.camera)}, but the model was trained on {trained_views}:"
+            f" {model.dataset.camera or 'its episodes had only one'}"
+        )
+    return reading
 
 
 def read_own_episode(model: WorldModel, args: argparse.Namespace) -> Source | None:
@@ -48,16 +58,21 @@ def read_own_episode(model: WorldModel, args: argparse.Namespace) -> Source | No
     if args.input is None and PUSHING not in model.metadata.datasets:
         raise InputError(f"{args.model} needs frames to start from. Give --input EPISODE.")
     if args.input in (None, PUSHING):
+        if model.state_size:
+            raise InputError("the model reads the robot's state, and the pushing world has none. Give --input EPISODE.")
         return None
 
     reading = reading_for(model, args)
     entry = find_episode(args.input, reading.camera, args.episode)
+    size = view_size(model.frame_size, reading.camera)
     with blaming(entry.name):
         stored = entry.open()
-        converted = convert(stored, reading, (model.resolution, model.resolution))
+        converted = convert(stored, reading, (size, size))
     for text in converted.notes:
         note(f"{entry.name}: {text}")
-    source = in_memory(entry.name, converted.episode)._replace(action_names=stored.action_names)
+    source = in_memory(entry.name, converted.episode)._replace(action_names=stored.action_names, notes=converted.notes)
+    if model.state_size:
+        state_size([source], model.state_size)
     return in_order([source], model.dataset.action_names)[0]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from ...data.episodes import Camera
 from ...data.find import find_episodes
 from ...data.pushing import PUSHING
 from ...messages import InputError
@@ -14,7 +15,7 @@ def check_not_one_of(output: Path, inputs: Iterable[Path]) -> None:
         raise _would_be_lost(output)
 
 
-def check_not_an_episode(output: Path, data: str | None, camera: str | None) -> None:
+def check_not_an_episode(output: Path, data: str | None, camera: Camera) -> None:
     """Raise an InputError if writing `output` would replace a file of any episode at `data`, used or not."""
     if data in (None, PUSHING) or not output.exists():
         return

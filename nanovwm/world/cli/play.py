@@ -51,7 +51,8 @@ def make_game(model: WorldModel, args: argparse.Namespace) -> Game:
         raise InputError(f"{args.input} is too short for --start {args.start}: the last start is step {len(clips) - 1}")
     jump = math.ceil(len(clips) / STARTS_PER_EPISODE)
     steps = [*range(args.start, len(clips), jump), *range(0, args.start, jump)]  # on to the end, then from step 0
-    return Game(model, start, clips.pixels(steps), start_steps=steps, name=source.name)
+    states = clips.states(steps) if model.state_size else None
+    return Game(model, start, clips.pixels(steps), start_steps=steps, name=source.name, states=states)
 
 
 def play(model: WorldModel, args: argparse.Namespace) -> None:

@@ -99,6 +99,7 @@ def _sample(model: WorldModel, args: argparse.Namespace) -> None:
         top_k=args.top_k,
         seed=args.seed,
         goal=goal,
+        states=clips.states(indices)[:, :C] if model.state_size else None,
     )
 
     if args.out.suffix.lower() == ".npz":
@@ -129,16 +130,19 @@ def read_input(model: WorldModel, args: argparse.Namespace) -> list[Source]:
     else:
         first = args.episode
         count = 1
-    return pushing_sources(count, length, model.resolution, held_out=True, first=first)
+    return pushing_sources(count, length, model.frame_size, held_out=True, first=first)
 
 
 def read_goal(model: WorldModel, args: argparse.Namespace) -> Tensor:
-    """Return the image file --goal as a frame [3, H, W], cropped and resized as the episodes' frames are."""
+    """Return the image file --goal as a frame [3, H, W], cropped and resized as the episodes' frames are.
+
+    For a model of several cameras, it is one image of their views from top to bottom.
+    """
     image = read_picture(Path(args.goal))
     stored = Stored([image[None]])  # an episode of one frame
     # An image file is the right way up, even if the episodes are stored upside down.
     reading = reading_for(model, args)._replace(upside_down=False)
-    episode = standardise(stored, reading, (model.resolution, model.resolution))[0]
+    episode = standardise(stored, reading, (model.frame_size, model.frame_size))[0]
     return as_floats(episode.frames[0])
 
 
@@ -168,6 +172,8 @@ def _write_arrays(out: Path, rollout: Rollout) -> None:
         arrays["rewards"] = rollout.rewards.cpu().numpy()
     if rollout.terminated is not None:
         arrays["terminated"] = rollout.terminated.cpu().numpy()
+    if rollout.states is not None:
+        arrays["states"] = rollout.states.cpu().numpy()
     with out.open("wb") as file:
         np.savez_compressed(file, allow_pickle=False, **arrays)
 

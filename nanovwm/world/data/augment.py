@@ -1,14 +1,18 @@
 """Video data augmentation, as in iVideoGPT: a random resized crop, then colour jitter.
 
-All frames of a clip get the same crop and the same jitter. A clip is [T, 3, H, W], with values in 0..1.
+All frames of a clip get the same crop and the same jitter, and each camera gets its own.
+A clip is [T, 3, H, W], with values in 0..1.
 """
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ...data.frame_arrays import Size, height_and_width
 
 LUMA = (0.299, 0.587, 0.114)  # the weights of R, G and B in a grey value
 
@@ -25,6 +29,10 @@ class Level(NamedTuple):
         """Return the resolution to cache frames at, so that no crop has to be enlarged to reach `size`."""
         shortest_crop_side = math.sqrt(self.area * self.ratios[0])  # as a fraction of the frame's side
         return math.ceil(size / shortest_crop_side)
+
+    def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Return `side` of a height and of a width."""
+        return self.side(size[0]), self.side(size[1])
 
 
 LEVELS = {
@@ -77,8 +85,13 @@ def hue(clip: Tensor, turns: float) -> Tensor:
     return high.addcmul(fall, chroma, value=-1)  # high - fall * chroma
 
 
-def augment(clip: Tensor, level: Level, size: int, rng: np.random.Generator) -> Tensor:
-    """Return the clip randomly cropped, resized to [T, 3, size, size], and with its colours jittered."""
+def augment_views(clip: Tensor, views: int, level: Level, size: Size, rng: np.random.Generator) -> Tensor:
+    """Return a clip of stacked cameras with each one augmented to `size`. One crop of all would move their borders."""
+    return torch.cat([augment(view, level, size, rng) for view in clip.chunk(views, dim=2)], dim=2)
+
+
+def augment(clip: Tensor, level: Level, size: Size, rng: np.random.Generator) -> Tensor:
+    """Return the clip randomly cropped, resized to `size`, and with its colours jittered."""
     clip = _random_resized_crop(clip, level, size, rng)
     adjustments = (brightness, contrast, saturation, hue)
     for index in rng.permutation(len(adjustments)):
@@ -93,8 +106,8 @@ def augment(clip: Tensor, level: Level, size: int, rng: np.random.Generator) -> 
     return clip
 
 
-def _random_resized_crop(clip: Tensor, level: Level, size: int, rng: np.random.Generator) -> Tensor:
-    """Return a random crop as [T, 3, size, size]. Its aspect ratio is measured on the square frame the model sees."""
+def _random_resized_crop(clip: Tensor, level: Level, size: Size, rng: np.random.Generator) -> Tensor:
+    """Return a random crop, resized to `size`. Its aspect ratio is relative to the frame's own."""
     min_log_ratio, max_log_ratio = np.log(level.ratios)
     while True:  # rejection sampling, until the crop fits in the frame
         area = rng.uniform(level.area, 1)
@@ -110,5 +123,6 @@ def _random_resized_crop(clip: Tensor, level: Level, size: int, rng: np.random.G
     top = rng.integers(H - height + 1)
     left = rng.integers(W - width + 1)
     crop = clip[..., top : top + height, left : left + width]
-    shrinks = max(height, width) > size
-    return F.interpolate(crop, (size, size), mode="bilinear", antialias=shrinks).contiguous()
+    new_height, new_width = height_and_width(size)
+    shrinks = height > new_height or width > new_width
+    return F.interpolate(crop, (new_height, new_width), mode="bilinear", antialias=shrinks).contiguous()

@@ -1,6 +1,6 @@
 """Cut episodes into clips: sliding windows of frames, with the actions and rewards between them.
 
-Shapes: B clips, T frames per clip, A action size, k stride.
+Shapes: B clips, T frames per clip, A action size, D state size, k stride.
 """
 
 import itertools
@@ -131,6 +131,17 @@ class Clips:
         if self.has_rewards:
             rewards = steps[..., -1].sum(dim=2)
         return actions, rewards
+
+    def states(self, indices: Sequence[int]) -> Tensor:
+        """Return the robot's states [B, T, D] at the clips' frames. Every episode must have them; see states.py."""
+        windows = []
+        for source, start in self.locate(indices):
+            assert source.states is not None
+            windows.append(source.states(slice(start, start + self.span, self.stride)))
+        states = np.stack(windows)
+        if self.goal:
+            states = np.concatenate([states[:, -1:], states], axis=1)
+        return torch.from_numpy(states)
 
     def endings(self, indices: Sequence[int]) -> Tensor:
         """Return [B, T - 1]: 1 at the step that ended the task, 0 before it, and NaN after it or if unknown."""

@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ...data.episodes import Alignment
+from ...data.cameras import checked_camera
+from ...data.episodes import Alignment, Camera
 from ...data.pushing import PUSHING
 from ...formats.schema import require
 
@@ -17,7 +18,7 @@ class MixtureEntry:
     path: str | None = None  # defaults to the name
     weight: float = 1.0
     stride: int | None = None
-    camera: str | None = None
+    camera: Camera = None
     alignment: Alignment | None = None
     upside_down: bool | None = None
     center_crop: bool | None = None
@@ -25,6 +26,7 @@ class MixtureEntry:
     max_episodes: int | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "camera", checked_camera(self.camera))  # the dataclass is frozen
         require(self, 0, "weight")
         require(self, 1, "stride", "max_episodes", maximum=10**7)
 
@@ -40,7 +42,7 @@ class DataConfig:
     augment: Literal["none", "weak", "strong"] = "none"
 
     # How to read the episodes. These are the fields of `Reading`.
-    camera: str | None = None
+    camera: Camera = None
     alignment: Alignment | None = None
     upside_down: bool = False
     center_crop: bool = False
@@ -61,6 +63,7 @@ class DataConfig:
     start_every: int = 1  # training clips start only at multiples of this frame, so there are fewer to tokenize
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "camera", checked_camera(self.camera))
         require(self, 2, "clip_frames", maximum=1024)
         require(self, 1, "stride", "max_episodes", "start_before", "start_every", "val_examples", maximum=10**7)
         require(self, 0, "holdout", maximum=0.9)

@@ -12,10 +12,12 @@ import numpy as np
 from torch import Tensor
 
 from ... import ranks
+from ...data.cameras import view_count, view_size
+from ...data.frame_arrays import Size, height_and_width
 from ...data.pushing import PUSHING
 from ...formats.pictures import as_floats
 from ...messages import InputError, note
-from .augment import LEVELS, augment
+from .augment import LEVELS, augment_views
 from .cache_folder import prune
 from .clips import Clips, span
 from .config import DataConfig
@@ -41,12 +43,17 @@ class Dataset(NamedTuple):
     held: Clips | None  # the validation clips, or None if no episode can be spared
     choices: int  # the number of discrete actions, or 0
 
+    @property
+    def sources(self) -> list[Source]:
+        """The episodes of both splits."""
+        return [*self.train.sources, *(self.held.sources if self.held else [])]
+
 
 def load_dataset(
     name: str,
     share: float,
     config: DataConfig,
-    size: int,
+    size: Size,
     context: int = 1,
     endings: bool = False,
     earlier: Split | None = None,
@@ -104,7 +111,7 @@ class Mixture:
     def __init__(
         self,
         config: DataConfig,
-        size: int,
+        size: Size,
         context: int = 1,
         endings: bool = False,
         history: dict[str, Any] | None = None,
@@ -145,7 +152,9 @@ class Mixture:
         clip = dataset.train.stored([index])[0, frames]
         if self.level is None:
             return clip
-        augmented = augment(as_floats(clip), self.level, self.size, rng)  # [T, 3, H, W] in 0..1
+        camera = dataset.config.camera
+        size = view_size(height_and_width(self.size), camera)
+        augmented = augment_views(as_floats(clip), view_count(camera), self.level, size, rng)  # [T, 3, H, W] in 0..1
         return augmented.mul_(255).round_().byte().movedim(1, 3)
 
     def history(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 An ending is an episode's last step. Among whole clips it would only ever be a clip's last step too, and the head would
 learn that nothing ends earlier in a window. An episode that ended sooner than a clip would not be trained on at all.
-So such an episode is continued as an absorbing state: its last frame repeats, with no reward, whatever the action.
+So such an episode is continued as an absorbing state: its last frame and state repeat, with no reward.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,7 @@ def absorbing(source: Source, extra: int) -> Source:
         frames=partial(_repeating_last, source.frames, source.length, extra),
         steps=partial(_steps_with_idle_ones, source, extra),
         terminated=partial(_repeating_last, source.terminated, steps, extra),
+        states=source.states and partial(_repeating_last, source.states, source.length, extra),
         length=source.length + extra,
         digest=f"{source.digest}+{extra}",
     )

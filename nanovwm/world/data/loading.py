@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ... import ranks
-from ...data.episodes import Entry, Reading
+from ...data.cameras import view_count, view_size
+from ...data.episodes import Entry, Reading, Sides
 from ...data.find import find_episodes, nothing_readable
+from ...data.frame_arrays import Size, height_and_width
 from ...data.pushing import PUSHING
 from ...messages import InputError, note
 from .augment import LEVELS
@@ -19,7 +21,7 @@ from .cache_folder import prune
 from .config import DataConfig
 from .endings import absorbing
 from .growth import Split, keep_split
-from .sources import Sides, Source, find_cached, load_sources, pushing_sources
+from .sources import Source, find_cached, load_sources, pushing_sources
 from .split import HeldOut, choose_episodes, find_groups, keep_together
 
 PUSHING_EPISODES = 4000  # to train on, unless data.max_episodes is set
@@ -124,7 +126,7 @@ class Found(NamedTuple):
     skipped: int  # how many were unreadable or unusable
 
 
-def _pushing_training_sources(config: DataConfig, frames: int, size: int) -> list[Source]:
+def _pushing_training_sources(config: DataConfig, frames: int, size: Size) -> list[Source]:
     """A sliding model needs longer episodes, to take distant contexts from, and all that a player may do in them."""
     count = config.max_episodes or PUSHING_EPISODES
     if not config.sliding:
@@ -135,7 +137,7 @@ def _pushing_training_sources(config: DataConfig, frames: int, size: int) -> lis
 def sources_at(
     path: str | Path,
     reading: Reading,
-    size: int,
+    size: Size,
     cache: Path,
     *,
     clip_span: Callable[[Sequence[Source]], int],
@@ -146,7 +148,7 @@ def sources_at(
     past_endings: int = 0,
     earlier: Split | None = None,
 ) -> Found:
-    """Return the episodes at `path`, with frames of `size` pixels a side. Files are decoded into the folder `cache`.
+    """Return the episodes at `path`, with frames of `size`. Files are decoded into the folder `cache`.
 
     `clip_span` returns how many frames an episode needs. It is given the readable episodes, so that a caller can fit
     its clips to them, or none if they are still to be generated. The pushing world generates `pushing_episodes` test
@@ -159,11 +161,14 @@ def sources_at(
     With `scored`, the caller promises to use only those episodes, if any is there. The others may then come at the
     size that training cached them at, and are not decoded again.
     """
+    size = view_size(height_and_width(size), reading.camera)  # from here on, of one camera
     train_size = size
     if training is not None and training.augment in LEVELS:
-        train_size = LEVELS[training.augment].side(size)  # larger, to leave room for the random crop
+        train_size = LEVELS[training.augment].enlarged(size)  # to leave room for the random crop
 
     if path == PUSHING:
+        if view_count(reading.camera) > 1:
+            raise InputError("the pushing world has one camera, and several are asked for")
         frames = clip_span([])
         train = []
         if training is not None:
@@ -255,12 +260,12 @@ def _readable(loaded: dict[int, Source | str]) -> dict[int, Source]:
 
 
 def _test_episodes(
-    files: _Files, size: int, clip_span: Callable[[Sequence[Source]], int], scored: HeldOut | None
+    files: _Files, size: tuple[int, int], clip_span: Callable[[Sequence[Source]], int], scored: HeldOut | None
 ) -> Found:
     """Return every episode as a test episode. The arguments are those of `sources_at`."""
     if files.shared:  # for a training run, Mixture prunes once for all its data sets
         ranks.on_rank0(lambda: prune(files.cache))
-    exact = (size, size)
+    exact: Sides = (size, size)
     sides = dict.fromkeys(range(len(files.entries)), exact)
     if scored is not None:
         for index, entry in enumerate(files.entries):
@@ -275,10 +280,10 @@ def _test_episodes(
     return Found([], list(test.values()), readable, skipped=kept.count(None))
 
 
-def _sides_in_cache(entry: Entry, reading: Reading, size: int, cache: Path, scored: HeldOut) -> Sides:
+def _sides_in_cache(entry: Entry, reading: Reading, size: tuple[int, int], cache: Path, scored: HeldOut) -> Sides:
     """Return the larger size at which training with augmentation cached an episode that won't be scored, if it did."""
     for level in LEVELS.values():
-        larger = (size, level.side(size))
+        larger = (size, level.enlarged(size))
         with suppress(InputError):  # it is reported when the episode is loaded
             source = find_cached(entry, reading, larger, cache)
             if source is not None and not scored.has(source):

@@ -47,5 +47,8 @@ class SlidingClips(Clips):
             rewards = F.pad(rewards, (self.context, 0))
         return actions, rewards
 
+    def states(self, indices: Sequence[int]) -> Tensor:
+        return F.pad(self.plain.states(indices), (0, 0, self.context, 0))
+
     def endings(self, indices: Sequence[int]) -> Tensor:
         return F.pad(self.plain.endings(indices), (self.context, 0), value=torch.nan)

@@ -29,8 +29,9 @@ import numpy as np
 
 from ... import ranks
 from ...data import pushing
-from ...data.episodes import Entry, Episode, Reading, convert, evenly
+from ...data.episodes import Entry, Episode, Reading, Sides, convert, evenly
 from ...data.find import blaming
+from ...data.frame_arrays import Size, side_or_pair
 from ...formats.weights import replacing
 from ...messages import InputError, SetupError, progress
 from .cache_folder import MAX_HEADER_BYTES, change_times, checksum, hold, version_of
@@ -40,7 +41,6 @@ HEADER_ALIGNMENT = 64  # the line of JSON is padded to a multiple of this, so th
 MAX_ORIGINALS = 8  # how many of an episode's files its header names
 ARRAYS = {"steps": np.float32, "states": np.float32, "terminated": np.bool_, "frames": np.uint8}  # in the file's order
 MAX_GENERATED = 200_000  # pushing episodes, and frames in one of them
-Sides = tuple[int, int]  # the range that a frame's height and width are each resized into
 
 
 class Source(NamedTuple):
@@ -109,7 +109,7 @@ def in_memory(name: str, episode: Episode) -> Source:
 
 
 def pushing_sources(
-    count: int, frames: int, size: int, held_out: bool, first: int = 0, players: float = 0.0
+    count: int, frames: int, size: Size, held_out: bool, first: int = 0, players: float = 0.0
 ) -> list[Source]:
     """Return `count` episodes of the pushing world. Only positions are kept; frames are rendered when they are read."""
     if max(count, frames) > MAX_GENERATED or count * frames > 100 * MAX_GENERATED:
@@ -121,7 +121,7 @@ def pushing_sources(
         digest = hashlib.sha256()
         for array in trajectory:
             digest.update(array.tobytes())
-        digest.update(str(size).encode())
+        digest.update(str(side_or_pair(size)).encode())
         source = Source(
             name=f"pushing episode {number}",
             frames=partial(trajectory.frames, size),
@@ -237,7 +237,7 @@ def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> N
 def _cache_path(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Path:
     with blaming(entry.name):
         versions = [tuple(version_of(file)) for file in entry.files]
-    identity = (VERSION, versions, entry.part, tuple(reading), sides)
+    identity = (VERSION, versions, entry.part, tuple(reading), tuple(side_or_pair(size) for size in sides))
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     return folder / "episodes" / key[:2] / key[2:26]
 

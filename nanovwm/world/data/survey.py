@@ -31,7 +31,7 @@ ENOUGH = 0.5  # that change, as a fraction of the median change between random f
 class Survey(NamedTuple):
     """What was measured of one episode. Pairs of frames with no change are left out."""
 
-    side: int  # the longer one of a frame, up to the limit that was asked for
+    size: tuple[int, int]  # the height and width of one camera's frames, as they are stored
     length: int  # in frames
     changes: dict[int, np.ndarray]  # by stride, between frames that far apart
     random_changes: np.ndarray  # between two random frames
@@ -62,13 +62,16 @@ def _survey_entries(entries: Sequence[Entry], reading: Reading, max_side: int) -
             break
         try:
             with blaming(entries[index].name):
-                episode = convert(entries[index].open(), reading, (1, max_side)).episode
+                converted = convert(entries[index].open(), reading, (1, max_side))
         except SetupError:
             raise
         except InputError as error:
             errors.append(str(error))
             continue
-        surveys.append(measure(episode.frames))
+        height, width = converted.stored_size
+        if reading.center_crop:
+            height = width = min(height, width)
+        surveys.append(measure(converted.episode.frames)._replace(size=(height, width)))
     if not surveys:
         raise nothing_readable(errors[0], len(errors))
     return surveys
@@ -88,7 +91,7 @@ def measure(frames: np.ndarray) -> Survey:
         starts = np.array(evenly(max(T - stride, 0), PAIRS), dtype=int)
         changes[stride] = changes_between(starts, starts + stride)
     first, second = np.random.default_rng(0).integers(T, size=(2, min(T, PAIRS)))
-    return Survey(max(H, W), T, changes, changes_between(first, second))
+    return Survey((H, W), T, changes, changes_between(first, second))
 
 
 def choose_stride(surveys: Sequence[Survey], clip_frames: int) -> tuple[int, str]:

@@ -1,6 +1,7 @@
 """Run a controller in copies of a real environment, from many starts at once: the planner, or random actions.
 
-A controller sees only frames. It chooses one model step at a time, whose k actions are then taken one by one.
+A controller sees only frames, and the robot's state if the model reads it. It chooses one model step at a time, whose
+k actions are then taken one by one.
 
 Shapes: E running trials, C context frames, F steps per plan, k stride, A the size of one of the environment's actions.
 """
@@ -14,13 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.environments import Environment
+from ...data.environments import Environment, Step
 from ...formats.pictures import as_floats
 from ...messages import InputError, progress
 from ..model import WorldModel
 from ..planning.plan import plan
+from ..real_world import open_environment, robot_states
 from ..state import State
-from .goals import Start, SuccessTest, replay
+from .goals import Start, SuccessTest, frame_and_state, replay
 
 SHOWN_TRIALS = 6  # the first ones keep their frames, for a GIF
 
@@ -45,7 +47,7 @@ class Trial:
 
     start: Start
     environment: Environment
-    frames: list[np.ndarray]  # uint8 [H, W, 3], from the reset on
+    seen: list[Step]  # the frames and states, from the reset on
     rows: list[np.ndarray] = field(default_factory=list)  # the actions [A] since the start
     rewards: list[float] = field(default_factory=list)
     success: bool = False
@@ -73,6 +75,10 @@ def at_random(stride: int) -> Controller:
     return controller
 
 
+def frames_of(steps: list[Step]) -> Tensor:
+    return as_floats(np.stack([step.frame for step in steps]))
+
+
 def planning(model: WorldModel, search: Search) -> Controller:
     """Return model-predictive control: plan to each trial's goal picture, or by reward, and take the first step."""
     stride = model.dataset.stride
@@ -80,7 +86,7 @@ def planning(model: WorldModel, search: Search) -> Controller:
 
     def controller(trials: list[Trial]) -> np.ndarray:
         seeds = [trial.start.seed for trial in trials]
-        goals = [trial.start.goal.frame for trial in trials if trial.start.goal]
+        goals = [trial.start.goal for trial in trials if trial.start.goal]
         previous = [last_plans[seed] for seed in seeds if seed in last_plans]
 
         # Search what the model was trained on, as far as the environment allows it.
@@ -90,7 +96,8 @@ def planning(model: WorldModel, search: Search) -> Controller:
         least, greatest = model.action_range
         plans = plan(
             observed_state(model, trials, search),
-            goal=as_floats(np.stack(goals)) if goals else None,
+            goal=frames_of(goals) if goals else None,
+            goal_state=robot_states(model, goals) if goals else None,
             frames=search.frames,
             plans=search.plans,
             rounds=search.rounds,
@@ -116,25 +123,29 @@ def observed_state(model: WorldModel, trials: list[Trial], search: Search) -> St
     steps = len(trials[0].rows)
     history = max(0, min(search.history, steps // stride, model.horizon - search.frames))
 
-    def frames_at(steps_ago: int) -> Tensor:
-        """Return frames [E, 3, H, W]. Before its reset, the world stood still."""
-        frames = [trial.frames[max(0, len(trial.frames) - 1 - steps_ago * stride)] for trial in trials]
-        return as_floats(np.stack(frames))
+    def seen_at(steps_ago: int) -> list[Step]:
+        """Return what each trial showed then. Before its reset, the world stood still."""
+        return [trial.seen[max(0, len(trial.seen) - 1 - steps_ago * stride)] for trial in trials]
 
-    context = [frames_at(history + age) for age in reversed(range(model.context_frames))]
+    opening = [seen_at(history + age) for age in reversed(range(model.context_frames))]
+    context = torch.stack([frames_of(seen) for seen in opening], dim=1)
+    states = None
+    if model.state_size:
+        states = np.array([robot_states(model, seen) for seen in opening]).swapaxes(0, 1)  # [E, C, state size]
     seeds = [trial.start.seed * 2**32 + steps for trial in trials]  # so that a trial doesn't depend on its batch
-    state = model.start(torch.stack(context, dim=1), temperature=search.temperature, top_k=search.top_k, seed=seeds)
+    state = model.start(context, temperature=search.temperature, top_k=search.top_k, seed=seeds, states=states)
     for steps_ago in reversed(range(history)):
         end = steps - steps_ago * stride
         joined = [np.concatenate(trial.rows[end - stride : end]) for trial in trials]
-        state.observe(frames_at(steps_ago), np.stack(joined))
+        seen = seen_at(steps_ago)
+        state.observe(frames_of(seen), np.stack(joined), robot_states(model, seen))
     return state
 
 
 def run_trials(
     controller: Controller,
     env: str,
-    size: int,
+    model: WorldModel,
     starts: list[Start],
     budget: int,
     test: SuccessTest | None,
@@ -144,7 +155,7 @@ def run_trials(
     """Run `controller` from each of `starts` for `budget` steps: until `test` passes, or without one, to the ending."""
     trials: list[Trial] = []
     with ExitStack() as stack:
-        environments = [stack.enter_context(Environment(env, size)) for _ in starts[:batch_size]]
+        environments = [stack.enter_context(open_environment(model, env)) for _ in starts[:batch_size]]
         bar = stack.enter_context(progress((), label, "step", total=len(starts) * budget))
         for first in range(0, len(starts), batch_size):
             running = []
@@ -162,7 +173,7 @@ def run_trials(
                     bar.update(steps_after - steps_before)
                 running = [trial for trial in running if trial.is_running]
             for trial in trials[max(first, SHOWN_TRIALS) :]:
-                trial.frames.clear()
+                trial.seen.clear()
     return trials
 
 
@@ -175,7 +186,7 @@ def _advance(trial: Trial, row: np.ndarray, budget: int, test: SuccessTest | Non
             raise
         trial.is_running = False  # this environment can't go on after its ending
         return
-    trial.frames.append(step.frame)
+    trial.seen.append(frame_and_state(step))
     trial.rows.append(row)
     trial.rewards.append(step.reward)
     if trial.ended_at is None and (step.terminated or step.truncated):

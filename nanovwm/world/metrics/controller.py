@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy  # it loads a submodule on first use, so other commands start no slower
 
-from ...data.environments import Environment
 from ...formats.pictures import as_floats, write_pictures
 from ...messages import InputError
-from ..inputs import check_actions_fit
 from ..model import WorldModel
+from ..real_world import open_environment
 from .closed_loop import SHOWN_TRIALS, Search, Trial, at_random, planning, run_trials
 from .goals import Goals, Start, find_starts, held_out_seeds
 
@@ -51,14 +50,14 @@ def score_goals(
     """Score how often each controller reaches a goal picture within `budget` steps: by default, twice the goal's."""
     budget = budget or 2 * goals.steps
     batch_size = batch_size or _batch_size(search)
-    with Environment(env, model.resolution) as environment:
-        _check_model(model, environment)
+    _check_model(model)
+    with open_environment(model, env) as environment:
         found, test, left_out = find_starts(environment, goals, starts, seed)
 
     trials = {}
     controllers = {"random": at_random(model.dataset.stride), "planner": planning(model, search)}
     for name, controller in controllers.items():  # random first: it finds a faulty environment sooner
-        trials[name] = run_trials(controller, env, model.resolution, found, budget, test, batch_size, name)
+        trials[name] = run_trials(controller, env, model, found, budget, test, batch_size, name)
     report = {
         "starts": len(found),
         "left_out": left_out,
@@ -89,14 +88,14 @@ def score_rewards(
     """
     budget = budget or REWARD_BUDGET
     batch_size = batch_size or _batch_size(search)
-    with Environment(env, model.resolution) as environment:
-        _check_model(model, environment)
+    _check_model(model)
+    open_environment(model, env).close()  # for its checks
     if not model.predicts_rewards:
         raise NoRewards("this model predicts no rewards. Train it on episodes that have them, or use --task goal.")
 
     found = [Start(reset_seed, []) for reset_seed in itertools.islice(held_out_seeds(seed), starts)]
     baseline = at_random(model.dataset.stride)
-    random = run_trials(baseline, env, model.resolution, found, budget, None, batch_size, "random")
+    random = run_trials(baseline, env, model, found, budget, None, batch_size, "random")
     rewards = {reward for trial in random for reward in trial.rewards}
     if not all(math.isfinite(reward) for reward in rewards):
         raise InputError(f"{env} gave a reward that is NaN or infinite. Correct it, or use --task goal.")
@@ -105,7 +104,7 @@ def score_rewards(
     if only_if_rewarded and not returns_can_differ:
         raise NoRewards(f"every step of the random runs gave the reward {rewards.pop():g}. --task reward plans anyway.")
 
-    planner = run_trials(planning(model, search), env, model.resolution, found, budget, None, batch_size, "planner")
+    planner = run_trials(planning(model, search), env, model, found, budget, None, batch_size, "planner")
     trials = {"random": random, "planner": planner}
     report = {"starts": starts, "budget": budget, **compare_returns(planner, random), "outcomes": _outcomes(trials)}
     return Result(report, trials)
@@ -115,12 +114,11 @@ def _batch_size(search: Search) -> int:
     return max(1, min(ROLLOUTS_PER_BATCH // search.plans, MAX_BATCH_SIZE))
 
 
-def _check_model(model: WorldModel, environment: Environment) -> None:
+def _check_model(model: WorldModel) -> None:
     if not model.action_size:
         raise InputError("this model takes no actions, so it can't plan. Train it on episodes that have them.")
     if model.metadata.goal_conditioned:
         raise InputError("this model was trained with data.goal, and planning needs one that was not")
-    check_actions_fit(model.dataset, model.action_size, environment.actions, environment.name)
 
 
 def compare_successes(planner: list[Trial], random: list[Trial]) -> dict[str, Any]:
@@ -184,7 +182,7 @@ def write_animation(path: Path, result: Result) -> None:
     for name, trials in shown.items():
         videos = []
         for trial in trials:
-            frames = trial.frames[len(trial.start.rows) :]
+            frames = [step.frame for step in trial.seen[len(trial.start.rows) :]]
             videos.append([frames[min(t, len(frames) - 1)] for t in times])  # one that is over keeps its last frame
         clips[name] = as_floats(np.array(videos))  # [E, T, 3, H, W]
     goals = [trial.start.goal.frame for trial in shown["planner"] if trial.start.goal]

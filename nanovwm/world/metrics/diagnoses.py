@@ -91,3 +91,15 @@ def diagnose_actions(sums: np.ndarray, shuffled_sums: np.ndarray, psnr: float, s
         f" {psnr:.2f}). Most likely it needs longer training (train.steps), or one step changes too little, and it"
         " needs a larger stride (data.stride). Also check that the actions vary, and line up with their frames."
     ]
+
+
+def diagnose_states(errors: np.ndarray, repeated_errors: np.ndarray, window: int) -> list[str]:
+    """Return any warning about the predicted states, given their `errors` [B, F] and those of repeating the last."""
+    error = errors[:, :window].mean()
+    repeated = repeated_errors[:, :window].mean()
+    if len(errors) < MIN_CLIPS or error < repeated or repeated == 0:
+        return []
+    return [
+        f"The predicted states are no better than repeating the last one: their error is {error:.3g} against"
+        f" {repeated:.3g}. Train for longer (train.steps), and check that the states line up with the actions."
+    ]

@@ -171,15 +171,20 @@ def _kept(step: Step) -> Step:
     return step._replace(observation=copy.deepcopy(step.observation), info={})
 
 
-def replay(environment: Environment, start: Start) -> list[np.ndarray]:
-    """Bring `environment` to `start`, and return the frames from its reset up to there."""
+def frame_and_state(step: Step) -> Step:
+    """Return `step` without its observation and info, which may hold images at full size."""
+    return step._replace(observation=None, info={})
+
+
+def replay(environment: Environment, start: Start) -> list[Step]:
+    """Bring `environment` to `start`, and return what it showed from its reset up to there."""
     with seeded_globally(start.seed):
-        frames = [environment.reset(start.seed).frame]
-        frames += [environment.step(row).frame for row in start.rows]
-    if start.first is not None and np.abs(frames[-1].astype(int) - start.first.frame).max() > RENDER_TOLERANCE:
+        steps = [frame_and_state(environment.reset(start.seed))]
+        steps += [frame_and_state(environment.step(row)) for row in start.rows]
+    if start.first is not None and np.abs(steps[-1].frame.astype(int) - start.first.frame).max() > RENDER_TOLERANCE:
         raise NoGoals(
             f"{environment.name} is not reproducible: reset(seed={start.seed}) and the same {len(start.rows)} actions"
             " gave another frame the second time, so a goal may be out of reach."
             " Take all of its randomness from self.np_random, after super().reset(seed=seed), or use --task reward."
         )
-    return frames
+    return steps

@@ -20,7 +20,17 @@ from torch import Tensor
 
 from ...formats.pictures import to_bytes, with_error, write_pictures
 from .scorer import HIGHER_IS_BETTER
-from .tables import COLUMNS, METRICS_BY_FRAME, headline, is_long, predictors, remarks, table, table_by_frame
+from .tables import (
+    COLUMNS,
+    METRICS_BY_FRAME,
+    headline,
+    is_long,
+    predictors,
+    remarks,
+    table,
+    table_by_frame,
+    table_by_view,
+)
 
 # Each shows on both themes' backgrounds.
 COLOURS = {"model": "#2f7de1", "tokenizer": "#1a9a60", "repeat_last": "#888888", "shuffled_actions": "#d9730d"}
@@ -219,6 +229,8 @@ def _scores_section(report: dict[str, Any]) -> list[str]:
     parts.append("</dl>")
     for remark in remarks(report):
         parts.append(f"<p>{escape(remark)}</p>")
+    if "views" in report:
+        parts += ["<h2>By camera</h2>", _turned_table(table_by_view(report), hints={})]
     return parts
 
 

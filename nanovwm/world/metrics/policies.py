@@ -14,15 +14,17 @@ import numpy as np
 from scipy import stats
 
 from ...arguments import as_tensor, checked_count
-from ...data.environments import EVALUATION_SEEDS, Environment
+from ...data.environments import EVALUATION_SEEDS
+from ...data.frame_arrays import Size
 from ...formats.pictures import as_floats
 from ...messages import InputError, progress
-from ..env import WorldVectorEnv
+from ..env import WorldVectorEnv, indexed
 from ..inputs import MAX_FRAMES
 from ..model import WorldModel
 from ..real_env import RealEnv
+from ..real_world import open_environment, robot_states
 
-Policy = Callable[[np.ndarray], Any]  # observations, uint8 [B, H, W, 3], to B actions
+Policy = Callable[[Any], Any]  # observations, uint8 [B, H, W, 3] or a dict of those and the states, to B actions
 CONFIDENCE = 0.95
 MAX_STARTS = 4096
 MIN_POLICIES = 3  # any two points lie on a line
@@ -60,7 +62,7 @@ def compare_policies(
     starts: int = 50,
     max_steps: int = 50,
     seed: int = 0,
-    observation_size: int | None = None,
+    observation_size: Size | None = None,
     **options: Any,
 ) -> Comparison:
     """Run each of `policies` from the same `starts`, in `model` and in `env`, a Gymnasium environment or its ID.
@@ -75,16 +77,20 @@ def compare_policies(
     seed = checked_count(seed, "seed", len(EVALUATION_SEEDS) - starts, least=0)
     seeds = EVALUATION_SEEDS[seed : seed + starts]
 
-    with Environment(env, model.resolution) as environment:
+    with open_environment(model, env) as environment:
         real = RealEnv(environment.env, model, observation_size=observation_size)
         if environment.step_limit is not None:
             max_steps = min(max_steps, max(environment.step_limit // model.dataset.stride, 1))
-        frames = np.stack([environment.reset(start).frame for start in seeds])  # [N, H, W, 3]
+        resets = [environment.reset(start) for start in seeds]
+        frames = np.stack([step.frame for step in resets])  # [N, H, W, 3]
         is_repeatable = np.array_equal(environment.reset(seeds[0]).frame, frames[0])
 
         # A reset shows one frame. A model that takes more is given it C times, as of a world at rest.
         contexts = as_floats(frames)[:, None].expand(-1, model.context_frames, -1, -1, -1)
-        imagined = WorldVectorEnv(model, contexts, starts, observation_size=observation_size, **options)
+        states = robot_states(model, resets)
+        if states is not None:
+            states = states[:, None].repeat(model.context_frames, axis=1)
+        imagined = WorldVectorEnv(model, contexts, starts, observation_size=observation_size, states=states, **options)
 
         model_returns = {}
         real_returns = {}
@@ -106,10 +112,10 @@ def compare_policies(
     return comparison
 
 
-def act(policy: Policy, observations: np.ndarray) -> Any:
+def act(policy: Policy, observations: Any) -> Any:
     """Return the policy's actions [B, A]."""
     actions = as_tensor(policy(observations), "a policy's actions")
-    B = len(observations)
+    B = len(observations["pixels"] if isinstance(observations, dict) else observations)
     if actions.shape[:1] != (B,):
         raise InputError(f"a policy must return an action for each of its {B} frames, but gave {list(actions.shape)}")
     return actions.reshape(B, -1)
@@ -135,7 +141,7 @@ def real_episode(env: RealEnv, policy: Policy, max_steps: int, seed: int) -> tup
     observation, _ = env.reset(seed=seed)
     total = 0.0
     for step in range(1, max_steps + 1):
-        action = act(policy, observation[None])[0]
+        action = act(policy, indexed(observation, np.newaxis))[0]
         observation, reward, terminated, truncated, _ = env.step(action)
         total += reward
         if terminated:

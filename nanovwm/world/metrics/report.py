@@ -27,7 +27,7 @@ from ...metrics.frames import MAX_PSNR, score
 from ..data.clips import Clips
 from ..inputs import MAX_ROWS, check_output_size
 from ..model import WorldModel
-from .diagnoses import diagnose_actions, diagnose_rollouts, diagnose_tokenizer
+from .diagnoses import diagnose_actions, diagnose_rollouts, diagnose_states, diagnose_tokenizer
 from .motion import has_motion, motion_score
 from .scorer import HIGHER_IS_BETTER, SAMPLES_PER_PASS, ClipScores, Networks, Protocol, Scorer
 
@@ -90,6 +90,9 @@ def evaluate(
         if (name, "psnr") in clip_scores:  # shuffled_actions needs actions, and two clips
             report["baselines"][name] = _summarise(name, clip_scores, moments, episodes)
 
+    if isinstance(model.dataset.camera, tuple):
+        report["views"] = _summarise_views(model.dataset.camera, clip_scores, episodes)
+
     C = model.context_frames
     F = clips.frames - C
     first_scored = 1 - C if scorer.paper else 1
@@ -97,6 +100,10 @@ def evaluate(
     report["moving_frames"] = int(clip_scores["truth", "moves"].sum())
     report["moving_clips"] = int(has_motion(clip_scores["model", "motion"].sum(axis=1)).sum())
     report["warnings"] = _diagnose(scorer, clip_scores)
+    if model.state_size:
+        report["warnings"] += diagnose_states(
+            clip_scores["model", "state_error"], clip_scores["repeat_last", "state_error"], scorer.window
+        )
 
     ranking = (-clip_scores["shown", "psnr"].mean(axis=1)).argsort(kind="stable").tolist()
     example_rows = {"best": ranking[0], "median": ranking[len(ranking) // 2], "worst": ranking[-1]}
@@ -130,7 +137,7 @@ def batches_of(scorer: Scorer, batch_size: int | None, world_size: int = 1) -> l
     model = scorer.model
     rollouts_per_clip = min(scorer.protocol.samples, SAMPLES_PER_PASS)
     if batch_size is None:
-        pixels_per_clip = scorer.clips.frames * model.resolution**2
+        pixels_per_clip = scorer.clips.frames * math.prod(model.frame_size)
         max_rollouts = min(ROLLOUTS_PER_BATCH, PIXELS_PER_BATCH // pixels_per_clip)
         if model.device.type == "cuda":
             max_rollouts *= 8
@@ -140,7 +147,7 @@ def batches_of(scorer: Scorer, batch_size: int | None, world_size: int = 1) -> l
 
     rows = list(range(len(scorer.indices)))
     rollouts = min(batch_size, len(rows)) * rollouts_per_clip
-    check_output_size(rollouts * scorer.clips.frames, model.resolution)  # now, and not after the clips are encoded
+    check_output_size(rollouts * scorer.clips.frames, model.frame_size)  # now, and not after the clips are encoded
     return [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
 
 
@@ -184,13 +191,13 @@ def _summarise(
     name: str, clip_scores: ClipScores, moments: dict[str, np.ndarray], episodes: np.ndarray
 ) -> dict[str, Any]:
     """Return one predictor's part of metrics.json: each metric's mean and curve by frame, with standard errors."""
-    metrics = [*HIGHER_IS_BETTER, "fvd", "reward_error", "repeated", "motion"]
+    metrics = [*HIGHER_IS_BETTER, "fvd", "reward_error", "state_error", "repeated", "motion"]
     means: dict[str, float | None] = dict.fromkeys(metrics)  # None until computed
     standard_errors = {}
     curves = {}
     curve_errors = {}
     for (predictor, metric), values in clip_scores.items():
-        if predictor != name or metric in ("repeats", "motion"):
+        if predictor != name or metric in ("repeats", "motion", "view_psnr", "view_ssim", "state_errors"):
             continue
         by_clip = values.reshape(len(values), -1).mean(axis=1)  # [B]
         means[metric] = float(by_clip.mean())
@@ -211,13 +218,28 @@ def _summarise(
 
     if moments:
         means["fvd"] = float(fvd.frechet_distance(moments["truth"], moments[name]))
+    state_errors = clip_scores.get((name, "state_errors"))  # [B, state size]
     return {
         **means,
+        "state_error_by_column": None if state_errors is None else state_errors.mean(axis=0).tolist(),
         "standard_errors": standard_errors,
         "curves": curves,
         "curve_errors": curve_errors,
         "motion_by_window": motion_by_window,
     }
+
+
+def _summarise_views(cameras: Sequence[str], clip_scores: ClipScores, episodes: np.ndarray) -> dict[str, Any]:
+    """Return the PSNR and SSIM of each camera's part of the frames, by camera and then by predictor."""
+    views: dict[str, Any] = {camera: {} for camera in cameras}
+    for (predictor, metric), values in clip_scores.items():
+        if metric.startswith("view_"):
+            metric = metric.removeprefix("view_")
+            for camera, by_clip in zip(cameras, values.T, strict=True):
+                scores = views[camera].setdefault(predictor, {"standard_errors": {}})
+                scores[metric] = float(by_clip.mean())
+                scores["standard_errors"][metric] = standard_error(by_clip, episodes)
+    return views
 
 
 def _ratio(numerators: np.ndarray, denominators: np.ndarray, episodes: np.ndarray) -> tuple[float, float | None]:

@@ -1,12 +1,13 @@
 """Score one batch of clips: the model's rollouts, and three baselines. report.py puts the batches together.
 
     tokenizer         The true frames, encoded and decoded. This is about the best that the dynamics model could do.
-    repeat_last       The last context frame, repeated. This is the score for knowing nothing about motion.
+    repeat_last       The last context frame and state, repeated. This is the score for knowing nothing about motion.
     shuffled_actions  Rollouts with another clip's actions. A model that ignores its actions ties with this.
 
 A "predictor" is the model or one of these baselines.
 
-Shapes: B clips, S samples, C context frames, F future frames, T scored frames, A action size, L tokens per clip.
+Shapes: B clips, S samples, C context frames, F future frames, T scored frames, A action size, D state size,
+L tokens per clip.
 """
 
 from collections import defaultdict
@@ -19,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...data.cameras import view_count
 from ...metrics import fvd
 from ...metrics.frames import rounded, score
 from ...metrics.lpips import LPIPS
@@ -35,7 +37,9 @@ HIGHER_IS_BETTER = {"psnr": True, "ssim": True, "mse": False, "lpips": False}
 # By predictor and metric, the values of each clip: [B, T] for a metric of frames, and [B] for the loss and for counts.
 # "motion" is [B, windows, 2]; see `motion_by_window`. Three more are of no predictor: ("truth", "moves"),
 # ("truth", "codes") for the first window's future codes, and ("shown", "psnr") for the sample that `pictures` returns.
+# "view_psnr" and "view_ssim" are [B, cameras], and "state_errors" is [B, D].
 ClipScores = dict[tuple[str, str], np.ndarray]
+Predicted = tuple[Tensor, Tensor | None, Tensor | None]  # frames [B, some samples, F, 3, H, W], rewards and states
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,7 @@ class Scorer:
         self.rewards: Tensor | None = None
         if rewards is not None and model.metadata.datasets:
             self.rewards = rewards[:, first_step:]
+        self.states = clips.states(indices) if model.state_size else None  # [clips, C + F, D]
         self.moments: dict[str, Any] = {}  # for FVD: running sums of the I3D features of "truth" and of each predictor
 
     def batch(self, rows: list[int]) -> ClipScores:
@@ -116,26 +121,31 @@ class Scorer:
         decoded = model.detokenize(ids)
         self._add_fvd_moments("truth", clip)
 
-        # Each predictor gives one or more passes of frames [B, some samples, F, 3, H, W] and their rewards.
-        predictions: dict[str, Iterable[tuple[Tensor, Tensor | None]]] = {}
+        # Each predictor gives one or more passes of frames, with any rewards and states.
+        predictions: dict[str, Iterable[Predicted]] = {}
         for name in self.plans:
-            predictions[name] = self.rollouts(name, rows, clip)
+            predictions[name] = self._passes(name, rows, clip)
         reconstructed = decoded[:, None, C:]
         repeated = clip[:, None, C - 1 : C].expand_as(reconstructed)
-        predictions["tokenizer"] = [(reconstructed, None)]
-        predictions["repeat_last"] = [(repeated, None)]
+        predictions["tokenizer"] = [(reconstructed, None, None)]
+        last_states = None if self.states is None else self.states[rows, None, C - 1 : C]  # [B, 1, 1, D]
+        predictions["repeat_last"] = [(repeated, None, last_states)]
 
         context = clip[:, :C]
         if self.paper:
             context = decoded[:, :C]
         by_pass = defaultdict(list)
         for name, passes in predictions.items():
-            for future, rewards in passes:
+            for future, rewards, states in passes:
                 scores = self.frame_scores(name, future, context, clip)
                 scores["repeats"] = repeats.count_repeats(future, clip[:, C:])
                 scores["motion"] = self.motion_by_window(future, clip[:, C:])
                 if rewards is not None and self.rewards is not None:
                     scores["reward_error"] = (rewards.cpu() - self.rewards[rows, None]).abs()
+                if states is not None and self.states is not None:
+                    errors = (states.cpu() - self.states[rows, None, C:]).abs()  # [B, some samples, F, D]
+                    scores["state_error"] = errors.mean(dim=3)
+                    scores["state_errors"] = errors.mean(dim=2)
                 for metric, values in scores.items():
                     by_pass[name, metric].append(values.cpu().double().numpy())
 
@@ -157,10 +167,14 @@ class Scorer:
 
     def rollouts(self, name: str, rows: list[int], clip: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Yield the frames [B, some samples, F, 3, H, W] and the rewards of the predictor `name`, a pass at a time."""
+        for frames, rewards, _ in self._passes(name, rows, clip):
+            yield frames, rewards
+
+    def _passes(self, name: str, rows: list[int], clip: Tensor) -> Iterator[Predicted]:
         for first_sample in range(0, self.protocol.samples, SAMPLES_PER_PASS):
             rollout = self.one_pass(name, rows, clip, first_sample)
             assert rollout.frames is not None
-            yield rollout.frames, rollout.rewards
+            yield rollout.frames, rollout.rewards, rollout.states
 
     def one_pass(self, name: str, rows: list[int], clip: Tensor, first_sample: int, decode: bool = True) -> Rollout:
         """Return up to SAMPLES_PER_PASS rollouts of each `clip` by the predictor `name`, from sample `first_sample`."""
@@ -174,6 +188,9 @@ class Scorer:
         actions = self.plans[name]
         if actions is not None:
             actions = actions[rows]
+        states = None
+        if self.states is not None:
+            states = self.states[rows, C - context.shape[1] : C]
 
         # A clip's seed follows from its row, and not from the batch that it is in.
         seeds = np.random.SeedSequence([protocol.seed, first_sample]).generate_state(max(rows) + 1)
@@ -187,6 +204,7 @@ class Scorer:
             seed=seeds[rows].tolist(),
             decode=decode,
             goal=goal,
+            states=states,
         )
 
     def frame_scores(self, name: str, future: Tensor, context: Tensor, clip: Tensor) -> dict[str, Tensor]:
@@ -206,6 +224,12 @@ class Scorer:
         scores = score(predicted, truth[:, None], eight_bit=not self.paper)
         if self.networks.lpips is not None:
             scores["lpips"] = _lpips_distances(self.networks.lpips, predicted, truth)
+        views = view_count(self.model.dataset.camera)
+        if views > 1:  # cameras are stacked from top to bottom
+            true_views = truth[:, None].unflatten(4, (views, -1)).movedim(4, 2)  # [B, 1, views, T, 3, H / views, W]
+            by_view = score(predicted.unflatten(4, (views, -1)).movedim(4, 2), true_views, eight_bit=not self.paper)
+            scores["view_psnr"] = by_view["psnr"].mean(dim=3)
+            scores["view_ssim"] = by_view["ssim"].mean(dim=3)
         return scores
 
     def motion_by_window(self, future: Tensor, truth: Tensor) -> Tensor:
@@ -228,6 +252,9 @@ class Scorer:
             generator = torch.Generator().manual_seed(row)
             masked = cosine_mask(future_codes[0], min_rate=0, generator=generator)[None]
         inputs = model.inputs.normalised(actions, 1, frames)
+        if self.states is not None:
+            first = model.context_frames - 1
+            inputs = model.inputs.with_states(inputs, self.states[row, None, first : first + frames])
         given = 0
         if model.metadata.overlap:  # a sliding model is first given the context frames again, as dynamics codes
             given = model.context_frames
@@ -241,6 +268,8 @@ class Scorer:
 
     def over_samples(self, metric: str, values: np.ndarray) -> np.ndarray:
         """Reduce `values` [B, S, T] to [B, T]: the mean of the samples, or the best one under the paper's protocol."""
+        if self.paper and metric in ("view_psnr", "view_ssim"):  # already means over the frames
+            return values.max(axis=1)
         if not self.paper or metric not in HIGHER_IS_BETTER:
             return values.mean(axis=1)
         by_sample = values.mean(axis=2)  # [B, S]

@@ -12,6 +12,7 @@ COLUMNS = {  # each metric's heading and decimal places
     "fvd": ("FVD", 1),
     "motion": ("Motion", 3),
     "reward_error": ("Reward error", 4),
+    "state_error": ("State error", 4),
     "repeated": ("Repeated frames", 3),
 }
 METRICS_BY_FRAME = ("psnr", "ssim", "lpips")  # a long rollout gets a table of each
@@ -29,7 +30,7 @@ def predictors(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def cell(scores: dict[str, Any], metric: str, decimals: int) -> str:
     """Return a metric as "mean ± standard error", leaving out whichever part wasn't computed."""
-    value = scores[metric]
+    value = scores.get(metric)
     error = scores["standard_errors"].get(metric)
     if value is None:
         return ""
@@ -49,6 +50,17 @@ def table(report: dict[str, Any]) -> list[list[str]]:
             _, decimals = COLUMNS[metric]
             row.append(cell(scores, metric, decimals))
         rows.append(row)
+    return rows
+
+
+def table_by_view(report: dict[str, Any]) -> list[list[str]]:
+    """Return the PSNR and SSIM of each camera by itself: a row of headings, then a row for each predictor."""
+    columns = [(camera, metric) for camera in report["views"] for metric in ("psnr", "ssim")]
+    rows = [["", *(f"{COLUMNS[metric][0]}, {camera}" for camera, metric in columns)]]
+    for name in predictors(report):
+        rows.append(
+            [name, *(cell(report["views"][camera][name], metric, COLUMNS[metric][1]) for camera, metric in columns)]
+        )
     return rows
 
 
@@ -94,6 +106,8 @@ def remarks(report: dict[str, Any]) -> list[str]:
     if report.get("moving_frames"):
         moving = f"the {report['moving_frames']:,} frames in which the truth moves"
         lines.append(f"Repeated frames: of {moving}, the fraction in which the prediction stands still.")
+    if report.get("state_error") is not None:
+        lines.append("State error: the mean absolute error of the robot's predicted state, in the data's own units.")
     if report.get("endings"):
         lines.append(describe_endings(report["endings"]))
     return lines + report["notes"]
@@ -132,6 +146,8 @@ def aligned(rows: list[list[str]]) -> list[str]:
 def as_text(report: dict[str, Any]) -> str:
     """Return the report as plain text."""
     lines = [headline(report), *aligned(table(report)), *remarks(report)]
+    if "views" in report:
+        lines += ["", *aligned(table_by_view(report))]
     for metric in METRICS_BY_FRAME:
         if is_long(report) and metric in report["curves"]:
             lines += ["", *aligned(table_by_frame(report, metric))]

@@ -1,23 +1,66 @@
-"""Goal costs: how far a rollout stays from a goal image, in pixels or by the model's learned goal cost.
+"""Goal costs: how far a rollout stays from a goal image, in pixels or by a learned cost, or from a goal state.
 
-Shapes: B contexts, P plans, F steps per plan, N codes per frame.
+Shapes: B contexts, P plans, F steps per plan, N codes per frame, D the size of the robot's state.
 """
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.goal_cost import GoalCost
+from ..ivideogpt import DatasetInfo
 from ..model import Rollout
 
+Score = Callable[[Rollout, Tensor], Tensor]  # from a rollout and its actions to a score [B, P]; higher is better
 
-def learned_score(goal_cost: GoalCost, goal: Tensor) -> Callable[[Rollout, Tensor], Tensor]:
+
+def learned_score(goal_cost: GoalCost, goal: Tensor) -> Score:
     """Return a score function for `plan`, which is higher for reaching the codes `goal` [B, 1, N] sooner."""
 
     def score(rollout: Rollout, actions: Tensor) -> Tensor:
         steps_left = goal_cost.steps_between(rollout.codes, goal[:, :, None])  # [B, P, F]
         return -steps_left.sum(dim=2)
+
+    return score
+
+
+def pixel_score(goal: Tensor) -> Score:
+    """Return a score function that is higher for reaching the frames `goal` [B, 3, H, W] sooner."""
+
+    def score(rollout: Rollout, actions: Tensor) -> Tensor:
+        assert rollout.frames is not None
+        return negative_goal_cost(rollout.frames, goal)
+
+    return score
+
+
+def state_score(goal: Tensor, dataset: DatasetInfo) -> Score:
+    """Return a score function that is higher for reaching the states `goal` [B, D] sooner.
+
+    Each column is measured in its standard deviations, so that radians and metres count alike.
+    """
+
+    def score(rollout: Rollout, actions: Tensor) -> Tensor:
+        assert rollout.states is not None
+        difference = (rollout.states - goal[:, None, None]) / goal.new_tensor(dataset.state_std)  # [B, P, F, D]
+        return -difference.norm(dim=3).sum(dim=2)
+
+    return score
+
+
+def balanced(*scores: Score) -> Score:
+    """Return the sum of `scores`, each divided by its spread over the first call's plans, so units don't matter."""
+    spreads: list[Tensor] = []  # each [B, 1]. They stay fixed, since a search compares plans between its rounds
+
+    def score(rollout: Rollout, actions: Tensor) -> Tensor:
+        parts = [part(rollout, actions) for part in scores]
+        if not spreads:
+            for values in parts:
+                spread = values.std(dim=1, correction=0, keepdim=True)
+                spreads.append(spread.where(spread > 0, 1))
+        return torch.stack([values / spread for values, spread in zip(parts, spreads, strict=True)]).sum(dim=0)
 
     return score
 

@@ -16,7 +16,7 @@ from ...messages import InputError
 from ..model import Rollout, WorldModel, stacked
 from ..state import ENDING_THRESHOLD, State
 from .cem import cem
-from .costs import learned_score, negative_goal_cost
+from .costs import balanced, learned_score, pixel_score, state_score
 from .mppi import mppi
 
 MAX_BETA = 10  # by now only the lowest frequency is left
@@ -37,11 +37,13 @@ def plan(
     decode: bool = True,
     method: str = "cem",
     beta: float | None = None,
+    goal_state: Any = None,
 ) -> Tensor:
     """Return the best actions [B, F, A] found from `state`, which has one sample and is left as it was.
 
     Plans are ranked by `score(rollout, actions)` [B, P], by closeness to the image `goal`, or else by their rewards.
     Closeness is the model's learned goal cost if it has one, and else a difference of pixels.
+    `goal_state` [B, D] is a goal for the robot's own state. Beside `goal`, the two count equally.
     Nothing after a predicted ending counts. `decode=False` says that `score` needs no pixels.
     `previous` is the last step's plan, whose rest is tried again. `bounds` are the least and the greatest action.
     `method` is "cem" or "mppi". With `beta`, the noise has a power of 1/f^β along time, as in iCEM: 0 is white.
@@ -50,12 +52,15 @@ def plan(
     B, S = state.shape
     if not model.action_size or S != 1:
         raise InputError("planning needs a model that takes actions, and a state started with samples=1")
-    if score is not None and goal is not None:
+    has_goal = goal is not None or goal_state is not None
+    if score is not None and has_goal:
         raise InputError("score and goal are both given. Keep one.")
-    if score is None and goal is None and not model.predicts_rewards:
+    if score is None and not has_goal and not model.predicts_rewards:
         raise InputError("this model predicts no rewards. Give a goal= picture or a score= function.")
     if goal is not None:
         goal = model.inputs.pixels(goal, "goal", B)
+    if goal_state is not None:
+        goal_state = model.inputs.states(goal_state, "goal_state", B)
     plans = checked_count(plans, "plans", 1 << 16)
     frames = checked_count(frames, "frames", 1024)
     rounds = checked_count(rounds, "rounds", 1000)
@@ -79,16 +84,20 @@ def plan(
     rngs = state.planning_rngs()
     state = state.with_room(frames)  # once, and not in every round's fork
 
+    needs_pixels = score is not None and decode
     if goal is not None and model.goal_cost is not None:
         score = learned_score(model.goal_cost, state.encode(goal))
-        goal = None
-        decode = False
-    needs_pixels = goal is not None or (score is not None and decode)
+    elif goal is not None:
+        score = pixel_score(goal)
+        needs_pixels = True
+    if goal_state is not None:
+        by_state = state_score(goal_state, model.dataset)
+        score = by_state if score is None else balanced(score, by_state)
 
     def score_actions(actions: Tensor) -> Tensor:
         branches = state.fork(plans, frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])
         rollout = stacked([branches.step(actions[:, :, t], needs_pixels) for t in range(frames)])
-        return scored(until_ending(rollout), actions.to(model.device), score, goal)
+        return scored(until_ending(rollout), actions.to(model.device), score, goal=None)
 
     shape = (B, plans, frames, model.action_size)
     choices = model.dataset.action_choices
@@ -121,6 +130,8 @@ def until_ending(rollout: Rollout) -> Rollout:
         rewards = rewards.where(steps <= last_step, 0)
     stopped = Rollout(frames, codes, rewards)
     stopped.terminated = rollout.terminated.take_along_dim(held, dim=2)
+    if rollout.states is not None:
+        stopped.states = rollout.states.take_along_dim(held[..., None], dim=2)
     return stopped
 
 
@@ -129,9 +140,8 @@ def scored(
 ) -> Tensor:
     """Return each plan's score [B, P]; higher is better."""
     if goal is not None:
-        assert rollout.frames is not None
-        scores = negative_goal_cost(rollout.frames, goal)
-    elif score is None:
+        score = pixel_score(goal)
+    if score is None:
         assert rollout.rewards is not None
         scores = rollout.rewards.sum(dim=2)
     else:

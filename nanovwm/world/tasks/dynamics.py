@@ -48,9 +48,10 @@ from ..fast import fast_tokenizer
 from ..ivideogpt import Metadata
 from .code_geometry import embed_codebooks, token_distances
 from .dynamics_data import Batch, Examples
-from .heads import action_spaces, inherit, units_of, with_units
+from .heads import Kept, action_spaces, inherit, units_of, with_units
 from .mistakes import Mistakes, with_own_samples, with_random_codes
 from .sparse_rewards import reward_weight
+from .state_head import inherit_states, state_loss, state_spaces
 from .termination import ending_weight, termination_loss
 from .validation import ValidationConfig, load_scoring, validation_losses, validation_rollouts
 from .video import load_mixture, write_preview
@@ -73,6 +74,7 @@ class ModelConfig:
     # Corrupt the inputs, so that the model learns to recover from its mistakes (mistakes.py).
     own_samples: float = 0.0  # the fraction of the input frames that are replaced by its own samples
     random_codes: float = 0.0  # up to this fraction of a clip's input codes are replaced by random ones
+    states: bool | None = None  # read and predict the robot's own state. Default: if the pretrained model does
 
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)  # the number before the field names is their minimum
@@ -91,9 +93,10 @@ class LossConfig:
     code_distance: float = 0.0  # the expected distance from the predicted code to the true one; see token_distances
     termination: float = 1.0  # the cross-entropy of a head that predicts the steps that end the task, if any do
     sparse_rewards: bool = False  # whether `reward` is multiplied up for rewards that are rare or small
+    state: float = 1.0  # the error of the state's predicted change, with model.states
 
     def __post_init__(self) -> None:
-        require(self, 0, "reward", "action_recon", "code_distance", "termination")
+        require(self, 0, "reward", "action_recon", "code_distance", "termination", "state")
 
 
 @dataclass(frozen=True)
@@ -165,6 +168,7 @@ class Task:
             "token_loss": 1.0,
             "reward_loss": config.loss.reward,
             "termination_loss": config.loss.termination,
+            "state_loss": config.loss.state,
             "action_recon_loss": config.loss.action_recon,
             "code_distance_loss": config.loss.code_distance,
         }
@@ -213,6 +217,13 @@ class Task:
         datasets, action_inputs, kept = action_spaces(
             self.mixture, config.model.actions, old_metadata.datasets, old_action_inputs
         )
+        with_states = config.model.states
+        if with_states is None:
+            with_states = pretrained is not None and pretrained.state_size > 0
+        state_inputs = 0
+        kept_states: Kept = []
+        if with_states:
+            datasets, state_inputs, kept_states = state_spaces(self.mixture, datasets, old_metadata.datasets)
         if history and "units" in history:  # a resumed run's weights expect those, whatever episodes were added
             datasets = with_units(datasets, history["units"])
         has_rewards = any(info.rewards for info in datasets.values())
@@ -227,6 +238,7 @@ class Task:
                 action_recon=action_inputs > 0 and config.loss.action_recon > 0,
                 dropout=config.model.dropout,
                 termination=has_endings and config.loss.termination > 0,
+                state_size=state_inputs,
             )
 
         model = new_model(make_model, "model.llama")  # refuses absurd sizes before it allocates any memory
@@ -234,6 +246,7 @@ class Task:
             embed_codebooks(model, self.tokenizer)
         else:
             inherit(model, pretrained, kept)
+            inherit_states(model, pretrained, kept_states)
 
         horizon = config.data.clip_frames - self.layout.context_frames  # the predicted frames of a clip
         overlap = 0
@@ -265,6 +278,7 @@ class Task:
             context=self.layout.context_frames,
             action_inputs=self.model.action_size,
             masked_codes=masked_codes,
+            state_inputs=self.model.state_size,
         )
         model = self.config.model
         if model.own_samples or model.random_codes:
@@ -308,6 +322,9 @@ class Task:
             assert batch.endings is not None
             logits = prediction.termination_logits
             terms["termination_loss"] = termination_loss(logits, batch.endings, self.ending_weight)
+        if prediction.state_changes is not None:
+            assert batch.state_changes is not None
+            terms["state_loss"] = state_loss(prediction.state_changes, batch.state_changes)
 
         if self.distances is not None:
             context_length = self.layout.length(frames=0)

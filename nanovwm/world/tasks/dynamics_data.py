@@ -1,7 +1,7 @@
 """Load the dynamics task's batches: clips or their cached tokens, with normalised actions, rewards and endings.
 
 Shapes: B clips, C context frames, F future frames (with a sliding model's given ones), N codes per future frame,
-L tokens per clip, A inputs of the action layer.
+L tokens per clip, A inputs of the action layer, D state columns.
 """
 
 from dataclasses import dataclass, field
@@ -17,17 +17,19 @@ from ..data.datasets import Mixture
 from ..data.sliding import SlidingClips
 from ..data.token_cache import TokenCache
 from ..ivideogpt import DatasetInfo
+from ..robot_states import change_targets, state_inputs
 from ..units import normalise, symlog
 from .mistakes import Mistakes
 
 
 class Batch(NamedTuple):
     clips: Tensor  # token ids [B, L] if they are cached on disk, or else uint8 frames [B, C + F, H, W, 3]
-    actions: Tensor  # [B, F, A]: the normalised action that leads to each future frame
+    actions: Tensor  # [B, F, A + D]: the normalised action that leads to each future frame, and the state before it
     rewards: Tensor  # [B, F], compressed by symlog(r) = sign(r)·log(1 + |r|); NaN if the data set has no rewards
     masked: Tensor  # bool [B, F, N]: the codes that MaskGIT masks. It is empty, [B, F, 0], for an autoregressive model
     endings: Tensor | None = None  # [B, F]: 1 if the step ended the task, 0 if not, and NaN if that is unknown
     mistakes: Tensor | None = None  # [B, F, N, 2]: which input codes to corrupt, and how; see mistakes.py
+    state_changes: Tensor | None = None  # [B, F, D]: the state head's targets, with NaN where there is none
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Examples:
     masked_codes: int = 0  # N for MaskGIT, and 0 for an autoregressive model
     caches: dict[str, TokenCache] = field(default_factory=dict)  # by data set name; empty if tokens aren't cached
     mistakes: Mistakes | None = None
+    state_inputs: int = 0  # D
 
     def __len__(self) -> int:
         return len(self.mixture)
@@ -69,12 +72,20 @@ class Examples:
         """Return the batch of the clips `indices` of the data set `name`, given their `frames` or token ids."""
         actions, rewards, masked = self.steps(name, clips, indices, rng)
         endings = clips.endings(indices)[:, self.context - 1 :]
+        state_changes = None
+        if self.state_inputs:
+            info = self.datasets[name]
+            states = clips.states(indices)[:, self.context - 1 :]  # [B, 1 + F, state size]
+            actions = torch.cat([actions, state_inputs(states[:, :-1], info, self.state_inputs)], dim=2)
+            state_changes = change_targets(states[:, :-1], states[:, 1:], info, self.state_inputs)
         if isinstance(clips, SlidingClips):  # its first C future frames are given, so nothing is predicted of them
             actions[:, : self.context] = 0
             rewards[:, : self.context] = torch.nan
             endings[:, : self.context] = torch.nan
             masked[:, : self.context] = False
-        return Batch(frames, actions, rewards, masked, endings)
+            if state_changes is not None:
+                state_changes[:, : self.context] = torch.nan
+        return Batch(frames, actions, rewards, masked, endings, state_changes=state_changes)
 
     def steps(self, name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> tuple[Tensor, ...]:
         """Return `Batch.actions`, `Batch.rewards` and `Batch.masked` for the clips `indices` of the data set `name`.

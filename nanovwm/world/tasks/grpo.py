@@ -304,6 +304,9 @@ def load_base(config: Config) -> tuple[WorldModel, str]:
             f"{source} decodes with MaskGIT, which can't give the probability of a rollout. GRPO needs it."
         )
 
+    if any(info.state_size for info in metadata.datasets.values()):
+        raise InputError(f"{source} reads the robot's state, and GRPO rewards only frames. Use a model without states.")
+
     (name,) = config.data.parts()
     if len(metadata.datasets) == 1:
         (name,) = metadata.datasets

@@ -19,6 +19,7 @@ from .video import describe
 
 # Pairs of a slice of the new action layer's inputs, and the slice of the pretrained layer whose weights it keeps.
 Kept = list[tuple[slice, slice]]
+STATE_UNITS = ("state_mean", "state_std", "state_change")
 
 
 def action_spaces(
@@ -35,7 +36,7 @@ def action_spaces(
     kept = []
     for dataset in mixture.datasets:
         size = dataset.train.action_size if with_actions else 0
-        old = _counterpart(dataset.name, mixture, known)
+        old = counterpart(dataset.name, mixture, known)
         if size and old is not None:
             _follow_column_order(dataset, old.action_names)
         choices = 0  # of a discrete action; 0 for a continuous one
@@ -67,12 +68,12 @@ def action_spaces(
 
 def units_of(datasets: dict[str, DatasetInfo]) -> list[dict[str, Any]]:
     """Return what each data set's heads were built for, and must keep when the run resumes."""
-    keys = ("action_mean", "action_std", "action_choices", "terminations")
+    keys = ("action_mean", "action_std", "action_choices", "terminations", *STATE_UNITS)
     return [{key: getattr(info, key) for key in keys} for info in datasets.values()]
 
 
 def with_units(datasets: dict[str, DatasetInfo], units: list[dict[str, Any]]) -> dict[str, DatasetInfo]:
-    """Return `datasets` with the `units` that `units_of` returned earlier. The actions' range follows the episodes."""
+    """Return `datasets` with the `units` that `units_of` returned earlier. The ranges follow the episodes."""
     records = {}
     for (name, info), old in zip(datasets.items(), units, strict=True):
         if info.action_choices != old["action_choices"]:
@@ -82,9 +83,10 @@ def with_units(datasets: dict[str, DatasetInfo], units: list[dict[str, Any]]) ->
             )
         if info.terminations and not old["terminations"]:
             note(f"{name} now has end flags, but the run began without them, and goes on with the heads that it has")
-        mean = tuple(old["action_mean"])
-        std = tuple(old["action_std"])
-        records[name] = replace(info, action_mean=mean, action_std=std, terminations=old["terminations"])
+        if info.state_size != len(old.get("state_mean", ())):
+            raise InputError(f"{name} now has states of size {info.state_size}, unlike those that the run began with")
+        kept: dict[str, Any] = {key: tuple(old.get(key, ())) for key in ("action_mean", "action_std", *STATE_UNITS)}
+        records[name] = replace(info, terminations=old["terminations"], **kept)
     return records
 
 
@@ -92,7 +94,7 @@ def _kind_of_actions(choices: int) -> str:
     return f"{choices} discrete actions" if choices else "no discrete actions"
 
 
-def _counterpart(name: str, mixture: Mixture, known: dict[str, DatasetInfo]) -> DatasetInfo | None:
+def counterpart(name: str, mixture: Mixture, known: dict[str, DatasetInfo]) -> DatasetInfo | None:
     """Return the pretrained data set that `name` continues: its namesake, or the only one if each side has one."""
     if name in known:
         return known[name]

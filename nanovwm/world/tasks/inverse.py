@@ -9,6 +9,8 @@ Shapes: B clips, C context frames, F consecutive future frames, N codes per futu
 vector, A the size of a normalised action.
 """
 
+import math
+
 from torch import Tensor, nn
 
 from ...models.compressive_vq import CompressiveVQ, Reconstruction
@@ -18,7 +20,7 @@ class WithActionHead(nn.Module):
     def __init__(self, tokenizer: CompressiveVQ, action_inputs: int) -> None:
         super().__init__()
         config = tokenizer.config
-        codes_per_frame = (config.grid // config.patch_size) ** 2
+        codes_per_frame = math.prod(config.future_grid)
         self.tokenizer = tokenizer
         self.head = nn.Linear(codes_per_frame * config.code_size, action_inputs)
 

@@ -150,7 +150,7 @@ class Task:
             return
         self.history["background"] = history.get("background") or median_frame(self.mixture).tobytes().hex()
         pixels = np.frombuffer(bytearray.fromhex(self.history["background"]), np.uint8)
-        self.tokenizer.background.copy_(as_floats(pixels.reshape(self.mixture.size, self.mixture.size, 3)))
+        self.tokenizer.background.copy_(as_floats(pixels.reshape(*self.tokenizer.config.frame_size, 3)))
 
     def _add_action_head(self, history: dict[str, Any]) -> None:
         """Wrap the model for the inverse dynamics loss, if the data has actions, and have batches bring them."""

@@ -60,7 +60,7 @@ def load_scoring(config: ValidationConfig, clip_frames: int, tokenizer: Compress
     """Load the networks that `config` asks for. A run does so at its start, so that it can't fail on them hours in."""
     lpips = None
     if config.lpips:
-        if tokenizer.config.resolution < 16:
+        if min(tokenizer.config.frame_size) < 16:
             raise InputError("validation.lpips needs frames of 16 pixels or more")
         try:
             lpips, _ = load_lpips(config.lpips_weights)
@@ -119,7 +119,7 @@ def validation_rollouts(
         world = WorldModel(tokenizer, model, metadata, dataset.name, tuned=False)
         report, examples = evaluate(world, dataset.held, indices, networks=scoring.networks)
 
-        for metric in ("psnr", "ssim", "lpips", "fvd"):
+        for metric in ("psnr", "ssim", "lpips", "fvd", "state_error"):
             if report[metric] is not None:
                 scores[metric] += weight * report[metric]
         if scoring.best_of:
@@ -128,6 +128,8 @@ def validation_rollouts(
             for metric in ("psnr", "ssim", "lpips"):
                 if best[metric] is not None:
                     scores[f"best_{metric}"] += weight * best[metric]
+        if world.state_size:
+            scores["repeat_last_state_error"] += weight * report["baselines"]["repeat_last"]["state_error"]
         motions["motion"].append((report["motion"], weight))
         for name, baseline in report["baselines"].items():
             if baseline is None:  # this data set has no actions, so shuffling them would leave the score as it is

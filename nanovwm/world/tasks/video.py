@@ -21,13 +21,13 @@ PREVIEW_FRAMES = 16
 def load_mixture(
     data: DataConfig, tokenizer: CompressiveVQConfig, endings: bool = False, history: dict[str, Any] | None = None
 ) -> Mixture:
-    """Load the data sets at the tokenizer's resolution, after checking that their clips fit its context."""
+    """Load the data sets at the tokenizer's frame size, after checking that their clips fit its context."""
     context = tokenizer.context_length
     if data.clip_frames <= context:
         raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after {context} of context")
     if data.goal and context < 2:
         raise InputError("data.goal takes one of the context frames, so it needs a tokenizer that has two or more")
-    return Mixture(data, tokenizer.resolution, context, endings, history)
+    return Mixture(data, tokenizer.frame_size, context, endings, history)
 
 
 def describe(dataset: Dataset) -> DatasetInfo:

@@ -23,6 +23,8 @@ from ...training.logs import check_extras
 from ...training.loop import Stopped
 from ...training.recipe import as_json
 from .. import ivideogpt
+from ..data.datasets import Mixture
+from ..data.states import state_size
 from .world_config import Config, choose, chosen_before, completed, stage_configs, stage_folder
 
 # api.train_task: from a task's name, its config, what to resume and an earlier `Task.history`, to a late signal.
@@ -55,6 +57,8 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
         if config.model.get("tokenizer") or ranks.on_rank0(lambda: _newest(config, "dynamics")):
             note(f"stage 1 of 3: the tokenizer in {stages['dynamics'].model.tokenizer} stays as it is")
         else:
+            if stages["dynamics"].model.states:
+                _check_states(stages["tokenizer"])
             train_stage("tokenizer", 1, previous=None)
 
         train_stage("dynamics", 2, previous="tokenizer")
@@ -71,6 +75,13 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
             shutil.copytree(model, folder / "model")
 
         ranks.on_rank0(lambda: exports.publish(out, export))
+
+
+def _check_states(tokenizer_config: Any) -> None:
+    """Refuse episodes without usable states now, and not after the tokenizer's stage. It reuses what this decodes."""
+    size = tokenizer_config.model.vq["resolution"]
+    for dataset in Mixture(tokenizer_config.data, size).datasets:
+        state_size(dataset.sources)
 
 
 def _begin(config: Config, settings: dict[str, Any], resume: str | None, cleanup: ExitStack) -> Config:

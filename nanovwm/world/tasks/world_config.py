@@ -4,10 +4,14 @@ The frame size and the stride are chosen from the episodes, and world_sizes.py g
 of them are written to the run's config.json, and a resumed run takes them from there.
 """
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...data.cameras import view_count, view_size
+from ...data.episodes import Camera
+from ...data.frame_arrays import Size, height_and_width, side_or_pair
 from ...formats.schema import build, require
 from ...messages import InputError, note
 from ...models.compressive_vq import CompressiveVQConfig
@@ -19,7 +23,7 @@ from ..data.config import DataConfig
 from ..data.survey import choose_stride, survey
 from . import dynamics, goal, tokenizer
 from .validation import ValidationConfig
-from .world_sizes import GRID, MAX_CHOSEN_FRAME_SIZE, MIN_FRAME_SIZE, sizes
+from .world_sizes import MAX_CHOSEN_FRAME_SIZE, MIN_FRAME_SIZE, nearest_view, patch_side, sizes
 
 # The keys of [train] that the tokenizer and the goal cost take too, unless their own tables set them.
 SHARED_KEYS = (
@@ -54,13 +58,12 @@ class Config:
     tokenizer: StageConfig = field(default_factory=StageConfig)
     goal: StageConfig = field(default_factory=StageConfig)
     scale: int = 1
-    frame_size: int | None = None  # in pixels a side
+    frame_size: Size | None = None  # of each camera's view: a side, or the height and the width
 
     def __post_init__(self) -> None:
         require(self, 1, "scale", maximum=16)
-        require(self, MIN_FRAME_SIZE, "frame_size", maximum=1024)
-        if self.frame_size and self.frame_size % GRID:
-            raise ValueError(f"frame_size must be a multiple of {GRID}, not {self.frame_size}")
+        if self.frame_size is not None:
+            _check_frame_size(self.frame_size)
         if self.model.get("pretrained"):
             raise ValueError("model.pretrained is set, but this task trains from nothing. Use the recipe finetune.")
         if "pretrained" in self.goal.model:
@@ -69,33 +72,65 @@ class Config:
             raise ValueError("data.goal is set, but this task learns a goal cost instead. Use the task dynamics.")
 
 
+def _check_frame_size(size: Size) -> None:
+    if not isinstance(size, int) and len(size) != 2:
+        raise ValueError(f"frame_size must be one side, or a height and a width, not {list(size)}")
+    view = height_and_width(size)
+    if min(view) < MIN_FRAME_SIZE or max(view) > 1024:
+        raise ValueError(f"frame_size must be from {MIN_FRAME_SIZE} to 1024, not {size}")
+    if patch_side(view) is None:
+        raise ValueError(
+            f"frame_size {size} can't be cut into 8 to 64 square patches of an even side."
+            " For a square, use a multiple of 8. Otherwise try 48,64 or 36,60, or a multiple of those."
+        )
+
+
+def _most_cameras(data: DataConfig) -> Camera:
+    """Return the cameras of the data set that has most. The others' frames are stretched to its shape."""
+    return max((part.camera for _, part in data.parts().values()), key=view_count)
+
+
 def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     """Return a new run's defaults, by their dotted keys. `settings` are the keys that were set to make `config`."""
-    frame_size = config.frame_size
+    camera = _most_cameras(config.data)
+    view = None if config.frame_size is None else height_and_width(config.frame_size)
     if config.model.get("tokenizer"):
-        frame_size = ivideogpt.load_tokenizer(ivideogpt.find(str(config.model["tokenizer"]))).config.resolution
-        if config.frame_size not in (None, frame_size):
-            raise InputError(f"frame_size is {config.frame_size}, but model.tokenizer has {frame_size}. Remove one.")
+        given = ivideogpt.load_tokenizer(ivideogpt.find(str(config.model["tokenizer"]))).config
+        own_view = view_size(given.frame_size, camera)
+        if view not in (None, own_view):
+            own = side_or_pair(own_view)
+            raise InputError(f"frame_size is {config.frame_size}, but model.tokenizer has {own}. Remove one.")
+        view = own_view
+        try:
+            _check_frame_size(view)
+        except ValueError as error:
+            raise InputError(f"model.tokenizer doesn't suit this recipe: {error}") from error
     has_stride = "stride" in settings["data"]
     surveys = []
-    if not frame_size or not has_stride:
+    if view is None or not has_stride:
         surveys = survey(config.data, MAX_CHOSEN_FRAME_SIZE)
 
-    if not frame_size:
-        side = max(episode.side for episode in surveys)
-        frame_size = max(GRID * round(side / GRID), MIN_FRAME_SIZE)
-        note(f"frame_size={frame_size}: the nearest to the episodes' own, up to {MAX_CHOSEN_FRAME_SIZE}")
+    if view is None:
+        view = nearest_view(max((episode.size for episode in surveys), key=math.prod))
+        shown = view[0] if view[0] == view[1] else f"{view[0]},{view[1]}"
+        note(f"frame_size={shown}: the nearest to the episodes' own, up to {MAX_CHOSEN_FRAME_SIZE}")
     stride = config.data.stride
     if not has_stride:
         stride, reason = choose_stride(surveys, config.data.clip_frames)
         note(f"data.stride={stride}: {reason}")
-    return {"frame_size": frame_size, "data.stride": stride} | sizes(frame_size, config.scale, config.train.steps)
+    chosen = {"frame_size": side_or_pair(view), "data.stride": stride}
+    return chosen | sizes(view, view_count(camera), config.scale, config.train.steps)
 
 
 def chosen_before(recorded: dict[str, Any]) -> dict[str, Any]:
     """Return a resumed run's defaults, from its config.json. Neither new episodes nor a new release changes them."""
     prefixes = ("model.", "tokenizer.", "goal.")
-    keys = {"data.stride", "train.epochs", "frame_size", *sizes(MIN_FRAME_SIZE, scale=1, steps=None)}
+    keys = {
+        "data.stride",
+        "train.epochs",
+        "frame_size",
+        *sizes((MIN_FRAME_SIZE, MIN_FRAME_SIZE), views=1, scale=1, steps=None),
+    }
     return {key: value for key, value in dotted(recorded) if key in keys or key.startswith(prefixes)}
 
 
@@ -124,7 +159,9 @@ def stage_configs(config: Config) -> dict[str, Any]:
 
     tokenizer_config = build(tokenizer.Config, tables_of("tokenizer", config.tokenizer, {}), "tokenizer")
     vq = build(CompressiveVQConfig, tokenizer_config.model.vq, "tokenizer.model.vq")
-    if vq.resolution != config.frame_size:
+    if config.frame_size and view_size(vq.frame_size, _most_cameras(config.data)) != height_and_width(
+        config.frame_size
+    ):
         raise InputError(f"tokenizer.model.vq.resolution is {vq.resolution}. Remove the key, and set frame_size.")
 
     model = config.model | {"tokenizer": str(config.model.get("tokenizer") or stage_folder(config, "tokenizer"))}

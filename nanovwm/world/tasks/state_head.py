@@ -1,0 +1,70 @@
+"""Fit the dynamics model's state inputs and state head to the data, and give the head's loss.
+
+As with actions (heads.py), each data set of a mixture has its own columns. world/robot_states.py has the units.
+
+Shapes: B clips, F future frames, D the state columns of all data sets.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...messages import note
+from ...models.dynamics import Dynamics
+from ..data.datasets import Mixture
+from ..data.states import state_size, state_statistics
+from ..ivideogpt import DatasetInfo
+from .heads import Kept, counterpart
+
+
+def state_spaces(
+    mixture: Mixture, records: dict[str, DatasetInfo], known: dict[str, DatasetInfo]
+) -> tuple[dict[str, DatasetInfo], int, Kept]:
+    """Return `records` with their states' units, the number D of columns, and the pretrained columns to keep.
+
+    A data set whose counterpart in `known` has states of the same size keeps its weights, and so their units too.
+    """
+    records = dict(records)
+    total = 0
+    kept = []
+    for dataset in mixture.datasets:
+        size = state_size(dataset.sources)
+        statistics = state_statistics(dataset.train.sources, dataset.config.stride)
+        record = replace(records[dataset.name], state_offset=total, **statistics)  # type: ignore[arg-type]
+
+        old = counterpart(dataset.name, mixture, known)
+        if old is not None and old.state_size == size:
+            # A column that never changed before has no unit to keep.
+            change = tuple(was or now for was, now in zip(old.state_change, record.state_change, strict=True))
+            record = replace(record, state_mean=old.state_mean, state_std=old.state_std, state_change=change)
+            kept.append((record.state_columns, old.state_columns))
+        elif old is not None and old.state_size:
+            note(f"the state's layers start afresh for {dataset.name}: it has {size} numbers, not {old.state_size}")
+        records[dataset.name] = record
+        total += size
+    return records, total, kept
+
+
+@torch.no_grad()
+def inherit_states(model: Dynamics, base: Dynamics, kept: Kept) -> None:
+    """Copy the weights that read and predict the `kept` columns from the pretrained `base` into `model`."""
+    if base.state_size and not model.state_size:
+        note("the pretrained model's states are dropped, as model.states is false")
+    for new, old in kept:
+        assert model.action_linear and base.action_linear and model.state_linear and base.state_linear
+        old_inputs = base.action_linear.weight[:, base.action_size :]
+        model.action_linear.weight[:, model.action_size :][:, new] = old_inputs[:, old]
+        model.action_linear.bias[:] = base.action_linear.bias
+        model.state_linear.weight[new] = base.state_linear.weight[old]
+        model.state_linear.bias[new] = base.state_linear.bias[old]
+
+
+def state_loss(predicted: Tensor, targets: Tensor) -> Tensor:
+    """Return the mean loss of the changes `predicted` [B, F, D]. `targets` are NaN where they don't count.
+
+    It is Huber's, since a column such as a gripper's mostly rests, and then jumps by many times its typical change.
+    """
+    losses = F.huber_loss(predicted.float(), targets.nan_to_num(), reduction="none")
+    return losses.where(~targets.isnan(), 0).mean()
