@@ -21,4 +21,5 @@ def run(args: argparse.Namespace) -> None:
         steps=steps,
         max_steps=args.max_steps,
         workers=args.workers,
+        camera=args.camera,
     )

@@ -53,6 +53,25 @@ def integer(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
+class Cameras(argparse.Action):
+    """Stores one name as a str, and several as a tuple. They are separated by spaces or by commas."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        names = [name.strip() for name in ",".join(values).split(",") if name.strip()]
+        if not names or len(set(names)) < len(names):
+            raise argparse.ArgumentError(self, f"must name each camera once, not {' '.join(values)!r}")
+        setattr(namespace, self.dest, names[0] if len(names) == 1 else tuple(names))
+
+
+class Size(argparse.Action):
+    """Stores one side as an int, and a height and a width as a tuple."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        if len(values) > 2:
+            raise argparse.ArgumentError(self, f"takes a side, or a height and a width, not {len(values)} numbers")
+        setattr(namespace, self.dest, values[0] if len(values) == 1 else tuple(values))
+
+
 def refuse_quantize(text: str) -> NoReturn:
     raise argparse.ArgumentTypeError("a quantised model can't be trained. Give this flag to sample.py or eval.py")
 
@@ -105,7 +124,16 @@ def add_collect_flags(parser: Parser) -> None:
     )
     add("--max-steps", type=many, default=200, metavar="N", help="cut an episode after this many steps (default: 200)")
     add("--policy", metavar="MODULE:FUNCTION", help="from an observation to an action (default: random exploration)")
-    add("--size", type=integer(8, 1024), default=64, metavar="PX", help="the frames' height and width (default: 64)")
+    add("--camera", action=Cameras, nargs="+", metavar="NAME", help="the observation's images to store (default: one)")
+    add(
+        "--size",
+        action=Size,
+        type=integer(8, 1024),
+        nargs="+",
+        default=64,
+        metavar="PX",
+        help="of each camera's frames: a side, or the height and then the width (default: 64)",
+    )
     add("--seed", type=integer(0, 2**32 - 1), default=0)
     add("--workers", type=integer(1, 256), metavar="N", help="processes (default: one per core)")
 
@@ -162,7 +190,7 @@ def add_world_flags(parser: Parser, command: str) -> None:
         add("--port", type=integer(0, 65535), default=0, help="for --play, on 127.0.0.1 (default: any free one)")
     add("--frames", type=COUNT, metavar="F", help="frames to predict (default: the trained horizon)")
     add("--dataset", metavar="NAME", help="whose stride and actions to use, if the model trained on a mixture")
-    add("--camera", metavar="KEY", help="which camera, if the episodes have several")
+    add("--camera", action=Cameras, nargs="+", metavar="KEY", help="which camera; several are stacked top to bottom")
     add("--alignment", choices=("leads_from", "led_to"), help="whether action t leads from frame t, or led to it")
     add("--upside-down", action=argparse.BooleanOptionalAction, help="the frames are stored upside down")
     add("--center-crop", action=argparse.BooleanOptionalAction, help="crop the frames to a square, don't squash them")

@@ -11,7 +11,7 @@ import pickle
 import random
 import re
 import tempfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,11 +24,11 @@ from ..arguments import MAX_SEED, checked_count, import_function
 from ..formats.weights import write_json
 from ..messages import InputError, note, progress
 from .environments import EVALUATION_SEEDS, MIN_SIDE, Actions, Environment, Step, reporting
-from .episodes import MAX_BYTES, MAX_FRAMES, Episode, Reading, convert, natural_sort_key
+from .episodes import MAX_BYTES, MAX_FRAMES, NO_CAMERA, Episode, Reading, convert, natural_sort_key
 from .find import blaming, entries_under, read_episode
 from .layouts.npz import Archive
 from .workers import in_workers, usable_cores
-from .write import write_episode
+from .write import DEFAULT_CAMERA, check_camera_names, write_episode
 
 DEFAULT_EPISODES = 100
 MAX_COUNT = 10**9  # of episodes or steps
@@ -44,18 +44,22 @@ def collect(
     folder: str | Path,
     episodes: int | None = None,
     policy: Policy | str | None = None,
-    size: int = 64,
+    size: int | tuple[int, int] = 64,
     seed: int = 0,
     *,
     steps: int | None = None,
     max_steps: int = 200,
     workers: int | None = None,
+    camera: str | Sequence[str] | None = None,
 ) -> Path:
     """Add episodes of `env`, a Gymnasium environment or its ID, to `folder`, and return the folder.
 
     It stops after `episodes` episodes or `steps` steps in all, whichever comes first. With neither, it collects 100
     episodes. `policy(observation)` returns an action, in the environment's own spaces; None explores at random.
-    Frames are `size` pixels a side, and an episode is cut after `max_steps`. `workers` defaults to the usable cores.
+    An episode is cut after `max_steps`. `workers` defaults to the usable cores.
+
+    `size` is a side, or (height, width). `camera` names one or several images of a Dict or Tuple observation, and each
+    is stored under that name, at `size`. None stores the observation's first camera, or else `render()`.
     """
     if episodes is None:
         episodes = DEFAULT_EPISODES if steps is None else MAX_COUNT
@@ -63,9 +67,11 @@ def collect(
     if steps is not None:
         steps = checked_count(steps, "steps", MAX_COUNT)
         episodes = min(episodes, steps)
-    size = checked_count(size, "size", MAX_SIZE, least=MIN_SIDE)
+    height, width = _checked_size(size)
+    cameras = _checked_cameras(camera)
     seed = checked_count(seed, "seed", MAX_SEED, least=0)
-    most_frames = min(MAX_FRAMES, MAX_BYTES // (size * size * 3))
+    frame_bytes = height * width * 3 * max(len(cameras), 1)
+    most_frames = min(MAX_FRAMES, MAX_BYTES // frame_bytes)
     max_steps = checked_count(max_steps, f"max_steps at size {size}", most_frames - 1)
     if workers is None:
         workers = min(usable_cores(), MAX_WORKERS)
@@ -80,17 +86,38 @@ def collect(
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder for the episodes.")
     folder.mkdir(parents=True, exist_ok=True)
-    folder_actions = _check_folder(folder, size)
+    size = (height, width)
+    _check_folder_cameras(folder, cameras)
+    folder_actions = _check_folder(folder, size, cameras)
     first = _next_number(folder)
     numbers = range(first, first + episodes)
 
     with tempfile.TemporaryDirectory(prefix=".collecting-", dir=folder) as staging:
-        job = Job(env, policy, size, seed, max_steps, steps, folder, folder_actions, Path(staging).absolute())
+        job = Job(env, policy, size, cameras, seed, max_steps, steps, folder, folder_actions, Path(staging).absolute())
         if workers > 1 and _can_use_workers(env, policy):
             _gather(job, in_workers(job.run, numbers, workers), episodes)
         else:
             _gather(job, job.run(numbers), episodes)
     return folder
+
+
+def _checked_size(size: Any) -> tuple[int, int]:
+    """Return a side, or a height and a width, as (height, width)."""
+    if not isinstance(size, tuple | list):
+        size = (size, size)
+    if len(size) != 2:
+        raise InputError(f"size must be a side, or (height, width), not {size!r:.60}")
+    height, width = (checked_count(side, "size", MAX_SIZE, least=MIN_SIDE) for side in size)
+    return height, width
+
+
+def _checked_cameras(camera: Any) -> tuple[str, ...]:
+    """Return the names that `camera` gives: none, one or several."""
+    if camera is None:
+        return ()
+    cameras = tuple(camera) if isinstance(camera, tuple | list) else (camera,)
+    check_camera_names(cameras)
+    return cameras
 
 
 def reset_seed(seed: int, number: int) -> int:
@@ -115,7 +142,8 @@ class Job:
 
     env: Any
     policy: Policy | None
-    size: int
+    size: tuple[int, int]  # of each camera's frames: (height, width)
+    cameras: tuple[str, ...]  # empty if the user named none
     seed: int
     max_steps: int  # of an episode
     steps: int | None  # in all
@@ -126,7 +154,9 @@ class Job:
     def run(self, numbers: range) -> Generator[Recorded, None, None]:
         """Record these episodes into the staging folder."""
         steps_left = self.steps or MAX_COUNT
-        with Environment(self.env, self.size) as environment:
+        names = self.cameras or (DEFAULT_CAMERA,)
+        height, width = self.size
+        with Environment(self.env, (len(names) * height, width), self.cameras or None) as environment:
             self._check_actions(environment)
             for number in numbers:
                 seed = reset_seed(self.seed, number)
@@ -137,11 +167,12 @@ class Job:
                 except InputError as error:
                     raise InputError(f"episode {number}, reset with seed {seed}: {error}") from error
 
-                frames = np.stack([step.frame for step in history])  # [T, size, size, 3]
+                frames = np.stack([step.frame for step in history])  # [T, cameras · height, width, 3]
+                views = dict(zip(names, np.split(frames, len(names), axis=1), strict=True))
                 states = _stack_states(history)
                 rewards = [step.reward for step in history[1:]]
                 terminated = [step.terminated for step in history[1:]]
-                write_episode(file, frames, np.stack(rows), rewards, terminated, states)
+                write_episode(file, views, np.stack(rows), rewards, terminated, states)
                 changed = (frames[1:] != frames[:-1]).any(axis=(1, 2, 3))  # [T - 1]
                 lost_states = states is None and history[0].state is not None
                 yield Recorded(file, environment.source, len(rows), int(changed.sum()), lost_states)
@@ -236,15 +267,44 @@ def _next_number(folder: Path) -> int:
     return max((int(match[1]) + 1 for match in matches if match), default=0)
 
 
-def _check_folder(folder: Path, size: int) -> tuple[str, ...]:
+def _check_folder_cameras(folder: Path, cameras: tuple[str, ...]) -> None:
+    """Refuse a folder whose first .npz episode has other cameras. Their order and letter case don't count."""
+    file, theirs = _first_cameras(folder)
+    if file is None:
+        return
+    if not cameras and not FILE_NAME.fullmatch(file.name):
+        # Another program wrote it. Any name will do, if training finds the camera without being told.
+        views = [name for name in theirs if not NO_CAMERA.search(name)]
+        if len(views) <= 1:
+            return
+    ours = cameras or (DEFAULT_CAMERA,)
+    if {name.lower() for name in theirs} != {name.lower() for name in ours}:
+        fix = "Name no camera" if theirs == [DEFAULT_CAMERA] else f"Use --camera {' '.join(theirs)}"
+        raise InputError(
+            f"{folder} has the cameras [{', '.join(theirs)}], not [{', '.join(ours)}]. {fix}, or use another folder."
+        )
+
+
+def _first_cameras(folder: Path) -> tuple[Path | None, list[str]]:
+    """Return the first .npz file of episodes whose headers can be read, and the names of its cameras."""
+    for entry in entries_under(folder, camera=None):
+        if entry.path.suffix.lower() == ".npz" and entry.layout:  # a damaged file has no layout
+            cameras = Archive(entry.path).cameras()
+            if cameras:
+                return entry.path, cameras
+    return None, []
+
+
+def _check_folder(folder: Path, size: tuple[int, int], cameras: tuple[str, ...]) -> tuple[str, ...]:
     """Refuse a folder whose frames have another size. Return what is known of its actions: their rows, their space."""
-    episode = _first_episode(folder)
+    episode = _first_episode(folder, cameras[0] if cameras else None)
     if episode is None:
         return ()
     height, width = episode.frames.shape[1:3]
-    if (height, width) != (size, size):
+    if (height, width) != size:
         raise InputError(
-            f"{folder} has frames of {width}×{height}, not {size}×{size}. Use that size, or another folder."
+            f"{folder} has frames of {width}×{height}, not {size[1]}×{size[0]}."
+            f" Use --size {height} {width} (height, width), or another folder."
         )
     if episode.actions is None:
         return ("no actions",)
@@ -255,9 +315,9 @@ def _check_folder(folder: Path, size: int) -> tuple[str, ...]:
         return kind, str(json.loads((folder / RECORD).read_text())["actions"])
 
 
-def _first_episode(folder: Path) -> Episode | None:
+def _first_episode(folder: Path, camera: str | None) -> Episode | None:
     """Return the first episode that can be read. Training skips damaged ones too."""
-    for entry in entries_under(folder, camera=None):
+    for entry in entries_under(folder, camera):
         try:
             with blaming(entry.name):
                 return convert(entry.open(), Reading()).episode
@@ -302,7 +362,8 @@ def _gather(job: Job, results: Generator[Recorded, None, None], episodes: int) -
 
     changes = sum(result.changes for result in recorded)
     fraction = changes / sum(result.steps for result in recorded)
-    note(f"frames: {job.size}×{job.size}, from {recorded[0].source}; {fraction:.0%} of the steps change the frame")
+    height, width = job.size
+    note(f"frames: {width}×{height}, from {recorded[0].source}; {fraction:.0%} of the steps change the frame")
     if changes == 0:
         note(
             "warning: the frames never change within an episode, so a model can learn nothing from them."
@@ -344,8 +405,9 @@ class Added:
 
 
 def _cut(file: Path, steps: int) -> None:
-    episode = read_episode(file)
+    archive = Archive(file)
+    views = {camera: archive.load(camera)[: steps + 1] for camera in archive.cameras()}
+    episode = read_episode(file, archive.cameras()[0])
     assert episode.actions is not None and episode.rewards is not None and episode.terminated is not None
     states = None if episode.states is None else episode.states[: steps + 1]
-    frames = episode.frames[: steps + 1]
-    write_episode(file, frames, episode.actions[:steps], episode.rewards[:steps], episode.terminated[:steps], states)
+    write_episode(file, views, episode.actions[:steps], episode.rewards[:steps], episode.terminated[:steps], states)

@@ -7,8 +7,9 @@ Shapes: H height, W width, A action size, S state size.
 """
 
 import math
+import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +20,7 @@ from ..arguments import allow_local_imports
 from ..messages import InputError, brief, import_extra
 from .episodes import NO_CAMERA
 from .frame_arrays import as_rgb, resize
+from .write import DEFAULT_CAMERA
 
 MAX_CHOICES = 1024  # discrete actions
 MIN_CAMERA_SIDE = 32  # a smaller array is more often a grid of symbols than pixels, so render() is preferred to it
@@ -33,7 +35,7 @@ class Step(NamedTuple):
     """What an environment shows after a reset or a step."""
 
     observation: Any  # the environment's own
-    frame: np.ndarray  # uint8 [H, W, 3]
+    frame: np.ndarray  # uint8 [H, W, 3]. Several cameras' views are stacked from top to bottom
     state: np.ndarray | None  # float32 [S]: the observation's numbers and vectors, joined. None if it has none
     info: dict[str, Any]
     reward: float = 0.0
@@ -142,9 +144,24 @@ class Environment:
 
     Frames are the observation's pixels if it has any, and otherwise come from `render()`. Whatever the environment
     raises becomes an InputError. Closing this closes only an environment that was opened here from an ID.
+
+    `camera` chooses among the observation's images, by the end of their names. A sequence of names gives those views,
+    stacked from top to bottom with an equal part of the height each, and all must exist. A single str that matches
+    nothing is ignored, as a model's record may have a name that only its data set used.
     """
 
-    def __init__(self, env: Any, size: int | tuple[int, int]) -> None:
+    def __init__(self, env: Any, size: int | tuple[int, int], camera: str | Sequence[str] | None = None) -> None:
+        self.frame_size = tuple(size) if isinstance(size, tuple | list) else (size, size)
+        self.camera = camera
+        if camera is not None and not isinstance(camera, str):
+            height = self.frame_size[0]
+            if len(camera) == 0 or not all(isinstance(name, str) for name in camera):
+                raise InputError(f"camera must be a name or several names, not {camera!r:.100}")
+            if height % len(camera) != 0:
+                raise InputError(
+                    f"{len(camera)} cameras can't share a frame {height} pixels high. Use a multiple of {len(camera)}."
+                )
+
         gym = import_extra("gymnasium", "gymnasium", "a Gymnasium environment")
         self._opened_here = isinstance(env, str)
         if isinstance(env, str):
@@ -155,7 +172,6 @@ class Environment:
         else:
             raise InputError(f"env must be one gymnasium.Env or its ID, not {type(env).__name__}")
         self.env = env
-        self.frame_size = size if isinstance(size, tuple) else (size, size)
         self.step_limit: int | None = getattr(env.spec, "max_episode_steps", None)
         self.source = ""  # where the frames come from, in words. It is known after the first reset
         try:
@@ -188,11 +204,57 @@ class Environment:
         self.close()
 
     def _frame(self, observation: Any) -> np.ndarray:
+        if self.camera is None or isinstance(self.camera, str):
+            views = self._single_view(observation, self.camera)
+        else:
+            views = self._named_views(observation, self.camera)
+        self.source = " and ".join(views)
+
+        height, width = self.frame_size
+        resized = []
+        for source, picture in views.items():
+            try:
+                frames = as_rgb(picture[None])
+            except InputError as error:
+                raise InputError(f"{self.name}, {source}: {error}") from error
+            resized.append(resize(frames, height // len(views), width)[0])
+        return np.concatenate(resized)  # always a copy: an environment may draw into the same array again
+
+    def _named_views(self, observation: Any, cameras: Sequence[str]) -> dict[str, np.ndarray]:
+        """Return the image of each of `cameras`, in their order, by its name in the observation."""
+        pictures = _pictures(observation, MIN_SIDE)
+        if not pictures:
+            raise InputError(
+                f"{self.name} has no camera {cameras[0]!r}: its observations have no pixels."
+                " Add them with a gymnasium.ObservationWrapper, or name no camera to use render()."
+            )
+        views = {}
+        for camera in cameras:
+            found = _best_matches(camera, list(pictures))
+            if len(found) != 1:
+                problem = "several cameras that match" if found else "no camera"
+                names = ", ".join(name.removeprefix("observation.") for name in found or pictures)
+                raise InputError(f"{self.name} has {problem} {camera!r}. Choose from {names}.")
+            name = found[0]
+            if name in views:
+                raise InputError(f"two of the cameras {', '.join(cameras)} are {self.name}'s {name}. Name it once.")
+            views[name] = pictures[name]
+        return views
+
+    def _single_view(self, observation: Any, camera: str | None) -> dict[str, np.ndarray]:
+        """Return one image by its source: `camera` if there is one, or else the first camera, or else `render()`."""
         can_render = self.env.render_mode == "rgb_array"
         min_side = MIN_CAMERA_SIDE if can_render else MIN_SIDE
-        self.source, picture = _camera(observation, min_side)
+        if camera is not None:
+            # Frames from render() are stored as "image", which is also what MiniGrid calls its grid of symbols.
+            pictures = _pictures(observation, min_side if camera == DEFAULT_CAMERA else MIN_SIDE)
+            found = _best_matches(camera, list(pictures))
+            if found:
+                return {found[0]: pictures[found[0]]}
+
+        source, picture = _camera(observation, min_side)
         if picture is None and can_render:
-            self.source = "render()"
+            source = "render()"
             with reporting(f"{self.name}'s render"):
                 picture = _as_picture(_as_numbers(self.env.render()), min_side=1)
         if picture is None:
@@ -200,11 +262,7 @@ class Environment:
                 f"{self.name} shows no frames: its observations have no pixels, and render() gives no image."
                 " It must be made with render_mode='rgb_array', and then return uint8 [H, W, 3] from render()."
             )
-        try:
-            frames = as_rgb(picture[None])
-        except InputError as error:
-            raise InputError(f"{self.name}, {self.source}: {error}") from error
-        return resize(frames, *self.frame_size)[0].copy()  # an environment may draw into the same array again
+        return {source: picture}
 
 
 @contextmanager
@@ -269,11 +327,37 @@ def _state(observation: Any) -> np.ndarray | None:
 
 def _camera(observation: Any, min_side: int) -> tuple[str, np.ndarray | None]:
     """Return the name and pixels of an observation's first camera, passing over depths, masks and goals."""
-    for name, array in _arrays(observation):
-        picture = _as_picture(array, min_side)
-        if picture is not None and not NO_CAMERA.search(name):
+    for name, picture in _pictures(observation, min_side).items():
+        if not NO_CAMERA.search(name):
             return name, picture
     return "", None
+
+
+def _pictures(observation: Any, min_side: int) -> dict[str, np.ndarray]:
+    """Return every image of an observation, by name."""
+    pictures = {name: _as_picture(array, min_side) for name, array in _arrays(observation)}
+    return {name: picture for name, picture in pictures.items() if picture is not None}
+
+
+def _best_matches(camera: str, names: list[str]) -> list[str]:
+    """Return those `names` that end in the most of `camera`'s dotted parts, in any letter case. The last must match.
+
+    So "observation.images.wrist" finds "observation.wrist", and "hand.rgb" tells "hand.rgb" from "base.rgb". A depth,
+    a mask or a goal is found only by a name that says so: "rgb" doesn't find "goal.rgb".
+    """
+    if not NO_CAMERA.search(camera):
+        names = [name for name in names if not NO_CAMERA.search(name)]
+    wanted = _parts(camera)
+    # A key of the observation itself comes before a nested one of the same name.
+    found = [name for name in names if _parts(name)[1:] == wanted]
+    while wanted and not found:
+        found = [name for name in names if _parts(name)[-len(wanted) :] == wanted]
+        wanted = wanted[1:]
+    return found
+
+
+def _parts(name: str) -> list[str]:
+    return re.split(r"[./]", name.lower())
 
 
 def _as_picture(array: np.ndarray | None, min_side: int) -> np.ndarray | None:

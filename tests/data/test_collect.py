@@ -14,20 +14,22 @@ import pytest
 import torch
 from gymnasium import spaces
 from scipy import stats
-from toy_envs import Dot, fail, noisy
+from toy_envs import Dot, fail, noisy, two_cameras
 
-from nanovwm import collect, read_episodes, write_episode
+from nanovwm import collect, read_episode, read_episodes, write_episode
+from nanovwm.cli.flags import make_parser
 from nanovwm.data.environments import EVALUATION_SEEDS, Actions, Environment
 from tiny_runs import ROOT, TOKENIZER
 
 DOT = "toy_envs:Dot-v0"
+CAMERAS = "toy_envs:Cameras-v0"
 RGB = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
 GREY = RGB[..., [0, 0, 0]]
 
 
-def contents(folder):
+def contents(folder, camera=None):
     fields = ("frames", "actions", "rewards", "terminated", "states")
-    return [[getattr(episode, name).tobytes() for name in fields] for episode in read_episodes(folder)]
+    return [[getattr(episode, name).tobytes() for name in fields] for episode in read_episodes(folder, camera)]
 
 
 def is_clean(folder):
@@ -224,3 +226,117 @@ def test_the_command_collects_a_folder_that_trains(run, monkeypatch):
     printed = run("collect", "--env", DOT, "--out", "out", "--size", 32, "--workers", 1)
     assert ", 60 steps" in printed and "warning" not in printed
     run("train", *TOKENIZER, "data.path=out", "train.steps=1")
+
+
+def test_each_camera_is_stored_under_its_name_also_in_an_episode_that_is_cut(run):
+    words = ["--camera", "wrist", "front", "--size", 8, 16, "--steps", 13, "--max-steps", 2, "--workers", 2]
+    assert "16×8, from observation.pixels.Wrist and observation.front" in run(
+        "collect", "--env", CAMERAS, "--out", "out", *words
+    )
+    fronts = list(read_episodes("out", "front"))
+    assert [len(episode.actions) for episode in fronts] == [2] * 6 + [1]
+    for front, wrist in zip(fronts, read_episodes("out", "wrist"), strict=True):
+        assert front.frames.shape[1:] == (8, 16, 3) and np.array_equal(wrist.frames, 255 - front.frames)
+        assert np.array_equal(front.frames[:, 0, :, 0].argmax(axis=1), front.states[:, 0].astype(int))
+    collect(CAMERAS, "alone", size=(8, 16), steps=13, max_steps=2, workers=1, camera="wrist")
+    assert contents("alone") == contents("out", "wrist")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "size", "words"),
+    [
+        (["front", "wrist"], "front", (8, 16), r"cameras \[front, wrist\], not \[front\]"),
+        (["front", "wrist"], None, (8, 16), "Use --camera front wrist"),
+        ("wrist", None, (8, 16), "Use --camera wrist"),
+        (None, "wrist", (8, 16), "Name no camera"),
+        (["front", "wrist"], ["wrist", "front"], (16, 8), "Use --size 8 16"),
+    ],
+)
+def test_a_folder_of_other_cameras_is_refused(first, second, size, words):
+    for _ in range(2):
+        collect(CAMERAS, "out", 1, size=(8, 16), camera=first)
+    with pytest.raises(ValueError, match=words):
+        collect(CAMERAS, "out", 1, size=size, camera=second)
+    with pytest.raises(ValueError, match="has discrete actions"):
+        collect(Dot(space=spaces.Discrete(2), observe=two_cameras), "out", 1, size=(8, 16), camera=first)
+    assert len(list(Path("out").glob("*.npz"))) == 2 and is_clean("out")
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "words"),
+    [
+        (CAMERAS, {"camera": "top"}, "no camera 'top'. Choose from front, pixels.Wrist"),
+        (CAMERAS, {"camera": ["front", "arm"]}, "no camera 'arm'"),
+        (CAMERAS, {"camera": ["wrist", "pixels.wrist"]}, "Name it once"),
+        (CAMERAS, {"camera": ["front", "Front"]}, "named twice"),
+        (CAMERAS, {"camera": "state"}, "such as 'observation.state'"),
+        (CAMERAS, {"camera": []}, "no cameras"),
+        (CAMERAS, {"camera": 0}, "must be a printable str"),
+        (CAMERAS, {"size": (8, 8, 3)}, r"a side, or \(height, width\)"),
+        (CAMERAS, {"size": (8, 4)}, "size must be an integer from 8"),
+        (DOT, {"camera": "front"}, "no pixels"),
+    ],
+)
+def test_mistaken_cameras_and_sizes_are_named(env, options, words):
+    with pytest.raises(ValueError, match=words):
+        collect(env, "out", 1, **options)
+    assert list(Path().glob("out/*")) == []
+
+
+@pytest.mark.parametrize(
+    ("observation", "camera", "views"),
+    [
+        ({"front": RGB, "wrist": GREY}, ("observation.images.WRIST", "front"), [GREY, RGB]),
+        ({"front": RGB, "wrist": GREY}, "observation/wrist", [GREY]),
+        ({"front": RGB, "wrist": GREY}, "image", [RGB]),
+        ({"base": {"rgb": RGB}, "hand": {"rgb": GREY}}, ("sensors.hand.rgb", "base.rgb"), [GREY, RGB]),
+        ({"goal": {"image": GREY}, "view": RGB}, "image", [RGB]),
+        ({"old": {"view": GREY}, "view": RGB}, ("view",), [RGB]),
+        ({"view": RGB, "depth": RGB[..., 0]}, "depth", [GREY]),
+        ((RGB, GREY), ("1", "0"), [GREY, RGB]),
+    ],
+)
+def test_a_frame_is_the_named_views_from_top_to_bottom(observation, camera, views):
+    environment = Environment(Dot(observe=lambda _: observation), (32 * len(views), 32), camera)
+    assert np.array_equal(environment.reset(0).frame, np.concatenate(views))
+
+
+def test_a_small_array_is_a_camera_only_if_it_has_a_name_of_its_own():
+    env = Dot(observe=lambda _: {"image": RGB[:16, :16], "wrist": GREY[:16, :16]})
+    assert np.array_equal(Environment(env, 16, "image").reset(0).frame, env.render())
+    assert np.array_equal(Environment(env, 16, "wrist").reset(0).frame, GREY[:16, :16])
+
+
+def test_views_that_cannot_be_stacked_are_refused():
+    env = Dot(observe=lambda _: {"base": {"rgb": RGB}, "hand": {"rgb": GREY}})
+    with pytest.raises(ValueError, match="multiple of 2"):
+        Environment(env, 33, ("base.rgb", "hand.rgb"))
+    with pytest.raises(ValueError, match=r"several cameras that match 'rgb'. Choose from base.rgb, hand.rgb"):
+        Environment(env, 32, ("base.rgb", "rgb")).reset(0)
+
+
+def test_written_views_are_read_back_and_must_be_equally_long():
+    views = {"front": np.stack([RGB] * 3), "observation.state": np.stack([GREY[:16]] * 3)}
+    write_episode("e.npz", views, np.zeros((2, 1)), states=np.ones((3, 2)))
+    for camera, frames in views.items():
+        episode = read_episode("e.npz", camera)
+        assert np.array_equal(episode.frames, frames) and episode.states.shape == (3, 2)
+    with pytest.raises(ValueError, match="front has 3, wrist has 2"):
+        write_episode("bad.npz", {"front": views["front"], "wrist": views["front"][:2]}, None)
+    with pytest.raises(ValueError, match="wrist's frames must be uint8"):
+        write_episode("bad.npz", {"front": views["front"], "wrist": views["front"] / 255}, None)
+    with pytest.raises(ValueError, match="can't be named 'Done'"):
+        write_episode("bad.npz", {"Done": views["front"]}, None)
+    assert not Path("bad.npz").exists()
+
+
+@pytest.mark.parametrize("command", ["sample", "eval"])
+def test_the_camera_flag_takes_one_name_or_several(command):
+    def parse(*words):
+        return make_parser(command, None).parse_intermixed_args([*words, "--frames", "3"]).camera
+
+    assert parse() is None and parse("--camera", "front") == parse("--camera=front") == "front"
+    assert parse("--camera", "front", "wrist") == parse("--camera", "front,wrist") == ("front", "wrist")
+    for names in (",", "front,front"):
+        with pytest.raises(SystemExit):
+            parse("--camera", names)

@@ -56,3 +56,11 @@ def hang():
 for name, fault in {"Dot": None, "Raises": fail, "Dies": lambda: os._exit(7), "Hangs": hang}.items():
     gym.register(f"{name}-v0", Dot, disable_env_checker=True, kwargs={"fault": fault})
 gym.register("Blind-v0", lambda: Dot(None), disable_env_checker=True)
+
+
+def two_cameras(env):
+    front = env.render().copy()
+    return {"front": front, "pixels": {"Wrist": 255 - front}, "arm": np.array([env.x], np.float32)}
+
+
+gym.register("Cameras-v0", Dot, disable_env_checker=True, kwargs={"observe": two_cameras})
