@@ -81,6 +81,8 @@ def _parse_typed(kind: Any, value: Typed) -> Any:
     if origin is tuple and not isinstance(parsed, list):  # accept a,b as a list, since it needs no quoting in a shell
         items = [item.strip() for item in value.strip("[]").split(",")]
         return [Typed(item) for item in items if item]
+    if origin is tuple and get_args(kind)[0] is str:  # as `camera=0` is text, so are the items of `camera=[0,1]`
+        return [str(item) if type(item) is int else item for item in parsed]
     return parsed
 
 

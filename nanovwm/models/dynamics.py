@@ -211,7 +211,7 @@ class Dynamics(nn.Module):
     An `action_size` above 0 adds the action embedding. `reward` and `termination` add those heads. `action_recon` adds
     one that reconstructs a frame's action from its hidden states, for an auxiliary loss. Generation does not use it.
     With a `state_size`, each action is followed by that many numbers of the state that it is taken in, and a head
-    predicts their change.
+    predicts their change. It reads that input beside the hidden state: a robot mostly moves as it is told to.
     """
 
     def __init__(
@@ -237,7 +237,7 @@ class Dynamics(nn.Module):
         self.reward_linear = nn.Linear(config.hidden_size, 1) if reward else None
         self.action_recon_linear = nn.Linear(config.hidden_size, action_size) if action_recon else None
         self.termination_linear = nn.Linear(config.hidden_size, 1) if termination else None
-        self.state_linear = nn.Linear(config.hidden_size, state_size) if state_size else None
+        self.state_linear = nn.Linear(config.hidden_size + inputs, state_size) if state_size else None
         if self.action_linear is not None:  # start at zero, so that adding actions leaves a pre-trained model as it was
             nn.init.zeros_(self.action_linear.weight)
             nn.init.zeros_(self.action_linear.bias)
@@ -298,7 +298,9 @@ class Dynamics(nn.Module):
         recovered_actions = None
         if self.action_recon_linear is not None:
             recovered_actions = self.action_recon_linear(hidden_by_frame)
-        state_changes = None if self.state_linear is None else self.state_linear(at_last_code)
+        state_changes = None
+        if self.state_linear is not None and actions is not None:
+            state_changes = self.state_linear(torch.cat([at_last_code, actions], dim=2))
         return Prediction(logits, rewards, recovered_actions, scored, termination_logits, state_changes)
 
     def _mask_codes(self, x: Tensor, masked: Tensor, action_embeddings: Tensor | None) -> Tensor:
@@ -368,7 +370,7 @@ class Sampler(nn.Module):
         unread: Tensor  # [B, T, W] the embeddings of the pending tokens; T is 0 if there are none
         last: Tensor  # [B, N, W] the previous frame's embeddings. Only subclasses use and update them
         termination_logits: Tensor | None = None  # [B] logits that the latest frame ended the task, given that head
-        state_changes: Tensor | None = None  # [B, state_size] over the latest step, given that head
+        at_last_code: Tensor | None = None  # [B, W] the latest frame's last hidden state, given any head
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__()
@@ -501,10 +503,14 @@ class Sampler(nn.Module):
 
     def run_heads(self, past: Past, at_last_code: Tensor) -> tuple[Tensor | None, Past]:
         """Return the rewards [B] of the hidden states `at_last_code` [B, W], and `past` with the other outputs."""
-        past = past._replace(termination_logits=scalar_head(self.termination_linear, at_last_code))
-        if self.state_linear is not None:
-            past = past._replace(state_changes=self.state_linear(at_last_code))
+        termination_logits = scalar_head(self.termination_linear, at_last_code)
+        past = past._replace(termination_logits=termination_logits, at_last_code=at_last_code)
         return scalar_head(self.reward_linear, at_last_code), past
+
+    def state_changes(self, past: Past, action: Tensor | None) -> Tensor:
+        """Return the state head's output [B, state_size] for the latest frame of `past`, which `action` led to."""
+        assert self.state_linear is not None and past.at_last_code is not None and action is not None
+        return self.state_linear(torch.cat([past.at_last_code, action], dim=1))
 
     def caught_up(self, past: Past) -> Past:
         """Return the state with no pending tokens, after running any that there are into the KV cache."""

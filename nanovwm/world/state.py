@@ -115,8 +115,8 @@ class State:
         frames = sequences.context.decode(codes) if decode else None
         sequences.record(codes, action, frames, is_real=False)
         if self._robot_states is not None:
-            assert sequences.past.state_changes is not None
-            self._robot_states = changed(self._robot_states, sequences.past.state_changes, self._inputs.dataset)
+            changes = sequences.sampler.state_changes(sequences.past, action)
+            self._robot_states = changed(self._robot_states, changes, self._inputs.dataset)
         return self._finish_step(frames, codes, rewards)
 
     @torch.no_grad()

@@ -246,7 +246,7 @@ class Task:
             embed_codebooks(model, self.tokenizer)
         else:
             inherit(model, pretrained, kept)
-            inherit_states(model, pretrained, kept_states)
+            inherit_states(model, pretrained, kept_states, kept)
 
         horizon = config.data.clip_frames - self.layout.context_frames  # the predicted frames of a clip
         overlap = 0

@@ -48,17 +48,31 @@ def state_spaces(
 
 
 @torch.no_grad()
-def inherit_states(model: Dynamics, base: Dynamics, kept: Kept) -> None:
-    """Copy the weights that read and predict the `kept` columns from the pretrained `base` into `model`."""
+def inherit_states(model: Dynamics, base: Dynamics, kept: Kept, kept_actions: Kept) -> None:
+    """Copy the weights that read and predict the `kept` state columns from the pretrained `base` into `model`."""
     if base.state_size and not model.state_size:
         note("the pretrained model's states are dropped, as model.states is false")
-    for new, old in kept:
-        assert model.action_linear and base.action_linear and model.state_linear and base.state_linear
-        old_inputs = base.action_linear.weight[:, base.action_size :]
-        model.action_linear.weight[:, model.action_size :][:, new] = old_inputs[:, old]
-        model.action_linear.bias[:] = base.action_linear.bias
-        model.state_linear.weight[new] = base.state_linear.weight[old]
-        model.state_linear.bias[new] = base.state_linear.bias[old]
+    if not kept:
+        return
+    assert model.action_linear and base.action_linear and model.state_linear and base.state_linear
+    # The action layer's inputs are the actions and then the states. The head's are the hidden state and then those.
+    kept_inputs = [(_shifted(new, model.action_size), _shifted(old, base.action_size)) for new, old in kept]
+    for new, old in kept_inputs:
+        model.action_linear.weight[:, new] = base.action_linear.weight[:, old]
+    model.action_linear.bias[:] = base.action_linear.bias
+
+    W = model.llm.config.hidden_size
+    for new_rows, old_rows in kept:
+        new_weight = model.state_linear.weight[new_rows].zero_()
+        old_weight = base.state_linear.weight[old_rows]
+        new_weight[:, :W] = old_weight[:, :W]
+        for new, old in kept_actions + kept_inputs:
+            new_weight[:, _shifted(new, W)] = old_weight[:, _shifted(old, W)]
+        model.state_linear.bias[new_rows] = base.state_linear.bias[old_rows]
+
+
+def _shifted(columns: slice, offset: int) -> slice:
+    return slice(columns.start + offset, columns.stop + offset)
 
 
 def state_loss(predicted: Tensor, targets: Tensor) -> Tensor:

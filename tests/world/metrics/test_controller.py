@@ -15,6 +15,7 @@ from nanovwm import WorldModel
 from nanovwm.data.environments import EVALUATION_SEEDS, Environment, Step
 from nanovwm.formats.pictures import to_bytes
 from nanovwm.messages import InputError
+from nanovwm.world.ivideogpt import DatasetInfo
 from nanovwm.world.metrics import closed_loop
 from nanovwm.world.metrics.closed_loop import Search, Trial, run_trials
 from nanovwm.world.metrics.controller import compare_returns, compare_successes, score_goals
@@ -29,6 +30,9 @@ def starts_of(env, goals, count):
         return find_starts(environment, goals, count, seed=0)
 
 
+PUSHER = SimpleNamespace(frame_size=(32, 32), action_size=8, dataset=DatasetInfo(stride=4))
+
+
 def downwards(trials):
     return np.tile([0.0, 1.0], (len(trials), 4, 1))  # at stride 4
 
@@ -38,7 +42,7 @@ def test_goals_are_reached_by_their_own_actions_and_success_counts_within_a_mode
     assert left_out["already_solved"] > 0  # those at the bottom wall
     assert all(start.seed in EVALUATION_SEEDS and not test(start.first, start.goal) for start in starts)
     assert len(starts) == 5 and len({len(start.rows) for start in starts}) > 1
-    trials = run_trials(downwards, PUSHING, 32, starts, 8, test, 2, "")
+    trials = run_trials(downwards, PUSHING, PUSHER, starts, 8, test, 2, "")
     assert all(trial.success and len(trial.rows) <= 2 for trial in trials)
 
 
@@ -55,7 +59,7 @@ def test_starts_can_be_filtered_and_a_short_run_can_give_its_last_frame():
 def test_an_ending_stops_a_run_by_reward_and_one_to_a_goal_only_if_it_must(kind, has_goal, steps):
     start = Start(1, [], goal=Step(None, None, None, {}))
     test = SuccessTest(lambda *_: False, []) if has_goal else None
-    (trial,) = run_trials(downwards, f"pushing_env:{kind}-v0", 32, [start], 6, test, 1, "")
+    (trial,) = run_trials(downwards, f"pushing_env:{kind}-v0", PUSHER, [start], 6, test, 1, "")
     assert (len(trial.rows), trial.ended_at) == (steps, 3)
 
 
@@ -82,11 +86,12 @@ def test_a_test_of_success_must_answer_yes_or_no(answer):
 
 def test_the_model_observes_frames_and_joined_actions_at_its_stride():
     observed = []
-    state = SimpleNamespace(observe=lambda frame, action: observed.append((to_bytes(frame).max(), action.tolist())))
+    state = SimpleNamespace(observe=lambda frame, action, _: observed.append((to_bytes(frame).max(), action.tolist())))
     contexts = []
-    model = SimpleNamespace(dataset=SimpleNamespace(stride=2), horizon=8, context_frames=2)
+    model = SimpleNamespace(dataset=SimpleNamespace(stride=2), horizon=8, context_frames=2, state_size=0)
     model.start = lambda context, **_: contexts.append(to_bytes(context)[0, :, 0, 0, 0].tolist()) or state
-    frames = [np.full((1, 1, 3), t, np.uint8) for t in range(8)]  # one step of lead-in, and six since the start
+    # One step of lead-in, and six since the start.
+    frames = [Step(None, np.full((1, 1, 3), t, np.uint8), None, {}) for t in range(8)]
     trial = Trial(Start(0, [None]), None, frames, [np.array([t]) for t in range(1, 7)])  # action t leads from frame t
     closed_loop.observed_state(model, [trial], Search())
     assert contexts == [[1, 3]] and observed == [(5, [[3, 4]]), (7, [[5, 6]])]

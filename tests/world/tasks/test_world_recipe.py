@@ -123,7 +123,8 @@ def test_one_episode_of_frames_alone_and_a_failed_start_that_leaves_nothing_in_t
         ("model.llama.hidden", 2, "model.llama.hidden_size"),
         ("goal.train.lr", -1, "goal.train.lr must be at least 0"),
         ("goal.train.out", "x", "goal.train.out can't be set"),
-        ("frame_size", 30, "multiple of 8"),
+        ("frame_size", 34, "multiple of 8"),
+        ("frame_size", [32, 32, 32], "a height and a width"),
         ("model.pretrained", "x", "finetune"),
     ],
 )
