@@ -455,6 +455,7 @@ def save_lerobot_v3(
     files: tuple[int, ...] = (0, 0, 0),
     listed_files: tuple[int, ...] | None = None,
     camera: str = TOP,
+    more_views: dict[str, list[np.ndarray]] | None = None,
 ) -> None:
     """Episode e's rows go into the data file `files[e]`, and the metadata says `listed_files[e]`."""
     starts = np.cumsum([0] + [len(table["timestamp"]) for table in tables])
@@ -463,19 +464,21 @@ def save_lerobot_v3(
     for file in set(files):
         rows = joined([table for table, own in zip(tables, files, strict=True) if own == file])
         save_parquet(folder / f"data/chunk-000/file-{file:03d}.parquet", rows)
-    save_video(folder / f"videos/{camera}/chunk-000/file-000.mp4", np.concatenate(videos), video_fps)
+    views = {camera: videos} | (more_views or {})
+    for name, view in views.items():
+        save_video(folder / f"videos/{name}/chunk-000/file-000.mp4", np.concatenate(view), video_fps)
     zeros = np.zeros(len(tables), int)
     meta = {"episode_index": np.arange(len(tables)), "length": np.diff(starts), "tasks": np.array([["stack"]])[zeros]}
     meta |= {"data/chunk_index": zeros, "data/file_index": np.array(listed_files or files)}
     meta |= {"dataset_from_index": starts[:-1], "dataset_to_index": starts[1:]}
     video = {"chunk_index": zeros, "file_index": zeros, "from_timestamp": times[:-1], "to_timestamp": times[1:]}
-    meta |= {f"videos/{camera}/{key}": column for key, column in video.items()}
+    meta |= {f"videos/{name}/{key}": column for name in views for key, column in video.items()}
     save_parquet(folder / "meta/episodes/chunk-000/file-000.parquet", meta)
     save_parquet(folder / "meta/tasks.parquet", {"task_index": zeros[:1], "task": np.array(["stack"])})
     info = {"codebase_version": "v3.0", "fps": FPS, "chunks_size": 1000, "total_episodes": len(tables)}
     info["data_path"] = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
     info["video_path"] = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-    save_json(folder / "meta/info.json", info | {"features": features_of(tables[0], [camera], videos[0].shape[1:])})
+    save_json(folder / "meta/info.json", info | {"features": features_of(tables[0], list(views), videos[0].shape[1:])})
 
 
 @case

@@ -58,8 +58,17 @@ def read_settings(source: Recipe, overrides: Sequence[Override]) -> dict[str, An
 
 
 def read_recipe(path: Path, overrides: Sequence[Override]) -> dict[str, Any]:
-    """Return the recipe's keys, with the overrides applied in order and any mixture files read in."""
-    return _with_overrides(parse_file(path), overrides, path.parent)
+    """Return the recipe's keys, over those of any that it `extends`, with the overrides and mixture files applied."""
+    table = parse_file(path)
+    base = table.pop("extends", None)
+    if base is not None:
+        if base not in bundled():
+            raise InputError(f"{path}: extends must name a bundled recipe ({', '.join(bundled())}), not {base!r:.60}")
+        own_keys = table
+        table = read_recipe(BUNDLED / f"{base}.toml", [])
+        for override in dotted(own_keys):
+            apply_override(table, override)
+    return _with_overrides(table, overrides, path.parent)
 
 
 def _with_overrides(table: dict[str, Any], overrides: Sequence[Override], folder: Path) -> dict[str, Any]:

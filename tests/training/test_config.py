@@ -65,3 +65,12 @@ def test_any_edit_of_a_recipe_reads_or_is_refused(tmp_path):
         with contextlib.suppress(InputError):
             accepted += read(tmp_path / "a.toml").train.batch_size >= 1
     assert 0 < accepted < 1000
+
+
+def test_a_recipe_extends_a_bundled_one(tmp_path):
+    file = tmp_path / "mine.toml"
+    file.write_text('extends = "oxe-64"\n[train]\nepochs = 2\n')
+    assert read_recipe(file, []) == read_recipe(BUNDLED / "oxe-64.toml", [("train.epochs", 2)])
+    file.write_text('extends = "mine.toml"')
+    with pytest.raises(ValueError, match="extends must name a bundled recipe"):
+        read_recipe(file, [])

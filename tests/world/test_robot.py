@@ -13,12 +13,16 @@ from gymnasium.utils.env_checker import check_env
 from robot_env import CAMERAS, HEIGHT, TINY, WIDTH
 from stable_baselines3 import PPO
 
+import field_cases
 import nanovwm
 from nanovwm import RealEnv, SB3VecEnv, WorldEnv, WorldModel, WorldVectorEnv, compare_policies, plan, read_episode
+from nanovwm.cli.main import make_parser
 from nanovwm.formats.pictures import as_floats
 from nanovwm.models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from nanovwm.models.dynamics import Dynamics, TokenLayout
 from nanovwm.models.llama import LlamaConfig
+from nanovwm.world.cli.inputs import load_model
+from nanovwm.world.cli.play import make_game
 from nanovwm.world.data.augment import LEVELS, augment_views
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.datasets import Mixture
@@ -331,6 +335,25 @@ def test_fine_tuning_keeps_the_states_and_the_goal_cost_unless_told(robot, state
     else:
         assert tuned.state_size == 0
         torch.testing.assert_close(tuned.dynamics.action_linear.weight, base.dynamics.action_linear.weight[:, :2])
+
+
+def test_a_lerobot_data_set_becomes_a_model_that_plays(run, refusal):
+    wanted, tables = field_cases.lerobot_episodes()
+    top = [episode.frames for episode in wanted]
+    field_cases.save_lerobot_v3(Path("d"), tables, top, more_views={"observation.images.wrist": [255 - v for v in top]})
+    for episode, want in zip(nanovwm.read_episodes("d", ["wrist", "top"]), wanted, strict=True):
+        assert np.abs(episode.frames - np.concatenate([255 - want.frames, want.frames], axis=1).astype(int)).mean() < 5
+
+    command = ["train", "--config", "lerobot", "data.path=d", "data.clip_frames=3", "train.steps=1", "frame_size=16,24"]
+    assert "has no camera 'side'" in refusal(*command, "data.camera=top,side")
+    run(*command, "data.camera=top,wrist", "train.batch_size=2", "train.device=cpu")
+    args = make_parser("sample", None).parse_args(
+        ["--model", "runs/lerobot", "--input", "d", "--episode", "1", "--play"]
+    )
+    game = make_game(load_model(args.model, args), args)
+    view = game.reset({"again": True})
+    assert (view["size"], view["width"], view["state"]) == (32, 24, pytest.approx(wanted[1].states[0].tolist()))
+    assert game.step({"action": [1] * view["axes"]})["state"] != view["state"]
 
 
 @pytest.mark.slow
