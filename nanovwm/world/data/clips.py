@@ -76,8 +76,9 @@ class Clips:
         self.has_endings = any(source.terminated is not None for source in sources)
 
         lengths = np.array([source.length for source in sources])
-        starts = np.clip(lengths - self.span + 1, 0, start_before)
-        clips_per_episode = (starts + start_every - 1) // start_every
+        self.possible_starts = np.clip(lengths - self.span + 1, 0, start_before)  # how many each episode has
+        self.starts: np.ndarray | None = None  # each clip's first frame, if `keep_starts` has chosen them
+        clips_per_episode = (self.possible_starts + start_every - 1) // start_every
         if not clips_per_episode.any():
             longest = sources[int(lengths.argmax())]
             raise InputError(
@@ -87,6 +88,11 @@ class Clips:
         # The index of each episode's first clip, followed by the number of clips.
         self.offsets = np.concatenate([[0], clips_per_episode.cumsum()])
 
+    def keep_starts(self, starts: Sequence[np.ndarray]) -> None:
+        """Use the clips at these `starts` of each episode, in place of those at even intervals."""
+        self.starts = np.concatenate(starts)
+        self.offsets = np.cumsum([0, *(len(own) for own in starts)])
+
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
@@ -95,7 +101,10 @@ class Clips:
         episodes = self.offsets.searchsorted(indices, side="right") - 1
         located = []
         for index, episode in zip(indices, episodes, strict=True):
-            start = int(index - self.offsets[episode]) * self.start_every
+            if self.starts is None:
+                start = int(index - self.offsets[episode]) * self.start_every
+            else:
+                start = int(self.starts[index])
             located.append((self.sources[episode], start))
         return located
 

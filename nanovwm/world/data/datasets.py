@@ -27,6 +27,7 @@ from .loading import (
     reading_of,
     sources_at,
 )
+from .rare import rare_starts
 from .sliding import SlidingClips
 from .sources import Source
 
@@ -91,6 +92,11 @@ def load_dataset(
 
     clips_of(train + held)  # only for its checks: the two splits must agree with each other too
     train_clips = clips_of(train, config.start_every)
+    if config.prefer_rare and config.start_every > 1:
+        starts = rare_starts(train_clips)
+        if starts is not None:
+            train_clips.keep_starts(starts)
+            note("  most frames repeat exactly, so clips are taken more densely where the frames are rare")
     if config.sliding:
         train_clips = SlidingClips(train_clips, context)
     choices = choices_of(train + held)

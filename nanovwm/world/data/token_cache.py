@@ -40,6 +40,8 @@ class TokenCache:
         key.update(clips.offsets.tobytes())
         if clips.start_every > 1:
             key.update(f"every {clips.start_every}".encode())
+        if clips.starts is not None:
+            key.update(clips.starts.tobytes())
         if isinstance(clips, SlidingClips):
             key.update(f"sliding {clips.context} {OWN_CONTEXT}".encode())
         for source in clips.sources:

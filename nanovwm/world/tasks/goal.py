@@ -101,7 +101,8 @@ class Examples:
 
             _, codes = self.layout.split(self.caches[dataset.name].read([first, neighbour, other]))
             all_codes.append(codes)
-            offsets.append((neighbour - first) * clips.start_every / clips.stride)
+            (_, start), (_, next_start) = clips.locate([first, neighbour])
+            offsets.append((next_start - start) / clips.stride)
             noise.append(rng.standard_normal((*codes.shape, self.code_size), np.float32))
         scaled_noise = torch.from_numpy(np.stack(noise)) * self.config.noise
         return Batch(torch.stack(all_codes), torch.tensor(offsets), scaled_noise), len(indices)
