@@ -251,6 +251,9 @@ class Environment:
             found = _best_matches(camera, list(pictures))
             if found:
                 return {found[0]: pictures[found[0]]}
+            names = [name.removeprefix("observation.") for name in pictures if not NO_CAMERA.search(name)]
+            if camera != DEFAULT_CAMERA and len(names) > 1:  # with one, it can only be that under another name
+                raise InputError(f"{self.name} has no camera {camera!r}, which the model takes, but {', '.join(names)}")
 
         source, picture = _camera(observation, min_side)
         if picture is None and can_render:

@@ -82,6 +82,7 @@ class Stored(NamedTuple):
     one_hot: bool = False  # whether the format stores discrete actions as one-hot rows
     notes: tuple[str, ...] = ()  # what the user should know. Name no file, so that a run can count equal notes
     other_views: tuple["Stored", ...] = ()  # the same episode from more cameras, to stack below this one
+    state_columns: str = ""  # joined by spaces: a name for each column of the states, if the format has them
 
 
 class Entry(NamedTuple):

@@ -78,6 +78,8 @@ def _parse_typed(kind: Any, value: Typed) -> Any:
     if kind is str or origin is Literal:
         return str(value)
     parsed = value.parsed()
+    if kind is Any and isinstance(parsed, str) and re.fullmatch(r"\d+(,\d+)+", value):  # such as resolution=48,64
+        return [int(item) for item in value.split(",")]
     if origin is tuple and not isinstance(parsed, list):  # accept a,b as a list, since it needs no quoting in a shell
         items = [item.strip() for item in value.strip("[]").split(",")]
         return [Typed(item) for item in items if item]

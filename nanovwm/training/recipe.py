@@ -59,20 +59,25 @@ def read_settings(source: Recipe, overrides: Sequence[Override]) -> dict[str, An
 
 def read_recipe(path: Path, overrides: Sequence[Override]) -> dict[str, Any]:
     """Return the recipe's keys, over those of any that it `extends`, with the overrides and mixture files applied."""
-    table = parse_file(path)
+    return _with_overrides(parse_file(path), overrides, path.parent)
+
+
+def _extended(table: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys of the bundled recipe that `table` extends, if any, with its own in their place."""
     base = table.pop("extends", None)
-    if base is not None:
-        if base not in bundled():
-            raise InputError(f"{path}: extends must name a bundled recipe ({', '.join(bundled())}), not {base!r:.60}")
-        own_keys = table
-        table = read_recipe(BUNDLED / f"{base}.toml", [])
-        for override in dotted(own_keys):
-            apply_override(table, override)
-    return _with_overrides(table, overrides, path.parent)
+    if base is None:
+        return table
+    if base not in bundled():
+        raise InputError(f"extends must name a bundled recipe ({', '.join(bundled())}), not {base!r:.60}")
+    merged = read_recipe(BUNDLED / f"{base}.toml", [])
+    for override in dotted(table):
+        apply_override(merged, override)
+    return merged
 
 
 def _with_overrides(table: dict[str, Any], overrides: Sequence[Override], folder: Path) -> dict[str, Any]:
     """`folder` is what the mixture files of `table` are relative to. An override's are in the working directory."""
+    table = _extended(table)
     table.pop("origin", None)  # a run's config.json works as a recipe, but also records how the run was started
     for override in overrides:
         if apply_override(table, override) == "data.mixture":

@@ -21,7 +21,7 @@ from ..messages import InputError, import_extra
 from .data.clips import span
 from .data.columns import in_order
 from .data.loading import reading_of, sources_at
-from .data.states import state_size
+from .data.states import check_states_fit
 from .inputs import MAX_ROWS, checked_temperature
 from .model import WorldModel
 from .planning.plan import action_bounds
@@ -61,8 +61,7 @@ def read_starts(model: WorldModel, path: str | Path) -> tuple[Tensor, np.ndarray
             pushing_episodes=PUSHING_STARTS,
             shared=False,
         )
-        if model.state_size:
-            state_size(found.test, model.state_size)
+        check_states_fit(found.test, model.state_size, model.dataset.state_names)
         contexts = []
         states = []
         for source in in_order(found.test, model.dataset.action_names):

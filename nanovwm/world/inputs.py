@@ -80,7 +80,8 @@ class Inputs:
 def chosen_dataset(metadata: Metadata, name: str | None, action_inputs: int) -> tuple[DatasetInfo, int]:
     """Return the record of the data set that a model is to run as, and the size A of that data set's actions."""
     names = list(metadata.datasets)
-    must_choose = len(names) > 1 and (action_inputs > 0 or any(info.state_size for info in metadata.datasets.values()))
+    has_own_inputs = any(info.state_size or isinstance(info.camera, tuple) for info in metadata.datasets.values())
+    must_choose = len(names) > 1 and (action_inputs > 0 or has_own_inputs)
     if name not in names and (name is not None or must_choose):
         raise InputError(f"choose the model's data set with --dataset or dataset=, from {names}. It is {name!r}.")
     dataset = DatasetInfo()

@@ -71,6 +71,7 @@ class DatasetInfo:
     held_out_hashes: tuple[str, ...] = ()  # hashes of all that those episodes hold; an older model has none
     action_names: tuple[str, ...] = ()  # of one action's columns, in the order that the model takes; empty if unnamed
     terminations: bool = False  # whether the data said which steps ended the task
+    camera_name: str | None = None  # the episodes' name for their one camera, to find it in a real environment
     # The robot's own state; all are empty for a model that doesn't read it. See robot_states.py.
     state_offset: int = 0  # each data set has its own state columns, which start here
     state_mean: tuple[float, ...] = ()
@@ -78,6 +79,7 @@ class DatasetInfo:
     state_low: tuple[float, ...] = ()
     state_high: tuple[float, ...] = ()
     state_change: tuple[float, ...] = ()  # the RMS change in a step
+    state_names: tuple[str, ...] = ()  # of its columns, if the data named them
 
     def __post_init__(self) -> None:
         require(self, 1, "stride")

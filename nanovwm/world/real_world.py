@@ -11,7 +11,7 @@ from .model import WorldModel
 
 def open_environment(model: WorldModel, env: Any) -> Environment:
     """Return `env`, a Gymnasium environment or its ID. It is refused if its actions are not the model's."""
-    environment = Environment(env, model.frame_size, model.dataset.camera)
+    environment = Environment(env, model.frame_size, model.dataset.camera or model.dataset.camera_name)
     actions = environment.actions
     stride = model.dataset.stride
     choices = model.dataset.action_choices

@@ -2,10 +2,11 @@ import contextlib
 import json
 import random
 import tomllib
+from typing import Any
 
 import pytest
 
-from nanovwm.formats.schema import build
+from nanovwm.formats.schema import Typed, build, convert
 from nanovwm.messages import InputError
 from nanovwm.training.recipe import BUNDLED, read_recipe
 from nanovwm.world.tasks.dynamics import Config
@@ -65,6 +66,10 @@ def test_any_edit_of_a_recipe_reads_or_is_refused(tmp_path):
         with contextlib.suppress(InputError):
             accepted += read(tmp_path / "a.toml").train.batch_size >= 1
     assert 0 < accepted < 1000
+
+
+def test_a_table_without_types_takes_a_list_of_sizes():
+    assert convert(dict[str, Any], {"resolution": Typed("96,64")}, "vq") == {"resolution": [96, 64]}
 
 
 def test_a_recipe_extends_a_bundled_one(tmp_path):

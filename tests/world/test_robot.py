@@ -313,6 +313,20 @@ def test_episodes_without_usable_states_are_refused_before_any_work(robot, refus
 def test_too_few_cameras_are_refused(robot, refusal):
     message = refusal("sample", "--model", robot / "run", "--input", first_episode(robot), "--camera", "front")
     assert "names 1, but the model was trained on 2" in message
+    data = [f"data.path={robot}/episodes", "data.camera=front", "data.clip_frames=5"]
+    assert "gives episodes 1 of its cameras" in refusal(
+        "train", "--config", "finetune", f"model.pretrained={robot}/run", *data
+    )
+
+
+def test_a_model_of_one_camera_finds_it_in_the_real_environment():
+    nanovwm.collect(ENV, "wrist", 2, size=(HEIGHT, WIDTH), camera="wrist", workers=1)
+    model = WorldModel.from_pretrained(nanovwm.train("world", TINY | {"data.path": "wrist", "data.camera": None}))
+    real = RealEnv(ENV, model)
+    assert np.array_equal(real.reset(seed=0)[0]["pixels"], real.unwrapped.observe()["wrist"])
+    model.dataset = replace(model.dataset, camera="side")
+    with pytest.raises(ValueError, match="no camera 'side'"):
+        RealEnv(ENV, model).reset(seed=0)
 
 
 @pytest.mark.parametrize("states", [None, False])
@@ -354,6 +368,14 @@ def test_a_lerobot_data_set_becomes_a_model_that_plays(run, refusal):
     view = game.reset({"again": True})
     assert (view["size"], view["width"], view["state"]) == (32, 24, pytest.approx(wanted[1].states[0].tolist()))
     assert game.step({"action": [1] * view["axes"]})["state"] != view["state"]
+
+    info = json.loads(Path("d/meta/info.json").read_text())
+    names = [f"joint_{index}" for index in range(len(view["state"]))]
+    info["features"]["observation.state"]["names"] = names[::-1]
+    Path("d/meta/info.json").write_text(json.dumps(info))
+    game.model.dataset = replace(game.model.dataset, state_names=tuple(names))
+    with pytest.raises(ValueError, match="Put them in the same order"):
+        make_game(game.model, args)
 
 
 @pytest.mark.slow

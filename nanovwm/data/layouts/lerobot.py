@@ -179,6 +179,9 @@ class Reader:
         notes: list[str] = []
         terminated = lerobot_features.join_if_sound(rows, self.keys.done, notes)
         states = lerobot_features.join_if_sound(rows, self.keys.state, notes)
+        state_columns = ""
+        if states is not None:
+            state_columns = lerobot_features.column_names(rows, self.keys.state, self.info["features"])
         return Stored(
             frames,
             actions=lerobot_features.join(rows, self.keys.action),
@@ -190,6 +193,7 @@ class Reader:
             instruction=instruction,
             state_names=" ".join(self.keys.state),
             notes=tuple(notes),
+            state_columns=state_columns,
         )
 
     def _read_rows(self, number: int, data: Path) -> Any:

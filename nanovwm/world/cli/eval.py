@@ -21,7 +21,7 @@ from ..data.columns import in_order
 from ..data.loading import sources_at, without_previews
 from ..data.sources import Source
 from ..data.split import HeldOut
-from ..data.states import state_size
+from ..data.states import check_states_fit
 from ..metrics import page, tables
 from ..metrics.endings import evaluate_endings
 from ..metrics.report import evaluate
@@ -151,8 +151,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
 
     clips = Clips(sources, clip_frames(found.readable), stride, args.start_before, goal)
     check_actions(model, clips, args.data)
-    if model.state_size:
-        state_size(sources, model.state_size)
+    check_states_fit(sources, model.state_size, model.dataset.state_names)
     return clips
 
 

@@ -14,7 +14,7 @@ from ..data.clips import Clips
 from ..data.columns import in_order
 from ..data.loading import reading_of
 from ..data.sources import Source, in_memory
-from ..data.states import state_size
+from ..data.states import check_states_fit
 from ..model import WorldModel
 
 
@@ -70,9 +70,11 @@ def read_own_episode(model: WorldModel, args: argparse.Namespace) -> Source | No
         converted = convert(stored, reading, (size, size))
     for text in converted.notes:
         note(f"{entry.name}: {text}")
-    source = in_memory(entry.name, converted.episode)._replace(action_names=stored.action_names, notes=converted.notes)
-    if model.state_size:
-        state_size([source], model.state_size)
+    source = in_memory(entry.name, converted.episode)
+    source = source._replace(
+        action_names=stored.action_names, state_columns=stored.state_columns, notes=converted.notes
+    )
+    check_states_fit([source], model.state_size, model.dataset.state_names)
     return in_order([source], model.dataset.action_names)[0]
 
 

@@ -36,7 +36,7 @@ from ...formats.weights import replacing
 from ...messages import InputError, SetupError, progress
 from .cache_folder import MAX_HEADER_BYTES, change_times, checksum, hold, version_of
 
-VERSION = 2  # of the cache's file format; it is part of the cache key
+VERSION = 3  # of the cache's file format; it is part of the cache key
 HEADER_ALIGNMENT = 64  # the line of JSON is padded to a multiple of this, so that the floats after it are aligned
 MAX_ORIGINALS = 8  # how many of an episode's files its header names
 ARRAYS = {"steps": np.float32, "states": np.float32, "terminated": np.bool_, "frames": np.uint8}  # in the file's order
@@ -63,6 +63,8 @@ class Source(NamedTuple):
     content_hash: str = ""  # identifies the original episode under any name and at any size
     notes: tuple[str, ...] = ()  # for the summary
     shared_hashes: tuple[str, ...] = ()  # an episode that has any of the same is a copy or a view of this one
+    camera: str | None = None  # the file's name for its first camera
+    state_columns: str = ""
 
 
 def describe(episode: Episode) -> tuple[np.ndarray, dict[str, Any]]:
@@ -218,6 +220,8 @@ def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> N
     fields["about"] = f"{entry.layout}, {converted.about}"
     fields["notes"] = converted.notes
     fields["action_names"] = stored.action_names
+    fields["camera"] = stored.camera
+    fields["state_columns"] = stored.state_columns
     for key, array in arrays.items():
         fields[key] = array.shape
 

@@ -9,16 +9,20 @@ import numpy as np
 
 from ...data.episodes import NON_FINITE_STATES
 from ...messages import InputError
+from .columns import are_misplaced
 from .sources import Source
 
 
-def state_size(sources: Sequence[Source], wanted: int | None = None) -> int:
-    """Return D. Refuse episodes that lack states, or whose states differ in size from each other's or from `wanted`."""
+def state_size(sources: Sequence[Source]) -> int:
+    """Return D. Refuse episodes that lack states, or whose states differ in size or in the order of their columns."""
     lacking = [source for source in sources if source.states is None]
     if lacking:
         first = lacking[0]
         cause = "has no states"
         fix = "Give episodes that have the robot's state at every frame, or use a model without model.states."
+        reasons = [text for text in first.notes if "left out" in text]
+        if reasons:
+            cause += f" ({reasons[0]})"
         if NON_FINITE_STATES in first.notes:
             cause = "has a state that is NaN or infinite"
             fix = "Mend or remove it."
@@ -29,10 +33,33 @@ def state_size(sources: Sequence[Source], wanted: int | None = None) -> int:
     if len(sizes) > 1:
         found = "; ".join(f"{name} has {size}" for size, name in sizes.items())
         raise InputError(f"the episodes' states differ in size: {found:.400}. Keep them apart, as data sets.")
-    ((size, name),) = sizes.items()
-    if wanted not in (None, size):
-        raise InputError(f"{name} has states of size {size}, but the model takes states of size {wanted}")
-    return size
+    check_state_order(sources, state_names(sources))
+    return next(iter(sizes))
+
+
+def state_names(sources: Sequence[Source]) -> tuple[str, ...]:
+    """Return the names of the state's columns in the first episode that has any."""
+    return tuple(next((source.state_columns for source in sources if source.state_columns), "").split())
+
+
+def check_state_order(sources: Sequence[Source], names: Sequence[str]) -> None:
+    """Refuse episodes that have some of the state columns `names` in other places."""
+    for columns, name in {source.state_columns: source.name for source in sources}.items():
+        if are_misplaced(columns.split(), names):
+            raise InputError(
+                f"{name} has the state columns {columns:.200}, and the model's are {' '.join(names):.200}."
+                " Put them in the same order."
+            )
+
+
+def check_states_fit(sources: Sequence[Source], size: int, names: Sequence[str]) -> None:
+    """Refuse episodes whose states are not a model's, which has `size` columns with these `names`. 0 takes any."""
+    if not size:
+        return
+    found = state_size(sources)
+    if found != size:
+        raise InputError(f"{sources[0].name} has states of size {found}, but the model takes states of size {size}")
+    check_state_order(sources, names)
 
 
 def state_statistics(sources: Sequence[Source], stride: int) -> dict[str, tuple[float, ...]]:

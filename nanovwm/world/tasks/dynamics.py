@@ -54,7 +54,7 @@ from .sparse_rewards import reward_weight
 from .state_head import inherit_states, state_loss, state_spaces
 from .termination import ending_weight, termination_loss
 from .validation import ValidationConfig, load_scoring, validation_losses, validation_rollouts
-from .video import load_mixture, write_preview
+from .video import check_cameras, load_mixture, write_preview
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
 
@@ -138,6 +138,8 @@ class Task:
         llama_config, pretrained = self._load_architecture()
         self.mixture = load_mixture(config.data, self.tokenizer.config, config.loss.termination > 0, history)
         self.model, self.metadata = self._build_model(llama_config, pretrained, history)
+        if self.base is not None and not config.model.tokenizer:  # a tokenizer that was tuned to the cameras may differ
+            check_cameras(self.mixture, ivideogpt.load_metadata(self.base).datasets, config.model.pretrained)
         # If lora.rank is set, this freezes the LLaMA and adds LoRA to it. The heads still train in full.
         self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
         self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved

@@ -30,7 +30,7 @@ from ..data.config import DataConfig
 from ..data.datasets import Mixture
 from ..data.token_cache import TokenCache, fill_caches
 from ..model import WorldModel
-from .video import load_mixture, validation_clips, write_preview
+from .video import check_cameras, load_mixture, validation_clips, write_preview
 
 
 @dataclass(frozen=True)
@@ -162,6 +162,7 @@ class Task:
         data = replace(config.data, sliding=metadata.overlap > 0, augment="none")
         endings = self.world.dynamics.termination_linear is not None
         self.mixture = load_mixture(data, tokenizer.config, endings, history)
+        check_cameras(self.mixture, metadata.datasets, config.model.pretrained)
         self.history = self.mixture.history()
         self.added_episodes = self.mixture.added_episodes
         self.inputs = {**self.mixture.hashes(), "tokenizer weights": digest(tokenizer.state_dict())}

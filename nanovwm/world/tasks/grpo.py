@@ -49,6 +49,7 @@ from ..data.split import HeldOut
 from ..model import WorldModel
 from . import dynamics, dynamics_data
 from .validation import ValidationConfig, validation_losses
+from .video import check_cameras
 
 # From predicted and true frames, each [R, F, 3, H, W] in 0..1, to rewards [R], [R, F] or [R, F, H, W].
 RewardFunction = Callable[[Tensor, Tensor], Any]
@@ -184,6 +185,7 @@ class Task:
 
         self.supervised = dynamics.Task(supervised_config(config, base, self.dataset_name), device)
         self.supervised.loss_weights["token_loss"] = config.grpo.likelihood
+        check_cameras(self.supervised.mixture, base.metadata.datasets, config.model.pretrained)
         check_episodes(self.supervised, base, config.data.path)
 
         self.model = self.supervised.model

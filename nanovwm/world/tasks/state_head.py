@@ -6,6 +6,7 @@ Shapes: B clips, F future frames, D the state columns of all data sets.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from torch import Tensor
 from ...messages import note
 from ...models.dynamics import Dynamics
 from ..data.datasets import Mixture
-from ..data.states import state_size, state_statistics
+from ..data.states import check_state_order, state_names, state_size, state_statistics
 from ..ivideogpt import DatasetInfo
 from .heads import Kept, counterpart
 
@@ -31,11 +32,14 @@ def state_spaces(
     kept = []
     for dataset in mixture.datasets:
         size = state_size(dataset.sources)
-        statistics = state_statistics(dataset.train.sources, dataset.config.stride)
-        record = replace(records[dataset.name], state_offset=total, **statistics)  # type: ignore[arg-type]
+        statistics: dict[str, Any] = state_statistics(dataset.train.sources, dataset.config.stride)
+        record = replace(
+            records[dataset.name], state_offset=total, state_names=state_names(dataset.sources), **statistics
+        )
 
         old = counterpart(dataset.name, mixture, known)
         if old is not None and old.state_size == size:
+            check_state_order(dataset.sources, old.state_names)
             # A column that never changed before has no unit to keep.
             change = tuple(was or now for was, now in zip(old.state_change, record.state_change, strict=True))
             record = replace(record, state_mean=old.state_mean, state_std=old.state_std, state_change=change)

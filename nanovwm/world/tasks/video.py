@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...data.cameras import view_count
 from ...data.episodes import evenly
 from ...formats.pictures import as_floats, write_pictures
 from ...messages import InputError
@@ -30,12 +31,24 @@ def load_mixture(
     return Mixture(data, tokenizer.frame_size, context, endings, history)
 
 
+def check_cameras(mixture: Mixture, known: dict[str, DatasetInfo], source: str | None) -> None:
+    """Refuse a data set with another number of cameras than any of `known`, those that `source` was trained on."""
+    trained = sorted({view_count(info.camera) for info in known.values()})
+    for dataset in mixture.datasets:
+        views = view_count(dataset.config.camera)
+        if trained and views not in trained:
+            raise InputError(
+                f"data.camera gives {dataset.name} {views} of its cameras, but {source} takes {trained[-1]}"
+            )
+
+
 def describe(dataset: Dataset) -> DatasetInfo:
     """Return the record of `dataset` that is saved with a model. heads.py fills in the fields about actions."""
     held_out = []
     if dataset.held:
         held_out = [source for source in dataset.held.sources if source.fingerprint]  # a generated episode has none
     config = dataset.config
+    cameras = {source.camera for source in dataset.train.sources}
     return DatasetInfo(
         stride=config.stride,
         camera=config.camera,
@@ -46,6 +59,7 @@ def describe(dataset: Dataset) -> DatasetInfo:
         held_out=tuple(source.fingerprint for source in held_out),
         held_out_hashes=tuple(source.content_hash for source in held_out),
         terminations=dataset.train.has_endings,
+        camera_name=cameras.pop() if len(cameras) == 1 and not config.camera else None,
     )
 
 

@@ -53,6 +53,7 @@ def sizes(view: tuple[int, int], views: int, scale: int, steps: int | None) -> d
     return {
         "tokenizer.model.vq.resolution": side_or_pair((views * height, width)),
         "tokenizer.model.vq.stem_stride": patch // 2,  # its one downsampling does the rest
+        "tokenizer.model.vq.max_att_resolution": min(views * height, width) // patch,  # only on the grid of codes
         "tokenizer.model.vq.block_out_channels": [32 * scale, 48 * scale],
         "tokenizer.train.batch_size": 8 * scale,
         "tokenizer.train.steps": max(1, round(0.5 * steps)),
