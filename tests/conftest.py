@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from recorded import write_case
 from tiny_runs import DYNAMICS, TOKENIZER, perform
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
 
 
 @pytest.fixture(autouse=True)

@@ -37,6 +37,7 @@ from nanovwm.world.metrics.policies import describe, real_episode
 ENV = "bench.lava:LavaGap-v0"
 REAL_STEPS = 50_000
 STARTS = 50
+FIRST_START = 1000  # the seeds before this one were looked at while the recipe was tuned
 SIZE = 32  # of the policy's observations, whatever the model's
 TIME_LIMIT = 144  # the room's own
 IMAGINED_LIMIT = 64  # steps of an episode inside the model, and of one that is judged
@@ -138,7 +139,9 @@ def run_score(args):
         policies[f"PPO on {REAL_STEPS:,} real steps"] = saved(args.out / "real.zip")
     returns = {}
     for name, policy in policies.items():
-        returns[name] = np.array([real_episode(real, policy, TIME_LIMIT, s)[0] for s in EVALUATION_SEEDS[:STARTS]])
+        returns[name] = np.array(
+            [real_episode(real, policy, TIME_LIMIT, s)[0] for s in EVALUATION_SEEDS[FIRST_START : FIRST_START + STARTS]]
+        )
 
     floor = returns["Random actions"].mean()
     ceiling = returns["A shortest path"].mean()
@@ -160,7 +163,7 @@ def run_judge(args):
     }
     model = WorldModel.from_pretrained(args.model)
     options = {"max_steps": IMAGINED_LIMIT, "observation_size": SIZE, "temperature": args.temperature}
-    print(f"\n{compare_policies(model, ENV, policies, starts=STARTS, **options)}\n(target: r of 0.9)")
+    print(f"\n{compare_policies(model, ENV, policies, starts=STARTS, seed=FIRST_START, **options)}\n(target: r of 0.9)")
 
 
 STAGES = {
@@ -179,7 +182,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/bench-policies"))
     parser.add_argument("--episodes", type=Path, help="default: OUT/episodes")
     parser.add_argument("--model", type=Path, help="default: OUT/world")
-    parser.add_argument("--steps", type=int, default=100_000, help="of PPO inside the model")
+    parser.add_argument("--steps", type=int, default=200_000, help="of PPO inside the model")
     parser.add_argument("--temperature", type=float, default=1.0, help="of the model")
     parser.add_argument("--seed", type=int, default=0, help="of PPO, and of the actions that are sampled")
     args = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Two cameras and a state: collect from a MuJoCo arm (arm_env.py), train `lerobot`, and score held-out episodes.
+"""Two cameras and a state: collect from a MuJoCo arm (arm_env.py), train `lerobot`, and score unseen episodes.
 
     MUJOCO_GL=osmesa PYTHONPATH=tests python -m bench.robot [VARIANT ...] [--out FOLDER]
 
@@ -16,7 +16,7 @@ from nanovwm import collect, train
 from nanovwm.cli.main import main as command
 
 CAMERAS = ["front", "wrist"]
-RECIPE = {"data.camera": CAMERAS, "data.stride": 2, "train.steps": 2400}
+RECIPE = {"data.camera": CAMERAS, "data.stride": 2}  # the stride that it chooses for the whole model
 
 
 def variants(out):
@@ -28,24 +28,25 @@ def variants(out):
     }
 
 
-def collected(folder):
+def collected(folder, count, seed):
     if not folder.exists():
         os.environ.setdefault("MUJOCO_GL", "osmesa")
         partial = folder.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
-        collect("bench.arm_env:Arm-v0", partial, 150, "bench.arm_env:explore", (48, 64), camera=CAMERAS).rename(folder)
+        collect("bench.arm_env:Arm-v0", partial, count, "bench.arm_env:explore", (48, 64), seed, camera=CAMERAS)
+        partial.rename(folder)
     return folder
 
 
-def scored(run, episodes, overrides):
+def scored(run, episodes, unseen, overrides):
     if not (run / "model").exists():
         began = time.perf_counter()
         train(
             "lerobot", {"data.path": str(episodes), "train.out": str(run), **RECIPE, **overrides}, resume=run.exists()
         )
         print(f"Trained {run} in {(time.perf_counter() - began) / 60:.1f} min")
-    flags = ["--frames", "8", "--examples", "128", "--lpips", "off", "--fvd", "off", "--out", str(run / "eval")]
-    assert command("eval", ["--model", str(run), "--data", str(episodes), *flags]) == 0
+    flags = ["--frames", "8", "--examples", "192", "--lpips", "off", "--fvd", "off", "--out", str(run / "eval")]
+    assert command("eval", ["--model", str(run), "--data", str(unseen), *flags]) == 0
     report = json.loads((run / "eval/metrics.json").read_text())
 
     repeated = report["baselines"]["repeat_last"]
@@ -68,8 +69,9 @@ def main():
     if not set(args.variants) <= known.keys():
         parser.error(f"the variants are {', '.join(known)}")
 
-    episodes = collected(args.out / "episodes")
-    rows = {name: scored(args.out / name, episodes, known[name]) for name in args.variants or known}
+    episodes = collected(args.out / "episodes", 150, seed=0)
+    unseen = collected(args.out / "unseen", 24, seed=1)
+    rows = {name: scored(args.out / name, episodes, unseen, known[name]) for name in args.variants or known}
     print("\nIn brackets: against repeating the last frame (target: +3 dB) or the last state (target: under 50%)")
     print("| Model | PSNR, front | PSNR, wrist | State error |\n|---|---|---|---|")
     for name, cells in rows.items():

@@ -1,5 +1,6 @@
 """`perform`, which most training tests rely on, fails unless the run ends as it was asked to."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,7 @@ def test_a_loop_that_mishandles_the_signal_fails(recipe, monkeypatch, function, 
 
 
 def test_a_loop_that_stops_a_step_late_fails(recipe, monkeypatch):
-    answers = iter([False, False, False, True])
+    answers = itertools.chain([False, False, False], itertools.repeat(True))
     monkeypatch.setattr(loop, "any_rank_was_signalled", lambda _: next(answers))
     with pytest.raises(AssertionError, match="stopped at step 4, not 3"):
         perform(recipe, stop_at=3)
