@@ -1,8 +1,9 @@
 """FSQ beside a learned codebook of the same size, in the tokenizers of the recipes `demo-tokenizer` and `world`.
 
-    PYTHONPATH=tests python -m bench.quantizers [--world RUN ...]
+    PYTHONPATH=tests python -m bench.quantizers [--world RUN ...] [--rollouts RUN ...]
 
 Each RUN is a finished run of `world`, such as those of bench.control. Its tokenizer is trained again with a codebook.
+With --rollouts its transformer is too, and the scores are those of its rollouts.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from nanovwm import train
 
 def scores(run):
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-    return f"{last['val_psnr']:.2f} | {last['val_motion']:.3f} | {last['val_future_code_usage']:.0%}"
+    return f"{last['val_psnr']:.2f} | {last['val_motion']:.3f}"
 
 
 def trained(recipe, out, overrides):
@@ -40,15 +41,24 @@ def world(run, out):
     return fsq, trained(recipe, out, {"loss.vq": 0.1, "loss.revive_every": 20})  # as in demo-tokenizer
 
 
+def rollouts(run, tokenizer, out):
+    fsq = run / "stages/dynamics"
+    return fsq, trained(fsq / "config.json", out, {"model.tokenizer": str(tokenizer)})
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--world", type=Path, nargs="*", default=[], metavar="RUN")
+    parser.add_argument("--rollouts", type=Path, nargs="*", default=[], metavar="RUN")
     parser.add_argument("--out", type=Path, default=Path("runs/bench/quantizers"))
     args = parser.parse_args()
     pairs = {"demo": demo(args.out)}
-    for run in args.world:
+    for run in args.world + args.rollouts:
         pairs[str(run)] = world(run, args.out / f"{run.parent.name}-{run.name}")
-    print("\n| Data | FSQ: PSNR | Motion | Codes used | Codebook: PSNR | Motion | Codes used |\n" + "|---" * 7 + "|")
+    for run in args.rollouts:
+        _, tokenizer = pairs[str(run)]
+        pairs[f"{run}, rollouts"] = rollouts(run, tokenizer, tokenizer.with_name(f"{tokenizer.name}-dynamics"))
+    print("\n| Data | FSQ: PSNR | Motion | Codebook: PSNR | Motion |\n" + "|---" * 5 + "|")
     for name, (fsq, codebook) in pairs.items():
         print(f"| {name} | {scores(fsq)} | {scores(codebook)} |")
 

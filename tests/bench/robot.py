@@ -2,7 +2,8 @@
 
     MUJOCO_GL=osmesa PYTHONPATH=tests python -m bench.robot [VARIANT ...] [--out FOLDER]
 
-The variants are the whole model, the same without the state, and the same with one camera. What exists is kept.
+The variants are the recipe as it is, and three shorter runs: the whole model, the same without the state, and the same
+with one camera. What exists is kept.
 """
 
 import argparse
@@ -17,14 +18,16 @@ from nanovwm.cli.main import main as command
 
 CAMERAS = ["front", "wrist"]
 RECIPE = {"data.camera": CAMERAS, "data.stride": 2}  # the stride that it chooses for the whole model
+SHORT = {"train.steps": 2400}
 
 
 def variants(out):
     tokenizer = out / "whole/stages/tokenizer"  # it never sees the state, so it need not be trained again
     return {
-        "whole": {},
-        "no-state": {"model.states": False, "model.tokenizer": str(tokenizer)},
-        "one-camera": {"data.camera": "front"},
+        "default": {},
+        "whole": SHORT,
+        "no-state": SHORT | {"model.states": False, "model.tokenizer": str(tokenizer)},
+        "one-camera": SHORT | {"data.camera": "front"},
     }
 
 

@@ -71,7 +71,8 @@ def diagnose_rollouts(sums: np.ndarray) -> list[str]:
         f"The rollouts lose what moves, or put it in the wrong place, though the tokenizer keeps it. Their motion score"
         f" is {motion:z.2f}, where 1 is perfect and a still picture gets 0. Most likely the transformer has not learned"
         " the motion yet: train it for longer (train.steps), or on more episodes. If things move little between"
-        " frames, use a larger stride (data.stride)."
+        " frames, use a larger stride (data.stride). If they have a velocity that the context frames don't show, the"
+        " model may still plan well, as it then observes earlier steps: check with eval.py --plan --env."
     ]
 
 
