@@ -36,7 +36,7 @@ def int8_bits(device: torch.device) -> int:
     if bits == 0:
         note("torch has no fast int8 kernels for this processor, so the model runs in float32")
     elif bits < 8:
-        note(f"this processor lacks VNNI, so int8 is slower, and rounds activations to {bits} bits to avoid overflow")
+        note(f"this processor lacks VNNI, so int8 gains less, and rounds activations to {bits} bits to avoid overflow")
     return bits
 
 

@@ -11,7 +11,7 @@ Design choices:
 - The kernels are given unsigned inputs and no zero point, and its effect is subtracted here. That is their fastest
   case. With signed inputs, oneDNN may fall back on a reference loop that is hundreds of times slower.
 - Without VNNI instructions, the kernels add pairs of products in 16 bits, which saturate silently. Inputs then get
-  7 bits, which always fit.
+  7 bits, which always fit. oneDNN is also slow there for the few rows of a decode step, so FBGEMM multiplies those.
 
 The layers are swapped into a model from outside, and can't be trained or saved. The operators are private to torch, so
 no other file names them. Ask `input_bits` first: it tests that they still work.
@@ -19,6 +19,7 @@ no other file names them. Ask `input_bits` first: it tests that they still work.
 
 import functools
 import math
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -50,17 +51,11 @@ def hadamard(size: int) -> Tensor:
     return matrix / size**0.5
 
 
-class Int8Linear(nn.Module):
-    """A linear layer without bias, from `weight` [out, in]. Its inputs are rounded to `bits`."""
+class OneDNNProduct:
+    """Multiplies x / largest, which is from -1 to 1, by the weight `integers` [out, in] times `scales` [out]."""
 
-    @torch.no_grad()
-    @torch.autocast("cpu", enabled=False)
-    def __init__(self, weight: Tensor, bits: int) -> None:
-        super().__init__()
-        outputs, inputs = weight.shape
-        self.group = math.gcd(inputs, ROTATED_CHANNELS)
-        self.rotation = hadamard(self.group)
-        integers, scales = quantized_weight(self.rotated(weight.float()))
+    def __init__(self, integers: Tensor, scales: Tensor, bits: int) -> None:
+        outputs, inputs = integers.shape
         self.packed = torch.ops.onednn.qlinear_prepack(integers.to(torch.int8), [ROWS_HINT, inputs])
 
         # An input from -1 to 1 becomes an integer within `steps` of `zero_point`. The kernel's scales and bias undo it.
@@ -71,16 +66,57 @@ class Int8Linear(nn.Module):
         bias = -zero_point * integers.sum(dim=1) * scales
         self.constants = (scales, torch.zeros(outputs, dtype=torch.int64), bias, *FLOAT_OUTPUT)
 
+    def __call__(self, x: Tensor, largest: Tensor) -> Tensor:
+        rounded = torch.addcdiv(self.offset, x, largest, value=self.steps)
+        integers = rounded.view(torch.int32).to(torch.uint8)
+        return torch.ops.onednn.qlinear_pointwise.default(integers, 1.0, 0, self.packed, *self.constants)
+
+
+class FBGEMMProduct:
+    """The same product, by a kernel that rounds its input itself. Without VNNI it takes half the time for one row."""
+
+    def __init__(self, integers: Tensor, scales: Tensor, bits: int) -> None:
+        zero_points = torch.zeros(len(scales), dtype=torch.int64)
+        # torch warns that quantised tensors are deprecated. `fbgemm_available` will notice when they are gone.
+        with warnings.catch_warnings(action="ignore"):
+            weight = torch._make_per_channel_quantized_tensor(integers.to(torch.int8), scales.double(), zero_points, 0)
+            self.packed = torch.ops.quantized.linear_prepack(weight, None)
+        self.zero_point = 2 ** (bits - 1)
+
+    def __call__(self, x: Tensor, largest: Tensor) -> Tensor:
+        kernel = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+        return kernel(x / largest, 1 / (self.zero_point - 1), self.zero_point, self.packed)
+
+
+@functools.cache
+def fbgemm_available() -> bool:
+    ones = torch.ones(2, 2)
+    try:
+        return torch.allclose(FBGEMMProduct(ones, ones[0], 7)(ones, ones[:, :1]), ones @ ones)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+class Int8Linear(nn.Module):
+    """A linear layer without bias, from `weight` [out, in]. Its inputs are rounded to `bits`."""
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def __init__(self, weight: Tensor, bits: int) -> None:
+        super().__init__()
+        self.group = math.gcd(weight.shape[1], ROTATED_CHANNELS)
+        self.rotation = hadamard(self.group)
+        integers, scales = quantized_weight(self.rotated(weight.float()))
+        product = FBGEMMProduct if bits == 7 and fbgemm_available() else OneDNNProduct
+        self.product = product(integers, scales, bits)
+
     def rotated(self, x: Tensor) -> Tensor:
         return torch.mm(x.reshape(-1, self.group), self.rotation).view_as(x)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.rotated(x)
         largest = x.abs().amax(dim=-1, keepdim=True)  # [..., 1]. If it is 0, so is the output, whatever the integers
-        rounded = torch.addcdiv(self.offset, x, largest, value=self.steps)
-        integers = rounded.view(torch.int32).to(torch.uint8)
-        y = torch.ops.onednn.qlinear_pointwise.default(integers, 1.0, 0, self.packed, *self.constants)
-        return y.mul_(largest)
+        return self.product(x, largest).mul_(largest)
 
 
 class Int8Conv(nn.Module):

@@ -9,7 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nanovwm.models.quantize import Int8Conv, Int8Linear, Int8Upsample, input_bits
+from nanovwm.models.quantize import (
+    FBGEMMProduct,
+    Int8Conv,
+    Int8Linear,
+    Int8Upsample,
+    OneDNNProduct,
+    input_bits,
+    quantized_weight,
+)
+from tiny_runs import ROOT
 
 pytestmark = pytest.mark.skipif(input_bits() == 0, reason="torch has no int8 kernels for this processor")
 
@@ -39,6 +48,18 @@ def test_layers_are_close_to_float32_for_inputs_of_any_size_or_sign(bits):
         torch.testing.assert_close(layer(0 * x), reference(0 * x))
 
 
+@pytest.mark.parametrize("product", [OneDNNProduct, FBGEMMProduct])
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (3, 5), (300,)])
+def test_both_kernels_multiply_the_rounded_integers(product, shape):
+    torch.manual_seed(0)
+    integers, scales = quantized_weight(torch.randn(37, 96))
+    levels = torch.randint(-63, 64, (*shape, 96)).double()
+    largest = torch.rand(*shape, 1) + 0.5
+    x = (levels + 0.8 * (torch.rand(levels.shape) - 0.5)).clamp(-63, 63) / 63 * largest
+    want = levels / 63 @ (integers * scales[:, None]).double().T
+    torch.testing.assert_close(product(integers, scales, 7)(x.float(), largest), want.float(), atol=1e-4, rtol=1e-5)
+
+
 def test_a_row_is_the_same_whatever_the_other_rows_hold():
     for layer, _, x in layers(input_bits()):
         other = torch.cat([x[:1], 1000 * x[1:2], x[2:] * torch.nan])
@@ -61,4 +82,5 @@ def test_an_outlier_channel_costs_far_less_than_with_plain_rounding():
 @pytest.mark.slow
 def test_without_vnni_eight_bits_saturate_and_seven_are_chosen():
     check = "from nanovwm.models.quantize import *; assert not kernels_work(8) and input_bits() == 7"
-    subprocess.run([sys.executable, "-c", check], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", check], env=environment, cwd=ROOT, check=True)
