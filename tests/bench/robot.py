@@ -2,8 +2,7 @@
 
     MUJOCO_GL=osmesa PYTHONPATH=tests python -m bench.robot [VARIANT ...] [--out FOLDER]
 
-The variants are the recipe as it is, and three shorter runs: the whole model, the same without the state, and the same
-with one camera. What exists is kept.
+The variants are the recipe as it is, the same without the state, and the same with one camera. What exists is kept.
 """
 
 import argparse
@@ -17,17 +16,15 @@ from nanovwm import collect, train
 from nanovwm.cli.main import main as command
 
 CAMERAS = ["front", "wrist"]
-RECIPE = {"data.camera": CAMERAS, "data.stride": 2}  # the stride that it chooses for the whole model
-SHORT = {"train.steps": 2400}
+RECIPE = {"data.camera": CAMERAS, "data.stride": 2}  # the stride that it chooses for the default
 
 
 def variants(out):
-    tokenizer = out / "whole/stages/tokenizer"  # it never sees the state, so it need not be trained again
+    tokenizer = out / "default/stages/tokenizer"  # it never sees the state, so it need not be trained again
     return {
         "default": {},
-        "whole": SHORT,
-        "no-state": SHORT | {"model.states": False, "model.tokenizer": str(tokenizer)},
-        "one-camera": SHORT | {"data.camera": "front"},
+        "no-state": {"model.states": False, "model.tokenizer": str(tokenizer)},
+        "one-camera": {"data.camera": "front"},
     }
 
 
