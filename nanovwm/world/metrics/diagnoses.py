@@ -72,7 +72,7 @@ def diagnose_rollouts(sums: np.ndarray) -> list[str]:
         f" is {motion:z.2f}, where 1 is perfect and a still picture gets 0. Most likely the transformer has not learned"
         " the motion yet: train it for longer (train.steps), or on more episodes. If things move little between"
         " frames, use a larger stride (data.stride). If they have a velocity that the context frames don't show, the"
-        " model may still plan well, as it then observes earlier steps: check with eval.py --plan --env."
+        " model may still reach goals, as it then observes earlier steps: check with eval.py --plan --env."
     ]
 
 
