@@ -5,11 +5,9 @@ folder, and the main process moves finished files into the data set in order. Wh
 set gets every finished episode, and no partial file.
 """
 
-import json
 import multiprocessing
 import pickle
 import random
-import re
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -23,9 +21,10 @@ import torch
 from ..arguments import MAX_SEED, checked_count, import_function
 from ..formats.weights import write_json
 from ..messages import InputError, note, progress
+from .appending import RECORD, check_actions, check_folder, describe_space, next_number
 from .environments import EVALUATION_SEEDS, MIN_SIDE, Actions, Environment, Step, reporting
-from .episodes import MAX_BYTES, MAX_FRAMES, NO_CAMERA, Episode, Reading, convert, natural_sort_key
-from .find import blaming, entries_under, read_episode
+from .episodes import MAX_BYTES, MAX_FRAMES, natural_sort_key
+from .find import read_episode
 from .layouts.npz import Archive
 from .workers import in_workers, usable_cores
 from .write import DEFAULT_CAMERA, check_camera_names, write_episode
@@ -34,8 +33,6 @@ DEFAULT_EPISODES = 100
 MAX_COUNT = 10**9  # of episodes or steps
 MAX_SIZE = 1024
 MAX_WORKERS = 256
-FILE_NAME = re.compile(r"episode-(\d+)-seed\d+\.npz")
-RECORD = "collect.json"  # holds what the episodes can't show: the action space
 Policy = Callable[[Any], Any]  # from the environment's own observation to its own action
 
 
@@ -87,9 +84,8 @@ def collect(
         raise InputError(f"{folder} is a file. Give a folder for the episodes.")
     folder.mkdir(parents=True, exist_ok=True)
     size = (height, width)
-    _check_folder_cameras(folder, cameras)
-    folder_actions = _check_folder(folder, size, cameras)
-    first = _next_number(folder)
+    folder_actions = check_folder(folder, size, cameras)
+    first = next_number(folder)
     numbers = range(first, first + episodes)
 
     with tempfile.TemporaryDirectory(prefix=".collecting-", dir=folder) as staging:
@@ -157,7 +153,8 @@ class Job:
         names = self.cameras or (DEFAULT_CAMERA,)
         height, width = self.size
         with Environment(self.env, (len(names) * height, width), self.cameras or None) as environment:
-            self._check_actions(environment)
+            check_actions(self.folder, self.folder_actions, environment)
+            write_json(self.staging / RECORD, {"actions": describe_space(environment.actions)})
             for number in numbers:
                 seed = reset_seed(self.seed, number)
                 file = self.staging / f"episode-{number:06}-seed{self.seed}.npz"
@@ -180,17 +177,6 @@ class Job:
                 steps_left -= len(rows)
                 if steps_left == 0:
                     return
-
-    def _check_actions(self, environment: Environment) -> None:
-        actions = environment.actions
-        kind = _describe_rows(actions.size, is_discrete=actions.choices > 0)
-        space = _describe_space(actions)
-        for theirs, ours in zip(self.folder_actions, (kind, space), strict=False):
-            if theirs != ours:
-                raise InputError(
-                    f"{self.folder} has {theirs:.200}, but {environment.name} has {ours:.200}. Use another folder."
-                )
-        write_json(self.staging / RECORD, {"actions": space})
 
 
 def run_episode(
@@ -260,82 +246,6 @@ def _can_use_workers(env: Any, policy: Policy | None) -> bool:
     except Exception:  # a lambda, a closure, or an object that holds a file or a lock
         return False
     return True
-
-
-def _next_number(folder: Path) -> int:
-    matches = [FILE_NAME.fullmatch(file.name) for file in folder.iterdir()]
-    return max((int(match[1]) + 1 for match in matches if match), default=0)
-
-
-def _check_folder_cameras(folder: Path, cameras: tuple[str, ...]) -> None:
-    """Refuse a folder whose first .npz episode has other cameras. Their order and letter case don't count."""
-    file, theirs = _first_cameras(folder)
-    if file is None:
-        return
-    if not cameras and not FILE_NAME.fullmatch(file.name):
-        # Another program wrote it. Any name will do, if training finds the camera without being told.
-        views = [name for name in theirs if not NO_CAMERA.search(name)]
-        if len(views) <= 1:
-            return
-    ours = cameras or (DEFAULT_CAMERA,)
-    if {name.lower() for name in theirs} != {name.lower() for name in ours}:
-        fix = "Name no camera" if theirs == [DEFAULT_CAMERA] else f"Use --camera {' '.join(theirs)}"
-        raise InputError(
-            f"{folder} has the cameras [{', '.join(theirs)}], not [{', '.join(ours)}]. {fix}, or use another folder."
-        )
-
-
-def _first_cameras(folder: Path) -> tuple[Path | None, list[str]]:
-    """Return the first .npz file of episodes whose headers can be read, and the names of its cameras."""
-    for entry in entries_under(folder, camera=None):
-        if entry.path.suffix.lower() == ".npz" and entry.layout:  # a damaged file has no layout
-            cameras = Archive(entry.path).cameras()
-            if cameras:
-                return entry.path, cameras
-    return None, []
-
-
-def _check_folder(folder: Path, size: tuple[int, int], cameras: tuple[str, ...]) -> tuple[str, ...]:
-    """Refuse a folder whose frames have another size. Return what is known of its actions: their rows, their space."""
-    episode = _first_episode(folder, cameras[0] if cameras else None)
-    if episode is None:
-        return ()
-    height, width = episode.frames.shape[1:3]
-    if (height, width) != size:
-        raise InputError(
-            f"{folder} has frames of {width}×{height}, not {size[1]}×{size[0]}."
-            f" Use --size {height} {width} (height, width), or another folder."
-        )
-    if episode.actions is None:
-        return ("no actions",)
-    kind = _describe_rows(episode.actions.shape[1], is_discrete=episode.actions.dtype.kind != "f")
-    if not (folder / RECORD).is_file():
-        return (kind,)
-    with blaming(folder / RECORD):
-        return kind, str(json.loads((folder / RECORD).read_text())["actions"])
-
-
-def _first_episode(folder: Path, camera: str | None) -> Episode | None:
-    """Return the first episode that can be read. Training skips damaged ones too."""
-    for entry in entries_under(folder, camera):
-        try:
-            with blaming(entry.name):
-                return convert(entry.open(), Reading()).episode
-        except InputError:
-            continue
-    return None
-
-
-def _describe_rows(size: int, is_discrete: bool) -> str:
-    return "discrete actions" if is_discrete else f"continuous actions of size {size}"
-
-
-def _describe_space(actions: Actions) -> str:
-    if actions.choices:
-        return f"{actions.choices} discrete actions"
-    low = ", ".join(f"{value:g}" for value in actions.low)
-    high = ", ".join(f"{value:g}" for value in actions.high)
-    return f"actions from [{low}] to [{high}]"
 
 
 def _gather(job: Job, results: Generator[Recorded, None, None], episodes: int) -> None:

@@ -1,0 +1,105 @@
+"""Check that the episodes which collect.py is about to record fit those that their folder already holds.
+
+They must have the same cameras, frame size and actions, or the folder could not be trained on as one data set. The
+actions are checked apart from the rest, because they are known only once a process has made the environment.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from ..messages import InputError
+from .environments import Actions, Environment
+from .episodes import NO_CAMERA, Episode, Reading, convert
+from .find import blaming, entries_under
+from .layouts.npz import Archive
+from .write import DEFAULT_CAMERA
+
+FILE_NAME = re.compile(r"episode-(\d+)-seed\d+\.npz")
+RECORD = "collect.json"  # holds what the episodes can't show: the action space
+
+
+def next_number(folder: Path) -> int:
+    matches = [FILE_NAME.fullmatch(file.name) for file in folder.iterdir()]
+    return max((int(match[1]) + 1 for match in matches if match), default=0)
+
+
+def check_folder(folder: Path, size: tuple[int, int], cameras: tuple[str, ...]) -> tuple[str, ...]:
+    """Refuse a folder with other cameras or another size. Return what is known of its actions: rows, then space."""
+    _check_cameras(folder, cameras)
+    episode = _first_episode(folder, cameras[0] if cameras else None)
+    if episode is None:
+        return ()
+    height, width = episode.frames.shape[1:3]
+    if (height, width) != size:
+        raise InputError(
+            f"{folder} has frames of {width}×{height}, not {size[1]}×{size[0]}."
+            f" Use --size {height} {width} (height, width), or another folder."
+        )
+    if episode.actions is None:
+        return ("no actions",)
+    kind = _describe_rows(episode.actions.shape[1], is_discrete=episode.actions.dtype.kind != "f")
+    if not (folder / RECORD).is_file():
+        return (kind,)
+    with blaming(folder / RECORD):
+        return kind, str(json.loads((folder / RECORD).read_text())["actions"])
+
+
+def check_actions(folder: Path, folder_actions: tuple[str, ...], environment: Environment) -> None:
+    """Refuse an environment whose actions differ from `folder_actions`, which `check_folder` returned."""
+    actions = environment.actions
+    kind = _describe_rows(actions.size, is_discrete=actions.choices > 0)
+    for theirs, ours in zip(folder_actions, (kind, describe_space(actions)), strict=False):
+        if theirs != ours:
+            raise InputError(f"{folder} has {theirs:.200}, but {environment.name} has {ours:.200}. Use another folder.")
+
+
+def _check_cameras(folder: Path, cameras: tuple[str, ...]) -> None:
+    """Refuse a folder whose first .npz episode has other cameras. Their order and letter case don't count."""
+    file, theirs = _first_cameras(folder)
+    if file is None:
+        return
+    if not cameras and not FILE_NAME.fullmatch(file.name):
+        # Another program wrote it. Any name will do, if training finds the camera without being told.
+        views = [name for name in theirs if not NO_CAMERA.search(name)]
+        if len(views) <= 1:
+            return
+    ours = cameras or (DEFAULT_CAMERA,)
+    if {name.lower() for name in theirs} != {name.lower() for name in ours}:
+        fix = "Name no camera" if theirs == [DEFAULT_CAMERA] else f"Use --camera {' '.join(theirs)}"
+        raise InputError(
+            f"{folder} has the cameras [{', '.join(theirs)}], not [{', '.join(ours)}]. {fix}, or use another folder."
+        )
+
+
+def _first_cameras(folder: Path) -> tuple[Path | None, list[str]]:
+    """Return the first .npz file of episodes whose headers can be read, and the names of its cameras."""
+    for entry in entries_under(folder, camera=None):
+        if entry.path.suffix.lower() == ".npz" and entry.layout:  # a damaged file has no layout
+            cameras = Archive(entry.path).cameras()
+            if cameras:
+                return entry.path, cameras
+    return None, []
+
+
+def _first_episode(folder: Path, camera: str | None) -> Episode | None:
+    """Return the first episode that can be read. Training skips damaged ones too."""
+    for entry in entries_under(folder, camera):
+        try:
+            with blaming(entry.name):
+                return convert(entry.open(), Reading()).episode
+        except InputError:
+            continue
+    return None
+
+
+def _describe_rows(size: int, is_discrete: bool) -> str:
+    return "discrete actions" if is_discrete else f"continuous actions of size {size}"
+
+
+def describe_space(actions: Actions) -> str:
+    if actions.choices:
+        return f"{actions.choices} discrete actions"
+    low = ", ".join(f"{value:g}" for value in actions.low)
+    high = ", ".join(f"{value:g}" for value in actions.high)
+    return f"actions from [{low}] to [{high}]"
