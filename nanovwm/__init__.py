@@ -1,10 +1,7 @@
 """A small, readable, fast video world model."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
-
-from ._moved import Finder
 
 if TYPE_CHECKING:
     from .api import train
@@ -49,8 +46,6 @@ _HOMES = {
     "ImageModel": ".image.model",
     "TextModel": ".text.model",
 }
-
-sys.meta_path.insert(0, Finder())
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,6 @@
 """The docs' examples run, their links lead somewhere, and they list every config key."""
 
 import importlib
-import json
 import re
 import shlex
 from dataclasses import fields
@@ -18,13 +17,11 @@ from nanovwm.text import task as instruct
 from nanovwm.text.data.records.chat_file import ChatFile
 from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.world.tasks import dynamics, grpo, tokenizer
-from recorded import CASES
 from tiny_amused import tiny_pipeline
 from tiny_families import noise, write_family
 from tiny_runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RELEASED = json.loads((CASES / "61c7577/examples.json").read_text())  # the Python examples of that release, by page
 
 
 def write_files_for(page):
@@ -35,24 +32,16 @@ def write_files_for(page):
         Image.fromarray(noise(0)).save("frame.png")
 
 
-@pytest.mark.parametrize("page", sorted(RELEASED.keys() - {"vendoring.md"}))
-def test_a_releases_examples_run_unchanged(page):
-    write_files_for(page)
-    for example in RELEASED[page]:
-        exec(example, {})
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_and_links(page):
     write_files_for(page.name)
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     if page.name == "walkthrough.md":  # its examples continue each other
         examples = ["".join(examples)]
-    if page.name == "vendoring.md":  # test_package.py runs these, and the released ones
+    if page.name == "vendoring.md":  # test_package.py runs these
         examples = []
     for example in examples:
-        if example not in RELEASED.get(page.name, []):
-            exec(example, {})
+        exec(example, {})
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()

@@ -20,8 +20,6 @@ from safetensors.torch import load_file
 
 import field_cases
 import nanovwm
-from nanovwm._moved import MOVED
-from recorded import CASES
 from tiny_amused import tiny_pipeline
 from tiny_runs import DYNAMICS, ROOT, TOKENIZER
 
@@ -29,13 +27,12 @@ PACKAGE = ROOT / "nanovwm"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXAMPLES = dict(re.findall(r"## ([^\n]+)\n.*?```python\n(.*?)```", (ROOT / "docs/vendoring.md").read_text(), re.DOTALL))
 COPIED = ["llama.py", "vq.py", "clip.py", "lora.py", "maskgit.py", "The world model"]
-RELEASED = dict(zip(COPIED, json.loads((CASES / "61c7577/examples.json").read_text())["vendoring.md"], strict=True))
 REQUIRED = {"torch", "numpy", "safetensors", "sentencepiece", "PIL", "imageio", "scipy", "tqdm"}
 ORACLES = {"transformers", "accelerate", "diffusers", "peft", "tokenizers"}
 # A file may import from its own folder, and from the layers before its own. Folders of one layer are strangers.
 LAYERS = [
     "models",
-    "_moved messages",
+    "messages",
     "arguments devices ranks",
     "formats precision",
     "data metrics training",
@@ -90,7 +87,6 @@ def imports(name, source, skip_lazy=False):
             if top != "nanovwm":
                 others.add(top)
                 continue
-            assert not any(f"{inner}.".startswith(f"{old}.") for old in MOVED), f"{name} uses the old path {target}"
             while inner and inner not in FILES and f"{inner}.__init__" not in FILES:
                 inner = inner.rpartition(".")[0]  # a name inside a module
             ours.add(inner or "__init__")
@@ -188,11 +184,10 @@ def test_the_public_names():
     assert all(getattr(nanovwm, name).__name__ == name for name in (*nanovwm.__all__, "WorldEnv", "WorldVectorEnv"))
 
 
-@pytest.mark.parametrize("examples", [EXAMPLES, pytest.param(RELEASED, marks=pytest.mark.slow)], ids=["now", "61c7577"])
 @pytest.mark.parametrize("title", COPIED)
-def test_a_copied_file_runs_alone(title, examples, case_folder):
+def test_a_copied_file_runs_alone(title, case_folder):
     Path("ivideogpt").symlink_to(folder := case_folder("ivideogpt-tiny-action-free"))
-    code = "import sys, torch; sys.modules['nanovwm'] = None; torch.manual_seed(0)\n" + examples[title]
+    code = "import sys, torch; sys.modules['nanovwm'] = None; torch.manual_seed(0)\n" + EXAMPLES[title]
     if "amused/" in code:
         tiny_pipeline(False).save_pretrained("amused")
     if title.endswith(".py"):

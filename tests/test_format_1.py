@@ -1,6 +1,6 @@
 """What format version 1 saved still opens, and still means the same.
 
-cases/v1 was written by `python tests/test_released.py`. Never write it again: a new format gets a new folder.
+cases/v1 was written by `python tests/test_format_1.py`. Never write it again: a new format gets a new folder.
 """
 
 import json
