@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from .data.write import write_episode
     from .image.model import ImageModel
     from .text.model import TextModel
-    from .world.env import WorldEnv as WorldEnv
-    from .world.env import WorldVectorEnv as WorldVectorEnv
-    from .world.metrics.policies import compare_policies as compare_policies
+    from .world.control.env import WorldEnv as WorldEnv
+    from .world.control.env import WorldVectorEnv as WorldVectorEnv
+    from .world.control.plan import plan
+    from .world.control.policies import compare_policies as compare_policies
+    from .world.control.real_env import RealEnv as RealEnv
+    from .world.control.sb3 import SB3VecEnv as SB3VecEnv
     from .world.model import WorldModel
-    from .world.planning.plan import plan
-    from .world.real_env import RealEnv as RealEnv
-    from .world.sb3 import SB3VecEnv as SB3VecEnv
 
 # The environments and compare_policies are public too. They need gymnasium, so `import *` leaves them out.
 __all__ = [
@@ -33,12 +33,12 @@ __all__ = [
 _HOMES = {
     "train": ".api",
     "WorldModel": ".world.model",
-    "WorldEnv": ".world.env",
-    "WorldVectorEnv": ".world.env",
-    "SB3VecEnv": ".world.sb3",
-    "RealEnv": ".world.real_env",
-    "compare_policies": ".world.metrics.policies",
-    "plan": ".world.planning.plan",
+    "WorldEnv": ".world.control.env",
+    "WorldVectorEnv": ".world.control.env",
+    "SB3VecEnv": ".world.control.sb3",
+    "RealEnv": ".world.control.real_env",
+    "compare_policies": ".world.control.policies",
+    "plan": ".world.control.plan",
     "collect": ".data.collect",
     "read_episode": ".data.find",
     "read_episodes": ".data.find",

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 from selenium import webdriver
 
-from nanovwm.world.play import make_server
+from nanovwm.world.control.play import make_server
 from tiny_runs import ROOT
 
 

@@ -48,10 +48,7 @@ WORLD_LAYERS = [
     "sequence",
     "state",
     "model",
-    "planning real_world",
-    "env play",
-    "real_env sb3",
-    "metrics",
+    "control metrics",
     "cli tasks",
 ]
 TEXT_MODELS = {  # none is imported until a model of its type is asked for
@@ -130,7 +127,7 @@ def test_every_import_points_one_way_and_needs_only_the_required_packages():
         ("data.find", "from nanovwm import WorldModel", "__init__"),
         ("data.find", "from ..training import loop", "training.loop"),
         ("world.state", "from .model import WorldModel", "world.model"),
-        ("world.planning.cem", "from ..env import WorldEnv", "world.env"),
+        ("world.metrics.report", "from ..control.env import WorldEnv", "world.control.env"),
         ("training.loop", "from ..models.llama import Llama", "models.llama"),
         ("formats.hub", "def f():\n    import transformers", "transformers"),
         ("data.find", "try:\n    import h5py\nexcept ImportError:\n    pass", "h5py"),

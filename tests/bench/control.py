@@ -18,9 +18,9 @@ from nanovwm import WorldModel, collect, train
 from nanovwm.devices import checked_device
 from nanovwm.formats.weights import write_json
 from nanovwm.world.cli.plan_env import print_goals
-from nanovwm.world.metrics.closed_loop import Search
-from nanovwm.world.metrics.controller import compare_successes, score_goals, write_animation
-from nanovwm.world.metrics.goals import Goals
+from nanovwm.world.control.controller import compare_successes, score_goals, write_animation
+from nanovwm.world.control.goals import Goals
+from nanovwm.world.control.trials import Search
 
 RECIPE = {"data.stride": 5, "frame_size": 32}  # all else is `world`'s own
 WALL = 112  # its x, in TwoRoom's pixels

@@ -32,7 +32,7 @@ from nanovwm import RealEnv, SB3VecEnv, WorldModel, collect, compare_policies, r
 from nanovwm.data.environments import EVALUATION_SEEDS
 from nanovwm.data.frame_arrays import resize
 from nanovwm.formats.pictures import as_floats
-from nanovwm.world.metrics.policies import describe, real_episode
+from nanovwm.world.control.policies import describe, real_episode
 
 ENV = "bench.lava:LavaGap-v0"
 REAL_STEPS = 50_000

@@ -11,7 +11,7 @@ from diffusers import AmusedScheduler
 
 from nanovwm import WorldModel, plan
 from nanovwm.models import maskgit
-from nanovwm.world.play import Game
+from nanovwm.world.control.play import Game
 from tiny_amused import with_our_draws
 from tiny_runs import DATA, assert_same_run, logged, perform
 

@@ -25,8 +25,8 @@ from nanovwm.data import pushing
 from nanovwm.world import play
 from nanovwm.world.cli.inputs import load_model
 from nanovwm.world.cli.play import make_game
+from nanovwm.world.control.pushing import locate
 from nanovwm.world.ivideogpt import DatasetInfo
-from nanovwm.world.metrics.control import locate
 
 
 def pushers(browser):

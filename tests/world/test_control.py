@@ -16,8 +16,8 @@ from nanovwm import WorldEnv, WorldModel, WorldVectorEnv, plan
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
 from nanovwm.messages import InputError
+from nanovwm.world.control import pushing as control
 from nanovwm.world.ivideogpt import DatasetInfo
-from nanovwm.world.metrics import control
 
 COLOURS = np.stack([pushing.TABLE, pushing.PUSHERS[0], pushing.BLOCKS[0]])
 

@@ -21,9 +21,10 @@ from nanovwm.data.environments import EVALUATION_SEEDS
 from nanovwm.formats.pictures import as_floats, to_bytes
 from nanovwm.messages import InputError
 from nanovwm.world.codec import Codec
-from nanovwm.world.env import openings
+from nanovwm.world.control import policies
+from nanovwm.world.control import pushing as control
+from nanovwm.world.control.env import openings
 from nanovwm.world.ivideogpt import DatasetInfo
-from nanovwm.world.metrics import control, policies
 
 COLOURS = np.stack([pushing.TABLE, pushing.PUSHERS[0], pushing.BLOCKS[0]])
 STARTS = as_floats(pushing.render(np.array([[0.2, 0.2], [0.3, 0.2], [0.8, 0.2]]), np.full((3, 2), 0.7), COLOURS, 32))
@@ -174,10 +175,10 @@ def test_sb3_is_asked_for_and_its_limit_on_actions_is_named(tiny, monkeypatch):
     keys = recorded_as(tiny, action_size=1, action_choices=tiny.action_size)
     with pytest.raises(InputError, match="from 0"):
         SB3VecEnv(keys, torch.rand(1, 1, 3, tiny.resolution, tiny.resolution), bounds=(1, 2))
-    monkeypatch.delitem(sys.modules, "nanovwm.world.sb3")
+    monkeypatch.delitem(sys.modules, "nanovwm.world.control.sb3")
     monkeypatch.setitem(sys.modules, "stable_baselines3.common.vec_env", None)
     with pytest.raises(InputError, match="pip install stable-baselines3"):
-        importlib.import_module("nanovwm.world.sb3")
+        importlib.import_module("nanovwm.world.control.sb3")
 
 
 def test_a_real_step_takes_a_strides_actions_and_stops_with_the_episode(model):

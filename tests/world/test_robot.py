@@ -23,13 +23,13 @@ from nanovwm.models.dynamics import Dynamics, TokenLayout
 from nanovwm.models.llama import LlamaConfig
 from nanovwm.world.cli.inputs import load_model
 from nanovwm.world.cli.play import make_game
+from nanovwm.world.control.costs import balanced
 from nanovwm.world.data.augment import LEVELS, augment_views
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.datasets import Mixture
 from nanovwm.world.data.states import state_statistics
 from nanovwm.world.ivideogpt import DatasetInfo, Metadata
 from nanovwm.world.model import Rollout
-from nanovwm.world.planning.costs import balanced
 from nanovwm.world.tasks.world_sizes import nearest_view
 
 ENV = "robot_env:Robot-v0"

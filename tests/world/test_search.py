@@ -8,9 +8,9 @@ import torch
 from nanovwm import WorldModel, plan
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.messages import InputError
-from nanovwm.world.planning.cem import cem
-from nanovwm.world.planning.mppi import mppi, softmax_weights
-from nanovwm.world.planning.noise import gaussian_noise, gumbel_noise
+from nanovwm.world.control.cem import cem
+from nanovwm.world.control.mppi import mppi, softmax_weights
+from nanovwm.world.control.noise import gaussian_noise, gumbel_noise
 from nanovwm.world.sequence import Sequences
 
 

@@ -25,7 +25,7 @@ from ..data.states import check_states_fit
 from ..metrics import page, tables
 from ..metrics.endings import evaluate_endings
 from ..metrics.report import evaluate
-from ..metrics.scorer import Networks, Protocol
+from ..metrics.scores import Networks, Protocol
 from ..model import WorldModel
 from . import plan, plan_env
 from .inputs import check_actions, frames_to_predict, load_model, reading_for, wants_goal

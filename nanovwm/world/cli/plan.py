@@ -1,6 +1,6 @@
 """`eval.py --plan`: control the real pushing world by planning in the model, and compare that with a random policy.
 
-world/metrics/control.py has the benchmark. This file runs it, prints a table, and writes plan.json and two GIFs.
+world/control/pushing.py has the benchmark. This file runs it, prints a table, and writes plan.json and two GIFs.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from ...formats.pictures import write_pictures
 from ...formats.weights import write_json
 from ...messages import InputError, note
 from .. import ivideogpt
-from ..metrics import control
+from ..control import pushing as control
 from ..model import WorldModel
 
 SHOWN_EPISODES = 6  # in each GIF

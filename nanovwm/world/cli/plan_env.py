@@ -1,6 +1,6 @@
 """`eval.py --plan --env ID`: control a real environment by planning in the model, beside random actions.
 
-world/metrics/controller.py does the scoring. This file reads the flags, prints the results, and writes plan.json and a
+world/control/controller.py does the scoring. This file reads the flags, prints the results, and writes plan.json and a
 GIF for each task.
 """
 
@@ -10,11 +10,11 @@ from typing import Any
 from ...arguments import import_function
 from ...formats.weights import write_json
 from ...messages import InputError, note
-from ..metrics.closed_loop import Search
-from ..metrics.controller import NoRewards, Result, score_goals, score_rewards, write_animation
-from ..metrics.goals import Goals, NoGoals
+from ..control.controller import NoRewards, Result, score_goals, score_rewards, write_animation
+from ..control.goals import Goals, NoGoals
+from ..control.plan import MAX_BETA
+from ..control.trials import Search
 from ..model import WorldModel
-from ..planning.plan import MAX_BETA
 
 GOAL_FLAGS = ("goal_steps", "policy", "success")
 ENV_FLAGS = ("task", "budget", "method", "beta", "plans", "rounds", "elites", *GOAL_FLAGS)

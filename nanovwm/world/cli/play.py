@@ -1,4 +1,4 @@
-"""`sample.py --play`: choose where the game starts, and serve it. world/play.py has the game and the server."""
+"""`sample.py --play`: choose where the game starts, and serve it. control/play.py has the game and the server."""
 
 import argparse
 import math
@@ -6,9 +6,9 @@ from functools import partial
 
 from ...data.pushing import PUSHING
 from ...messages import InputError
+from ..control.play import Game, make_server, next_open_episode
 from ..data.clips import Clips
 from ..model import WorldModel
-from ..play import Game, make_server, next_open_episode
 from .inputs import read_own_episode
 
 STARTS_PER_EPISODE = 10  # "New start" goes through the user's episode in this many jumps

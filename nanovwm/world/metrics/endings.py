@@ -21,7 +21,7 @@ from ..data.clips import Clips
 from ..model import WorldModel
 from ..state import ENDING_THRESHOLD
 from .report import batches_of
-from .scorer import Networks, Protocol, Scorer
+from .scores import Networks, Protocol, Scorer
 
 
 def _clips_that_end(clips: Clips, most: int) -> list[int]:

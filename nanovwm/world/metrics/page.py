@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...formats.pictures import to_bytes, with_error, write_pictures
-from .scorer import HIGHER_IS_BETTER
+from .scores import HIGHER_IS_BETTER
 from .tables import (
     COLUMNS,
     METRICS_BY_FRAME,

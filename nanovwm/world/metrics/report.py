@@ -1,6 +1,6 @@
 """Evaluate a world model: score its rollouts by PSNR, SSIM, MSE, LPIPS, FVD and motion, beside three baselines.
 
-Start reading at `evaluate`. scorer.py scores a batch of clips, and describes the baselines. A "predictor" is the model
+Start reading at `evaluate`. scores.py scores a batch of clips, and describes the baselines. A "predictor" is the model
 or one of them.
 
 Each clip has its own seed, so any batch size and any number of ranks give the same metrics. Frames are scored as they
@@ -29,7 +29,7 @@ from ..inputs import MAX_ROWS, check_output_size
 from ..model import WorldModel
 from .diagnoses import diagnose_actions, diagnose_rollouts, diagnose_states, diagnose_tokenizer
 from .motion import has_motion, motion_score
-from .scorer import HIGHER_IS_BETTER, SAMPLES_PER_PASS, ClipScores, Networks, Protocol, Scorer
+from .scores import HIGHER_IS_BETTER, SAMPLES_PER_PASS, ClipScores, Networks, Protocol, Scorer
 
 # The limits on one batch, on a CPU, unless the caller gives its size. A GPU takes eight times as much.
 ROLLOUTS_PER_BATCH = 32

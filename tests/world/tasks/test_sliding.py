@@ -14,12 +14,12 @@ from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
 from nanovwm.data.episodes import Episode
 from nanovwm.formats.pictures import as_floats
+from nanovwm.world.control.plan import until_ending
 from nanovwm.world.data.clips import Clips
 from nanovwm.world.data.endings import absorbing
 from nanovwm.world.data.sliding import SlidingClips
 from nanovwm.world.data.sources import in_memory
 from nanovwm.world.model import Rollout
-from nanovwm.world.planning.plan import until_ending
 from nanovwm.world.tasks.dynamics import Task
 from nanovwm.world.tasks.mistakes import KEEP, Mistakes, with_own_samples, with_random_codes
 from nanovwm.world.tasks.termination import termination_loss

@@ -1,6 +1,6 @@
 """Score a model as a controller in a real environment, beside random actions: to goal pictures, or by reward.
 
-goals.py chooses the starts, and closed_loop.py runs them. This file turns the trials into rates and returns with 95%
+goals.py chooses the starts, and trials.py runs them. This file turns the trials into rates and returns with 95%
 intervals. Both controllers get the same starts, so they are compared start by start.
 
 Shapes: E starts, T frames, H×W pixels.
@@ -17,9 +17,9 @@ import scipy  # it loads a submodule on first use, so other commands start no sl
 from ...formats.pictures import as_floats, write_pictures
 from ...messages import InputError
 from ..model import WorldModel
-from ..real_world import open_environment
-from .closed_loop import SHOWN_TRIALS, Search, Trial, at_random, planning, run_trials
 from .goals import Goals, Start, find_starts, held_out_seeds
+from .real_world import open_environment
+from .trials import SHOWN_TRIALS, Search, Trial, at_random, planning, run_trials
 
 CONFIDENCE = 0.95
 REWARD_BUDGET = 100  # steps

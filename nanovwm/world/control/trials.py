@@ -19,10 +19,10 @@ from ...data.environments import Environment, Step
 from ...formats.pictures import as_floats
 from ...messages import InputError, progress
 from ..model import WorldModel
-from ..planning.plan import plan
-from ..real_world import open_environment, robot_states
 from ..state import State
 from .goals import Start, SuccessTest, frame_and_state, replay
+from .plan import plan
+from .real_world import open_environment, robot_states
 
 SHOWN_TRIALS = 6  # the first ones keep their frames, for a GIF
 

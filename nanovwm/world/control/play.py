@@ -24,11 +24,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import pushing
-from ..formats.pictures import as_floats, to_bytes
-from ..messages import InputError
-from .model import WorldModel
-from .state import ENDING_THRESHOLD, State
+from ...data import pushing
+from ...formats.pictures import as_floats, to_bytes
+from ...messages import InputError
+from ..model import WorldModel
+from ..state import ENDING_THRESHOLD, State
 
 MAX_REQUEST_BYTES = 4096
 MAX_TABS = 16  # each has a KV cache

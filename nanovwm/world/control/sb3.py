@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..messages import InputError, import_extra, note
+from ...messages import InputError, import_extra, note
+from ..model import WorldModel
 from .env import WorldVectorEnv, indexed
-from .model import WorldModel
 
 if TYPE_CHECKING:
     from stable_baselines3.common import vec_env

@@ -15,11 +15,11 @@ from nanovwm import WorldModel
 from nanovwm.data.environments import EVALUATION_SEEDS, Environment, Step
 from nanovwm.formats.pictures import to_bytes
 from nanovwm.messages import InputError
+from nanovwm.world.control import trials as closed_loop
+from nanovwm.world.control.controller import compare_returns, compare_successes, score_goals
+from nanovwm.world.control.goals import Goals, Start, SuccessTest, find_starts
+from nanovwm.world.control.trials import Search, Trial, run_trials
 from nanovwm.world.ivideogpt import DatasetInfo
-from nanovwm.world.metrics import closed_loop
-from nanovwm.world.metrics.closed_loop import Search, Trial, run_trials
-from nanovwm.world.metrics.controller import compare_returns, compare_successes, score_goals
-from nanovwm.world.metrics.goals import Goals, Start, SuccessTest, find_starts
 
 PUSHING = "pushing_env:Pushing-v0"
 TINY = ["--starts", 2, "--plans", 4, "--rounds", 1, "--frames", 1, "--budget", 2]

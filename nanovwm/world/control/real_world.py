@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data.environments import Environment, Step
-from ..messages import InputError
-from .model import WorldModel
+from ...data.environments import Environment, Step
+from ...messages import InputError
+from ..model import WorldModel
 
 
 def open_environment(model: WorldModel, env: Any) -> Environment:

@@ -14,18 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments import as_tensor, checked_count
-from ..data.frame_arrays import Size, resize
-from ..formats.pictures import as_floats, to_bytes
-from ..messages import InputError, import_extra
-from .data.clips import span
-from .data.columns import in_order
-from .data.loading import reading_of, sources_at
-from .data.states import check_states_fit
-from .inputs import MAX_ROWS, checked_temperature
-from .model import WorldModel
-from .planning.plan import action_bounds
-from .state import ENDING_THRESHOLD, State
+from ...arguments import as_tensor, checked_count
+from ...data.frame_arrays import Size, resize
+from ...formats.pictures import as_floats, to_bytes
+from ...messages import InputError, import_extra
+from ..data.clips import span
+from ..data.columns import in_order
+from ..data.loading import reading_of, sources_at
+from ..data.states import check_states_fit
+from ..inputs import MAX_ROWS, checked_temperature
+from ..model import WorldModel
+from ..state import ENDING_THRESHOLD, State
+from .plan import action_bounds
 
 if TYPE_CHECKING:
     import gymnasium as gym

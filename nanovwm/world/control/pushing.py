@@ -18,7 +18,7 @@ from ...data import pushing
 from ...formats.pictures import as_floats
 from ...messages import progress
 from ..model import Rollout, WorldModel
-from ..planning.plan import plan
+from .plan import plan
 
 TASKS = ("pusher", "block")  # which of the two must reach the goal
 MAX_STEPS = 50

@@ -7,14 +7,14 @@ Shapes: k the model's stride, A the size of one of the environment's own actions
 
 from typing import TYPE_CHECKING, Any
 
-from ..arguments import as_tensor
-from ..data.environments import Step
-from ..data.frame_arrays import Size, resize
-from ..messages import import_extra
+from ...arguments import as_tensor
+from ...data.environments import Step
+from ...data.frame_arrays import Size, resize
+from ...messages import import_extra
+from ..model import WorldModel
+from ..units import checked_actions
 from .env import action_space, observation_space, pixel_space
-from .model import WorldModel
 from .real_world import open_environment, robot_states
-from .units import checked_actions
 
 if TYPE_CHECKING:
     import gymnasium as gym

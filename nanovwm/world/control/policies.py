@@ -18,11 +18,11 @@ from ...data.environments import EVALUATION_SEEDS
 from ...data.frame_arrays import Size
 from ...formats.pictures import as_floats
 from ...messages import InputError, progress
-from ..env import WorldVectorEnv, indexed
 from ..inputs import MAX_FRAMES
 from ..model import WorldModel
-from ..real_env import RealEnv
-from ..real_world import open_environment, robot_states
+from .env import WorldVectorEnv, indexed
+from .real_env import RealEnv
+from .real_world import open_environment, robot_states
 
 Policy = Callable[[Any], Any]  # observations, uint8 [B, H, W, 3] or a dict of those and the states, to B actions
 CONFIDENCE = 0.95
