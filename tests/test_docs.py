@@ -14,7 +14,7 @@ from nanovwm.cli.main import make_parser
 from nanovwm.formats.schema import build
 from nanovwm.image.tasks import amused, vq
 from nanovwm.text import task as instruct
-from nanovwm.text.data.records.chat_file import ChatFile
+from nanovwm.text.data.chat_file import ChatFile
 from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.world.tasks import dynamics, grpo, tokenizer
 from tiny_amused import tiny_pipeline

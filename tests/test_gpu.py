@@ -16,7 +16,7 @@ from gpu_check.setup import TINY, random_frames
 from nanovwm import WorldModel, ranks
 from nanovwm.models.llama import attend_with_mask
 from nanovwm.models.vq import VectorQuantizer
-from nanovwm.text.models.answerer import cross_attend
+from nanovwm.text.network import cross_attend
 from nanovwm.world.metrics.report import batches_of
 
 

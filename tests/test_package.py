@@ -52,11 +52,11 @@ WORLD_LAYERS = [
     "cli tasks",
 ]
 TEXT_MODELS = {  # none is imported until a model of its type is asked for
-    "Otter": "models.otter models.mpt formats.families.otter",
-    "IDEFICS": "models.idefics formats.families.idefics",
-    "Fuyu": "models.fuyu formats.families.fuyu",
-    "SmolVLM": "models.smolvlm formats.families.smolvlm",
-    "Florence-2": "models.florence models.davit formats.families.florence",
+    "Otter": "otter mpt",
+    "IDEFICS": "idefics",
+    "Fuyu": "fuyu",
+    "SmolVLM": "smolvlm",
+    "Florence-2": "florence bart davit",
 }
 FILES = {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
 
@@ -123,7 +123,7 @@ def test_every_import_points_one_way_and_needs_only_the_required_packages():
         ("world.model", "def f():\n    from ..text import model", "text.model"),
         ("world.model", "import nanovwm.image.uvit", "image.uvit"),
         ("text.task", "class A:\n    def f(self):\n        from nanovwm.world.state import State", "world.state"),
-        ("image.cli", "importlib.import_module('nanovwm.text.model')", "text.model"),
+        ("image.sample", "importlib.import_module('nanovwm.text.model')", "text.model"),
         ("data.find", "from nanovwm import WorldModel", "__init__"),
         ("data.find", "from ..training import loop", "training.loop"),
         ("world.state", "from .model import WorldModel", "world.model"),
@@ -140,7 +140,7 @@ def test_the_check_on_imports_finds(name, source, wrong):
 def test_no_text_model_needs_anothers_files():
     needs = {name: imports(name, file.read_text(), skip_lazy=True)[0] for name, file in FILES.items()}
     for names in TEXT_MODELS.values():
-        own = {f"text.{name}" for name in names.split()}
+        own = {f"text.families.{name}" for name in names.split()}
         assert own <= needs.keys()
         assert [name for name in needs.keys() - own if needs[name] & own] == []
 

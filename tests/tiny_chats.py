@@ -13,8 +13,8 @@ from PIL import Image
 from transformers.models.idefics import processing_idefics
 
 from nanovwm.formats.schema import build
+from nanovwm.text.chat import Conversation, Turn, padded
 from nanovwm.text.data.conversations import ChatDataConfig, Conversations, Examples
-from nanovwm.text.formats.chat import Conversation, Turn, padded
 from tiny_families import noise
 
 PROMPTS = {"<COLOR>": "Color", "<LIGHTING_TYPE>": "Lighting Type"}

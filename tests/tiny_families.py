@@ -14,8 +14,8 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from nanovwm.formats.tokenizer import byte_tokenizer, read_tokenizer
-from nanovwm.text.formats import answerers
-from nanovwm.text.formats.families import Files, otter
+from nanovwm.text import loading
+from nanovwm.text.families import Files, otter
 
 FAMILIES = ("llama", "smolvlm", "otter", "otter-mpt", "flamingo", "idefics", "fuyu", "florence")
 WORDS = "User: Assistant: GPT: what is this? It is a red, green or blue picture. Say hello to the world, and name it!"
@@ -129,7 +129,7 @@ def write_family(kind, folder, **options):
 
 
 def load(folder, **options):
-    parts = answerers.load(answerers.find(folder), **options)
+    parts = loading.load(loading.find(folder), **options)
     parts.family.model.float().eval()
     return parts
 

@@ -16,8 +16,8 @@ from .flags import COMMANDS, Parser, make_parser
 
 # The module that runs each command for each kind of model. Each has a `run(args)`. A model's files tell its kind.
 RUNNERS = {
-    "eval": {"world": "nanovwm.world.cli.eval", "image": "nanovwm.image.eval", "text": "nanovwm.text.cli.eval"},
-    "sample": {"world": "nanovwm.world.cli.sample", "image": "nanovwm.image.cli", "text": "nanovwm.text.cli.sample"},
+    "eval": {"world": "nanovwm.world.cli.eval", "image": "nanovwm.image.eval", "text": "nanovwm.text.eval"},
+    "sample": {"world": "nanovwm.world.cli.sample", "image": "nanovwm.image.sample", "text": "nanovwm.text.sample"},
 }
 # What error messages call each kind.
 KINDS = {"world": "a world model", "image": "a text-to-image model", "text": "a model that answers in text"}

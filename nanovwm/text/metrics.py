@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..messages import InputError, progress
+from .chat import Conversation, Encoded
 from .data.conversations import Batch, Examples
-from .formats.answerers import Parts
-from .formats.chat import Conversation, Encoded
+from .loading import Parts
 from .model import BATCH_SIZE, Sampling, answer_all, move_media
 
 

@@ -27,12 +27,10 @@ from ..models import cuda_graphs, packed
 from ..models.llama import Block, Transformer
 from ..models.quantize import Int8Linear
 from ..precision import check_can_save, check_quantize, has_bfloat16, int8_bits
-from . import saving
+from . import generation, loading, saving
+from .chat import Conversation, Encoded, Turn
 from .data.records import evenly_spaced
-from .formats import answerers
-from .formats.chat import Conversation, Encoded, Turn
-from .models import generation
-from .models.answerer import Answerer, Media
+from .network import Answerer, Media
 
 BATCH_SIZE = 16  # prompts that are generated together
 MAX_BEAMS = 64
@@ -68,7 +66,7 @@ def checked_sampling(options: dict[str, Any]) -> Sampling:
 
 
 def prepare_for_inference(
-    parts: answerers.Parts,
+    parts: loading.Parts,
     device: torch.device,
     dtype: str | torch.dtype | None,
     tuned: bool,
@@ -143,7 +141,7 @@ def checked_beams(sampling: Sampling, rules: generation.Rules) -> int:
     return beams
 
 
-def checked_max_new_tokens(sampling: Sampling, parts: answerers.Parts, rows: Sequence[Encoded]) -> int:
+def checked_max_new_tokens(sampling: Sampling, parts: loading.Parts, rows: Sequence[Encoded]) -> int:
     """Return how many tokens to generate at most: as many as were asked for, if they fit after the longest prompt."""
     lengths = [len(row.ids) for row in rows]
     limit = parts.family.limit
@@ -158,7 +156,7 @@ def checked_max_new_tokens(sampling: Sampling, parts: answerers.Parts, rows: Seq
     return min(max_tokens, room)
 
 
-def start_decoding(parts: answerers.Parts, rows: Sequence[Encoded], max_new_tokens: int) -> generation.Reader:
+def start_decoding(parts: loading.Parts, rows: Sequence[Encoded], max_new_tokens: int) -> generation.Reader:
     """Encode the images, and return the decode state: the prompts, ready to prefill, and an empty KV cache."""
     model = parts.family.model
     media = move_media(parts.chat.media(rows), model)
@@ -172,7 +170,7 @@ def start_decoding(parts: answerers.Parts, rows: Sequence[Encoded], max_new_toke
 
 @torch.inference_mode()
 def generate_tokens(
-    parts: answerers.Parts, asked: Sequence[Conversation], sampling: Sampling, streams: list[np.random.Generator]
+    parts: loading.Parts, asked: Sequence[Conversation], sampling: Sampling, streams: list[np.random.Generator]
 ) -> Iterator[list[list[int]]]:
     """Yield the token ids of every answer so far, after each decode step. Beam search yields once, at its end.
 
@@ -200,13 +198,13 @@ def generate_tokens(
         note(f"an answer was stopped at {max_new_tokens} tokens. Raise --max-tokens for more of it.")
 
 
-def decode_answer(parts: answerers.Parts, answer: list[int]) -> str:
+def decode_answer(parts: loading.Parts, answer: list[int]) -> str:
     """Return the text of the token ids `answer`, without end tokens or other special tokens."""
     ids = [token for token in answer if token not in parts.rules.eos_token_id]
     return parts.chat.tokenizer.decode(ids, special=False).strip()
 
 
-def answer_all(parts: answerers.Parts, asked: Sequence[Conversation], sampling: Sampling, seed: Any) -> list[str]:
+def answer_all(parts: loading.Parts, asked: Sequence[Conversation], sampling: Sampling, seed: Any) -> list[str]:
     """Return the answer to each conversation, generating `BATCH_SIZE` of them at a time."""
     rngs = seeded_rngs(seed, len(asked))
     answers = []
@@ -218,7 +216,7 @@ def answer_all(parts: answerers.Parts, asked: Sequence[Conversation], sampling: 
     return answers
 
 
-def stream_answer(parts: answerers.Parts, asked: Conversation, sampling: Sampling, seed: Any) -> Iterator[str]:
+def stream_answer(parts: loading.Parts, asked: Conversation, sampling: Sampling, seed: Any) -> Iterator[str]:
     """Yield one answer's new text as it is generated."""
     answer = ""
     yielded = 0  # characters
@@ -260,7 +258,7 @@ def frames_of(picture: Any, most: int) -> list[np.ndarray]:
 class TextModel:
     """An LLM or VLM, with its tokenizer and its prompt format. Make one with `from_pretrained`."""
 
-    def __init__(self, parts: answerers.Parts, quantize: str | None = None) -> None:
+    def __init__(self, parts: loading.Parts, quantize: str | None = None) -> None:
         self._parts = parts
         self._quantize = quantize
 
@@ -289,7 +287,7 @@ class TextModel:
             raise InputError(f"format must be the name of a prompt format, not {format!r:.60}")
         if resolution is not None:
             resolution = checked_count(resolution, "resolution", 4096)
-        parts = answerers.load(answerers.find(source), format=format, resolution=resolution)
+        parts = loading.load(loading.find(source), format=format, resolution=resolution)
         prepare_for_inference(parts, device, dtype, tuned, quantize)
         return cls(parts, quantize)
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from ..formats.upload import Card
 from ..models import packed
-from .formats import answerers
+from . import loading
 
 
-def save(folder: Path, parts: answerers.Parts) -> None:
+def save(folder: Path, parts: loading.Parts) -> None:
     """Write a folder that answers as `parts` does, even if the fast path has packed its weights."""
     model = parts.family.model
     tensors = packed.unpacked_state_dict(model)
@@ -16,12 +16,12 @@ def save(folder: Path, parts: answerers.Parts) -> None:
     rounding = float(embedding.abs().max()) * 2**-23  # the most that `packed.can_halve` lets packing change a value
     if parts.family.tied and tensors[head].allclose(embedding, rtol=0, atol=rounding):
         tensors[head] = embedding  # so that they are saved once, and stay tied
-    answerers.save(folder, parts, model, tensors)
+    loading.save(folder, parts, model, tensors)
     if not parts.files.tuned:  # this file marks a model that nanovwm fine-tuned, whose images may be prepared otherwise
         (folder / "nanovwm.json").unlink()
 
 
-def card(parts: answerers.Parts) -> Card:
+def card(parts: loading.Parts) -> Card:
     """Return what the Hub's model card says about an LLM or VLM."""
     metadata = parts.metadata
     facts: dict[str, object] = {

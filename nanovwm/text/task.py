@@ -24,13 +24,13 @@ from ..models.clip import Vision
 from ..models.lora import LoRAConfig, Rows, add_lora, merge_lora
 from ..training.config import TrainConfig
 from ..training.pretrained import base_name
+from . import loading
+from .chat import ANSWER_MARKERS, END_OF_CHUNK, Encoded
 from .data.conversations import Batch, ChatDataConfig, Conversations, Examples
-from .formats import answerers
-from .formats.answerers import PARTS, Metadata, Part, Parts, Split
-from .formats.chat import ANSWER_MARKERS, END_OF_CHUNK, Encoded
-from .formats.overrides import Overrides
+from .loading import PARTS, Metadata, Part, Parts, Split
 from .metrics import answer_losses, score
 from .model import Sampling
+from .overrides import Overrides
 
 PREVIEW_EXAMPLES = 4
 PREVIEW_SIDE = 192  # pixels
@@ -96,11 +96,11 @@ def open_model(base: Path | None, model: ModelConfig, recorded: dict[str, Any]) 
     """Load the pretrained model in the folder `base`. With none, build a randomly initialised Florence-2."""
     if base is not None:
         overrides = Overrides(model.config, model.trained_weights)
-        return answerers.load(base, model.tokenizer, model.dropout, model.added_tokens, overrides, **recorded)
-    from .formats.families import florence  # imported late, so that the file can be deleted
+        return loading.load(base, model.tokenizer, model.dropout, model.added_tokens, overrides, **recorded)
+    from .families import florence  # imported late, so that the file can be deleted
 
     files = florence.new(model.bart, model.davit)
-    return answerers.assemble(files, Metadata(**recorded), Path("model"), [], model.dropout, model.added_tokens)
+    return loading.assemble(files, Metadata(**recorded), Path("model"), [], model.dropout, model.added_tokens)
 
 
 def choose_trained(parts: Parts, config: ModelConfig, lora: LoRAConfig) -> LoRAConfig:
@@ -235,7 +235,7 @@ class Task:
 
         self.base = None
         if config.model.pretrained:
-            self.base = answerers.find(config.model.pretrained)
+            self.base = loading.find(config.model.pretrained)
         parts = open_model(self.base, config.model, settings_to_record(self.data))
         if config.data.random_resolutions and not parts.family.any_size:
             raise InputError("data.random_resolutions is for Fuyu. This model takes one data.resolution.")
@@ -250,7 +250,7 @@ class Task:
         self.model = parts.family.model
         self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
         if self.base and not all(parameter.requires_grad for parameter in self.model.parameters()):
-            self.base_hashes = answerers.base_hashes(self.base)
+            self.base_hashes = loading.base_hashes(self.base)
         self.blocks = list(repeated_blocks(self.model))
         self.size = sum(parameter.numel() for parameter in self.model.parameters())
 
@@ -328,7 +328,7 @@ class Task:
             if not merge:
                 return
         merge_lora(model, torch.float32)  # under FSDP, the frozen weights still have their file's dtype
-        answerers.save(folder / "model", self.parts, model)
+        loading.save(folder / "model", self.parts, model)
 
     def export_adapter(self, model: Any, folder: Path) -> bool:
         """Write what trained to `folder`/adapter if a pretrained model was partly frozen, and return whether it was."""
@@ -337,6 +337,6 @@ class Task:
         if self.base is None or not partly_frozen or self.config.model.has_overrides:
             return False
         base = base_name(self.config.model.pretrained or "", self.base)
-        answerers.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
+        loading.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
         record_base(folder / "adapter", self.base_hashes)
         return True

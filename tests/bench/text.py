@@ -14,7 +14,7 @@ from bench.timing import header, race, row
 from bench.training import stepper
 from nanovwm import TextModel
 from nanovwm.formats.schema import build
-from nanovwm.text.formats.chat import padded
+from nanovwm.text.chat import padded
 from nanovwm.text.task import Config, Task
 from nanovwm.training.batches import StepDataset
 from nanovwm.training.recipe import find_recipe, read_recipe

@@ -13,7 +13,7 @@ from huggingface_hub import errors
 
 from nanovwm.formats import hub, tables
 from nanovwm.messages import InputError
-from nanovwm.text.formats.families import otter
+from nanovwm.text.families import otter
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from nanovwm import ImageModel, TextModel, WorldModel
 from nanovwm.formats import adapters
 from nanovwm.models import packed
-from nanovwm.text.formats import answerers
+from nanovwm.text import loading
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.parallel import parallelise
 from nanovwm.world import ivideogpt
@@ -59,7 +59,7 @@ def test_a_loaded_model_does_not_follow_its_files(name, monkeypatch):
 
 
 def test_a_text_model_stays_mapped_until_it_is_sharded_or_trained():
-    mapped, trained = (answerers.load(Path("labels/model")).family.model for _ in range(2))
+    mapped, trained = (loading.load(Path("labels/model")).family.model for _ in range(2))
     parallelise(trained, [], TrainConfig(steps=1), torch.device("cpu"))
     zero_in_place("labels")
     assert next(trained.parameters()).any() and not next(mapped.parameters()).any()

@@ -10,7 +10,7 @@ from gpu_check.scenarios import DECODINGS, compared_with, text_scenario, world_s
 from gpu_check.setup import graphs_of, random_frames, random_world, write_llama
 from nanovwm import TextModel, WorldModel, plan
 from nanovwm.devices import without_tf32
-from nanovwm.text.models.answerer import cross_attend
+from nanovwm.text.network import cross_attend
 from recorded import CASES, expected, write_case
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the worst row of the worst pass, relative to its norm

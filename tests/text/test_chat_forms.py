@@ -12,8 +12,8 @@ from field_cases import messages, same_pictures, save_json, spoken
 from nanovwm import TextModel
 from nanovwm.formats.tokenizer import byte_tokenizer
 from nanovwm.messages import InputError
+from nanovwm.text.chat import FORMATS, Chat
 from nanovwm.text.data.conversations import Examples
-from nanovwm.text.formats.chat import FORMATS, Chat
 from nanovwm.text.task import preview_text
 from tiny_chats import opened, png, write_mimicit
 from tiny_families import write_family

@@ -12,9 +12,9 @@ import transformers
 
 from nanovwm.formats.tokenizer import byte_tokenizer, read_tokenizer
 from nanovwm.messages import InputError
+from nanovwm.text.chat import FORMATS, Chat, Conversation, Turn
 from nanovwm.text.data.conversations import Examples
-from nanovwm.text.data.records.questions import Questions
-from nanovwm.text.formats.chat import FORMATS, Chat, Conversation, Turn
+from nanovwm.text.data.questions import Questions
 from nanovwm.text.metrics import overlap
 from tiny_chats import PROMPTS, opened, png, write_mimicit
 from tiny_families import chat, from_hub, load, noise, train_sentencepiece, write_family, write_lines

@@ -19,11 +19,11 @@ from nanovwm.formats.tokenizer import read_tokenizer
 from nanovwm.formats.weights import read_weights
 from nanovwm.messages import InputError
 from nanovwm.models import packed
-from nanovwm.text.formats.chat import padded
-from nanovwm.text.formats.families import Files, florence
+from nanovwm.text import generation
+from nanovwm.text.chat import padded
+from nanovwm.text.families import Files, florence
 from nanovwm.text.metrics import answer_losses
-from nanovwm.text.models import generation
-from nanovwm.text.models.answerer import Media
+from nanovwm.text.network import Media
 from recorded import CASES, weight
 from tiny_chats import batch_of, close, conversations, florence_inputs, their_inputs
 from tiny_families import FAMILIES, from_hub, load, noise, shaken, write_family

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 
 from nanovwm import TextModel
 from nanovwm.formats import weights
+from nanovwm.text.chat import Conversation, Turn
 from nanovwm.text.data.conversations import ChatDataConfig, Conversations, Examples
-from nanovwm.text.formats.chat import Conversation, Turn
-from nanovwm.text.models.florence import Florence
+from nanovwm.text.families.florence import Florence
 from tiny_chats import batch_of, close, florence_inputs, their_inputs
 from tiny_families import COLOURS, FAMILIES, chat, load, write_colours, write_family, write_lines
 from tiny_runs import SHORT, assert_same_run, logged, on_ranks, perform, torchrun

@@ -1,7 +1,7 @@
 """The data pipeline of instruction tuning: open the datasets, split them, and collate batches with a loss mask.
 
 `Conversations` opens the records and splits them into training, validation and test sets. `Examples` reads some of
-those records, tokenizes and truncates their conversations, and pads them into a `Batch`. records/ has the readers.
+those records, tokenizes and truncates their conversations, and pads them into a `Batch`.
 
 Shapes: R rows of conversation, T tokens, S tokens that carry loss (over all rows).
 """
@@ -23,16 +23,16 @@ from ...data.picture_files import find_root
 from ...data.pushing import PUSHING
 from ...formats.schema import require
 from ...messages import InputError, SetupError, note
-from ..formats.chat import Chat, Conversation, Encoded, padded
-from ..models.answerer import Media
+from ..chat import Chat, Conversation, Encoded, padded
+from ..network import Media
+from .chat_file import ChatFile, is_chat_file
+from .labels import Labels
+from .mimicit import MimicIt, MixtureEntry, read_yaml
+from .questions import Questions
 from .records import Records
-from .records.chat_file import ChatFile, is_chat_file
-from .records.labels import Labels
-from .records.mimicit import MimicIt, MixtureEntry, read_yaml
-from .records.questions import Questions
-from .records.shots import Shots
+from .shots import Shots
 
-SHOTS = "shots"  # the `data.path` that means the generated table of records/shots.py
+SHOTS = "shots"  # the `data.path` that means the generated table of shots.py
 MAX_SKIP_NOTES = 10
 
 

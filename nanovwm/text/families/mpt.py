@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models.llama import KVCache, LayerCache, LlamaConfig, PositionInfo, attend, position_info
-from .answerer import group
+from ..network import group
 
 
 def norm(config: LlamaConfig) -> nn.LayerNorm:

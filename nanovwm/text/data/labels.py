@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ....data.picture_files import find_tables, picture_column, picture_file
-from ....formats import tables
-from ....formats.pictures import read_picture
-from ....messages import InputError
-from ...formats.chat import Conversation, Turn
-from . import checked_image_path, image_key
+from ...data.picture_files import find_tables, picture_column, picture_file
+from ...formats import tables
+from ...formats.pictures import read_picture
+from ...messages import InputError
+from ..chat import Conversation, Turn
+from .records import checked_image_path, image_key
 
 MAX_LIST_TEXT = 10_000  # characters: a longer cell is never parsed as a list
 

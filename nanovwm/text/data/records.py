@@ -1,6 +1,6 @@
 """Dataset readers for instruction tuning: one file for each way that conversations are stored or generated.
 
-Each file has a class that follows `Records`. To add a reader, write one and open it in ../conversations.py.
+Each file has a class that follows `Records`. To add a reader, write one and open it in conversations.py.
 """
 
 import os
@@ -10,9 +10,9 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from ....data.episodes import evenly
-from ....messages import InputError
-from ...formats.chat import Conversation
+from ...data.episodes import evenly
+from ...messages import InputError
+from ..chat import Conversation
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .answerer import cross_attend, group
+from ..network import cross_attend, group
 
 
 @dataclass(frozen=True)

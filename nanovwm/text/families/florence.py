@@ -1,6 +1,11 @@
-"""Load and save Florence-2, preprocess its images, and expand its task tags into prompts.
+"""Florence-2 (Xiao et al., 2023), an encoder-decoder VLM. Submodules are named as in transformers.
+
+DaViT (davit.py) turns an image into vectors. The encoder of BART (bart.py) reads those and then the prompt, and its
+decoder writes the answer while cross-attending to the encoder's output.
 
 A checkpoint may have Microsoft's original tensor names or transformers'. It is always saved with transformers'.
+
+Shapes: L encoder tokens, P prompt tokens, C the vision encoder's width, and those of network.py.
 """
 
 import re
@@ -8,18 +13,105 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from ....formats.schema import build
-from ....formats.tokenizer import byte_tokenizer
-from ....formats.weights import new_model
-from ....messages import InputError
-from ....models.llama import LlamaConfig
-from ...models.davit import DaViTConfig
-from ...models.florence import Florence
+from ...formats.schema import build
+from ...formats.tokenizer import byte_tokenizer
+from ...formats.weights import new_model
+from ...messages import InputError
+from ...models.llama import KVCache, position_info
 from ..chat import Piece
+from ..network import Answerer, Media, group, make_head
 from . import Family, Files, normalised, refuse_unsupported, resize_to_square
+from .bart import POSITION_OFFSET, BartConfig, DecoderLayer, Layer, Memory, bart_stack
+from .davit import DaViT, DaViTConfig
+
+
+class Projector(nn.Module):
+    """Turns DaViT's feature map into tokens for BART's encoder."""
+
+    def __init__(self, vision: DaViTConfig, width: int) -> None:
+        super().__init__()
+        channels = vision.embed_dim[-1]
+        max_side = vision.max_position_embeddings
+        self.image_position_embed = group(
+            column_embeddings=nn.Embedding(max_side, channels - channels // 2),
+            row_embeddings=nn.Embedding(max_side, channels // 2),
+        )
+        self.image_projection = nn.Linear(channels, width, bias=False)
+        self.image_proj_norm = nn.LayerNorm(width)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """Return the tokens [N, 1 + h·w, W] for `grid` [N, h, w, C]: the image's mean, and then each position."""
+        _, h, w, C = grid.shape
+        columns = self.image_position_embed.column_embeddings(torch.arange(w, device=grid.device))
+        rows = self.image_position_embed.row_embeddings(torch.arange(h, device=grid.device))
+        columns = columns.expand(h, -1, -1)  # [h, w, C / 2]
+        rows = rows[:, None].expand(-1, w, -1)  # [h, w, C / 2]
+        spatial = torch.cat([columns, rows], dim=2)  # [h, w, C]
+        # An image counts as frame 0 of a video. Its sinusoidal time embedding alternates sin(0) = 0 and cos(0) = 1.
+        temporal = torch.arange(C, device=grid.device) % 2
+
+        x = (grid + spatial + temporal).flatten(1, 2)  # [N, h·w, C]
+        x = torch.cat([x.mean(dim=1, keepdim=True), x], dim=1)
+        return self.image_proj_norm(self.image_projection(x))
+
+
+class Florence(Answerer):
+    table = "model.language_model.shared"
+
+    def __init__(self, bart: BartConfig, vision: DaViTConfig, dropout: float = 0.0) -> None:
+        super().__init__()
+        decoder = bart.sizes("decoder")
+        width = bart.d_model
+        self.config = decoder
+        self.drop = nn.Dropout(dropout)
+        encoder_stack = bart_stack(Layer, bart.sizes("encoder"), bart.max_position_embeddings, dropout)
+        decoder_stack = bart_stack(DecoderLayer, decoder, bart.max_position_embeddings, dropout)
+        self.model = group(
+            vision_tower=DaViT(vision),
+            multi_modal_projector=Projector(vision, width),
+            language_model=group(
+                shared=nn.Embedding(decoder.vocab_size, width),
+                encoder=encoder_stack,
+                decoder=decoder_stack,
+            ),
+        )
+        self.lm_head = make_head(decoder)
+
+    def see(self, media: Media) -> Memory:
+        """Run the vision encoder once per image, and then BART's encoder on each row's image and prompt."""
+        bart = self.model.language_model
+        grid = self.model.vision_tower(media.pixels)  # [N, h, w, C]
+        image_tokens = self.model.multi_modal_projector(grid)  # [N, 1 + h·w, W]
+        prompt_tokens = bart.shared(media.prompts.clamp(min=0))  # [B, P, W]. Padding reads as token 0, and is masked
+        image_indices = media.members[media.shown[:, 0], 0]  # [B]: each row shows exactly one image
+        x = torch.cat([image_tokens[image_indices], prompt_tokens], dim=1)  # [B, L, W]
+        mask = F.pad(media.prompts >= 0, (image_tokens.shape[1], 0), value=True)[:, None]  # [B, 1, L]
+
+        positions = torch.arange(x.shape[1], device=x.device)
+        x = x + bart.encoder.embed_positions(positions + POSITION_OFFSET)
+        x = self.drop(bart.encoder.layernorm_embedding(x))
+        for layer in bart.encoder.layers:
+            x = layer(x, mask)
+        return Memory(states=x, visible=mask, projected={})
+
+    def decode(self, ids: Tensor, seen: Memory, start: int = 0, cache: KVCache | None = None) -> Tensor:
+        decoder = self.model.language_model.decoder
+        x, positions = self.embed(ids, start)
+        x = x + decoder.embed_positions(positions + POSITION_OFFSET)
+        x = self.drop(decoder.layernorm_embedding(x))
+        no_rope = x.new_empty(0)
+        place = position_info(x, no_rope, positions, cache)
+        for i, layer in enumerate(decoder.layers):
+            layer_cache = None if cache is None else cache.layers[i]
+            x = layer(x, seen, place, layer_cache)
+        return x
+
+
+# Preprocessing images, and reading and writing checkpoints.
 
 # Tensor names, as transformers has them.
 PROJECTOR = "model.multi_modal_projector."
@@ -85,37 +177,6 @@ TASKS = {
     "<REGION_TO_DESCRIPTION>": "What does the region {} describe?",
     "<REGION_TO_OCR>": "What text is in the region {}?",
 }
-
-
-@dataclass(frozen=True)
-class BartConfig:
-    """The language model's sizes, named as in a config.json's `text_config`."""
-
-    d_model: int = 1024
-    encoder_layers: int = 12
-    decoder_layers: int = 12
-    encoder_attention_heads: int = 16
-    decoder_attention_heads: int = 16
-    encoder_ffn_dim: int = 4096
-    decoder_ffn_dim: int = 4096
-    max_position_embeddings: int = 1024
-    vocab_size: int = 50265
-
-    def sizes(self, stack: str) -> LlamaConfig:
-        """Return the sizes of the "encoder" or the "decoder", under LLaMA's names."""
-        return LlamaConfig(
-            vocab_size=self.vocab_size,
-            hidden_size=self.d_model,
-            intermediate_size=getattr(self, f"{stack}_ffn_dim"),
-            num_hidden_layers=getattr(self, f"{stack}_layers"),
-            num_attention_heads=getattr(self, f"{stack}_attention_heads"),
-        )
-
-    def model(self, vision: DaViTConfig, dropout: float = 0.0) -> Florence:
-        for heads in (self.encoder_attention_heads, self.decoder_attention_heads):
-            if self.d_model % heads != 0:
-                raise ValueError("d_model must be a multiple of the numbers of attention heads")
-        return Florence(self.sizes("encoder"), self.sizes("decoder"), vision, self.max_position_embeddings, dropout)
 
 
 @dataclass
@@ -242,7 +303,7 @@ def read(files: Files, dropout: float) -> Family:
     files.processor = IMAGENET | {"size": {"height": 768, "width": 768}} | files.processor
     preprocessor = Square(files.processor, vision)
     return Family(
-        model=bart.model(vision, dropout),
+        model=Florence(bart, vision, dropout),
         format="florence",
         limit=bart.max_position_embeddings,
         tied=files.config.get("tie_word_embeddings", True),
@@ -262,7 +323,7 @@ def new(text: dict[str, Any], vision: dict[str, Any]) -> Files:
     bart = build(BartConfig, text, "model.bart")
     bart = replace(bart, vocab_size=len(tokenizer))
     davit = build(DaViTConfig, vision, "model.davit")
-    model = new_model(lambda: bart.model(davit), "model.bart and model.davit")
+    model = new_model(lambda: Florence(bart, davit), "model.bart and model.davit")
     # The head is tied to the token embedding, so PyTorch's default std of 1 would give very large logits.
     for module in model.modules():
         if isinstance(module, nn.Embedding):

@@ -19,10 +19,10 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from ...formats import adapters
-from ...formats.schema import build, require, suggest
-from ...formats.tokenizer import has_tokenizer, read_tokenizer
-from ...formats.weights import (
+from ..formats import adapters
+from ..formats.schema import build, require, suggest
+from ..formats.tokenizer import has_tokenizer, read_tokenizer
+from ..formats.weights import (
     assign,
     building,
     digest,
@@ -33,12 +33,12 @@ from ...formats.weights import (
     write_json,
     write_weights,
 )
-from ...messages import InputError
-from ...models.lora import LoRAConfig
-from ..models.answerer import Answerer
-from ..models.generation import Rules
+from ..messages import InputError
+from ..models.lora import LoRAConfig
 from .chat import FORMATS, Chat, Encoded
 from .families import Family, Files
+from .generation import Rules
+from .network import Answerer
 from .overrides import Overrides
 
 # From config.json's `model_type` to the file in families/. Each is imported only when needed, so any can be deleted.

@@ -19,11 +19,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ....formats.pictures import as_floats
-from ....formats.tokenizer import Tokenizer
-from ....messages import InputError
-from ...models.answerer import Answerer
+from ...formats.pictures import as_floats
+from ...formats.tokenizer import Tokenizer
+from ...messages import InputError
 from ..chat import Show
+from ..network import Answerer
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)

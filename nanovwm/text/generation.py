@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...models.llama import KVCache, LayerCache, sample
-from .answerer import Answerer
+from ..models.llama import KVCache, LayerCache, sample
+from .network import Answerer
 
 
 @dataclass(frozen=True)

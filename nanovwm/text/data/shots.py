@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ....data.shapes import COLOURS, SHAPES, inside
-from ....formats.tables import column
-from ...formats.chat import Conversation
+from ...data.shapes import COLOURS, SHAPES, inside
+from ...formats.tables import column
+from ..chat import Conversation
 from .labels import label_conversations
 
 COUNT = 20_000  # records

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....data.find import read_episode
-from ....data.picture_files import find_pictures, picture_file
-from ....formats.pictures import PICTURES, read_picture
-from ....formats.tables import read_head, read_json_records
-from ....messages import InputError
-from ...formats.chat import Conversation, Turn
-from . import evenly_spaced, image_key
+from ...data.find import read_episode
+from ...data.picture_files import find_pictures, picture_file
+from ...formats.pictures import PICTURES, read_picture
+from ...formats.tables import read_head, read_json_records
+from ...messages import InputError
+from ..chat import Conversation, Turn
 from .chat_forms import FORM_KEYS, messages_of
+from .records import evenly_spaced, image_key
 
 # In a question, a mark says that the record's next image or video belongs to this turn.
 IMAGE_MARK = "<image>"

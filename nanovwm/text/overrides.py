@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...formats.weights import read_tensors
-from ...messages import InputError, brief, note
+from ..formats.weights import read_tensors
+from ..messages import InputError, brief, note
 from .families import Files
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin")

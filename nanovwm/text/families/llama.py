@@ -2,8 +2,8 @@
 
 import re
 
-from ....models.llama import LlamaConfig
-from ...models.answerer import TextOnly
+from ...models.llama import LlamaConfig
+from ..network import TextOnly
 from . import Family, Files
 
 # A model's Jinja chat template is never run. It is recognised by a marker that it contains: marker -> prompt format.

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...data.find import read_episode
-from ...data.picture_files import find_pictures
-from ...devices import checked_device
-from ...formats.pictures import read_picture
-from ...messages import InputError, note, progress
-from ..formats import answerers
-from ..formats.chat import Conversation, Turn
-from ..model import BATCH_SIZE, Sampling, answer_all, frames_of, prepare_for_inference, stream_answer
+from ..data.find import read_episode
+from ..data.picture_files import find_pictures
+from ..devices import checked_device
+from ..formats.pictures import read_picture
+from ..messages import InputError, note, progress
+from . import loading
+from .chat import Conversation, Turn
+from .model import BATCH_SIZE, Sampling, answer_all, frames_of, prepare_for_inference, stream_answer
 
 # Something to ask about: the first fields of its line of output, and its media, or None if those can't be read.
 Subject = tuple[dict[str, Any], Any]
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         note(f"wrote {args.out}")
 
 
-def load_model(args: argparse.Namespace, **changes: Any) -> tuple[answerers.Parts, Sampling]:
+def load_model(args: argparse.Namespace, **changes: Any) -> tuple[loading.Parts, Sampling]:
     """Return the model of `--model`, ready for inference, and the sampling parameters of the flags.
 
     `changes` override what the model records, and `--format` and `--resolution` override both.
@@ -63,7 +63,7 @@ def load_model(args: argparse.Namespace, **changes: Any) -> tuple[answerers.Part
     if args.resolution:
         changes["resolution"] = args.resolution
     device = checked_device(args.device)
-    parts = answerers.load(answerers.find(args.model), **changes)
+    parts = loading.load(loading.find(args.model), **changes)
     prepare_for_inference(parts, device, args.dtype, tuned=True, quantize=args.quantize)
     sampling = Sampling(args.max_tokens, args.beams, args.temperature or 0.0, args.top_k)
     return parts, sampling
@@ -109,7 +109,7 @@ def read_subject(images: list[Path], video: Path | None, frames: int) -> Subject
 
 def answer_in_batches(
     args: argparse.Namespace,
-    parts: answerers.Parts,
+    parts: loading.Parts,
     sampling: Sampling,
     pending: Iterator[Subject],
     output_keys: dict[str, str],

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...formats.schema import build
-from ...formats.weights import replacing, write_json
-from ...messages import InputError, is_quiet, note
-from ...training.recipe import find_recipe, read_recipe
-from ..data.conversations import ChatDataConfig, Conversations, Examples
-from ..formats.answerers import Parts, Split
-from ..metrics import score
+from ..formats.schema import build
+from ..formats.weights import replacing, write_json
+from ..messages import InputError, is_quiet, note
+from ..training.recipe import find_recipe, read_recipe
+from .data.conversations import ChatDataConfig, Conversations, Examples
+from .loading import Parts, Split
+from .metrics import score
 from .sample import as_json, load_model
 
 COLUMNS = ("answers", "loss", "exact_match", "precision", "recall", "f1", "iou")

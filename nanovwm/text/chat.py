@@ -19,9 +19,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...formats.tokenizer import Tokenizer
-from ...messages import InputError
-from ..models.answerer import Media
+from ..formats.tokenizer import Tokenizer
+from ..messages import InputError
+from .network import Media
 
 Piece = str | int  # plain text, or a token id
 # A family's image processor. It takes a turn's media, each a list of frames, and a resolution. It returns the

@@ -15,13 +15,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ....formats import tables
-from ....formats.pictures import read_picture
-from ....formats.schema import build, require
-from ....formats.weights import read_json
-from ....messages import InputError, brief, import_extra
-from ...formats.chat import Conversation, Turn
-from . import evenly_spaced
+from ...formats import tables
+from ...formats.pictures import read_picture
+from ...formats.schema import build, require
+from ...formats.weights import read_json
+from ...messages import InputError, brief, import_extra
+from ..chat import Conversation, Turn
+from .records import evenly_spaced
 
 # From the keys of Otter's YAML to the fields of a `MixtureEntry`.
 YAML_KEYS = {

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ....data import pushing
-from ...formats.chat import Conversation, Turn
+from ...data import pushing
+from ..chat import Conversation, Turn
 
 COUNT = 20_000  # records, one per episode
 SIDE = 256  # pixels

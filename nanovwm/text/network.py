@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.llama import KVCache, LlamaConfig, Transformer, attend_with_mask
+from ..models.llama import KVCache, LlamaConfig, Transformer, attend_with_mask
 
 
 class Media(NamedTuple):
