@@ -26,7 +26,7 @@ from nanovwm.data.layouts.tfrecord import masked_crc
 from nanovwm.training.batches import StepDataset
 from nanovwm.training.config import TrainConfig
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.ivideogpt import DatasetInfo
 from nanovwm.world.tasks.dynamics import Examples
 

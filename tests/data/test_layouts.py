@@ -17,7 +17,7 @@ from nanovwm.data.layouts import lerobot
 from nanovwm.data.layouts.action_table import read_action_table
 from nanovwm.messages import InputError
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 
 RNG = np.random.default_rng(0)
 FRAMES = RNG.integers(0, 256, (16, 3), np.uint8)[RNG.integers(16, size=(12, 16, 20))]  # few colours, for the GIF

@@ -17,7 +17,7 @@ from nanovwm.data.find import find_episodes
 from nanovwm.data.layouts.lerobot import _frames_of_rows
 from nanovwm.messages import InputError
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 
 WANTED, TABLES = field_cases.lerobot_episodes()
 DATA = "set/data/chunk-000/file-001.parquet"  # of episode 1 alone

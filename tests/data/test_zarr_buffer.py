@@ -17,7 +17,7 @@ from nanovwm import read_episode, read_episodes
 from nanovwm.data.episodes import Reading
 from nanovwm.data.find import find_episodes
 from nanovwm.messages import InputError, SetupError
-from nanovwm.world.data.sources import load_source
+from nanovwm.world.data.cache import load_source
 
 WANTED = [replace(episode(e, n, size=(8, 8)), rewards=None, states=states(e, n)) for e, n in enumerate((5, 3, 6))]
 ARRAYS = joined([{"data/img": w.frames, "data/action": then(w.actions), "data/state": w.states} for w in WANTED])

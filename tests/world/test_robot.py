@@ -26,7 +26,7 @@ from nanovwm.world.cli.play import make_game
 from nanovwm.world.control.costs import balanced
 from nanovwm.world.data.augment import LEVELS, augment_views
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.states import state_statistics
 from nanovwm.world.ivideogpt import DatasetInfo, Metadata
 from nanovwm.world.model import Rollout

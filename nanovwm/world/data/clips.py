@@ -1,19 +1,24 @@
 """Cut episodes into clips: sliding windows of frames, with the actions and rewards between them.
 
-Shapes: B clips, T frames per clip, A action size, D state size, k stride.
+Shapes: B clips, T frames per clip, C context frames, A action size, D state size, k stride.
 """
 
 import itertools
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...formats.pictures import as_floats
 from ...messages import InputError
 from .columns import are_misplaced
 from .sources import Source
+
+OWN_CONTEXT = 0.25  # the fraction of clips whose context is their own first frames, as in a rollout's first window
+MAX_DISTINCT = 0.5  # of the frames. With more, as from any real camera, exact copies say little about what is rare
 
 
 def span(frames: int, stride: int, goal: bool = False) -> int:
@@ -199,3 +204,80 @@ class Clips:
             "action_high": high,
         }
         return {key: tuple(np.tile(values, self.stride).tolist()) for key, values in statistics.items()}
+
+
+class SlidingClips(Clips):
+    """The same `clips` for a sliding model: each has a context from anywhere in its episode in front of it.
+
+    A long rollout keeps its first context however much time has passed. So in training the context may be earlier or
+    later than the clip, and all of the clip's own frames become dynamics codes. Its first C frames are given, and carry
+    no loss. A clip always gets the same context, so that its tokens can be cached.
+    """
+
+    def __init__(self, clips: Clips, context: int) -> None:
+        vars(self).update(vars(clips))
+        self.plain = clips
+        self.context = context
+        self.frames = context + clips.frames
+
+    def stored(self, indices: Sequence[int]) -> Tensor:
+        """Return uint8 [B, C + T, H, W, 3]."""
+        context_span = span(self.context, self.stride)
+        contexts = []
+        for index, (source, start) in zip(indices, self.locate(indices), strict=True):
+            rng = np.random.default_rng(index)
+            if rng.random() >= OWN_CONTEXT:
+                start = int(rng.integers(source.length - context_span + 1))
+            contexts.append(source.frames(slice(start, start + context_span, self.stride)))
+        return torch.cat([torch.from_numpy(np.stack(contexts)), self.plain.stored(indices)], dim=1)
+
+    def steps(self, indices: Sequence[int]) -> tuple[Tensor | None, Tensor | None]:
+        """Return the actions and rewards of C + T - 1 steps. The first C don't exist, and are zero."""
+        actions, rewards = self.plain.steps(indices)
+        if actions is not None:
+            actions = F.pad(actions, (0, 0, self.context, 0))
+        if rewards is not None:
+            rewards = F.pad(rewards, (self.context, 0))
+        return actions, rewards
+
+    def states(self, indices: Sequence[int]) -> Tensor:
+        return F.pad(self.plain.states(indices), (0, 0, self.context, 0))
+
+    def endings(self, indices: Sequence[int]) -> Tensor:
+        return F.pad(self.plain.endings(indices), (self.context, 0), value=torch.nan)
+
+
+def rare_starts(clips: Clips) -> list[np.ndarray] | None:
+    """Return the starts of about len(clips) clips, by episode, or None if few frames repeat.
+
+    This is for a world whose frames repeat exactly, such as a grid world. Random exploration spends nearly all of its
+    steps in a few places. Clips at even intervals then show the far side of a door only a handful of times, and that is
+    where a policy has to go. So a rare frame gets every clip that holds it, and a common one gets few.
+    """
+    hashes = []
+    for source in clips.sources:
+        hashes.append([zlib.crc32(np.ascontiguousarray(frame).data) for frame in source.frames(slice(None))])
+    _, which, counts = np.unique(np.concatenate(hashes), return_inverse=True, return_counts=True)
+    if len(counts) > MAX_DISTINCT * len(which):
+        return None
+    rarities = np.split(1 / counts[which], np.cumsum([len(frames) for frames in hashes])[:-1])  # by episode, [T]
+
+    # A clip's weight is the total rarity of its frames.
+    weights = []
+    for rarity, count in zip(rarities, clips.possible_starts, strict=True):
+        times = np.arange(count)[:, None] + np.arange(0, clips.span, clips.stride)  # [starts, frames of a clip]
+        weights.append(rarity[times].sum(axis=1))
+    chances = inclusion_chances(np.concatenate(weights), len(clips))
+
+    # Systematic sampling: take a clip wherever the running total of the chances passes a whole number.
+    is_taken = np.diff(np.floor(chances.cumsum() + 0.5), prepend=0) > 0
+    return [np.flatnonzero(part) for part in np.split(is_taken, clips.possible_starts.cumsum()[:-1])]
+
+
+def inclusion_chances(weights: np.ndarray, total: int) -> np.ndarray:
+    """Return probabilities that sum to `total`, and are in proportion to `weights` except where they reach 1."""
+    descending = np.sort(weights)[::-1]
+    # If the i largest are certain, the others share total - i. The true scale is the largest that any i gives.
+    remaining = descending[::-1].cumsum()[::-1][:total]
+    scale = ((total - np.arange(total)) / remaining).max()
+    return np.minimum(scale * weights, 1)

@@ -17,12 +17,10 @@ from ...data.frame_arrays import Size, height_and_width
 from ...data.pushing import PUSHING
 from ...messages import InputError, note
 from .augment import LEVELS
-from .cache_folder import prune
+from .cache import find_cached, load_sources, prune
 from .config import DataConfig
-from .endings import absorbing
-from .growth import Split, keep_split
-from .sources import Source, find_cached, load_sources, pushing_sources
-from .split import HeldOut, choose_episodes, find_groups, keep_together
+from .sources import Source, absorbing, pushing_sources
+from .split import HeldOut, Split, choose_episodes, find_groups, keep_split, keep_together
 
 PUSHING_EPISODES = 4000  # to train on, unless data.max_episodes is set
 PUSHING_EXTRA_FRAMES = 24
@@ -155,7 +153,7 @@ def sources_at(
     episodes of exactly that length: one clip each, since overlapping clips teach less.
 
     Without a `training` config, every episode is a test episode. If `shared`, every rank must call this.
-    A training episode that terminated is continued for `past_endings` steps (see endings.py). The episodes of an
+    A training episode that terminated is continued for `past_endings` steps (see `absorbing`). The episodes of an
     `earlier` split stay on their sides.
 
     With `scored`, the caller promises to use only those episodes, if any is there. The others may then come at the

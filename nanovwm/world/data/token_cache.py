@@ -22,10 +22,9 @@ from ...formats.weights import digest, replacing
 from ...messages import InputError, progress
 from ...models.compressive_vq import CompressiveVQ
 from ...models.dynamics import TokenLayout
-from .cache_folder import hold
-from .clips import Clips
-from .datasets import Mixture
-from .sliding import OWN_CONTEXT, SlidingClips
+from .cache import hold
+from .clips import OWN_CONTEXT, Clips, SlidingClips
+from .dataset import Mixture
 
 VERSION = 1  # of the file format; it is part of the cache key
 SHARD_CLIPS = 256

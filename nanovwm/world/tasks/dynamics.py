@@ -40,9 +40,8 @@ from ...training.pretrained import adapt, base_name, check_architecture
 from ...training.trainer import moved
 from .. import ivideogpt
 from ..codec import Codec
-from ..data.clips import Clips
+from ..data.clips import Clips, SlidingClips
 from ..data.config import DataConfig
-from ..data.sliding import SlidingClips
 from ..data.token_cache import fill_caches
 from ..fast import fast_tokenizer
 from ..ivideogpt import Metadata

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from ...models.maskgit import cosine_mask
-from ..data.clips import Clips
-from ..data.datasets import Mixture
-from ..data.sliding import SlidingClips
+from ..data.clips import Clips, SlidingClips
+from ..data.dataset import Mixture
 from ..data.token_cache import TokenCache
 from ..ivideogpt import DatasetInfo
 from ..robot_states import change_targets, state_inputs

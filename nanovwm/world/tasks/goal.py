@@ -27,7 +27,7 @@ from ...training.config import TrainConfig
 from .. import ivideogpt
 from ..data.clips import Clips
 from ..data.config import DataConfig
-from ..data.datasets import Mixture
+from ..data.dataset import Mixture
 from ..data.token_cache import TokenCache, fill_caches
 from ..model import WorldModel
 from .video import check_cameras, load_mixture, validation_clips, write_preview

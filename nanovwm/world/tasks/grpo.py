@@ -41,10 +41,9 @@ from ...models.lora import LoRAConfig
 from ...training.config import TrainConfig
 from ...training.trainer import moved
 from .. import ivideogpt
-from ..data.clips import Clips
+from ..data.clips import Clips, SlidingClips
 from ..data.config import DataConfig, MixtureEntry
 from ..data.loading import reading_of
-from ..data.sliding import SlidingClips
 from ..data.split import HeldOut
 from ..model import WorldModel
 from . import dynamics, dynamics_data

@@ -13,7 +13,7 @@ import torch
 from ...messages import InputError, note
 from ...models.dynamics import Dynamics
 from ..data.columns import are_misplaced, in_order, shared_names
-from ..data.datasets import Dataset, Mixture
+from ..data.dataset import Dataset, Mixture
 from ..ivideogpt import DatasetInfo
 from .video import describe
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..data.datasets import Mixture
+from ..data.dataset import Mixture
 from ..units import symlog
 
 MAX_WEIGHT = 100.0

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...messages import note
 from ...models.dynamics import Dynamics
-from ..data.datasets import Mixture
+from ..data.dataset import Mixture
 from ..data.states import check_state_order, state_names, state_size, state_statistics
 from ..ivideogpt import DatasetInfo
 from .heads import Kept, counterpart

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.datasets import Mixture
+from ..data.dataset import Mixture
 
 MAX_WEIGHT = 100.0
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.datasets import Dataset, Mixture
+from ..data.dataset import Dataset, Mixture
 from ..ivideogpt import DatasetInfo
 from ..units import normalise
 

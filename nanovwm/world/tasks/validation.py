@@ -23,7 +23,7 @@ from ...models.compressive_vq import CompressiveVQ
 from ...models.dynamics import Dynamics
 from ...training.config import TrainConfig
 from ..data.clips import Clips
-from ..data.datasets import Mixture
+from ..data.dataset import Mixture
 from ..ivideogpt import Metadata
 from ..metrics.report import Networks, Protocol, evaluate
 from ..model import WorldModel

@@ -12,7 +12,7 @@ from ...formats.pictures import as_floats, write_pictures
 from ...messages import InputError
 from ...models.compressive_vq import CompressiveVQConfig
 from ..data.config import DataConfig
-from ..data.datasets import Dataset, Mixture
+from ..data.dataset import Dataset, Mixture
 from ..ivideogpt import DatasetInfo
 
 PREVIEW_CLIPS = 4

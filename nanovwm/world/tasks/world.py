@@ -23,7 +23,7 @@ from ...training.logs import check_extras
 from ...training.loop import Stopped
 from ...training.recipe import as_json
 from .. import ivideogpt
-from ..data.datasets import Mixture
+from ..data.dataset import Mixture
 from ..data.states import state_size
 from .world_config import Config, choose, chosen_before, completed, stage_configs, stage_folder
 

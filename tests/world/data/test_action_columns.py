@@ -12,7 +12,7 @@ from nanovwm import WorldModel
 from nanovwm.messages import InputError
 from nanovwm.world.control.env import openings
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.ivideogpt import DatasetInfo
 from nanovwm.world.tasks.heads import action_spaces
 

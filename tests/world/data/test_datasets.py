@@ -17,7 +17,7 @@ from nanovwm.messages import InputError
 from nanovwm.training.recipe import find_recipe, read_recipe
 from nanovwm.world.data import augment
 from nanovwm.world.data.config import DataConfig, MixtureEntry
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 from tiny_runs import DATA, TOKENIZER, assert_same_run, logged, perform
 
 

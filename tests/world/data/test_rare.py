@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from nanovwm.data.episodes import Episode
-from nanovwm.world.data.clips import Clips
-from nanovwm.world.data.rare import inclusion_chances, rare_starts
+from nanovwm.world.data.clips import Clips, inclusion_chances, rare_starts
 from nanovwm.world.data.sources import in_memory
 
 

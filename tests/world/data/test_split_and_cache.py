@@ -15,9 +15,9 @@ from nanovwm import write_episode
 from nanovwm.data.episodes import Entry, Reading
 from nanovwm.data.layouts import npz
 from nanovwm.messages import InputError
-from nanovwm.world.data import sources, split
+from nanovwm.world.data import cache, sources, split
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.loading import sources_at
 from tiny_runs import assert_same_run, perform
 
@@ -158,7 +158,7 @@ def test_a_warm_cache_needs_no_writing_even_after_chmod(episode_file, decoded, m
             load(upside_down=True)
 
     load()
-    monkeypatch.setattr(sources, "checksum", None)  # the new times are recorded, so the file isn't even hashed again
+    monkeypatch.setattr(cache, "checksum", None)  # the new times are recorded, so the file isn't even hashed again
     load()
     assert decoded == ["a", "a"]
 
@@ -174,9 +174,9 @@ def test_only_what_is_out_of_date_is_pruned_and_only_when_no_other_process_reads
     episode_file("data/edited.npz", seed=3)
     Path("data/deleted.npz").unlink()
 
-    cache = Path("runs/cache")
-    old = [kept.with_name(".a.partial"), cache / f"tokens-{'a' * 24}/000000.int32"]
-    staying = [kept, kept.with_name(".b.partial"), kept.with_name("notes"), cache / f"tokens-{'b' * 24}/000000.int32"]
+    folder = Path("runs/cache")
+    old = [kept.with_name(".a.partial"), folder / f"tokens-{'a' * 24}/000000.int32"]
+    staying = [kept, kept.with_name(".b.partial"), kept.with_name("notes"), folder / f"tokens-{'b' * 24}/000000.int32"]
     for path in old + staying[1:]:
         cases.made(path).touch()
     for path in (old[0], old[1].parent, kept, staying[2]):
@@ -192,7 +192,7 @@ def test_only_what_is_out_of_date_is_pruned_and_only_when_no_other_process_reads
     assert not any(path.exists() for path in [*stale, *old])
     assert all(path.exists() for path in staying)
 
-    shutil.rmtree(cache)  # a cache that is deleted and made again is locked again
+    shutil.rmtree(folder)  # a cache that is deleted and made again is locked again
     load()
     code = "import fcntl; fcntl.lockf(open('runs/cache/.lock', 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
     assert b"BlockingIOError" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr

@@ -15,10 +15,8 @@ from nanovwm.data import pushing
 from nanovwm.data.episodes import Episode
 from nanovwm.formats.pictures import as_floats
 from nanovwm.world.control.plan import until_ending
-from nanovwm.world.data.clips import Clips
-from nanovwm.world.data.endings import absorbing
-from nanovwm.world.data.sliding import SlidingClips
-from nanovwm.world.data.sources import in_memory
+from nanovwm.world.data.clips import Clips, SlidingClips
+from nanovwm.world.data.sources import absorbing, in_memory
 from nanovwm.world.model import Rollout
 from nanovwm.world.tasks.dynamics import Task
 from nanovwm.world.tasks.mistakes import KEEP, Mistakes, with_own_samples, with_random_codes

@@ -13,7 +13,7 @@ from nanovwm.models.vq import FiniteScalarQuantizer
 from nanovwm.training.recipe import read_settings
 from nanovwm.world import ivideogpt
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.tasks.heads import action_spaces
 from nanovwm.world.tasks.tokenizer import focused
 from nanovwm.world.tasks.tokenizer_data import Examples

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.tasks.sparse_rewards import reward_weight
 
 ONCE = np.arange(40) == 39

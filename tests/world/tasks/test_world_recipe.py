@@ -15,7 +15,7 @@ from nanovwm.training.recipe import read_settings
 from nanovwm.training.trainer import Trainer
 from nanovwm.world import ivideogpt
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.datasets import Mixture
+from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.survey import choose_stride, measure
 from nanovwm.world.tasks.world_config import choose, completed, stage_configs
 from tiny_runs import logged, on_ranks, terminate, weights

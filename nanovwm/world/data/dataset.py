@@ -18,18 +18,16 @@ from ...data.pushing import PUSHING
 from ...formats.pictures import as_floats
 from ...messages import InputError, note
 from .augment import LEVELS, augment_views
-from .cache_folder import prune
-from .clips import Clips, span
+from .cache import prune
+from .clips import Clips, SlidingClips, rare_starts, span
 from .config import DataConfig
-from .growth import Split
 from .loading import (
     choices_of,
     reading_of,
     sources_at,
 )
-from .rare import rare_starts
-from .sliding import SlidingClips
 from .sources import Source
+from .split import Split
 
 MAX_CHOICES = 1024  # discrete actions
 
