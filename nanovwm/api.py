@@ -100,7 +100,7 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> tu
 def train_task(task_name: str, config: Any, resume: str | None, history: dict[str, Any] | None = None) -> int:
     """Build a task from its `Config`, and train it. Return what `loop.train` does.
 
-    `history` is an earlier task's (see `Task` in training/trainer.py), for a run that has no checkpoint of its own.
+    `history` is an earlier task's (see training/task.py), for a run that has no checkpoint of its own.
     """
     device = checked_device(config.train.device)
     recipe = as_json(task_name, config)
@@ -115,7 +115,7 @@ def train_task(task_name: str, config: Any, resume: str | None, history: dict[st
     # All ranks start from the same weights. The trainer later seeds dropout for each rank and step.
     torch.manual_seed(config.train.seed)
     task_class = importlib.import_module(TASKS[task_name]).Task
-    task = task_class(config, device, history) if history else task_class(config, device)
+    task = task_class(config, device, history)
     return loop.train(task, config.train, device, recipe, resume)
 
 

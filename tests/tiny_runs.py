@@ -24,6 +24,7 @@ from nanovwm.formats.weights import stored_tensors
 from nanovwm.models.llama import Llama, LlamaConfig
 from nanovwm.training import checkpoints
 from nanovwm.training.config import TrainConfig
+from nanovwm.training.task import Task
 from nanovwm.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
@@ -93,26 +94,16 @@ class Answers:
         return Text(ids[:, :-1], labels[:, 1:]), int((labels >= 0).sum())
 
 
-class TextTask:
+class TextTask(Task):
     """A third task, with tied embeddings, to show that the loop is not made for the other two."""
 
-    held_out = None
-
-    def __init__(self, config, device):
+    def __init__(self, config, device, history=None):
+        super().__init__(config, device, history)
         self.model = Llama(LlamaConfig(20, 16, 24, 2, 2, tie_word_embeddings=True, initializer_range=0.3))
-        self.blocks, self.examples, self.state, self.inputs = self.model.model.layers, Answers(config.train.out), {}, {}
-
-    def preview(self, picture):
-        pass
-
-    def before_step(self, step, steps):
-        pass
+        self.blocks, self.examples = self.model.model.layers, Answers(config.train.out)
 
     def losses(self, model, batch):
         return {"loss": torch.nn.functional.cross_entropy(model(batch.ids).mT, batch.labels)}
-
-    def validate(self, model, picture):
-        return {}
 
     def export(self, model, folder):
         (folder / "model").mkdir(parents=True)

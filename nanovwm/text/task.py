@@ -1,7 +1,7 @@
 """The `instruct` task: supervised fine-tuning (SFT) of an LLM or VLM, in full or with LoRA.
 
 It serves every model family, and both kinds of data: conversations, and a table of images with their labels. The loss
-is next-token cross-entropy on the answers only. training/trainer.py says what the loop expects of a `Task`.
+is next-token cross-entropy on the answers only.
 """
 
 import itertools
@@ -22,6 +22,7 @@ from ..formats.tokenizer import Tokenizer
 from ..messages import InputError, note
 from ..models.clip import Vision
 from ..models.lora import LoRAConfig, Rows, add_lora, merge_lora
+from ..training import task
 from ..training.config import TrainConfig
 from ..training.pretrained import base_name
 from . import loading
@@ -226,11 +227,17 @@ def preview_image(frame: np.ndarray) -> Tensor:
     return as_floats(torch.from_numpy(np.array(square)))
 
 
-class Task:
-    def __init__(self, config: Config, device: torch.device) -> None:
+class Task(task.Task):
+    """Trains a model of any family on the answers of conversations."""
+
+    config: Config
+    examples: Examples
+    held_out: Examples
+
+    def __init__(self, config: Config, device: torch.device, history: task.History | None = None) -> None:
+        super().__init__(config, device, history)
         if config.lora.rank and not config.model.pretrained:
             raise InputError("lora.rank is set, but there is no model.pretrained to adapt")
-        self.config = config
         self.data = Conversations(config.data)
 
         self.base = None
@@ -258,7 +265,6 @@ class Task:
         validation_rows = self.data.validation[: config.data.val_examples]
         self.examples = Examples(self.data, self.data.train, parts.chat, max_length, training=True)
         self.held_out = Examples(self.data, validation_rows, parts.chat, max_length)
-        self.state: dict[str, Tensor] = {}
         self.inputs = {"records": self.data.fingerprint, "questions, answers or images": self.data.content_hash()}
 
         trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
@@ -294,9 +300,6 @@ class Task:
         picture.with_suffix(".txt").write_text("\n\n".join(texts) + "\n", "utf-8")
         if images:
             write_sheet(picture, torch.stack(images), captions)
-
-    def before_step(self, step: int, steps: int) -> None:
-        pass
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """Return the loss and the metrics to log, with a `loss_NAME` per group for a table or for several groups."""

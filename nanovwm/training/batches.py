@@ -8,7 +8,7 @@ import functools
 import math
 import signal
 from collections.abc import Generator, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,23 +16,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from .. import ranks
 from .config import TrainConfig
+from .task import Counts, Examples
 
-# For each loss, by name, the number of items that it is a mean over. A loss that isn't listed has the count of "loss".
-Counts = dict[str, int]
 # One rank's part of a step: each micro-batch, with its counts.
 MicroBatches = list[tuple[Any, Counts]]
-
-
-class Examples(Protocol):
-    """A task's data. It is copied into the loader's worker processes, so it must not hold a model."""
-
-    def __len__(self) -> int: ...
-
-    def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Any, int | Counts]:
-        """Return a batch, as a NamedTuple of CPU tensors, and its number of scored items, such as tokens.
-
-        `rngs` has one RNG per example, for all of that example's random choices.
-        """
 
 
 def load_micro_batch(examples: Examples, indices: list[int], seeds: list[list[int]], spare: bool) -> tuple[Any, Counts]:

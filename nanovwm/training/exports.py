@@ -2,11 +2,6 @@
 
 An export is written under a hidden name and then renamed, so a model/ or adapter/ that can be seen is complete. A run
 that is resumed after its end exports again. That deletes only files that the run is known to have written.
-
-A task may have two more attributes, which keep a checkpoint's export small:
-
-    export_adapter(model, folder)   writes `folder`/adapter, if the run has one, and returns whether it did
-    frozen_files                    files of model/ or adapter/ that never change, and that it skips if they exist
 """
 
 import os
@@ -21,7 +16,8 @@ from ..formats.runs import checkpoints_of, export_in
 from ..formats.weights import read_json, write_json
 from ..messages import InputError, note
 from . import checksums
-from .trainer import Task, Trainer
+from .task import Task
+from .trainer import Trainer
 
 RECORD = ".exported.json"  # in the run folder: the path and checksum of every file that the run has exported there
 FROZEN_RECORD = ".frozen.json"  # in a checkpoint: the checksum of each of its export's frozen files
@@ -47,11 +43,11 @@ def _export_trained(task: Task, model: Any, checkpoint: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     try:
         frozen = _link_frozen_files(checkpoint, staging)
-        wrote_adapter = hasattr(task, "export_adapter") and task.export_adapter(model, staging)
+        wrote_adapter = task.export_adapter(model, staging)
         if not wrote_adapter:
             task.export(model, staging)
 
-        for pattern in getattr(task, "frozen_files", ()):
+        for pattern in task.frozen_files:
             for file in staging.glob(f"*/{pattern}"):
                 name = file.relative_to(staging).as_posix()
                 frozen[name] = frozen.get(name) or checksums.of_file(file)

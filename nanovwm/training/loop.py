@@ -1,7 +1,7 @@
 """The training loop that every task shares: resume, step, log, save checkpoints, validate, and export the model.
 
 The loop knows no model. A `Task` supplies the model, the data and the losses, and a `Trainer` makes each optimizer
-step. Both are defined in trainer.py.
+step. They are defined in task.py and trainer.py.
 
 Under torchrun, every process (a rank) runs all of this file in lockstep. Work that must happen only once, such as
 writing a log, goes through `ranks.on_rank0`. Every rank calls that: rank 0 does the work while the others wait, and
@@ -30,7 +30,8 @@ from . import checkpoints, exports, run_folder
 from .batches import MicroBatches, load_steps
 from .config import TrainConfig
 from .logs import Logs, peak_gigabytes
-from .trainer import Progress, Task, Trainer
+from .task import Task, check_inputs
+from .trainer import Progress, Trainer
 from .validation import validate
 
 
@@ -49,7 +50,7 @@ def train(task: Task, config: TrainConfig, device: torch.device, recipe: dict[st
     out = Path(config.out)
     # Each checkpoint records the run's identity, so that it can't be resumed with another model or other data.
     # Most keys of the `train` section may change, such as the learning rate; run_folder.py lists the rest.
-    identity = {"recipe": recipe, "inputs": hash_inputs(task), "history": getattr(task, "history", None)}
+    identity = {"recipe": recipe, "inputs": hash_inputs(task), "history": task.history}
     trainer = Trainer(task, config, device)
 
     with ExitStack() as cleanup:  # releases the lock, closes the logs and restores the signal handlers
@@ -97,39 +98,23 @@ def hash_inputs(task: Task) -> dict[str, str]:
 def restore(trainer: Trainer, start: Path, identity: dict[str, Any]) -> None:
     """Load the checkpoint `start` into the trainer, after checking that this run can continue from it."""
     saved = checkpoints.read_state(start)
-    added_episodes = getattr(trainer.task, "added_episodes", 0)
-    check_inputs(start, saved, identity, added_episodes)
+    data_has_grown = trainer.task.check_resume(saved, start)
+    check_inputs({"frozen weights": identity["inputs"]["frozen weights"]}, saved, start)
     had_ema = bool(saved["recipe"]["train"]["ema_decay"])
     has_ema = bool(trainer.config.ema_decay)
     if had_ema != has_ema:
         raise InputError(f"train.ema_decay can't be turned on or off in a run, and {start} has the other setting")
 
     trainer.progress = Progress(**saved["progress"])
-    if added_episodes:
+    if data_has_grown:
         trainer.progress.round_start = trainer.progress.step
-        note(f"episodes added: {added_episodes:,}. A new round of {trainer.round_steps:,} steps begins")
+        note(f"a new round of {trainer.round_steps:,} steps begins")
     if trainer.progress.step > trainer.steps:
         raise InputError(f"{start} is past the run's end at step {trainer.steps}. Raise train.steps.")
     checkpoints.load(start, trainer.task.model, trainer.optimizers, trainer.other_tensors())  # such as the EMA
 
     config_changes = run_folder.changes(saved["recipe"], identity["recipe"], start)  # such as a new train.lr
     note("; ".join([f"resuming from {start}", *config_changes]))
-
-
-def check_inputs(start: Path, saved: dict[str, Any], identity: dict[str, Any], added_episodes: int) -> None:
-    """Raise unless the data and the frozen weights are those of `saved`, the state of the checkpoint `start`."""
-    for name, fingerprint in identity["inputs"].items():
-        is_of_episodes = name.startswith("episodes") and identity.get("history") is not None
-        if saved["inputs"].get(name, fingerprint) == fingerprint:
-            continue
-        if is_of_episodes and added_episodes:  # the task has checked that all the old ones are there
-            continue
-        message = f"{start} was trained with other {name}. Put those back, or start a new run."
-        if is_of_episodes and saved.get("history"):
-            message += " To go on with added episodes, set data.add_episodes=true."
-        elif is_of_episodes:
-            message += " It is too old for data.add_episodes, so to add some, start one with it as model.pretrained."
-        raise InputError(message)
 
 
 def finish_saved_step(trainer: Trainer, logs: list[Logs], checkpoint: Path) -> None:
@@ -259,7 +244,7 @@ def report(trainer: Trainer, logs: list[Logs], validating: bool) -> None:
         if scores:
             note(f"step {step}, validation: " + ", ".join(f"{name} {score:.4g}" for name, score in scores.items()))
         if step == trainer.steps:  # earlier, a model that will turn out well has faults too
-            for warning in getattr(trainer.task, "warnings", []):
+            for warning in trainer.task.warnings:
                 note(f"Warning: {warning}")
     ranks.on_rank0(lambda: logs[0].write(step, row, images))
 

@@ -15,11 +15,10 @@ split, up to rounding and dropout.
 
 import copy
 import math
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,10 +27,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import ranks
 from ..devices import fastest_dtype
-from .batches import Counts, Examples, MicroBatches, load_once
+from .batches import MicroBatches, load_once
 from .config import TrainConfig
 from .optim import learning_rate, make_optimizers, trainable_parameters, update_ema
 from .parallel import is_sharded, on_disk, parallelise, unsharded
+from .task import Counts, Task
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -40,63 +40,6 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # overflow, and doubled after SCALE_GROWTH_STEPS updates with no overflow. bf16 has fp32's range, and needs no scale.
 FIRST_LOSS_SCALE = 2.0**16
 SCALE_GROWTH_STEPS = 2000
-
-
-class Task(Protocol):
-    """What to train. Every rank builds its own task, from the same seed. world/tasks/dynamics.py is an example.
-
-    A task that can go on with more episodes has two more attributes. `history` is a JSON object that each checkpoint
-    saves, and that a resumed task gets as its third argument. `added_episodes` counts those that it then found new.
-    """
-
-    held_out: Examples | None = None  # optional, and only for a model that is too large to gather; see validation.py
-
-    @property
-    def model(self) -> nn.Module:
-        """The model, on the CPU or memory-mapped from files. Parameters that require no gradient are frozen."""
-
-    @property
-    def blocks(self) -> Sequence[nn.Module]:
-        """The model's repeated layers. FSDP gathers one at a time, and gradient checkpointing recomputes each."""
-
-    @property
-    def examples(self) -> Examples:
-        """The training data. It loads a batch, a NamedTuple of tensors, with its item counts, such as {"loss": 512}."""
-
-    @property
-    def state(self) -> dict[str, Tensor]:
-        """Any other tensors to save in a checkpoint, such as codebook usage. They must be the same on every rank."""
-
-    @property
-    def inputs(self) -> dict[str, str]:
-        """Hashes, by name, of what a checkpoint leaves out, such as the data. A resumed run must have the same ones."""
-
-    def preview(self, picture: Path) -> None:
-        """Write an image of some training examples, as the model will get them, to the file `picture`. Rank 0 only."""
-
-    def before_step(self, step: int, steps: int) -> None:
-        """Do any work that is due before step `step` of `steps`, such as restarting dead codes. Runs on every rank."""
-
-    def losses(self, model: Any, batch: Any) -> dict[str, Tensor]:
-        """Return "loss", which is minimised, and any other metrics to log. Each is a mean over the batch's items.
-
-        `model` may be a DDP wrapper, so call it but don't use its attributes. A task may leave "loss" out and return
-        several "loss_*" terms, each with its own item count. The loss is then the mean of those terms, after each has
-        been averaged over the whole step.
-        """
-
-    def validate(self, model: Any, picture: Path) -> dict[str, float]:
-        """Return validation metrics, and write any sample images to the path `picture` plus a suffix. Rank 0 only.
-
-        `model` is the unwrapped copy that `Trainer.plain_model` returns. A task may also set `self.warnings` to a list
-        of sentences on what is wrong with the model. They are shown after the run's last validation.
-        """
-
-    def export(self, model: Any, folder: Path) -> None:
-        """Write the model to `folder`/model. Rank 0 only. `model` is an unwrapped copy, as in `validate`.
-
-        Each checkpoint gets an export too. A large model's task can keep those small; exports.py says how.
-        """
 
 
 @dataclass
@@ -137,9 +80,7 @@ class Trainer:
 
         # A model that stays sharded, such as a large LLM, is never held whole in one rank's memory, even for export.
         # Its frozen weights are memory-mapped from their files, so keep references from before sharding.
-        # A task says that its model is that large by having `held_out`, which all ranks can score without gathering.
-        self.held_out: Examples | None = getattr(task, "held_out", None)
-        self.stays_sharded = is_sharded(config) and self.held_out is not None
+        self.stays_sharded = is_sharded(config) and self.task.held_out is not None
         self.frozen: dict[str, Tensor] = {}
         if self.stays_sharded:
             for name, parameter in task.model.named_parameters():
@@ -296,11 +237,11 @@ class Trainer:
 
         It scores the model that is being trained, not the EMA.
         """
-        if not self.held_out:
+        if not self.task.held_out:
             return {}
         sums: dict[str, Tensor] = {}  # for each loss, [its sum over the items, the number of items]
         self.model.eval()
-        for batch, counts in load_once(self.held_out, self.config):
+        for batch, counts in load_once(self.task.held_out, self.config):
             for name, loss in self.losses(batch).items():
                 count = counts.get(name, counts["loss"])
                 sums[name] = sums.get(name, 0) + torch.tensor([loss.item() * count, count])

@@ -25,6 +25,7 @@ from ...messages import InputError
 from ...models import clip
 from ...models.lora import LoRAConfig, merge_lora
 from ...models.maskgit import cosine_mask
+from ...training import task
 from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture
 from .. import amused, uvit
@@ -194,12 +195,14 @@ def with_training_data(parts: amused.Parts, data: ImageDataConfig, content_hash:
     return parts._replace(metadata=replace(parts.metadata, data=record))
 
 
-class Task:
-    """What the trainer needs to train aMUSEd. `training.trainer.Task` describes each attribute and method."""
+class Task(task.Task):
+    """Trains the U-ViT, and perhaps the text encoder."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.config = config
-        self.device = device
+    config: Config
+    examples: Examples
+
+    def __init__(self, config: Config, device: torch.device, history: task.History | None = None) -> None:
+        super().__init__(config, device, history)
         model = config.model
         if model.train_text_encoder and config.text_lora.rank:
             raise InputError("model.train_text_encoder trains it in full, and text_lora.rank an adapter. Keep one.")
@@ -243,7 +246,6 @@ class Task:
 
         encode = PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
         self.examples = Examples(images, encode, grid, config.loss)
-        self.state: dict[str, Tensor] = {}
         self.inputs = {
             "pictures": images.fingerprint(),
             "captions or images": content_hash,
@@ -265,9 +267,6 @@ class Task:
     def preview(self, picture: Path) -> None:
         pixels, prompts = self.first_examples()
         write_sheet(picture, pixels, prompts)
-
-    def before_step(self, step: int, steps: int) -> None:
-        pass
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """Return the cross-entropy of the masked codes."""

@@ -20,6 +20,7 @@ from ...formats.weights import new_model
 from ...messages import InputError
 from ...metrics.frames import score
 from ...models.vq import ResnetBlock, VQConfig, VQModel
+from ...training import task
 from ...training.codebooks import REVIVAL_EXAMPLES, Codebooks, revival_is_due, usage
 from ...training.config import TrainConfig
 from .. import amused
@@ -78,12 +79,15 @@ class Examples:
         return batch.pixels
 
 
-class Task:
-    """What the trainer needs to train a VQ model. `training.trainer.Task` describes each attribute and method."""
+class Task(task.Task):
+    """Trains a new VQ model."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.config = config
-        self.device = device
+    config: Config
+    model: VQModel
+    examples: Examples
+
+    def __init__(self, config: Config, device: torch.device, history: task.History | None = None) -> None:
+        super().__init__(config, device, history)
         vq_config = build(VQConfig, config.model.vq, "model.vq")
         self.model = new_model(lambda: VQModel(vq_config), "model.vq")
         resolution = config.data.resolution

@@ -37,6 +37,7 @@ from ...models.llama import LlamaConfig
 from ...models.lora import LoRAConfig, merge_lora
 from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture
+from ...training.task import History
 from ...training.trainer import moved
 from .. import ivideogpt
 from ..codec import Codec
@@ -53,7 +54,7 @@ from .sparse_rewards import reward_weight
 from .state_head import inherit_states, state_loss, state_spaces
 from .termination import ending_weight, termination_loss
 from .validation import ValidationConfig, load_scoring, validation_losses, validation_rollouts
-from .video import check_cameras, load_mixture, write_preview
+from .video import VideoTask, check_cameras, load_mixture, write_preview
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
 
@@ -110,11 +111,15 @@ class Config:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
 
 
-class Task:
-    """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
+class Task(VideoTask):
+    """Builds the model and the data of a recipe, and computes the loss."""
 
-    def __init__(self, config: Config, device: torch.device, history: dict[str, Any] | None = None) -> None:
-        self.device = device
+    config: Config
+    model: Dynamics
+    examples: Examples
+
+    def __init__(self, config: Config, device: torch.device, history: History | None = None) -> None:
+        super().__init__(config, device, history)
         self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
         if config.model.pretrained:
             self.base = ivideogpt.find(config.model.pretrained)
@@ -149,14 +154,12 @@ class Task:
 
         # 3. What the trainer needs to know.
         self.blocks = list(self.model.llm.model.layers)  # the units of FSDP sharding and activation checkpointing
-        self.state: dict[str, Tensor] = {}  # other tensors to checkpoint: there are none
         self.frozen_files = [ivideogpt.TOKENIZER]  # the same in every export, so checkpoints share one copy
         self.inputs = {  # hashes that must be the same when a run resumes
             **self.mixture.hashes(),
             "tokenizer weights": digest(self.tokenizer.state_dict()),
         }
         self.history = self.mixture.history() | {"units": units_of(self.metadata.datasets)}
-        self.added_episodes = self.mixture.added_episodes
 
         # 4. What `losses` needs. The codec runs an inference copy of the tokenizer, a few frames at a time.
         self.tokenizer.to(device)
@@ -201,7 +204,7 @@ class Task:
         return pretrained.llm.config, pretrained
 
     def _build_model(
-        self, llama_config: LlamaConfig, pretrained: Dynamics | None, history: dict[str, Any] | None
+        self, llama_config: LlamaConfig, pretrained: Dynamics | None, history: History | None
     ) -> tuple[Dynamics, Metadata]:
         """Return the model to train, and the metadata that is saved with it and says how to run it.
 
@@ -348,9 +351,6 @@ class Task:
         """Write an image of a few training clips to `picture`. The training loop calls this before the first step."""
         write_preview(self.mixture, self.layout.context_frames, picture)
 
-    def before_step(self, step: int, steps: int) -> None:
-        """The trainer calls this before each optimizer step. This task has nothing to do then."""
-
     def validate(self, model: Dynamics, picture: Path) -> dict[str, float]:
         """Return the losses and the rollout scores (PSNR, SSIM) of held-out clips, and write a GIF of some rollouts.
 
@@ -365,7 +365,7 @@ class Task:
             return self.losses(model, moved(batch, self.device))
 
         losses = validation_losses(losses_of, self.mixture, self.config.train)
-        self.warnings: list[str] = []  # the training loop shows those of the last validation
+        self.warnings = []
         scores = validation_rollouts(
             self.tokenizer, model, self.metadata, self.mixture, picture, self.scoring, self.warnings
         )

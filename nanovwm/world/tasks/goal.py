@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy import stats
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...formats.schema import require
 from ...formats.weights import digest, new_model
@@ -24,13 +24,14 @@ from ...messages import InputError
 from ...models.dynamics import TokenLayout
 from ...models.goal_cost import GoalCost, GoalCostConfig
 from ...training.config import TrainConfig
+from ...training.task import History
 from .. import ivideogpt
 from ..data.clips import Clips
 from ..data.config import DataConfig
 from ..data.dataset import Mixture
 from ..data.token_cache import TokenCache, fill_caches
 from ..model import WorldModel
-from .video import check_cameras, load_mixture, validation_clips, write_preview
+from .video import VideoTask, check_cameras, load_mixture, validation_clips, write_preview
 
 
 @dataclass(frozen=True)
@@ -140,11 +141,13 @@ def distances(points: Tensor, others: Tensor) -> Tensor:
     return (differences.square().sum(dim=-1) + 1e-8).sqrt()
 
 
-class Task:
-    """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
+class Task(VideoTask):
+    """Builds the model and the data of a recipe, and computes the loss."""
 
-    def __init__(self, config: Config, device: torch.device, history: dict[str, Any] | None = None) -> None:
-        self.config = config
+    config: Config
+
+    def __init__(self, config: Config, device: torch.device, history: History | None = None) -> None:
+        super().__init__(config, device, history)
         folder = ivideogpt.find(config.model.pretrained)
         metadata = ivideogpt.load_metadata(folder)
         any_dataset = next(iter(metadata.datasets), None)  # no actions are used, so it doesn't matter which
@@ -155,8 +158,6 @@ class Task:
         self.layout = TokenLayout.of(tokenizer.config)
 
         self.model = self._build_model()
-        self.blocks: list[nn.Module] = []
-        self.state: dict[str, Tensor] = {}
 
         # The same clips as the transformer's, so that their tokens are usually in the cache already.
         data = replace(config.data, sliding=metadata.overlap > 0, augment="none")
@@ -164,7 +165,6 @@ class Task:
         self.mixture = load_mixture(data, tokenizer.config, endings, history)
         check_cameras(self.mixture, metadata.datasets, config.model.pretrained)
         self.history = self.mixture.history()
-        self.added_episodes = self.mixture.added_episodes
         self.inputs = {**self.mixture.hashes(), "tokenizer weights": digest(tokenizer.state_dict())}
         caches = fill_caches(self.mixture, tokenizer, self.world.tokenize)
         self.examples = Examples(self.mixture, caches, self.layout, tokenizer.config.code_size, config.loss)
@@ -186,9 +186,6 @@ class Task:
 
     def preview(self, picture: Path) -> None:
         write_preview(self.mixture, self.layout.context_frames, picture)
-
-    def before_step(self, step: int, steps: int) -> None:
-        """The trainer calls this before each optimizer step. This task has nothing to do then."""
 
     def validate(self, model: GoalCost, picture: Path) -> dict[str, float]:
         """Return the mean cost of one step of the held-out clips, and the rank correlation of the cost with time."""

@@ -38,6 +38,7 @@ from ...formats.schema import require, suggest
 from ...messages import InputError, note
 from ...models.dynamics import Dynamics, cross_entropy
 from ...models.lora import LoRAConfig
+from ...training import task
 from ...training.config import TrainConfig
 from ...training.trainer import moved
 from .. import ivideogpt
@@ -172,12 +173,14 @@ class Examples:
         return Batch(truth, actions, seeds), count
 
 
-class Task:
-    """It follows `Task` in training/trainer.py, and leaves all but the loss to a dynamics task."""
+class Task(task.Task):
+    """Leaves all but the loss to a dynamics task."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.config = config.grpo
-        self.device = device
+    config: Config
+    model: Dynamics
+
+    def __init__(self, config: Config, device: torch.device, history: task.History | None = None) -> None:
+        super().__init__(config, device, history)
         self.reward = import_reward(config.grpo.reward) if config.grpo.reward else pixel_reward
         base, self.dataset_name = load_base(config)
         self.frames = min(config.grpo.frames, base.horizon)
@@ -189,12 +192,7 @@ class Task:
 
         self.model = self.supervised.model
         self.blocks = self.supervised.blocks
-        self.state = self.supervised.state
         self.inputs = self.supervised.inputs
-        self.preview = self.supervised.preview
-        self.before_step = self.supervised.before_step
-        self.export = self.supervised.export
-        self.export_adapter = self.supervised.export_adapter
         self.frozen_files = self.supervised.frozen_files
         clips = self.supervised.mixture.datasets[0].train
         if isinstance(clips, SlidingClips):
@@ -206,9 +204,9 @@ class Task:
         truth = moved(batch.truth, self.device)
         given = self.supervised.given_frames
         clips = as_floats(truth.clips[:, given:])  # a sliding model's distant context is dropped: start from its own
-        codes, rewards = self.rollouts(self.model, clips, batch.actions, batch.seeds, self.config.samples)
+        codes, rewards = self.rollouts(self.model, clips, batch.actions, batch.seeds, self.config.grpo.samples)
 
-        advantages = advantages_of(rewards, self.config.discount)
+        advantages = advantages_of(rewards, self.config.grpo.discount)
         log_probs = self.log_probs(model, clips, truth.actions, codes)  # [B, G, F, N]
         policy_loss = -(advantages * log_probs).mean()
 
@@ -244,8 +242,8 @@ class Task:
                 plans,
                 frames=self.frames,
                 samples=samples,
-                temperature=self.config.temperature,
-                top_k=self.config.top_k,
+                temperature=self.config.grpo.temperature,
+                top_k=self.config.grpo.top_k,
                 seed=seeds,
                 goal=goal,
             )
@@ -273,7 +271,9 @@ class Task:
 
         # The sampler chooses only among the dynamics codes.
         logits = layout.code_logits(model(ids, actions).logits)[:, given:]  # [R, F, N, D]
-        log_probs = log_probs_of(sampled.flatten(1), logits.flatten(1, 2), self.config.temperature, self.config.top_k)
+        log_probs = log_probs_of(
+            sampled.flatten(1), logits.flatten(1, 2), self.config.grpo.temperature, self.config.grpo.top_k
+        )
         return log_probs.view(codes.shape)
 
     def validate(self, model: Dynamics, picture: Path) -> dict[str, float]:
@@ -288,6 +288,15 @@ class Task:
         self.warnings = self.supervised.warnings
         scores.pop("loss", None)  # it has no policy term, so it is not the loss that is trained
         return validation_losses(reward_of, self.supervised.mixture, self.supervised.config.train) | scores
+
+    def preview(self, picture: Path) -> None:
+        self.supervised.preview(picture)
+
+    def export(self, model: Dynamics, folder: Path) -> None:
+        self.supervised.export(model, folder)
+
+    def export_adapter(self, model: Dynamics, folder: Path) -> bool:
+        return self.supervised.export_adapter(model, folder)
 
 
 def import_reward(name: str) -> RewardFunction:

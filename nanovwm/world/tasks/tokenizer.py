@@ -33,6 +33,7 @@ from ...models.vq import ResnetBlock
 from ...training.codebooks import REVIVAL_EXAMPLES, Codebooks, revival_is_due, usage
 from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture
+from ...training.task import History
 from .. import ivideogpt
 from ..data.config import DataConfig
 from ..metrics.diagnoses import diagnose_tokenizer
@@ -40,7 +41,7 @@ from ..metrics.motion import motion_score, motion_sums
 from .heads import action_spaces, units_of, with_units
 from .inverse import WithActionHead, without_head
 from .tokenizer_data import Batch, Examples, median_frame
-from .video import about_dataset, describe, load_mixture, validation_clips, weighted_means, write_preview
+from .video import VideoTask, about_dataset, describe, load_mixture, validation_clips, weighted_means, write_preview
 
 LORA_TARGETS = ("conv1", "conv2", "quant_linear", "post_quant_linear")
 SHOWN_CLIPS = 4  # in the GIF that each validation writes
@@ -106,12 +107,14 @@ def focused(errors: Tensor, strength: float) -> Tensor:
     return errors * (1 + strength * sizes / typical.clamp(min=1e-12))
 
 
-class Task:
-    """Builds the model and the data of a recipe, and computes the loss. It follows `Task` in training/trainer.py."""
+class Task(VideoTask):
+    """Builds the model and the data of a recipe, and computes the loss."""
 
-    def __init__(self, config: Config, device: torch.device, history: dict[str, Any] | None = None) -> None:
-        self.config = config
-        self.device = device
+    config: Config
+    examples: Examples
+
+    def __init__(self, config: Config, device: torch.device, history: History | None = None) -> None:
+        super().__init__(config, device, history)
         self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
         if config.model.pretrained:
             self.base = ivideogpt.find(config.model.pretrained)
@@ -137,10 +140,9 @@ class Task:
         self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
         self.inputs = self.mixture.hashes()  # must be the same when a run resumes
         self.history = self.mixture.history()
-        self.added_episodes = self.mixture.added_episodes
         self._set_background(history or {})
 
-        self.model: nn.Module = self.tokenizer  # what the trainer trains
+        self.model = self.tokenizer  # what the trainer trains
         if config.loss.action_recon:
             self._add_action_head(history or {})
 
@@ -294,7 +296,7 @@ class Task:
         scores |= usage(code_counts["future"], "future_")
 
         motions = []
-        self.warnings: list[str] = []  # the training loop shows those of the last validation
+        self.warnings = []
         for dataset, _, weight in selections:
             dataset_sums = np.array(sums[dataset.name])
             motions.append((motion_score(dataset_sums), weight))

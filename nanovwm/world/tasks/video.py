@@ -9,14 +9,34 @@ import torch
 from ...data.cameras import view_count
 from ...data.episodes import evenly
 from ...formats.pictures import as_floats, write_pictures
-from ...messages import InputError
+from ...messages import InputError, note
 from ...models.compressive_vq import CompressiveVQConfig
+from ...training.task import Task, check_inputs
 from ..data.config import DataConfig
 from ..data.dataset import Dataset, Mixture
 from ..ivideogpt import DatasetInfo
 
 PREVIEW_CLIPS = 4
 PREVIEW_FRAMES = 16
+
+
+class VideoTask(Task):
+    """A task that trains on clips of episodes, and whose run can go on with more of them (`data.add_episodes`)."""
+
+    mixture: Mixture
+
+    def check_resume(self, saved: dict[str, Any], checkpoint: Path) -> bool:
+        of_episodes = {name: fingerprint for name, fingerprint in self.inputs.items() if name.startswith("episodes")}
+        others = {name: self.inputs[name] for name in self.inputs if name not in of_episodes}
+        check_inputs(others, saved, checkpoint)
+        if self.mixture.added_episodes:  # loading them has checked that all the old ones are there
+            note(f"episodes added: {self.mixture.added_episodes:,}")
+            return True
+        advice = " To go on with added episodes, set data.add_episodes=true."
+        if not saved.get("history"):
+            advice = " It is too old for data.add_episodes, so to add some, start one with it as model.pretrained."
+        check_inputs(of_episodes, saved, checkpoint, advice)
+        return False
 
 
 def load_mixture(
