@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..formats.weights import replacing
+from ..formats.atomic import replacing
 from ..messages import InputError, brief
 from .episodes import ACTION_KEYS, REWARD_KEYS, Reading, Stored, check_array, convert
 from .layouts.npz import AGENT_PREFIXES, FLAT_KEYS, INSTRUCTION_KEYS, STATE_KEYS, TERMINAL_KEYS

@@ -15,9 +15,10 @@ from typing import Any
 from sentencepiece import SentencePieceProcessor
 
 from ..messages import InputError, brief
+from .atomic import replacing
 from .splitting import BYTES, SPACES, cut, stages
 from .subwords import BPE, Unigram
-from .weights import read_json, replacing, write_json
+from .weights import read_json, write_json
 
 FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")  # in order of preference
 MAX_TOKENS = 1 << 20

@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import re
-import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ..messages import InputError, brief
+from .atomic import replacing
 from .hub import download, is_hub_id
 from .runs import checkpoint_model
 from .schema import build
@@ -89,23 +89,6 @@ def read_record(path: Path, kind: type[T]) -> T | None:
         return build(kind, content)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Write atomically: yield a temporary file, then rename it to `path`. A crash leaves the old file or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        partial.touch()
-        default_mode = partial.stat().st_mode
-        yield partial
-        partial.chmod(default_mode)  # safetensors makes its files private, which would hide a model from other users
-        with partial.open("ab") as file:
-            os.fsync(file.fileno())  # the data must reach the disk before the new name does
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..formats.atomic import replacing
 from ..formats.splitting import BYTES
 from ..formats.tokenizer import CLIP_END, CLIP_START, Tokenizer, clip_spec
-from ..formats.weights import (
-    read_json,
-    replacing,
-    write_json,
-)
+from ..formats.weights import read_json, write_json
 from ..messages import InputError, brief
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..formats.atomic import replacing
 from ..formats.schema import build
-from ..formats.weights import replacing, write_json
+from ..formats.weights import write_json
 from ..messages import InputError, is_quiet, note
 from ..training.recipe import find_recipe, read_recipe
 from .data.conversations import ChatDataConfig, Conversations, Examples

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..formats.weights import replacing
+from ..formats.atomic import replacing
 from ..messages import InputError, brief, import_extra
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from ... import ranks
 from ...data.episodes import evenly
 from ...data.pushing import PUSHING
-from ...formats.weights import replacing, write_json
+from ...formats.atomic import replacing
+from ...formats.weights import write_json
 from ...messages import InputError, note
 from ...metrics import fvd
 from ...metrics.lpips import load_lpips

@@ -41,7 +41,7 @@ from ... import ranks
 from ...data.episodes import Entry, Episode, Reading, Sides, convert, evenly
 from ...data.find import blaming
 from ...data.frame_arrays import side_or_pair
-from ...formats.weights import replacing
+from ...formats.atomic import replacing
 from ...messages import InputError, SetupError, progress
 from .sources import Source, arrays_of, describe
 

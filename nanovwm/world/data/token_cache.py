@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from ... import ranks
-from ...formats.weights import digest, replacing
+from ...formats.atomic import replacing
+from ...formats.weights import digest
 from ...messages import InputError, progress
 from ...models.compressive_vq import CompressiveVQ
 from ...models.dynamics import TokenLayout
