@@ -6,12 +6,13 @@ actions are checked apart from the rest, because they are known only once a proc
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from ..messages import InputError
 from .environments import Actions, Environment
-from .episodes import NO_CAMERA, Episode, Reading, convert
-from .find import blaming, entries_under
+from .episodes import NO_CAMERA, Episode, Reading
+from .find import blaming, entries_under, read_entry
 from .layouts.npz import Archive
 from .write import DEFAULT_CAMERA
 
@@ -85,11 +86,8 @@ def _first_cameras(folder: Path) -> tuple[Path | None, list[str]]:
 def _first_episode(folder: Path, camera: str | None) -> Episode | None:
     """Return the first episode that can be read. Training skips damaged ones too."""
     for entry in entries_under(folder, camera):
-        try:
-            with blaming(entry.name):
-                return convert(entry.open(), Reading()).episode
-        except InputError:
-            continue
+        with suppress(InputError):
+            return read_entry(entry, Reading()).episode
     return None
 
 

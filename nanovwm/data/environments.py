@@ -18,11 +18,10 @@ import torch
 
 from ..arguments import allow_local_imports
 from ..messages import InputError, brief, import_extra
-from .episodes import NO_CAMERA
+from .episodes import MAX_CHOICES, NO_CAMERA
 from .frame_arrays import as_rgb, resize
 from .write import DEFAULT_CAMERA
 
-MAX_CHOICES = 1024  # discrete actions
 MIN_CAMERA_SIDE = 32  # a smaller array is more often a grid of symbols than pixels, so render() is preferred to it
 MIN_SIDE = 8
 EVALUATION_SEEDS = range(1 << 30, 1 << 31)  # collection resets only with seeds below these

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import TypeVar, get_args
 
 from ..formats.hub import download_dataset, is_hub_id
 from ..messages import InputError, SetupError, brief, note
 from .cameras import checked_camera, joined_entries
-from .episodes import Alignment, Camera, Entry, Episode, Reading, convert, failed_entry, natural_sort_key
+from .convert import Converted, convert
+from .episodes import Alignment, Camera, Entry, Episode, Reading, Sides, failed_entry, natural_sort_key
 from .layouts import (
     aloha,
     calvin,
@@ -35,6 +36,7 @@ SIGNATURES = {b"PK\x03\x04": ".npz", b"\x89HDF": ".hdf5", b"GIF8": ".gif"}  # a 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 KINDS = ".npz, HDF5, LeRobot, RLDS, zarr, DINO-WM, Ctrl-World, videos, GIFs or folders of numbered pictures"
 Lister = Callable[[Path, str | None], list[Entry]]  # from a path and a camera to the episodes there
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -49,6 +51,22 @@ def blaming(name: str | Path) -> Iterator[None]:
     except Exception as error:  # zipfile, Pillow, h5py and pyarrow raise all kinds of errors on a damaged file
         cause = f"it lacks {error}" if isinstance(error, KeyError) else brief(error)
         raise InputError(f"{name} is damaged, or is not what its name says ({cause})") from error
+
+
+def read_entry(entry: Entry, reading: Reading, sides: Sides | None = None) -> Converted:
+    """Open and convert an episode. Any error names it."""
+    with blaming(entry.name):
+        return convert(entry.open(), reading, sides)
+
+
+def or_failure(read: Callable[[], Result]) -> Result | str:
+    """Return what `read` does, or the message of its error if that is a reason to skip the episode."""
+    try:
+        return read()
+    except SetupError:  # skipping would be wrong: the user must set an option or install a package
+        raise
+    except InputError as error:
+        return str(error)
 
 
 def folder_lister(folder: Path) -> Lister | None:
@@ -256,8 +274,7 @@ def _checked_reading(camera: object, alignment: Alignment | None, upside_down: b
 
 def _read(entry: Entry, reading: Reading, noted: set[str]) -> Episode:
     """Read an episode, and print those of its notes that are not yet in `noted`."""
-    with blaming(entry.name):
-        converted = convert(entry.open(), reading)
+    converted = read_entry(entry, reading)
     for text in converted.notes:
         if text not in noted:
             noted.add(text)
@@ -269,17 +286,14 @@ def _read_all(entries: list[Entry], reading: Reading) -> Iterator[Episode]:
     noted: set[str] = set()
     failures = []
     for entry in entries:
-        try:
-            episode = _read(entry, reading, noted)
-        except SetupError:
-            raise
-        except InputError as error:
-            failures.append(str(error))
-            if len(failures) == len(entries):
-                raise nothing_readable(failures[0], len(entries)) from error
-            note(f"skipped {error}")
+        episode = or_failure(partial(_read, entry, reading, noted))
+        if isinstance(episode, Episode):
+            yield episode
             continue
-        yield episode
+        failures.append(episode)
+        if len(failures) == len(entries):
+            raise nothing_readable(failures[0], len(entries))
+        note(f"skipped {episode}")
 
 
 def nothing_readable(first_failure: str, count: int) -> InputError:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from ..formats.atomic import replacing
 from ..messages import InputError, brief
-from .episodes import ACTION_KEYS, REWARD_KEYS, Reading, Stored, check_array, convert
+from .convert import convert
+from .episodes import ACTION_KEYS, REWARD_KEYS, Reading, Stored, check_array
 from .layouts.npz import AGENT_PREFIXES, FLAT_KEYS, INSTRUCTION_KEYS, STATE_KEYS, TERMINAL_KEYS
 from .layouts.npz_streams import LASTING_KEYS
 

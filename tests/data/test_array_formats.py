@@ -12,7 +12,7 @@ import pytest
 import field_cases as cases
 from field_cases import at, differences, episode, then
 from nanovwm import read_episode, read_episodes, write_episode
-from nanovwm.data import episodes
+from nanovwm.data import convert, episodes
 from nanovwm.data.find import find_episodes
 from nanovwm.messages import InputError
 
@@ -86,7 +86,8 @@ def test_a_flat_file_may_exceed_the_limit_on_one_array_and_is_unpacked_twice_at_
     unpacked = []
     read = zipfile.ZipExtFile.read
     monkeypatch.setattr(zipfile.ZipExtFile, "read", lambda *args: unpacked.append(read(*args)) or unpacked[-1])
-    monkeypatch.setattr(episodes, "MAX_BYTES", frames.nbytes // 4)
+    for module in (episodes, convert):
+        monkeypatch.setattr(module, "MAX_BYTES", frames.nbytes // 4)
     assert np.array_equal(np.concatenate([got.frames for got in read_episodes("flat.npz")]), frames)
     assert sum(map(len, unpacked)) < 2.1 * frames.nbytes
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from nanovwm import read_episode, read_episodes, write_episode
-from nanovwm.data.episodes import Reading, Stored, convert
+from nanovwm.data.convert import convert
+from nanovwm.data.episodes import Reading, Stored
 from nanovwm.data.frame_arrays import resize
 from nanovwm.formats.schema import Typed, build
 from nanovwm.world.data.config import DataConfig

@@ -8,11 +8,11 @@ import pytest
 import field_cases
 from field_cases import Refusal, differences
 from nanovwm import read_episodes
-from nanovwm.data.episodes import Episode, Reading
+from nanovwm.data.episodes import Episode
 from nanovwm.data.find import find_episodes
 from nanovwm.messages import InputError
 from nanovwm.world.data.config import DataConfig
-from nanovwm.world.data.loading import sources_at
+from nanovwm.world.data.loading import training_sources
 
 NO_EPISODES = ("chat_", "sharegpt", "llava", "alpaca", "captions_")
 NAMES = [name for name in field_cases.CASES if not name.startswith(NO_EPISODES)]
@@ -43,11 +43,7 @@ def episode_of(source):
 
 
 def split(case, size, **options):
-    config = DataConfig(str(case.path), **options)
-    reading = Reading(case.camera)
-    return sources_at(
-        case.path, reading, size, Path("cache"), clip_span=lambda _: 2, pushing_episodes=0, training=config
-    )
+    return training_sources(DataConfig(str(case.path), camera=case.camera, clip_frames=2, **options), size)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -73,16 +69,16 @@ def test_a_format_reads_right(name, capsys):
     assert [entry.name for entry in find_episodes("data", case.camera)[1]] == list(numbers)
 
     size = wanted[0].frames.shape[1]
-    found = split(case, size)
-    assert len(found.train + found.test) == len(wanted)
-    for source in found.train + found.test:
+    train, held = split(case, size)
+    assert len(train + held) == len(wanted)
+    for source in train + held:
         assert_same(case.episodes[numbers[source.name]], episode_of(source))
     if case.held_out is not None:
-        assert [numbers[source.name] for source in found.test] == case.held_out
+        assert [numbers[source.name] for source in held] == case.held_out
 
     for group in case.together:
         for rule, holdout in (("hashed", 0.1), ("hashed", 0.5), ("hashed", 0.9), ("last", 0.3)):
             found = split(case, size, split=rule, holdout=holdout)
-            sides = [{numbers[source.name] for source in side} for side in (found.train, found.test)]
+            sides = [{numbers[source.name] for source in side} for side in found]
             assert all(sides)
             assert any(set(group) <= side for side in sides)

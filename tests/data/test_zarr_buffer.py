@@ -17,7 +17,7 @@ from nanovwm import read_episode, read_episodes
 from nanovwm.data.episodes import Reading
 from nanovwm.data.find import find_episodes
 from nanovwm.messages import InputError, SetupError
-from nanovwm.world.data.cache import load_source
+from nanovwm.world.data.cache import Cache
 
 WANTED = [replace(episode(e, n, size=(8, 8)), rewards=None, states=states(e, n)) for e, n in enumerate((5, 3, 6))]
 ARRAYS = joined([{"data/img": w.frames, "data/action": then(w.actions), "data/state": w.states} for w in WANTED])
@@ -96,7 +96,7 @@ def test_each_chunk_is_decoded_once(monkeypatch):
 def test_the_cache_notices_an_edit(options):
     def cached_actions():
         entry = find_episodes(BUFFER, None)[1][2]
-        return load_source(entry, Reading(), (8, 8), Path("cache")).steps(slice(None))
+        return Cache(Path("cache"), [entry], Reading()).load({0: (8, 8)})[0].steps(slice(None))
 
     save(**options)
     np.testing.assert_array_equal(cached_actions(), WANTED[2].actions)

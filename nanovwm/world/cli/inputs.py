@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...data.cameras import checked_camera, view_count, view_size
-from ...data.episodes import Reading, convert
-from ...data.find import blaming, find_episode
+from ...data.episodes import Reading
+from ...data.find import find_episode
 from ...data.pushing import PUSHING
 from ...devices import checked_device
 from ...messages import InputError, note
 from ..data.clips import Clips
 from ..data.columns import in_order
 from ..data.loading import reading_of
-from ..data.sources import Source, in_memory
+from ..data.sources import Source, read_source
 from ..data.states import check_states_fit
 from ..model import WorldModel
 
@@ -65,15 +65,9 @@ def read_own_episode(model: WorldModel, args: argparse.Namespace) -> Source | No
     reading = reading_for(model, args)
     entry = find_episode(args.input, reading.camera, args.episode)
     size = view_size(model.frame_size, reading.camera)
-    with blaming(entry.name):
-        stored = entry.open()
-        converted = convert(stored, reading, (size, size))
-    for text in converted.notes:
+    source = read_source(entry, reading, (size, size))
+    for text in source.notes:
         note(f"{entry.name}: {text}")
-    source = in_memory(entry.name, converted.episode)
-    source = source._replace(
-        action_names=stored.action_names, state_columns=stored.state_columns, notes=converted.notes
-    )
     check_states_fit([source], model.state_size, model.dataset.state_names)
     return in_order([source], model.dataset.action_names)[0]
 

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.episodes import Stored, standardise
+from ...data.convert import convert
+from ...data.episodes import Stored
 from ...data.pushing import PUSHING
 from ...formats.pictures import SUFFIXES, as_floats, read_picture, to_bytes, write_pictures
 from ...messages import InputError, import_extra, note
@@ -142,7 +143,7 @@ def read_goal(model: WorldModel, args: argparse.Namespace) -> Tensor:
     stored = Stored([image[None]])  # an episode of one frame
     # An image file is the right way up, even if the episodes are stored upside down.
     reading = reading_for(model, args)._replace(upside_down=False)
-    episode = standardise(stored, reading, (model.frame_size, model.frame_size))[0]
+    episode = convert(stored, reading, (model.frame_size, model.frame_size)).episode
     return as_floats(episode.frames[0])
 
 

@@ -25,14 +25,10 @@ class Level(NamedTuple):
     colour: float  # brightness, contrast and saturation are scaled by a factor within 1 ± this
     hue: float  # the largest hue shift, as a fraction of the colour wheel
 
-    def side(self, size: int) -> int:
-        """Return the resolution to cache frames at, so that no crop has to be enlarged to reach `size`."""
-        shortest_crop_side = math.sqrt(self.area * self.ratios[0])  # as a fraction of the frame's side
-        return math.ceil(size / shortest_crop_side)
-
     def enlarged(self, size: tuple[int, int]) -> tuple[int, int]:
-        """Return `side` of a height and of a width."""
-        return self.side(size[0]), self.side(size[1])
+        """Return the height and width to cache frames at, so that no crop has to be enlarged to reach `size`."""
+        shortest_crop_side = math.sqrt(self.area * self.ratios[0])  # as a fraction of the frame's side
+        return math.ceil(size[0] / shortest_crop_side), math.ceil(size[1] / shortest_crop_side)
 
 
 LEVELS = {

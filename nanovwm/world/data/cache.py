@@ -28,7 +28,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -38,12 +38,13 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from ... import ranks
-from ...data.episodes import Entry, Episode, Reading, Sides, convert, evenly
-from ...data.find import blaming
+from ...data.episodes import Entry, Reading, Sides, evenly
+from ...data.find import blaming, or_failure
 from ...data.frame_arrays import side_or_pair
+from ...data.identity import Identity, hash_of
 from ...formats.atomic import replacing
-from ...messages import InputError, SetupError, progress
-from .sources import Source, arrays_of, describe
+from ...messages import SetupError, progress
+from .sources import Source, read_source
 
 VERSION = 3  # of the cache's file format; it is part of the cache key
 HEADER_ALIGNMENT = 64  # the line of JSON is padded to a multiple of this, so that the floats after it are aligned
@@ -58,6 +59,69 @@ HEX = "[0-9a-f]"
 _locks: dict[Path, IO[bytes]] = {}  # closing a file ends its lock
 
 
+class Cache(NamedTuple):
+    """The episodes of one data set, in a cache `folder`. If `shared`, the ranks divide the decoding among them."""
+
+    folder: Path
+    entries: Sequence[Entry]
+    reading: Reading
+    shared: bool = True
+
+    def load(self, sides: Mapping[int, Sides]) -> dict[int, Source | str]:
+        """Return each entry that `sides` gives a size for, by its index: its Source, or why it can't be read.
+
+        If the cache is `shared`, every rank must call this.
+        """
+        indices = sorted(sides)  # in order, so that a video of many episodes is decoded once
+
+        def load_all(indices: Sequence[int], label: str) -> dict[int, Source | str]:
+            bar = progress(indices, label, "episode")
+            return {index: or_failure(partial(self._load, self.entries[index], sides[index])) for index in bar}
+
+        if self.shared:
+            hold(self.folder)
+        if self.shared and ranks.world_size() > 1:
+            # Episodes that share a file go to one rank, so that it is decoded once.
+            groups = [list(group) for _, group in groupby(indices, key=lambda index: self.entries[index].files[:1])]
+            own_indices = [index for group in groups[ranks.rank() :: ranks.world_size()] for index in group]
+            # An error here would leave the other ranks waiting. It comes up again below, where every rank meets it.
+            with suppress(SetupError, OSError):
+                load_all(own_indices, "decoding")
+            ranks.all_gather(None)  # a barrier
+        return load_all(indices, "reading")
+
+    def find(self, entry: Entry, sides: Sides) -> Source | None:
+        """Return an episode's Source if it is in the cache."""
+        source = _read_cached(entry.name, self._path(entry, sides), entry.files)
+        if source is not None or self.reading.discrete is None:
+            return source
+        # Training infers whether actions are discrete, and its model then states it. If they agree, so do the arrays.
+        inferred = self._replace(reading=self.reading._replace(discrete=None)).find(entry, sides)
+        if inferred is not None and (inferred.action_size == 0 or bool(inferred.choices) == self.reading.discrete):
+            return inferred
+        return None
+
+    def _load(self, entry: Entry, sides: Sides) -> Source:
+        """Return an episode's Source, first decoding it into the cache if it is not there yet."""
+        source = self.find(entry, sides)
+        if source is None:
+            path = self._path(entry, sides)
+            _write_cached(entry, self.reading, sides, path)
+            source = _read_cached(entry.name, path)
+        assert source is not None
+        return source
+
+    def _path(self, entry: Entry, sides: Sides) -> Path:
+        with blaming(entry.name):
+            versions = [tuple(version_of(file)) for file in entry.files]
+        sizes = tuple(side_or_pair(size) for size in sides)
+        key = hash_of((VERSION, versions, entry.part, tuple(self.reading), sizes), digits=26)
+        return self.folder / "episodes" / key[:2] / key[2:]
+
+
+# One episode's file
+
+
 def read_mapped(path: str, offset: int, dtype: type, shape: tuple[int, ...], rows: slice) -> np.ndarray:
     """Return some rows of the array that starts `offset` bytes into a file.
 
@@ -69,7 +133,7 @@ def read_mapped(path: str, offset: int, dtype: type, shape: tuple[int, ...], row
     return array.reshape(shape)[rows]
 
 
-def read_cached(name: str, path: Path, files: Sequence[Path] | None = None) -> Source | None:
+def _read_cached(name: str, path: Path, files: Sequence[Path] | None = None) -> Source | None:
     """Return the Source in a cache file, or None if it is missing, damaged, or not made from these original `files`."""
     try:
         with path.open("rb") as file:
@@ -91,8 +155,8 @@ def read_cached(name: str, path: Path, files: Sequence[Path] | None = None) -> S
 
         fields["about"] = sys.intern(fields["about"])  # a data set may have millions of episodes that share these
         fields["notes"] = tuple(sys.intern(text) for text in fields.get("notes", ()))
-        fields["shared_hashes"] = tuple(fields["shared_hashes"])
-        return Source(name, **fields)
+        identity = Identity(fields.pop("content_hash"), fields.pop("fingerprint"), tuple(fields.pop("shared_hashes")))
+        return Source(name, cache_key=fields.pop("digest"), identity=identity, **fields)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
@@ -111,15 +175,6 @@ def _is_made_from(files: Sequence[Path], origin: dict[str, Any], path: Path, hea
     return True
 
 
-def _shared_hashes(episode: Episode, frames_hash: str) -> list[str]:
-    """Return the hashes that find copies and views: a copy has the same frames, and a view the same actions."""
-    actions = episode.actions
-    # Different episodes may well have the same discrete actions, or the same one or two continuous ones.
-    if actions is None or actions.dtype.kind != "f" or len(np.unique(actions, axis=0)) < 3:
-        return [frames_hash]
-    return [frames_hash, hashlib.sha256(actions.tobytes()).hexdigest()[:16]]
-
-
 def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> None:
     """Decode an episode into the cache file `path`."""
     with blaming(entry.name):
@@ -128,21 +183,17 @@ def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> N
             "checksum": checksum(entry.files),
             "files": [version_of(entry.files[index]) for index in evenly(len(entry.files), MAX_ORIGINALS)],
         }
-        stored = entry.open()
-        converted = convert(stored, reading, sides)
-    steps, fields = describe(converted.episode)
-    arrays = arrays_of(converted.episode, steps)
+    fields = read_source(entry, reading, sides)._asdict()
+    del fields["name"]
     fields["origin"] = origin
-    fields["shared_hashes"] = _shared_hashes(converted.episode, converted.frames_hash)
-    fields["fingerprint"] = converted.fingerprint
-    fields["content_hash"] = converted.content_hash
-    fields["about"] = f"{entry.layout}, {converted.about}"
-    fields["notes"] = converted.notes
-    fields["action_names"] = stored.action_names
-    fields["camera"] = stored.camera
-    fields["state_columns"] = stored.state_columns
-    for key, array in arrays.items():
-        fields[key] = array.shape
+    fields["digest"] = fields.pop("cache_key")
+    fields["content_hash"], fields["fingerprint"], fields["shared_hashes"] = fields.pop("identity")
+    arrays = []
+    for key in ARRAYS:
+        read = fields.pop(key)
+        if read is not None:
+            arrays.append(read(slice(None)))
+            fields[key] = arrays[-1].shape
 
     line = json.dumps(fields)
     header_bytes = (len(line) // HEADER_ALIGNMENT + 1) * HEADER_ALIGNMENT
@@ -150,79 +201,11 @@ def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> N
     try:
         with replacing(path) as temporary, temporary.open("wb") as file:
             file.write(header.encode())
-            for array in arrays.values():
+            for array in arrays:
                 file.write(np.ascontiguousarray(array).data)
     except OSError as error:
         advice = "Set data.cache or --cache to a folder that can be written to"
         raise SetupError(f"{entry.name} is not in the cache, and can't be added ({error}). {advice}.") from error
-
-
-def _cache_path(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Path:
-    with blaming(entry.name):
-        versions = [tuple(version_of(file)) for file in entry.files]
-    identity = (VERSION, versions, entry.part, tuple(reading), tuple(side_or_pair(size) for size in sides))
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()
-    return folder / "episodes" / key[:2] / key[2:26]
-
-
-def find_cached(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Source | None:
-    """Return an episode's Source if it is in the cache `folder`."""
-    source = read_cached(entry.name, _cache_path(entry, reading, sides, folder), entry.files)
-    if source is not None or reading.discrete is None:
-        return source
-    # Training infers whether actions are discrete, and its model then states it. If they agree, so do the arrays.
-    inferred = find_cached(entry, reading._replace(discrete=None), sides, folder)
-    if inferred is not None and (inferred.action_size == 0 or bool(inferred.choices) == reading.discrete):
-        return inferred
-    return None
-
-
-def load_source(entry: Entry, reading: Reading, sides: Sides, folder: Path) -> Source:
-    """Return an episode's Source, first decoding it into the cache `folder` if it is not there yet."""
-    source = find_cached(entry, reading, sides, folder)
-    if source is None:
-        path = _cache_path(entry, reading, sides, folder)
-        _write_cached(entry, reading, sides, path)
-        source = read_cached(entry.name, path)
-    assert source is not None
-    return source
-
-
-def load_sources(
-    jobs: Sequence[tuple[Entry, Sides]], reading: Reading, folder: Path, shared: bool = True
-) -> list[Source | str]:
-    """Return a Source for each job, or an error message if its episode can't be read.
-
-    If `shared`, the ranks divide the decoding among them, so every rank must call this.
-    """
-
-    def load(entry: Entry, sides: Sides) -> Source | str:
-        try:
-            return load_source(entry, reading, sides, folder)
-        except SetupError:  # skipping the episode would be wrong: the user must set an option or install a package
-            raise
-        except InputError as error:
-            return str(error)
-
-    if shared:
-        hold(folder)
-    if shared and ranks.world_size() > 1:
-        # An error here would leave the other ranks waiting. It comes up again below, where every rank meets it.
-        with suppress(SetupError, OSError):
-            for entry, sides in progress(_jobs_of_this_rank(jobs), "decoding", "episode"):
-                load(entry, sides)
-        ranks.all_gather(None)  # a barrier
-    return [load(entry, sides) for entry, sides in progress(jobs, "reading", "episode")]
-
-
-def _jobs_of_this_rank(jobs: Sequence[tuple[Entry, Sides]]) -> list[tuple[Entry, Sides]]:
-    """Return this rank's part of the jobs. Episodes that share a file go to one rank, so that it is decoded once."""
-    own_jobs: list[tuple[Entry, Sides]] = []
-    by_first_file = groupby(jobs, key=lambda job: job[0].files[:1])
-    for number, (_, group) in enumerate(by_first_file):
-        if number % ranks.world_size() == ranks.rank():
-            own_jobs.extend(group)
-    return own_jobs
 
 
 # Telling whether an episode's files have changed
@@ -243,14 +226,13 @@ def version_of(file: Path) -> FileVersion:
 
 def change_times(files: Sequence[Path]) -> str:
     """Return a hash of the files' ctimes. A copy that keeps size and mtime changes it, but so does a mere `chmod`."""
-    times = [file.stat().st_ctime_ns for file in files]
-    return hashlib.sha256(repr(times).encode()).hexdigest()[:16]
+    return hash_of([file.stat().st_ctime_ns for file in files], digits=16)
 
 
 def checksum(files: Sequence[Path]) -> str:
     """Return a hash of the files' bytes, which tells those two apart."""
     hashes = [_file_hash(version_of(file), file.stat().st_ctime_ns) for file in files if file.is_file()]
-    return hashlib.sha256(repr(hashes).encode()).hexdigest()[:16]
+    return hash_of(hashes, digits=16)
 
 
 @functools.lru_cache(maxsize=4096)  # many episodes may share one large file

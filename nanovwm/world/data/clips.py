@@ -115,13 +115,7 @@ class Clips:
 
     def stored(self, indices: Sequence[int]) -> Tensor:
         """Return the clips' frames as uint8 [B, T, H, W, 3]."""
-        windows = []
-        for source, start in self.locate(indices):
-            windows.append(source.frames(slice(start, start + self.span, self.stride)))
-        clips = np.stack(windows)
-        if self.goal:
-            clips = np.concatenate([clips[:, -1:], clips], axis=1)
-        return torch.from_numpy(clips)
+        return self._at_frames(indices, "frames")
 
     def pixels(self, indices: Sequence[int]) -> Tensor:
         """Return the clips' frames as floats [B, T, 3, H, W] in 0..1."""
@@ -148,14 +142,17 @@ class Clips:
 
     def states(self, indices: Sequence[int]) -> Tensor:
         """Return the robot's states [B, T, D] at the clips' frames. Every episode must have them; see states.py."""
+        return self._at_frames(indices, "states")
+
+    def _at_frames(self, indices: Sequence[int], array: str) -> Tensor:
+        """Return the rows [B, T, ...] of the episodes' `array`, which has one for each frame."""
         windows = []
         for source, start in self.locate(indices):
-            assert source.states is not None
-            windows.append(source.states(slice(start, start + self.span, self.stride)))
-        states = np.stack(windows)
+            windows.append(getattr(source, array)(slice(start, start + self.span, self.stride)))
+        rows = np.stack(windows)
         if self.goal:
-            states = np.concatenate([states[:, -1:], states], axis=1)
-        return torch.from_numpy(states)
+            rows = np.concatenate([rows[:, -1:], rows], axis=1)
+        return torch.from_numpy(rows)
 
     def endings(self, indices: Sequence[int]) -> Tensor:
         """Return [B, T - 1]: 1 at the step that ended the task, 0 before it, and NaN after it or if unknown."""

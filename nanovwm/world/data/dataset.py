@@ -3,7 +3,6 @@
 `load_dataset` cuts one data set into clips, and `Mixture` samples clips from one or more data sets by weight.
 """
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,23 +12,19 @@ from torch import Tensor
 
 from ... import ranks
 from ...data.cameras import view_count, view_size
+from ...data.episodes import MAX_CHOICES
 from ...data.frame_arrays import Size, height_and_width
+from ...data.identity import hash_of
 from ...data.pushing import PUSHING
 from ...formats.pictures import as_floats
 from ...messages import InputError, note
 from .augment import LEVELS, augment_views
 from .cache import prune
-from .clips import Clips, SlidingClips, rare_starts, span
+from .clips import Clips, SlidingClips, rare_starts
 from .config import DataConfig
-from .loading import (
-    choices_of,
-    reading_of,
-    sources_at,
-)
+from .loading import choices_of, training_sources
 from .sources import Source
 from .split import Split
-
-MAX_CHOICES = 1024  # discrete actions
 
 
 class Dataset(NamedTuple):
@@ -62,21 +57,9 @@ def load_dataset(
     `context` is the tokenizer's number of context frames. With `endings`, training clips may run past an ending.
     The episodes of an `earlier` split stay on their sides.
     """
-    assert config.path
     future_steps = (config.clip_frames - context) * config.stride
-    found = sources_at(
-        config.path,
-        reading_of(config),
-        size,
-        Path(config.cache).expanduser(),
-        clip_span=lambda _: span(config.clip_frames, config.stride, config.goal),
-        pushing_episodes=config.val_examples,
-        training=config,
-        past_endings=future_steps - 1 if endings else 0,  # so the last clip's first predicted step is the ending
-        earlier=earlier,
-    )
-    train = found.train
-    held = found.test
+    past_endings = future_steps - 1 if endings else 0  # so the last clip's first predicted step is the ending
+    train, held = training_sources(config, size, past_endings, earlier)
     if not train:  # every training episode was skipped, so none can be spared for validation
         train = held
         held = []
@@ -171,20 +154,13 @@ class Mixture:
 
     def hashes(self) -> dict[str, str]:
         """Return what must be the same when a run resumes. Older checkpoints have only the first."""
-        content = hashlib.sha256()
-        for dataset in self.datasets:
-            for source in dataset.train.sources:
-                content.update(source.content_hash.encode())
-        return {"episodes": self.fingerprint(), "episodes' frames, rewards, ends or states": content.hexdigest()}
-
-    def fingerprint(self) -> str:
-        """Return a hash of the training episodes. It changes if one is added, removed or replaced, but not moved."""
-        digest = hashlib.sha256()
-        for dataset in self.datasets:
-            for source in dataset.train.sources:
-                digest.update(f"{source.fingerprint} {source.length} ".encode())
-        return digest.hexdigest()
+        sources = [source for dataset in self.datasets for source in dataset.train.sources]
+        fingerprints = [f"{source.identity.fingerprint} {source.length} " for source in sources]
+        return {
+            "episodes": hash_of(*fingerprints, digits=64),
+            "episodes' frames, rewards, ends or states": hash_of(*_content_hashes(sources), digits=64),
+        }
 
 
 def _content_hashes(sources: Sequence[Source]) -> list[str]:
-    return [source.content_hash for source in sources if source.content_hash]  # a generated episode has none
+    return [source.identity.content for source in sources if source.identity.content]  # a generated episode has none

@@ -1,15 +1,16 @@
 """Sources: episodes that can be read a clip at a time, from memory, from the pushing world or from the cache."""
 
-import hashlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...data import pushing
-from ...data.episodes import Episode
+from ...data.episodes import Entry, Episode, Reading, Sides
+from ...data.find import read_entry
 from ...data.frame_arrays import Size, side_or_pair
+from ...data.identity import Identity, hash_of
 from ...messages import InputError
 
 MAX_GENERATED = 200_000  # pushing episodes, and frames in one of them
@@ -25,22 +26,33 @@ class Source(NamedTuple):
     action_size: int  # A, or 0 without actions
     choices: int  # its largest action + 1 if its actions are discrete, or else 0
     has_rewards: bool
-    digest: str  # a hash of its frames and steps, for the token cache's key
-    fingerprint: str = ""  # see `Converted`; a generated episode has none
+    cache_key: str  # a hash of the frames and steps that it gives, for the token cache
+    identity: Identity = Identity()
     about: str = ""  # how it was read, for the summary that a run prints
     action_names: str = ""
     terminated: Callable[[slice], np.ndarray] | None = None  # bool [t], by step
     states: Callable[[slice], np.ndarray] | None = None  # float32 [t, S], by frame
     instruction: str | None = None
-    content_hash: str = ""  # identifies the original episode under any name and at any size
     notes: tuple[str, ...] = ()  # for the summary
-    shared_hashes: tuple[str, ...] = ()  # an episode that has any of the same is a copy or a view of this one
     camera: str | None = None  # the file's name for its first camera
     state_columns: str = ""
 
 
-def describe(episode: Episode) -> tuple[np.ndarray, dict[str, Any]]:
-    """Return an episode's steps [T - 1, columns], and the fields of its Source that follow from its arrays."""
+def read_source(entry: Entry, reading: Reading, sides: Sides) -> Source:
+    """Decode an episode into memory."""
+    converted = read_entry(entry, reading, sides)
+    return in_memory(entry.name, converted.episode)._replace(
+        identity=converted.identity,
+        about=f"{entry.layout}, {converted.about}",
+        notes=converted.notes,
+        action_names=converted.stored.action_names,
+        camera=converted.stored.camera,
+        state_columns=converted.stored.state_columns,
+    )
+
+
+def in_memory(name: str, episode: Episode) -> Source:
+    """Return a Source that reads from the arrays of `episode`."""
     length = len(episode.frames)
     columns = [np.zeros((length - 1, 0))]  # an episode without actions or rewards still has T - 1 empty rows
     action_size = 0
@@ -53,33 +65,19 @@ def describe(episode: Episode) -> tuple[np.ndarray, dict[str, Any]]:
     if episode.rewards is not None:
         columns.append(episode.rewards)
     steps = np.column_stack(columns).astype(np.float32)
-
-    digest = hashlib.sha256(f"{episode.frames.shape} {steps.shape}".encode())
-    digest.update(steps.tobytes())
-    digest.update(np.ascontiguousarray(episode.frames).data)
-    fields = {
-        "length": length,
-        "action_size": action_size,
-        "choices": choices,
-        "has_rewards": episode.rewards is not None,
-        "digest": digest.hexdigest()[:24],
-        "instruction": episode.instruction,
-    }
-    return steps, fields
-
-
-def arrays_of(episode: Episode, steps: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the arrays that the episode has, by their fields in a Source."""
-    arrays = {"steps": steps, "states": episode.states, "terminated": episode.terminated, "frames": episode.frames}
-    return {key: array for key, array in arrays.items() if array is not None}
-
-
-def in_memory(name: str, episode: Episode) -> Source:
-    """Return a Source that reads from the arrays of `episode`, with no cache file."""
-    steps, fields = describe(episode)
-    for key, array in arrays_of(episode, steps).items():
-        fields[key] = array.__getitem__
-    return Source(name, **fields)
+    return Source(
+        name=name,
+        frames=episode.frames.__getitem__,
+        steps=steps.__getitem__,
+        length=length,
+        action_size=action_size,
+        choices=choices,
+        has_rewards=episode.rewards is not None,
+        cache_key=hash_of(f"{episode.frames.shape} {steps.shape}", steps, episode.frames),
+        terminated=None if episode.terminated is None else episode.terminated.__getitem__,
+        states=None if episode.states is None else episode.states.__getitem__,
+        instruction=episode.instruction,
+    )
 
 
 def pushing_sources(
@@ -92,10 +90,6 @@ def pushing_sources(
     sources = []
     trajectories = pushing.trajectories(count, frames, held_out, first, players)
     for number, trajectory in enumerate(trajectories, start=first):
-        digest = hashlib.sha256()
-        for array in trajectory:
-            digest.update(array.tobytes())
-        digest.update(str(side_or_pair(size)).encode())
         source = Source(
             name=f"pushing episode {number}",
             frames=partial(trajectory.frames, size),
@@ -104,7 +98,7 @@ def pushing_sources(
             action_size=2,
             choices=0,
             has_rewards=True,
-            digest=digest.hexdigest()[:24],
+            cache_key=hash_of(*trajectory, side_or_pair(size)),
             about="generated",
         )
         sources.append(source)
@@ -127,7 +121,7 @@ def absorbing(source: Source, extra: int) -> Source:
         terminated=partial(_repeating_last, source.terminated, steps, extra),
         states=source.states and partial(_repeating_last, source.states, source.length, extra),
         length=source.length + extra,
-        digest=f"{source.digest}+{extra}",
+        cache_key=f"{source.cache_key}+{extra}",
     )
 
 

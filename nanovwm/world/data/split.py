@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # it loads a submodule on first use, so other commands start no slower
 
 from ...data.episodes import Entry, evenly
 from ...messages import InputError
@@ -87,31 +88,16 @@ def choose_episodes(root: Path, entries: Sequence[Entry], config: DataConfig) ->
 
 def find_groups(entries: Sequence[Entry], sources: Mapping[int, Source]) -> list[list[int]]:
     """Return each set of two or more `sources` that are copies or views of one episode, as indices into `entries`."""
-    leader = {index: index for index in sources}  # union-find: a group's leader is its first member
-
-    def find_leader(index: int) -> int:
-        while leader[index] != index:
-            leader[index] = leader[leader[index]]
-            index = leader[index]
-        return index
-
+    groups = scipy.cluster.hierarchy.DisjointSet(sources)
     view_names = _view_names(entries)
     first_with: dict[Hashable, int] = {}
     for index, source in sources.items():
-        keys: list[Hashable] = list(source.shared_hashes)
-        if entries[index].group:
-            keys.append(entries[index].group)
+        keys: list[Hashable] = list(source.identity.copies)
         if source.action_size == 0:  # views are then known only by their names and their length
             keys += [(name, source.length) for name in view_names[index]]
         for key in keys:
-            other = first_with.setdefault(key, index)
-            first, second = sorted((find_leader(index), find_leader(other)))
-            leader[second] = first
-
-    groups = defaultdict(list)
-    for index in sorted(sources):
-        groups[find_leader(index)].append(index)
-    return [group for group in groups.values() if len(group) > 1]
+            groups.merge(index, first_with.setdefault(key, index))
+    return sorted(sorted(group) for group in groups.subsets() if len(group) > 1)
 
 
 def _view_names(entries: Sequence[Entry]) -> list[list[Hashable]]:
@@ -178,7 +164,7 @@ def keep_split(
     # Equal episodes may be on both sides, so first match those that are on the same side as before.
     candidates = [*sides.items(), *((index, side) for index in sources for side in unmatched)]
     for index, side in candidates:
-        content_hash = sources[index].content_hash
+        content_hash = sources[index].identity.content
         if index not in kept and unmatched[side][content_hash] > 0:
             unmatched[side][content_hash] -= 1
             kept[index] = side
@@ -224,9 +210,9 @@ class HeldOut(NamedTuple):
         return held_out
 
     def has(self, source: Source) -> bool:
-        return source.content_hash in self.content_hashes or source.fingerprint in self.fingerprints
+        return source.identity.content in self.content_hashes or source.identity.fingerprint in self.fingerprints
 
     def doubtful(self, sources: Sequence[Source]) -> int:
         """Return how many of `sources` have a fingerprint that fits more episodes than were held out with it."""
-        found = Counter(source.fingerprint for source in sources)
+        found = Counter(source.identity.fingerprint for source in sources)
         return sum(found[key] for key, count in self.fingerprints.items() if found[key] > count)

@@ -6,14 +6,14 @@ A change is the mean squared difference between two frames of one episode.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ...data.episodes import Entry, Reading, convert, evenly
-from ...data.find import blaming, find_episodes, nothing_readable
+from ...data.episodes import Entry, Reading, evenly
+from ...data.find import find_episodes, nothing_readable, or_failure, read_entry
 from ...data.pushing import PUSHING
-from ...messages import InputError, SetupError
 from .clips import span
 from .config import DataConfig
 from .loading import reading_of
@@ -60,13 +60,9 @@ def _survey_entries(entries: Sequence[Entry], reading: Reading, max_side: int) -
     for number, index in enumerate(sample + others):
         if number >= len(sample) and surveys:  # the others are only for when none of the sample can be read
             break
-        try:
-            with blaming(entries[index].name):
-                converted = convert(entries[index].open(), reading, (1, max_side))
-        except SetupError:
-            raise
-        except InputError as error:
-            errors.append(str(error))
+        converted = or_failure(partial(read_entry, entries[index], reading, (1, max_side)))
+        if isinstance(converted, str):
+            errors.append(converted)
             continue
         height, width = converted.stored_size
         if reading.center_crop:

@@ -6,7 +6,6 @@ it. It is split into shards. Each is written atomically by one rank, so a stoppe
 Shapes: B clips, L tokens per clip.
 """
 
-import hashlib
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ... import ranks
+from ...data.identity import hash_of
 from ...formats.atomic import replacing
 from ...formats.weights import digest
 from ...messages import InputError, progress
@@ -36,19 +36,17 @@ DTYPE = np.dtype("<i4")
 class TokenCache:
     def __init__(self, root: Path, clips: Clips, tokenizer: str, length: int) -> None:
         """`tokenizer` is a fingerprint of the tokenizer's config and weights, and `length` is L."""
-        key = hashlib.sha256(f"{VERSION} {tokenizer} {clips.frames} {clips.stride} {clips.goal}".encode())
-        key.update(clips.offsets.tobytes())
+        key: list[object] = [f"{VERSION} {tokenizer} {clips.frames} {clips.stride} {clips.goal}", clips.offsets]
         if clips.start_every > 1:
-            key.update(f"every {clips.start_every}".encode())
+            key.append(f"every {clips.start_every}")
         if clips.starts is not None:
-            key.update(clips.starts.tobytes())
+            key.append(clips.starts)
         if isinstance(clips, SlidingClips):
-            key.update(f"sliding {clips.context} {OWN_CONTEXT}".encode())
-        for source in clips.sources:
-            key.update(source.digest.encode())
-        # A generated episode's digest covers its positions, but not how they are rendered. One clip's pixels do.
-        key.update(clips.pixels([0]).numpy().tobytes())
-        self.folder = root / f"tokens-{key.hexdigest()[:24]}"
+            key.append(f"sliding {clips.context} {OWN_CONTEXT}")
+        key += [source.cache_key for source in clips.sources]
+        # A generated episode's key covers its positions, but not how they are rendered. One clip's pixels do.
+        key.append(clips.pixels([0]).numpy())
+        self.folder = root / f"tokens-{hash_of(*key)}"
         self.clips = clips
         self.length = length
 

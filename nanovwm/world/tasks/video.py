@@ -66,7 +66,7 @@ def describe(dataset: Dataset) -> DatasetInfo:
     """Return the record of `dataset` that is saved with a model. heads.py fills in the fields about actions."""
     held_out = []
     if dataset.held:
-        held_out = [source for source in dataset.held.sources if source.fingerprint]  # a generated episode has none
+        held_out = [source.identity for source in dataset.held.sources if source.identity.content]  # not if generated
     config = dataset.config
     cameras = {source.camera for source in dataset.train.sources}
     return DatasetInfo(
@@ -76,8 +76,8 @@ def describe(dataset: Dataset) -> DatasetInfo:
         upside_down=config.upside_down,
         center_crop=config.center_crop,
         rewards=dataset.train.has_rewards,
-        held_out=tuple(source.fingerprint for source in held_out),
-        held_out_hashes=tuple(source.content_hash for source in held_out),
+        held_out=tuple(identity.fingerprint for identity in held_out),
+        held_out_hashes=tuple(identity.content for identity in held_out),
         terminations=dataset.train.has_endings,
         camera_name=cameras.pop() if len(cameras) == 1 and not config.camera else None,
     )

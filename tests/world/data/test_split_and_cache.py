@@ -83,7 +83,7 @@ def test_views_with_the_same_actions_stay_on_one_side(augment, capsys):
 )
 def test_views_without_actions_are_known_by_their_names(names, groups):
     entries = [Entry(Path(f"{name}.mp4"), "video", (), open=None) for name in names.split()]
-    source = sources.Source("", None, None, length=5, action_size=0, choices=0, has_rewards=False, digest="")
+    source = sources.Source("", None, None, length=5, action_size=0, choices=0, has_rewards=False, cache_key="")
     assert split.find_groups(entries, dict.fromkeys(range(4), source)) == groups
 
 

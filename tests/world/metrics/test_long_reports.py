@@ -83,7 +83,7 @@ def test_the_default_frames_fit_the_episodes_that_are_scored(episode_file):
     clips = find_clips(model, args, [])
     assert clips.frames == 3
 
-    held_out = replace(model.dataset, held_out_hashes=(clips.sources[0].content_hash,))
+    held_out = replace(model.dataset, held_out_hashes=(clips.sources[0].identity.content,))
     model.metadata = replace(model.metadata, datasets={"mine": held_out})
     episode_file("data/trained-on.npz", frames=5, seed=1)
     assert [source.name for source in find_clips(model, args, []).sources] == ["data/short.npz"]

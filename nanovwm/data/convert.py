@@ -1,0 +1,238 @@
+"""Convert an episode's stored arrays to an Episode, by rules that are the same for every format.
+
+Frames are flipped, cropped and resized, and actions, rewards and end flags are aligned with them.
+
+Shapes: T frames, H height, W width, A action size, S state size.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..messages import InputError
+from .episodes import (
+    MAX_BYTES,
+    MAX_FRAMES,
+    MAX_INSTRUCTION,
+    MAX_SIDE,
+    NON_FINITE_STATES,
+    Alignment,
+    Episode,
+    Reading,
+    Sides,
+    Stored,
+)
+from .frame_arrays import as_rgb, height_and_width, resize
+from .identity import Identity, StoredView, identify
+
+
+class Converted(NamedTuple):
+    """An Episode, and what was learned in reading it."""
+
+    episode: Episode
+    stored: Stored
+    stored_size: tuple[int, int]  # the first camera's height and width in the file
+    identity: Identity
+    about: str  # how it was read
+    notes: tuple[str, ...]
+
+
+def convert(stored: Stored, reading: Reading, sides: Sides | None = None) -> Converted:
+    """Convert stored arrays to an Episode. Each camera's frames are resized to a height and a width within `sides`."""
+    frames, views = _read_views(stored, reading, sides)
+    T = len(frames)
+    notes = list(stored.notes)
+
+    alignment = reading.alignment or stored.alignment
+    actions = _as_steps(stored.actions, "action", T, alignment)
+    if actions is not None:
+        replay_buffer = stored.one_hot or stored.alignment == "led_to"
+        actions = _as_actions(actions, reading.discrete, replay_buffer)
+    rewards = _as_column(stored.rewards, "reward", T, stored.reward_alignment or alignment, np.float32)
+    terminated = _as_column(stored.terminated, "end flag", T, stored.terminated_alignment or alignment, np.bool_)
+    states = _as_states(stored.states, T)
+    if states is not None and not np.isfinite(states).all():
+        notes.append(NON_FINITE_STATES)
+        states = None
+    if len(stored.instruction or "") > MAX_INSTRUCTION:
+        raise InputError(f"its instruction is over the limit of {MAX_INSTRUCTION:,} characters")
+    episode = Episode(frames, actions, rewards, terminated, states, stored.instruction)
+
+    if reading.alignment == "led_to" and stored.actions is not None and len(stored.actions) == T - 1:
+        notes.append("alignment=led_to moves no action: there is one row per step, so no row to drop")
+    if stored.rewards is not None and rewards is not None and stored.rewards.any() and not rewards.any():
+        notes.append("every reward is 0: the only other one was in the row that belongs to no step")
+
+    stored_size = views[0].first.shape[:2]
+    about = _describe_reading(stored, reading, T, stored_size)
+    return Converted(episode, stored, stored_size, identify(stored, views, actions), about, tuple(notes))
+
+
+def _as_steps(rows: np.ndarray | None, what: str, frames: int, alignment: Alignment) -> np.ndarray | None:
+    """Return actions, rewards or flags as [frames - 1, columns], with one row per step. `what` names them in errors.
+
+    A file with one row per frame has a row too many. That is the first if rows led to their frames, or else the last.
+    """
+    if rows is None:
+        return None
+    if rows.ndim not in (1, 2) or len(rows) not in (frames, frames - 1) or 0 in rows.shape[1:]:
+        raise InputError(
+            f"{what} has shape {list(rows.shape)}, but {frames} frames need {frames} or {frames - 1} rows."
+        )
+    if rows.ndim == 1:
+        rows = rows[:, None]
+    first = 0
+    if alignment == "led_to" and len(rows) == frames:
+        first = 1
+    rows = rows[first : first + frames - 1]
+
+    with np.errstate(over="ignore", invalid="ignore"):  # a value that is too large for float32 becomes infinite
+        is_finite = np.isfinite(rows.astype(np.float32)).all(axis=1)
+    bad_rows = np.flatnonzero(~is_finite)
+    if len(bad_rows) > 0:
+        raise InputError(f"{what} is NaN, infinite or missing in row {bad_rows[0] + first}. Mend the row.")
+    return rows
+
+
+def _as_actions(rows: np.ndarray, discrete: bool | None, replay_buffer: bool) -> np.ndarray:
+    """Return discrete actions as int64 [T - 1, 1], and continuous ones as float32 [T - 1, A].
+
+    If `discrete` is None, two forms count as discrete: one column of non-negative values with an integer dtype, and
+    one-hot rows in a replay buffer, which is how Dreamer stores them.
+    """
+    accept_one_hot = replay_buffer if discrete is None else discrete
+    if accept_one_hot and _is_one_hot(rows):
+        return rows.argmax(axis=1)[:, None]
+
+    are_indices = rows.shape[1] == 1 and (rows >= 0).all() and (rows % 1 == 0).all()
+    if discrete is None:
+        discrete = bool(are_indices and rows.dtype.kind != "f")
+    if not discrete:
+        return rows.astype(np.float32)
+    if not are_indices:
+        raise InputError("its actions are to be discrete, but are neither one-hot nor one column of integers from 0")
+    return rows.astype(np.int64)
+
+
+def _is_one_hot(rows: np.ndarray) -> bool:
+    if len(rows) == 0 or rows.shape[1] < 2:
+        return False
+    return bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all())
+
+
+def _as_column(rows: np.ndarray | None, what: str, frames: int, alignment: Alignment, dtype: type) -> np.ndarray | None:
+    """Return rewards or flags as [frames - 1]."""
+    rows = _as_steps(rows, what, frames, alignment)
+    if rows is None:
+        return None
+    if rows.shape[1] != 1:
+        raise InputError(f"has {rows.shape[1]} {what}s a step. Save one.")
+    return rows[:, 0].astype(dtype)
+
+
+def _as_states(rows: np.ndarray | None, frames: int) -> np.ndarray | None:
+    """Return the robot's states as float32 [frames, S]."""
+    if rows is None:
+        return None
+    if rows.ndim not in (1, 2) or len(rows) != frames or rows.size == 0:
+        raise InputError(f"the state has shape {list(rows.shape)}, but {frames} frames need {frames} rows.")
+    with np.errstate(over="ignore", invalid="ignore"):  # a value that is too large for float32 becomes infinite
+        return rows.reshape(frames, -1).astype(np.float32)
+
+
+def _describe_reading(stored: Stored, reading: Reading, frames: int, stored_size: tuple[int, int]) -> str:
+    """Return the camera, the stored size, the alignments and the columns that were used, as one line."""
+    words = {"leads_from": "row t leads from frame t", "led_to": "row t led to frame t"}
+    alignment = reading.alignment or stored.alignment
+    height, width = stored_size
+    parts = []
+    if stored.camera:
+        parts.append("camera " + " above ".join(str(view.camera) for view in (stored, *stored.other_views)))
+    parts.append(f"{width}×{height}")
+    if reading.upside_down:
+        parts.append("turned over")
+    if stored.actions is not None:
+        used = alignment if len(stored.actions) == frames else "leads_from"
+        parts.append(f"action {words[used]}")
+        if stored.action_names:
+            parts.append(f"from the columns {stored.action_names}")
+    if stored.rewards is not None and stored.reward_alignment and stored.reward_alignment != alignment:
+        parts.append(f"reward {words[stored.reward_alignment]}")
+    if stored.states is not None and stored.state_names:
+        parts.append(f"state from {stored.state_names}")
+    return ", ".join(parts)
+
+
+def _read_views(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[np.ndarray, list[StoredView]]:
+    """Return the frames [T, H, W, 3], with each other camera's below the first one's and at its size, and the views."""
+    top, top_view = _read_frames(stored.frames, reading, sides)
+    if not stored.other_views:
+        return top, [top_view]
+    T, H, W, _ = top.shape
+    if top.nbytes * (1 + len(stored.other_views)) > MAX_BYTES:
+        raise InputError(f"its cameras' frames are over the limit of {MAX_BYTES >> 30} GiB. Shrink or split it.")
+    stacked = [top]
+    views = [top_view]
+    for other in stored.other_views:
+        frames, view = _read_frames(other.frames, reading, sides=((H, W), (H, W)))
+        if len(frames) != T:
+            raise InputError(
+                f"its views differ in length: {stored.camera} has {T} frames, and {other.camera} has {len(frames)}."
+                " Cut them to the same steps."
+            )
+        stacked.append(frames)
+        views.append(view)
+    return np.concatenate(stacked, axis=1), views
+
+
+def _read_frames(chunks: Iterable[np.ndarray], reading: Reading, sides: Sides | None) -> tuple[np.ndarray, StoredView]:
+    """Return one camera's flipped, cropped and resized frames [T, H, W, 3], and its view as it was stored.
+
+    The limits are checked after every chunk, so an oversized video is refused before it fills the memory.
+    """
+    limits = f"{MAX_SIDE} pixels a side, {MAX_FRAMES:,} frames or {MAX_BYTES >> 30} GiB"
+    too_large = f"its frames are over the limit of {limits}. Shrink or split the episode."
+    converted: list[np.ndarray] = []
+    count = 0
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        chunk = as_rgb(chunk)
+        if not converted:
+            first_frame = chunk[0].copy()  # a view would keep the whole full-size chunk in memory
+        last_frame = chunk[-1]
+        H, W = chunk.shape[1:3]
+        if last_frame.shape != first_frame.shape:
+            raise InputError(
+                f"frame {count} is {W}×{H}, but the first is {first_frame.shape[1]}×{first_frame.shape[0]}"
+            )
+        if max(H, W) > MAX_SIDE:
+            raise InputError(too_large)
+        digest.update(chunk.data)
+
+        if reading.upside_down:
+            chunk = chunk[:, ::-1]
+        if reading.center_crop:
+            chunk = _center_crop(chunk, shape=height_and_width(sides[0] if sides else 1))
+        if sides is not None:
+            height, width = np.clip(chunk.shape[1:3], *sides).tolist()
+            chunk = resize(chunk, height, width)
+
+        converted.append(chunk)
+        count += len(chunk)
+        if count > MAX_FRAMES or count * chunk[0].nbytes > MAX_BYTES:
+            raise InputError(too_large)
+    if not converted:
+        raise InputError("has no frames")
+    return np.concatenate(converted), StoredView(first_frame, last_frame, digest.hexdigest()[:16])
+
+
+def _center_crop(frames: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Return the largest middle part of `frames` [T, H, W, 3] whose height is to its width as in `shape`."""
+    _, H, W, _ = frames.shape
+    height = min(H, max(W * shape[0] // shape[1], 1))
+    width = min(W, max(H * shape[1] // shape[0], 1))
+    top = (H - height) // 2
+    left = (W - width) // 2
+    return frames[:, top : top + height, left : left + width]
