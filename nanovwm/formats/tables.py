@@ -3,7 +3,6 @@
 The encoding, the delimiter and the decimal mark are detected. An error names the file, and the line if there is one.
 """
 
-import codecs
 import csv
 import errno
 import io
@@ -32,33 +31,30 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def decoded(raw: bytes, errors: str = "strict") -> str:
-    """Decode UTF-8 or UTF-16 text, dropping any byte-order mark.
+def read_text(path: Path, most: int = MAX_BYTES) -> str:
+    """Return the text of a file in UTF-8 or UTF-16, without any byte-order mark. Refuse one of over `most` bytes.
 
     Windows editors add that mark, and PowerShell's `>` and Excel's "Unicode text" write UTF-16.
     """
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors)
-    return raw.decode("utf-8-sig", errors)
-
-
-def read_text(path: Path, most: int = MAX_BYTES, errors: str = "strict") -> str:
-    """Return the text of a file, refusing one of more than `most` bytes."""
     try:
         if path.stat().st_size > most:
             raise InputError(f"{path} is over the limit of {most >> 20:,} MiB for such a file")
-        text = decoded(path.read_bytes(), errors)
+        raw = path.read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
     except FileNotFoundError as error:
         raise InputError(f"{path}: no such file") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not text in UTF-8 or UTF-16 ({brief(error)}). Save it as UTF-8.") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        cause = f"line {line} has the byte {error.object[error.start]:#04x}"
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16 ({cause}). Save it as UTF-8.") from error
     return text.rstrip("\x1a")  # the end-of-file character of DOS
 
 
 def read_head(path: Path) -> str:
-    """Return the start of a text file."""
+    """Return the start of any file as text, only to tell what it holds. It may be binary, or cut inside a character."""
     with path.open("rb") as file:
-        return decoded(file.read(HEAD_BYTES), errors="replace")
+        raw = file.read(HEAD_BYTES)
+    return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
 def read_json_records(path: Path) -> tuple[str, Iterator[tuple[int, dict[str, Any]]]]:
@@ -78,11 +74,6 @@ def _parse_json_list(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any
         if not isinstance(record, dict):
             raise InputError(f"{path}, record {number}: it is {record!r:.60}, but must be a JSON object")
         yield number, record
-
-
-def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield the line number and the object of each non-empty line in a JSON lines file."""
-    yield from _parse_json_lines(read_text(path, MAX_JSON_BYTES), path)
 
 
 def _parse_json_lines(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -169,7 +160,7 @@ def read_rows(path: Path, names: Sequence[str] = ()) -> list[Row]:
 
     `names` are columns that the header is likely to have. A row with one of them sets the delimiter and the width.
     """
-    text = read_text(path, errors="replace")
+    text = read_text(path)
     delimiter = _header_delimiter(text, names) or _guess_delimiter(text)
     rows = _parse_rows(text, delimiter, path)
     if not rows:

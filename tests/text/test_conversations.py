@@ -228,7 +228,7 @@ def test_a_table_reads_alike_in_each_form():
     with pytest.raises(InputError, match=r"no column 'Colour'\. Its columns are: image, color, LIGHTING TYPE"):
         opened(path="d/t.csv", prompts={"<COLOR>": "Colour"})
     Path("d/t.csv").write_bytes("image,Color,Lighting Type\n0.png,doré,sun\n".encode("cp1252"))
-    with pytest.raises(InputError, match=r"t\.csv, row 1: .* UTF-8"):
+    with pytest.raises(InputError, match=r"t\.csv is not text in UTF-8 or UTF-16 \(line 2"):
         opened(path="d/t.csv", prompts=PROMPTS)
     Path("d/1.png").unlink()
     with pytest.raises(InputError, match=r"u\.csv, row 2: the picture 'd/1.png' is missing"):

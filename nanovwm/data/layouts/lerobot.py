@@ -12,22 +12,31 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...formats.pictures import read_picture
-from ...formats.tables import read_json_lines
+from ...formats.tables import read_json_records
 from ...formats.weights import read_json
 from ...messages import InputError, brief, import_extra
-from ..episodes import Entry, Stored, choose_camera
+from ..episodes import HELD_OUT_SPLITS, Entry, Stored, choose_camera
 from . import lerobot_features
 from .videos import decode_video, frame_times
 
 INFO = "meta/info.json"
 MODALITY = "meta/modality.json"  # GR00T's
 PLACEHOLDER = re.compile(r"\{(\w+):?(0\d)?d?\}")  # in a path template: {video_key} or {episode_index:06d}
-HELD_OUT_SPLITS = ("val", "valid", "validation", "test", "eval")
+
+
+class Place(NamedTuple):
+    """Where an episode is."""
+
+    number: int
+    data: Path  # the parquet file with its rows
+    video: Path | None  # None if the frames are in the rows
+    start: float = 0.0  # in seconds of the video
+    end: float = math.inf
 
 
 class Reader:
@@ -39,7 +48,7 @@ class Reader:
 
     def __init__(self, root: Path, camera: str | None) -> None:
         self.root = root
-        self.info = read_json(root / INFO)
+        self.info = _read_info(root)
         self.parquet = import_extra("pyarrow.parquet", "pyarrow", f"reading {root}")
 
         features = self.info["features"]
@@ -72,40 +81,29 @@ class Reader:
 
         return self.root / _inside(PLACEHOLDER.sub(fill, self.info[template]), template)
 
-    def entry(
-        self,
-        number: int,
-        data: Path,
-        video: Path | None,
-        seconds: float = 0.0,
-        until: float = math.inf,
-        instruction: str | None = None,
-    ) -> Entry:
-        """Return the Entry of episode `number`, which has its rows in `data` and lasts from `seconds` to `until`."""
-        frames_file = video or data  # listed first, since episodes with the same first file are decoded by one rank
-        held_out = None
-        if self.held_out:
-            held_out = any(number in numbers for numbers in self.held_out)
+    def entry(self, place: Place, record: dict[str, Any], listing: Path) -> Entry:
+        """Return the Entry of an episode, which has this `record` in the file `listing`."""
+        frames_file = place.video or place.data  # first, since episodes with the same first file go to one rank
         return Entry(
             self.root,
             layout=f"LeRobot {self.info['codebase_version']}",
-            files=(frames_file, data, self.root / INFO),
-            open=partial(self.open, number, data, video, seconds, until, instruction),
-            part=f"episode {number}",
-            held_out=held_out,
+            files=(frames_file, place.data, self.root / INFO, listing),
+            open=partial(self.open, place, _instruction(record)),
+            part=f"episode {place.number}",
+            held_out=any(place.number in numbers for numbers in self.held_out) if self.held_out else None,
         )
 
     def list_v2(self) -> Iterator[Entry]:
         path = self.root / "meta/episodes.jsonl"
-        for _, record in read_json_lines(path):
+        _, records = read_json_records(path)
+        for _, record in records:
             number = record["episode_index"]
             chunk = number // self.info["chunks_size"]
             video = None
             if self.in_video:
                 video = self.file("video_path", video_key=self.camera, episode_index=number, episode_chunk=chunk)
             data = self.file("data_path", episode_index=number, episode_chunk=chunk)
-            entry = self.entry(number, data, video, instruction=_instruction(record))
-            yield entry._replace(files=(*entry.files, path))
+            yield self.entry(Place(number, data, video), record, path)
 
     def list_v3(self) -> Iterator[Entry]:
         paths = sorted(self.root.glob("meta/episodes/*/[!.]*.parquet"))
@@ -123,9 +121,7 @@ class Reader:
                 if number in files_of and data not in files_of[number]:
                     data = files_of[number][0]
 
-                video = None
-                seconds = 0.0
-                until = math.inf
+                place = Place(number, data, video=None)
                 if self.in_video:  # each camera moves to a new file at its own pace, and time restarts in each file
                     prefix = f"videos/{self.camera}"
                     video = self.file(
@@ -134,10 +130,9 @@ class Reader:
                         chunk_index=row[f"{prefix}/chunk_index"],
                         file_index=row[f"{prefix}/file_index"],
                     )
-                    seconds = row[f"{prefix}/from_timestamp"]
-                    until = row.get(f"{prefix}/to_timestamp", math.inf)
-                entry = self.entry(number, data, video, seconds, until, _instruction(row))
-                yield entry._replace(files=(*entry.files, path))
+                    end = row.get(f"{prefix}/to_timestamp", math.inf)
+                    place = Place(number, data, video, row[f"{prefix}/from_timestamp"], end)
+                yield self.entry(place, row, path)
 
     def _data_files_by_episode(self) -> dict[int, list[Path]]:
         """Return the data files whose `episode_index` column has each episode."""
@@ -156,16 +151,9 @@ class Reader:
         except (OSError, ValueError) as error:
             raise InputError(f"{path.relative_to(self.root)} is damaged or missing ({brief(error)})") from error
 
-    def open(
-        self,
-        number: int,
-        data: Path,
-        video: Path | None,
-        seconds: float,
-        until: float = math.inf,
-        instruction: str | None = None,
-    ) -> Stored:
-        """Load the rows of episode `number`. Its frames are decoded as they are iterated over."""
+    def open(self, place: Place, instruction: str | None) -> Stored:
+        """Load the rows of an episode. Its frames are decoded as they are iterated over."""
+        number, data, video, start, end = place
         rows = self._read_rows(number, data)
         if video is None:
             frames = _decode_images(rows[self.camera])
@@ -173,7 +161,7 @@ class Reader:
             if self.times is None or self.times[0] != video:
                 self.times = (video, frame_times(video))
             timestamps = rows["timestamp"].to_numpy().astype(float)
-            frame_numbers = _frames_of_rows(self.times[1], timestamps, seconds, until, video)
+            frame_numbers = _frames_of_rows(self.times[1], timestamps, start, end, video)
             frames = (self.frame(video, frame_number) for frame_number in frame_numbers)
 
         notes: list[str] = []
@@ -287,7 +275,7 @@ def _held_out_ranges(info: dict[str, Any]) -> list[range]:
     """Return the episodes that the data set holds out. Its splits look like {"train": "0:40", "val": "40:50"}."""
     ranges = []
     for name, episodes in (info.get("splits") or {}).items():
-        if name.lower() not in HELD_OUT_SPLITS:
+        if name.lower() not in (*HELD_OUT_SPLITS, "eval"):
             continue
         bounds = re.fullmatch(r"(\d+):(\d+)", str(episodes))
         if bounds is None:
@@ -338,6 +326,5 @@ def _read_info(root: Path) -> dict[str, Any]:
 
 def list_episodes(root: Path, camera: str | None) -> list[Entry]:
     """Return an Entry for each episode of the data set in the folder `root`."""
-    if _read_info(root)["codebase_version"].startswith("v2."):
-        return list(Reader(root, camera).list_v2())
-    return list(Reader(root, camera).list_v3())
+    reader = Reader(root, camera)
+    return list(reader.list_v2() if reader.info["codebase_version"].startswith("v2.") else reader.list_v3())
