@@ -254,9 +254,11 @@ class Environment:
             if camera != DEFAULT_CAMERA and len(names) > 1:  # with one, it can only be that under another name
                 raise InputError(f"{self.name} has no camera {camera!r}, which the model takes, but {', '.join(names)}")
 
-        source, picture = _camera(observation, min_side)
-        if picture is None and can_render:
-            source = "render()"
+        for name, pixels in _pictures(observation, min_side).items():
+            if not NO_CAMERA.search(name):  # pass over depths, masks and goals
+                return {name: pixels}
+        picture = None
+        if can_render:
             with reporting(f"{self.name}'s render"):
                 picture = _as_picture(_as_numbers(self.env.render()), min_side=1)
         if picture is None:
@@ -264,7 +266,7 @@ class Environment:
                 f"{self.name} shows no frames: its observations have no pixels, and render() gives no image."
                 " It must be made with render_mode='rgb_array', and then return uint8 [H, W, 3] from render()."
             )
-        return {source: picture}
+        return {"render()": picture}
 
 
 @contextmanager
@@ -325,14 +327,6 @@ def _state(observation: Any) -> np.ndarray | None:
     if not vectors:
         return None
     return np.concatenate(vectors, dtype=np.float32)
-
-
-def _camera(observation: Any, min_side: int) -> tuple[str, np.ndarray | None]:
-    """Return the name and pixels of an observation's first camera, passing over depths, masks and goals."""
-    for name, picture in _pictures(observation, min_side).items():
-        if not NO_CAMERA.search(name):
-            return name, picture
-    return "", None
 
 
 def _pictures(observation: Any, min_side: int) -> dict[str, np.ndarray]:

@@ -15,25 +15,10 @@ from ..messages import InputError, SetupError, brief, note
 from .cameras import checked_camera, joined_entries
 from .convert import Converted, convert
 from .episodes import Alignment, Camera, Entry, Episode, Reading, Sides, failed_entry, natural_sort_key
-from .layouts import (
-    aloha,
-    calvin,
-    ctrl_world,
-    dino_wm,
-    hdf5,
-    lerobot,
-    maniskill,
-    minari,
-    npz_streams,
-    rlds,
-    robomimic,
-    videos,
-    zarr_buffer,
-)
+from .layouts import calvin, ctrl_world, dino_wm, hdf5, lerobot, npz_streams, rlds, videos, zarr_buffer
 from .outputs import drop_outputs
 
 SIGNATURES = {b"PK\x03\x04": ".npz", b"\x89HDF": ".hdf5", b"GIF8": ".gif"}  # a file's first four bytes
-HDF5_SUFFIXES = (".hdf5", ".h5")
 KINDS = ".npz, HDF5, LeRobot, RLDS, zarr, DINO-WM, Ctrl-World, videos, GIFs or folders of numbered pictures"
 Lister = Callable[[Path, str | None], list[Entry]]  # from a path and a camera to the episodes there
 Result = TypeVar("Result")
@@ -86,21 +71,6 @@ def folder_lister(folder: Path) -> Lister | None:
     return None
 
 
-def list_hdf5(path: Path, camera: str | None) -> list[Entry]:
-    """Return the episodes of an HDF5 file. The names of its groups tell its format."""
-    with hdf5.open_file(path) as file:
-        if robomimic.is_own(file):
-            return robomimic.list_demos(path, camera)
-        if aloha.is_own(file):
-            return aloha.list_episodes(path, camera)
-        if maniskill.is_own(file):
-            return maniskill.list_episodes(path, camera)
-        if minari.is_own(file):
-            return minari.list_episodes(path, camera)
-        known = "data/demo_N (robomimic), observations/images (ALOHA), traj_N (ManiSkill) or episode_N (Minari)"
-        raise InputError(f"has no groups {known}. It holds {', '.join(file) or 'nothing':.200}.")
-
-
 def entries_in_container(path: Path, lister: Lister, camera: str | None) -> list[Entry]:
     """Return the episodes of a file or a data set's folder, as `lister` finds them.
 
@@ -120,8 +90,8 @@ def entries_in_file(file: Path, suffix: str, camera: str | None) -> list[Entry]:
         return entries_in_container(file, zarr_buffer.list_episodes, camera)
     if suffix == ".npz":
         return entries_in_container(file, npz_streams.list_episodes, camera)
-    if suffix in HDF5_SUFFIXES:
-        return entries_in_container(file, list_hdf5, camera)
+    if suffix in hdf5.SUFFIXES:
+        return entries_in_container(file, hdf5.list_episodes, camera)
     return []
 
 
@@ -168,12 +138,16 @@ def entries_under(root: Path, camera: str | None) -> Iterator[Entry]:
 
 def _without_previews(files: list[Path], array_entries: list[Entry]) -> list[Path]:
     """Return a folder's files, less the videos and images that only show the episodes of its array files."""
-    if any(maniskill.is_source_of(entry) for entry in array_entries):
-        return []  # its previews may have any name
-    taken_stems = {entry.path.stem for entry in array_entries}
+    taken_stems = set()
     for entry in array_entries:
-        if entry.layout in (aloha.LAYOUT, ""):  # a file that is too damaged to list has no layout
-            taken_stems.update(entry.path.stem + ending for ending in aloha.PREVIEW_ENDINGS)
+        # A file that is too damaged to list has no layout, so it may be ALOHA's. ManiSkill's are known by their names.
+        is_damaged = not entry.layout
+        has_maniskill_name = entry.path.suffix == ".h5" and entry.path.with_suffix(".json").is_file()
+        if entry.layout == hdf5.MANISKILL or (is_damaged and has_maniskill_name):
+            return []  # its previews may have any name
+        taken_stems.add(entry.path.stem)
+        if entry.layout == hdf5.ALOHA or is_damaged:
+            taken_stems.update(entry.path.stem + ending for ending in hdf5.ALOHA_PREVIEWS)
     return [file for file in files if file.stem not in taken_stems]
 
 
@@ -203,7 +177,7 @@ def find_episodes(path: str | Path, camera: Camera) -> tuple[Path, list[Entry]]:
         return roots[0], joined_entries(camera, listings)
 
     root = Path(path).expanduser()
-    has_episode_suffix = root.suffix.lower() in (".npz", *HDF5_SUFFIXES, *videos.VIDEOS)
+    has_episode_suffix = root.suffix.lower() in (".npz", *hdf5.SUFFIXES, *videos.VIDEOS)
     if not root.exists() and is_hub_id(path) and not has_episode_suffix:
         root = download_dataset(str(path), partial(_needed_files, path, camera))
 

@@ -14,7 +14,7 @@ import forms
 from nanovwm import read_episode
 from nanovwm.data import find
 from nanovwm.data.layouts import lerobot
-from nanovwm.data.layouts.action_table import read_action_table
+from nanovwm.data.layouts.action_table import read_table
 from nanovwm.messages import InputError
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
@@ -198,11 +198,25 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("table", TABLES)
 def test_tables_as_spreadsheets_save_them(table, encoding):
-    Path("t.csv").write_bytes(TABLES[table].removeprefix("\ufeff" * (encoding == "utf-16")).encode(encoding))
-    assert read_action_table(Path("t.csv"))[0].tolist() == [[0.5, -1], [2.25, 3]]
+    Path("t.csv").write_bytes(TABLES[table].removeprefix("\ufeff" * (encoding != "utf-8")).encode(encoding))
+    assert read_table(Path("t.csv")).actions.tolist() == [[0.5, -1], [2.25, 3]]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("Run 3\ndx,angle (°)\n1,2\n".encode("cp1252"), "line 2 has the byte 0xb0"),
+        ("dx,dy\n1,2\n".encode("utf-8-sig") + b"3,\xff", "line 3 has the byte 0xff"),
+        ("dx,dy\n1,2".encode("utf-16")[:-1], "line 2 has the byte 0x32"),
+    ],
+)
+def test_a_table_that_does_not_decode_is_refused_by_line(content, cause):
+    Path("t.csv").write_bytes(content)
+    with pytest.raises(InputError, match=rf"t\.csv is not text in UTF-8 or UTF-16 \({cause}\)"):
+        read_table(Path("t.csv"))
 
 
 @pytest.mark.parametrize(
@@ -222,7 +236,7 @@ def test_tables_as_spreadsheets_save_them(table, encoding):
 def test_an_ambiguous_table_is_refused_by_line(text, message):
     Path("t.csv").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_action_table(Path("t.csv"))
+        read_table(Path("t.csv"))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -233,8 +247,8 @@ def test_any_table_of_numbers_reads_back_and_any_noise_is_refused_cleanly(seed):
     lines = [header] * rng.integers(2) + [[repr(x).replace(".", mark) for x in row] for row in rows.tolist()]
     text = rng.choice(["\n", "\r\n", "\r"]).join(map(delimiter.join, lines))
     Path("t.csv").write_text(text, newline="")
-    assert np.array_equal(read_action_table(Path("t.csv"))[0], rows)
+    assert np.array_equal(read_table(Path("t.csv")).actions, rows)
     for _ in range(20):
         Path("t.csv").write_text("".join(rng.choice(list('01.,;" \t\n#a-'), rng.integers(30))))
         with contextlib.suppress(InputError):
-            assert read_action_table(Path("t.csv"))[0].ndim == 2
+            assert read_table(Path("t.csv")).actions.ndim == 2

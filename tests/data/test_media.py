@@ -9,7 +9,7 @@ from PIL import Image
 
 import forms
 from nanovwm import read_episode, read_episodes
-from nanovwm.data.layouts.action_table import read_action_table, read_table
+from nanovwm.data.layouts.action_table import read_table
 from nanovwm.data.layouts.videos import frame_times
 from nanovwm.formats.pictures import read_picture
 from nanovwm.messages import InputError
@@ -130,7 +130,7 @@ def test_any_lost_or_doubled_row_is_refused_by_its_line(seed):
 
     def read():
         Path("t.csv").write_text(f"{name},dx\n" + "".join(f"{number},0.5\n" for number in numbers))
-        return read_action_table(Path("t.csv"))[0]
+        return read_table(Path("t.csv")).actions
 
     assert len(read()) == len(numbers)
     row = rng.integers(1, len(numbers) - 1)

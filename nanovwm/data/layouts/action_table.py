@@ -13,7 +13,7 @@ import numpy as np
 from ...formats.tables import Row, is_number, read_numbers, read_rows
 from ...messages import InputError
 from ..episodes import ACTION_KEYS, REWARD_KEYS, find_key
-from .npz import Archive, read_array
+from .npz import Archive, read_npy
 
 SUFFIXES = (".npy", ".npz", ".csv", ".tsv")
 MAX_NAMES = 20_000  # characters, in the names of all the action columns
@@ -53,20 +53,13 @@ def is_table(path: Path) -> bool:
         return False
 
 
-def read_action_table(path: Path) -> tuple[np.ndarray, np.ndarray | None, str]:
-    """Return the actions, the rewards or None, and the action columns' names ("" if the table has no header)."""
-    table = read_table(path)
-    return table.actions, table.rewards, table.names
-
-
 def read_table(path: Path) -> Table:
     """Read an action table in any of its forms. Call `check_blank_lines` once the number of frames is known."""
     suffix = path.suffix.lower()
     if suffix == ".npz":
         return _read_npz(path)
     if suffix == ".npy":
-        with path.open("rb") as file:
-            return Table(read_array(file, path.name, path.stat().st_size))
+        return Table(read_npy(path))
     return _read_delimited(path)
 
 

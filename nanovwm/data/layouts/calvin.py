@@ -16,7 +16,7 @@ import numpy as np
 
 from ...messages import InputError, brief
 from ..episodes import MAX_FRAMES, Entry, Stored, choose_camera, failed_entry
-from .npz import Archive, read_array
+from .npz import Archive, read_npy
 
 INDEX = "ep_start_end_ids.npy"
 STEP_NAME = re.compile(r"episode_(\d+)\.npz")
@@ -24,9 +24,7 @@ STEP_NAME = re.compile(r"episode_(\d+)\.npz")
 
 def list_episodes(folder: Path, camera: str | None) -> list[Entry]:
     """Return an Entry for each episode of one split's folder."""
-    index = folder / INDEX
-    with index.open("rb") as file:
-        borders = read_array(file, INDEX, index.stat().st_size)
+    borders = read_npy(folder / INDEX)
     if borders.ndim != 2 or borders.shape[1] != 2 or len(borders) == 0 or borders.dtype.kind not in "iu":
         found = f"{borders.dtype} {list(borders.shape)}"
         raise InputError(f"{INDEX} holds {found}, and not the first and last step of one or more episodes")

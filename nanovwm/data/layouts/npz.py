@@ -35,22 +35,22 @@ FLAT_KEYS = ("terminals", "timeouts", "dones")  # each marks the last row of an 
 AGENT_PREFIXES = ("dyn/", "enc/", "dec/")  # DreamerV3's latents, which have the shape of grey images
 
 
-def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    """Return the shape and dtype of an .npy file."""
-    shape, _, dtype = _read_full_header(file)
-    return shape, dtype
-
-
-def _read_full_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return the shape of an .npy file, whether it is in column-major order, and its dtype."""
     version = np.lib.format.read_magic(file)
     if version == (1, 0):
         return np.lib.format.read_array_header_1_0(file)
     return np.lib.format.read_array_header_2_0(file)
 
 
-def read_array(file: IO[bytes], key: str, size: int) -> np.ndarray:
+def read_npy(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        return _read_array(file, path.name, path.stat().st_size)
+
+
+def _read_array(file: IO[bytes], key: str, size: int) -> np.ndarray:
     """Load an .npy file of `size` bytes. The header is checked first, so a false shape can't allocate any memory."""
-    shape, dtype = read_header(file)
+    shape, _, dtype = _read_header(file)
     check_array(key, shape, dtype)
     if math.prod(shape) * dtype.itemsize > size:
         raise InputError(f"is damaged: {key} claims the shape {list(shape)} but holds less")
@@ -70,7 +70,7 @@ class Archive:
                 if name.endswith(".npy"):
                     key = name.removesuffix(".npy")
                     with archive.open(name) as file:
-                        self.shapes[key], self.dtypes[key] = read_header(file)
+                        self.shapes[key], _, self.dtypes[key] = _read_header(file)
 
     def first_key(self, *names: str) -> str | None:
         """Return the key of the first of `names` that is present, in any letter case."""
@@ -96,7 +96,7 @@ class Archive:
             if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the archive's record may be false
                 size = min(size, MAX_DEFLATE_RATIO * self.path.stat().st_size)
             with archive.open(info) as file:
-                return read_array(file, key, size)
+                return _read_array(file, key, size)
 
     def _load_rows(self, key: str, rows: range) -> np.ndarray:
         """Only these rows are held in memory, so the whole array may be of any size."""
@@ -123,7 +123,7 @@ class Archive:
         if dtype.itemsize > 4 * MAX_INSTRUCTION:  # NumPy takes 4 bytes per character
             raise InputError(f"its instruction is over the limit of {MAX_INSTRUCTION:,} characters")
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as file:
-            read_header(file)
+            _read_header(file)
             if row < self.length(key):
                 file.seek(file.tell() + row * math.prod(shape[1:]) * dtype.itemsize)
             content = file.read(dtype.itemsize)
@@ -145,7 +145,7 @@ def _open_member(path: Path, key: str, version: tuple[int, int]) -> tuple[IO[byt
     while file.read(1 << 24):  # zip compares its checksum only at the end, so go there before trusting any row
         pass
     file.seek(0)
-    _, column_major, _ = _read_full_header(file)
+    _, column_major, _ = _read_header(file)
     return file, file.tell(), column_major
 
 

@@ -15,7 +15,7 @@ import math
 import os
 import re
 import zlib
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -231,9 +231,9 @@ def list_episodes(path: Path, camera: str | None) -> list[Entry]:
     folder = path if path.is_dir() else path.parent
     names = sorted(os.listdir(folder)) if path.is_dir() else [path.name]
     shards = [match for match in map(SHARD.fullmatch, names) if match]
-    if not any(shard["format"] == "tfrecord" for shard in shards):
-        raise InputError("has ArrayRecord shards. Build the data set with TFDS's file_format='tfrecord'.")
     shards = [shard for shard in shards if shard["format"] == "tfrecord"]
+    if not shards:
+        raise InputError("has ArrayRecord shards. Build the data set with TFDS's file_format='tfrecord'.")
 
     reader = Reader(read_fields(folder), camera)
     tfrecord.example_class()  # a missing package is reported now, before a large data set is listed
@@ -258,9 +258,7 @@ def _listed_length(splits: list[dict[str, Any]], shard: re.Match[str]) -> int | 
 
 def _note_missing_shards(folder: Path, shards: list[re.Match[str]]) -> None:
     """Say which splits are incomplete. That is no error: people often download only a few shards."""
-    present: dict[tuple[str, int], int] = defaultdict(int)
-    for shard in shards:
-        present[shard["stem"], int(shard["count"])] += 1
+    present = Counter((shard["stem"], int(shard["count"])) for shard in shards)
     for (stem, count), found in present.items():
         if found < count:
             note(f"{folder}: {count - found:,} of the {count:,} shards of {stem} are missing. Reading the others.")

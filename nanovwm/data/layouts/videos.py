@@ -228,11 +228,8 @@ def _image_sequences(files: Sequence[Path]) -> dict[str, list[Path]]:
 def media_entry(
     path: Path, layout: str, cameras: dict[str, list[Path]], tables: list[Path], camera: str | None
 ) -> Entry:
-    files: list[Path] = []
-    for camera_files in cameras.values():
-        files += camera_files
-    files += tables
-    return Entry(path, layout, tuple(files), open=partial(open_media, cameras, tables, camera))
+    files = (*itertools.chain(*cameras.values()), *tables)
+    return Entry(path, layout, files, open=partial(open_media, cameras, tables, camera))
 
 
 def tables_of_video(video: Path) -> list[Path]:
