@@ -7,15 +7,16 @@
 A config file is called a recipe. Its `task` key chooses what to train, and its sections (`data`, `model`, `train` and
 others) hold the settings. Any key can be overridden as `section.key`.
 
-A task supplies the model, the data and the losses. The rest is shared by all tasks: training/loop.py resumes, logs,
-saves and validates, and training/trainer.py makes each optimizer step.
+A task (training/task.py) supplies the model, the data and the losses. The rest is shared by all tasks: training/loop.py
+resumes, logs, saves and validates, and training/trainer.py makes each optimizer step.
 
 torchrun starts one process (a rank) per GPU, and every rank runs all of this file.
 """
 
 import importlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,10 @@ from . import ranks
 from .devices import checked_device
 from .formats.schema import build, suggest
 from .messages import InputError
-from .training import checkpoints, loop, run_folder
-from .training.isolation import own_torch_state
+from .training import checkpoints, loop, run_folder, upgrade
 from .training.logs import check_extras
 from .training.recipe import Override, Recipe, as_json, dotted, name_of, read_settings
+from .training.task import History
 
 # Each task's module defines `Config`, a dataclass with a field for each section of the recipe, and a `Task` class.
 # Only the chosen module is imported, so a world model trains without the image and text code.
@@ -80,13 +81,8 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> tu
 
     `resume` is None, "latest" or a checkpoint's path.
     """
-    task_name, config = load_config(source, overrides)
+    task_name, config = load_config(source, overrides, resume)
     out = Path(config.train.out)  # the run folder, for logs, checkpoints and the finished model
-    if resume:
-        # A run that began before a key existed, such as data.sliding, goes on without it even if the recipe now sets
-        # it. So load the config again with overrides that turn those off. The user's own come later, and win.
-        older = run_folder.overrides_for_older_run(out, resume, as_json(task_name, config))
-        task_name, config = load_config(source, [*older, *overrides])
     check_extras(config.train.log_to)  # fail now if TensorBoard or wandb is asked for but not installed
 
     with ranks.process_group(config.train.device):  # sets up torch.distributed under torchrun, and else does nothing
@@ -97,7 +93,7 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> tu
         return out, train_task(task_name, config, resume)
 
 
-def train_task(task_name: str, config: Any, resume: str | None, history: dict[str, Any] | None = None) -> int:
+def train_task(task_name: str, config: Any, resume: str | None, history: History | None = None) -> int:
     """Build a task from its `Config`, and train it. Return what `loop.train` does.
 
     `history` is an earlier task's (see training/task.py), for a run that has no checkpoint of its own.
@@ -110,19 +106,18 @@ def train_task(task_name: str, config: Any, resume: str | None, history: dict[st
     # the checkpoint to start from, which the loop looks for again once it has locked the folder.
     start = ranks.on_rank0(lambda: run_folder.find_start(Path(config.train.out), resume, recipe))
     if start is not None:
-        history = checkpoints.read_state(start).get("history") or history
+        history = checkpoints.read_state(start)["history"] or history
 
     # All ranks start from the same weights. The trainer later seeds dropout for each rank and step.
     torch.manual_seed(config.train.seed)
-    task_class = importlib.import_module(TASKS[task_name]).Task
-    task = task_class(config, device, history)
-    return loop.train(task, config.train, device, recipe, resume)
+    task = importlib.import_module(TASKS[task_name]).Task(config, device, history)
+    return loop.train(task, recipe, resume)
 
 
-def load_config(recipe_name: Recipe, overrides: Sequence[Override]) -> tuple[str, Any]:
+def load_config(source: Recipe, overrides: Sequence[Override], resume: str | None = None) -> tuple[str, Any]:
     """Return the name of the recipe's task, and that task's `Config`."""
-    settings = read_settings(recipe_name, overrides)  # nested dicts, not yet checked
-    label = "the config" if isinstance(recipe_name, Mapping) else recipe_name
+    settings = read_settings(source, overrides)  # nested dicts, not yet checked
+    label = "the config" if isinstance(source, Mapping) else source
 
     task_name = settings.pop("task", None)
     if not isinstance(task_name, str) or task_name not in TASKS:
@@ -136,6 +131,26 @@ def load_config(recipe_name: Recipe, overrides: Sequence[Override]) -> tuple[str
         raise InputError(f"{label}: {error}") from error
 
     # The run folder is runs/<the recipe's name> unless train.out is set. Configs are frozen, so make a new one.
-    out = Path(config.train.out or f"runs/{name_of(recipe_name, task_name)}").expanduser()
-    train_config = replace(config.train, out=str(out))
-    return task_name, replace(config, train=train_config)
+    out = Path(config.train.out or f"runs/{name_of(source, task_name)}").expanduser()
+    config = replace(config, train=replace(config.train, out=str(out)))
+
+    checkpoint = run_folder.checkpoint_meant(out, resume) if task_name in upgrade.ADDED_KEYS else None
+    if checkpoint is None:
+        return task_name, config
+    kept = upgrade.as_it_began(checkpoints.read_state(checkpoint)["recipe"], task_name)
+    return load_config(source, [*kept, *overrides])  # the user's own come later, and win
+
+
+@contextmanager
+def own_torch_state() -> Iterator[None]:
+    """Run the block with gradients on and float32 as the default dtype. Then put back those, the RNGs and TF32."""
+    with ExitStack() as restore:
+        restore.enter_context(torch.inference_mode(False))
+        restore.enter_context(torch.enable_grad())
+        restore.enter_context(torch.random.fork_rng(devices=range(torch.cuda.device_count())))
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.cuda.is_available():  # the trainer sets these only for a GPU
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            restore.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+        yield

@@ -7,7 +7,7 @@ collective calls in the same order. Without torchrun there is one rank, and each
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -105,3 +105,11 @@ def on_rank0(work: Callable[[], T]) -> T:
     if error_message is not None:
         raise InputError(error_message)
     return result
+
+
+@contextmanager
+def entered_on_rank0(context: AbstractContextManager[T]) -> Iterator[T]:
+    """As `with context`, but only rank 0 enters and leaves it, as in `on_rank0`. Every rank runs the block."""
+    with ExitStack() as stack:
+        yield on_rank0(lambda: stack.enter_context(context))
+        on_rank0(stack.close)

@@ -15,7 +15,7 @@ from nanovwm.formats.schema import build
 from nanovwm.image.tasks import amused, vq
 from nanovwm.text import task as instruct
 from nanovwm.text.data.chat_file import ChatFile
-from nanovwm.training.recipe import find_recipe, read_recipe
+from nanovwm.training.recipe import read_settings
 from nanovwm.world.tasks import dynamics, grpo, tokenizer
 from tiny_amused import tiny_pipeline
 from tiny_families import noise, write_family
@@ -54,7 +54,7 @@ def test_commands_have_real_flags_recipes_and_keys(page):
     for command, line in re.findall(r"(train|eval|sample)\.py((?:[^&#\n](?!\.\.\.))*)(?:$|[&#])", blocks, re.MULTILINE):
         args = make_parser(command, None).parse_intermixed_args(shlex.split(line))
         if command == "train":
-            table = read_recipe(find_recipe(args.config), args.overrides)
+            table = read_settings(args.config, args.overrides)
             build(importlib.import_module(TASKS[table.pop("task")]).Config, table)
 
 

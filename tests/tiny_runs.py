@@ -20,9 +20,9 @@ from safetensors.torch import load_file, save_file
 
 from nanovwm import api, ranks
 from nanovwm.cli.main import main
+from nanovwm.formats.runs import checkpoints_of
 from nanovwm.formats.weights import stored_tensors
 from nanovwm.models.llama import Llama, LlamaConfig
-from nanovwm.training import checkpoints
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.task import Task
 from nanovwm.training.trainer import Trainer
@@ -143,7 +143,7 @@ def perform(argv, stop_at=None):
 def assert_stopped(trainer, step, status):
     assert status == 128 + signal.SIGTERM, f"a SIGTERM made train.py exit with status {status}"
     assert trainer.progress.step == step, f"train.py stopped at step {trainer.progress.step}, not {step}"
-    saved = [path.name for path in checkpoints.listed(Path(trainer.config.out))]
+    saved = [path.name for path in checkpoints_of(Path(trainer.config.out))]
     assert saved[-1:] == [f"step-{step:06d}"], f"train.py stopped without saving step {step}"
 
 

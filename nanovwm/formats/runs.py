@@ -47,6 +47,11 @@ def checkpoints_of(out: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
+def newest_checkpoint(out: Path) -> Path | None:
+    found = checkpoints_of(out)
+    return found[-1] if found else None
+
+
 def export_in(checkpoint: Path) -> Path | None:
     """Return the checkpoint's model/ or adapter/, or None if it has neither."""
     for name in ("model", "adapter"):

@@ -13,7 +13,7 @@ from ..formats.pictures import write_sheet
 from ..formats.schema import build
 from ..formats.weights import write_json
 from ..messages import InputError, is_quiet, note
-from ..training.recipe import find_recipe, read_recipe
+from ..training.recipe import read_settings
 from . import amused
 from .data import ImageDataConfig, Images
 from .metrics import load_batch, masked_losses
@@ -63,7 +63,7 @@ def data_config(args: argparse.Namespace, trained_on: amused.TrainingData) -> Im
     """Return the `[data]` table of `--config`, or else one that reads `--data` as the model's training did."""
     if args.config:
         overrides = [f"data.path={args.data}"] if args.data else []
-        table = read_recipe(find_recipe(args.config), overrides).get("data")
+        table = read_settings(args.config, overrides).get("data")
     else:
         table = asdict(trained_on) | {"path": args.data}
         del table["fingerprint"]

@@ -10,7 +10,7 @@ from ..formats.atomic import replacing
 from ..formats.schema import build
 from ..formats.weights import write_json
 from ..messages import InputError, is_quiet, note
-from ..training.recipe import find_recipe, read_recipe
+from ..training.recipe import read_settings
 from .data.conversations import ChatDataConfig, Conversations, Examples
 from .loading import Parts, Split
 from .metrics import score
@@ -63,7 +63,7 @@ def data_config_of_recipe(name: str, path: str | None) -> ChatDataConfig:
     overrides = []
     if path:
         overrides.append(f"data.path={path}")
-    recipe = read_recipe(find_recipe(name), overrides)
+    recipe = read_settings(name, overrides)
     return build(ChatDataConfig, recipe.get("data"), "data")
 
 

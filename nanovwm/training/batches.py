@@ -7,7 +7,7 @@ loader state to checkpoint, and a step's batch is the same with any number of ra
 import functools
 import math
 import signal
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,49 +20,6 @@ from .task import Counts, Examples
 
 # One rank's part of a step: each micro-batch, with its counts.
 MicroBatches = list[tuple[Any, Counts]]
-
-
-def load_micro_batch(examples: Examples, indices: list[int], seeds: list[list[int]], spare: bool) -> tuple[Any, Counts]:
-    """Return the batch of `indices` and its counts. `seeds` has one seed per example.
-
-    Every rank must make the same number of passes, or the others would wait for it. A rank that has run out of
-    examples loads a `spare` one. Its counts are 0, so it adds nothing to the loss.
-    """
-    rngs = [np.random.default_rng(seed) for seed in seeds]
-    batch, counts = examples.load(indices, rngs)
-    if not isinstance(counts, dict):
-        counts = {"loss": counts}
-    if spare:
-        counts = dict.fromkeys(counts, 0)
-    return batch, counts
-
-
-def split_for_rank(places: np.ndarray, most: int, rank: int, count: int) -> list[list[int]]:
-    """Split `places` between `count` ranks, and return the part of `rank` in micro-batches of at most `most`.
-
-    Every rank gets the same number of micro-batches, so some may be empty.
-    """
-    by_rank = np.array_split(places, count)
-    largest = len(by_rank[0])  # array_split gives the remainder to the first parts
-    micro_batches = np.array_split(by_rank[rank], math.ceil(largest / most))
-    return [micro_batch.tolist() for micro_batch in micro_batches]
-
-
-def load_once(examples: Examples, config: TrainConfig) -> Iterator[tuple[Any, Counts]]:
-    """Yield this rank's micro-batches of one unshuffled pass over `examples`, for validation."""
-    micro_batch_size = config.micro_batch_size or math.ceil(config.batch_size / ranks.world_size())
-    for indices in split_for_rank(np.arange(len(examples)), micro_batch_size, ranks.rank(), ranks.world_size()):
-        spare = not indices
-        if spare:
-            indices = [0]
-        seeds = [[index] for index in indices]
-        yield load_micro_batch(examples, indices, seeds, spare)
-
-
-@functools.lru_cache(maxsize=2)  # a step can straddle two epochs
-def epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
-    """Return that epoch's shuffle of `size` example indices."""
-    return np.random.default_rng([seed, epoch, 0]).permutation(size)
 
 
 class StepDataset(Dataset):
@@ -79,26 +36,44 @@ class StepDataset(Dataset):
         self.world_size = ranks.world_size()
 
     def __getitem__(self, step: int) -> MicroBatches:
-        batch_size = self.config.batch_size
-        micro_batch_size = self.config.micro_batch_size or batch_size
-        step_positions = np.arange((step - 1) * batch_size, step * batch_size)
+        config = self.config
+        indices = []
+        seeds = []
+        for position in range((step - 1) * config.batch_size, step * config.batch_size):
+            epoch, offset = divmod(position, len(self.examples))
+            indices.append(int(epoch_order(len(self.examples), config.seed, epoch)[offset]))
+            seeds.append([config.seed, position, 1])  # the 1 keeps these apart from the seeds of `epoch_order`
+        return list(self.micro_batches(indices, seeds, config.micro_batch_size or config.batch_size))
 
-        micro_batches = []
-        for positions in split_for_rank(step_positions, micro_batch_size, self.rank, self.world_size):
-            spare = not positions
-            if spare:
-                positions = step_positions[:1].tolist()
-            indices = [self._index_at(position) for position in positions]
-            # The final 1 keeps these seeds apart from those of `epoch_order`.
-            seeds = [[self.config.seed, position, 1] for position in positions]
-            micro_batches.append(load_micro_batch(self.examples, indices, seeds, spare))
-        return micro_batches
+    def unshuffled(self) -> Iterator[tuple[Any, Counts]]:
+        """Yield this rank's micro-batches of one pass over the examples in order, for validation."""
+        indices = range(len(self.examples))
+        most = self.config.micro_batch_size or math.ceil(self.config.batch_size / self.world_size)
+        return self.micro_batches(indices, [[index] for index in indices], most)
 
-    def _index_at(self, position: int) -> int:
-        """Return the index of the example at that position in the stream."""
-        size = len(self.examples)
-        epoch, offset = divmod(position, size)
-        return int(epoch_order(size, self.config.seed, epoch)[offset])
+    def micro_batches(self, indices: Sequence[int], seeds: list[list[int]], most: int) -> Iterator[tuple[Any, Counts]]:
+        """Split the examples `indices` between the ranks, and load this rank's, at most `most` at a time."""
+        by_rank = np.array_split(np.arange(len(indices)), self.world_size)
+        passes = math.ceil(len(by_rank[0]) / most)  # array_split gives the remainder to the first parts
+        for places in np.array_split(by_rank[self.rank], passes):
+            # Every rank must make the same number of passes, or the others would wait for it. One that has run out of
+            # examples loads a spare one. Its counts are 0, so it adds nothing to the loss.
+            is_spare = len(places) == 0
+            if is_spare:
+                places = np.array([0])
+            rngs = [np.random.default_rng(seeds[place]) for place in places]
+            batch, counts = self.examples.load([indices[place] for place in places], rngs)
+            if not isinstance(counts, dict):
+                counts = {"loss": counts}
+            if is_spare:
+                counts = dict.fromkeys(counts, 0)
+            yield batch, counts
+
+
+@functools.lru_cache(maxsize=2)  # a step can straddle two epochs
+def epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
+    """Return that epoch's shuffle of `size` example indices."""
+    return np.random.default_rng([seed, epoch, 0]).permutation(size)
 
 
 def ignore_signals(_: int) -> None:

@@ -1,7 +1,10 @@
 """Export the model: into each checkpoint, so that it opens as a model, and into the run folder at the end.
 
-An export is written under a hidden name and then renamed, so a model/ or adapter/ that can be seen is complete. A run
-that is resumed after its end exports again. That deletes only files that the run is known to have written.
+A checkpoint's export is kept small. It is only the adapter if the run has one, and its `Task.frozen_files` are hard
+links to those of the checkpoint before, unless their checksums in .frozen.json show that they were changed.
+
+A run that is resumed after its end exports again, and then deletes only what .exported.json shows that it wrote. The
+user's own files stay in model/ and adapter/. An exported file that the user changed is renamed to NAME.kept-1.
 """
 
 import os
@@ -12,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import ranks
+from ..formats.atomic import adding_to
 from ..formats.runs import checkpoints_of, export_in
 from ..formats.weights import read_json, write_json
 from ..messages import InputError, note
-from . import checksums
+from .checkpoints import file_checksum
 from .task import Task
 from .trainer import Trainer
 
@@ -39,23 +43,16 @@ def add_to_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
 
 def _export_trained(task: Task, model: Any, checkpoint: Path) -> None:
     """Write only the adapter if the run has one, since its base may be a thousand times as large. Else write model/."""
-    staging = checkpoint / ".partial"
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
+    with adding_to(checkpoint) as staging:
         frozen = _link_frozen_files(checkpoint, staging)
-        wrote_adapter = task.export_adapter(model, staging)
-        if not wrote_adapter:
+        if not task.export_adapter(model, staging):
             task.export(model, staging)
 
         for pattern in task.frozen_files:
             for file in staging.glob(f"*/{pattern}"):
                 name = file.relative_to(staging).as_posix()
-                frozen[name] = frozen.get(name) or checksums.of_file(file)
+                frozen[name] = frozen.get(name) or file_checksum(file)
         write_json(checkpoint / FROZEN_RECORD, frozen)
-        for folder in sorted(staging.iterdir()):
-            folder.rename(checkpoint / folder.name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _link_frozen_files(checkpoint: Path, staging: Path) -> dict[str, str]:
@@ -69,7 +66,7 @@ def _link_frozen_files(checkpoint: Path, staging: Path) -> dict[str, str]:
         recorded = read_json(previous / FROZEN_RECORD)
         for source in previous.glob("[!.]*/**/*.safetensors"):
             name = source.relative_to(previous).as_posix()
-            if name in recorded and checksums.of_file(source) == recorded[name]:
+            if name in recorded and file_checksum(source) == recorded[name]:
                 (staging / name).parent.mkdir(parents=True, exist_ok=True)
                 os.link(source, staging / name)
                 linked[name] = recorded[name]
@@ -78,25 +75,23 @@ def _link_frozen_files(checkpoint: Path, staging: Path) -> dict[str, str]:
 
 def publish(out: Path, export: Callable[[Path], None]) -> None:
     """Call `export` on a hidden folder, then move what it wrote, such as model/ and adapter/, into `out`."""
-    staging = out / ".partial"
     replaced = out / ".replaced"  # holds an earlier export until the user's files have been taken out of it
     _empty(replaced, out)  # a killed run may have left one
-    shutil.rmtree(staging, ignore_errors=True)
     try:
-        export(staging)
-        _record(staging, out)
-        if (out / "model").exists() and not (staging / "model").exists():
-            note(f"{out / 'model'} is from an earlier export. Move it away, or the run will open as that model.")
-        for folder in sorted(staging.iterdir()):
-            target = out / folder.name
-            if os.path.lexists(target):
-                replaced.mkdir(exist_ok=True)
-                target.rename(replaced / folder.name)
-            folder.rename(target)
-            note(f"wrote {target}")
+        with adding_to(out) as staging:
+            export(staging)
+            _record(staging, out)
+            names = sorted(os.listdir(staging))
+            for name in names:
+                if os.path.lexists(out / name):
+                    replaced.mkdir(exist_ok=True)
+                    (out / name).rename(replaced / name)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
         _empty(replaced, out)
+    for name in names:
+        note(f"wrote {out / name}")
+    if "model" not in names and (out / "model").exists():
+        note(f"{out / 'model'} is from an earlier export. Move it away, or the run will open as that model.")
 
 
 def _recorded(out: Path) -> set[str]:
@@ -106,7 +101,7 @@ def _recorded(out: Path) -> set[str]:
 
 
 def _signature(file: Path, root: Path) -> str:
-    return f"{file.relative_to(root).as_posix()} {checksums.of_file(file)}"
+    return f"{file.relative_to(root).as_posix()} {file_checksum(file)}"
 
 
 def _record(staging: Path, out: Path) -> None:

@@ -50,19 +50,22 @@ def rewind(path: Path, step: int) -> None:
 
 
 class Logs:
-    """Writes the logs of the run folder `out`. Anything that was logged after `step` is dropped."""
+    """The logs of the run folder `out`. Only rank 0 opens them and writes."""
 
-    def __init__(self, out: Path, step: int, log_to: tuple[str, ...], recipe: dict[str, Any]) -> None:
+    def __init__(self, out: Path) -> None:
         self.out = out
         self.board: Any = None  # TensorBoard's writer
         self.wandb: Any = None  # the wandb run
-        rewind(out / "metrics.jsonl", step)
+
+    def open(self, step: int, log_to: tuple[str, ...], recipe: dict[str, Any]) -> None:
+        """Begin logging after `step`, and drop any later rows."""
+        rewind(self.out / "metrics.jsonl", step)
         if "tensorboard" in log_to:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.board = SummaryWriter(out / "tensorboard", purge_step=step + 1)
+            self.board = SummaryWriter(self.out / "tensorboard", purge_step=step + 1)
         if "wandb" in log_to:
-            self.wandb = start_wandb(out, recipe)
+            self.wandb = start_wandb(self.out, recipe)
 
     def write(self, step: int, values: dict[str, float], pictures: list[Path]) -> None:
         """Log one row of metrics, and the image files `pictures`."""

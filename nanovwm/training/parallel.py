@@ -4,6 +4,7 @@ None of them changes the names of the model's parameters, so what is saved never
 Under FSDP each parameter is a DTensor that is sharded along its first dimension: a rank holds some of its rows.
 """
 
+import copy
 import functools
 import math
 import tempfile
@@ -99,6 +100,44 @@ def local_shard(x: Tensor, like: Tensor) -> Tensor:
     if isinstance(like, DTensor):
         return distribute_tensor(x, like.device_mesh, like.placements, src_data_rank=None)
     return x
+
+
+class Copier:
+    """Makes copies of a model as it was before `parallelise` changed it: unsharded, unwrapped and not compiled."""
+
+    def __init__(self, model: nn.Module, spill_folder: Path | None) -> None:
+        """With a `spill_folder`, a copy's weights are all memory-mapped, so that no rank holds the whole model."""
+        self.model = model
+        self.spill_folder = spill_folder
+        # The unchanged modules, with weights on the meta device, where they take no memory.
+        self.empty = with_weights(model, {name: parameter.to("meta") for name, parameter in model.named_parameters()})
+        self.mapped: dict[str, Tensor] = {}  # the frozen weights, which are still mapped from the pretrained files
+        if spill_folder is not None:
+            for name, parameter in model.named_parameters():
+                if not parameter.requires_grad:
+                    self.mapped[name] = parameter.detach()
+
+    def copy(self, replacements: dict[str, Tensor]) -> nn.Module | None:
+        """Return a copy on rank 0, and None on the others. All must call this: each weight is gathered from them."""
+        weights = dict(self.mapped)
+        for name, parameter in self.model.named_parameters():
+            if name in self.mapped:
+                continue
+            weight = unsharded(replacements.get(name, parameter).detach())
+            if ranks.rank() == 0:
+                weights[name] = weight if self.spill_folder is None else on_disk(weight, self.spill_folder)
+        if ranks.rank() != 0:
+            return None
+        return with_weights(self.empty, weights).eval()
+
+
+def with_weights(model: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
+    """Return a copy of `model` whose parameters are `weights`, by name. It shares their memory."""
+    # deepcopy looks each object up in `memo` by its id, and uses what it finds there instead of making a copy.
+    memo = {}
+    for name, parameter in model.named_parameters():
+        memo[id(parameter)] = nn.Parameter(weights[name].detach(), parameter.requires_grad)
+    return copy.deepcopy(model, memo)
 
 
 def on_disk(x: Tensor, folder: Path) -> Tensor:

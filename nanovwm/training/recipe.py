@@ -46,20 +46,32 @@ def name_of(source: Recipe, default: str) -> str:
     return find_recipe(os.fspath(source)).stem
 
 
-def read_settings(source: Recipe, overrides: Sequence[Override]) -> dict[str, Any]:
-    """Return the keys of any kind of recipe, as `read_recipe` does for a file."""
-    if not isinstance(source, Mapping):
-        return read_recipe(find_recipe(os.fspath(source)), overrides)
-    table: dict[str, Any] = {}
-    for key, value in dotted(source):
-        section, name = find_section(table, key)
-        section[name] = value
-    return _with_overrides(table, overrides, Path())
-
-
-def read_recipe(path: Path, overrides: Sequence[Override]) -> dict[str, Any]:
+def read_settings(source: Recipe, overrides: Sequence[Override] = ()) -> dict[str, Any]:
     """Return the recipe's keys, over those of any that it `extends`, with the overrides and mixture files applied."""
-    return _with_overrides(parse_file(path), overrides, path.parent)
+    table: dict[str, Any] = {}
+    folder = Path()  # where its mixture files are
+    if isinstance(source, Mapping):
+        for key, value in dotted(source):
+            section, name = find_section(table, key)
+            section[name] = value
+    else:
+        path = find_recipe(os.fspath(source))
+        table = parse_file(path)
+        folder = path.parent
+
+    table = _extended(table)
+    table.pop("origin", None)  # a run's config.json works as a recipe, but also records how the run was started
+    for override in overrides:
+        if apply_override(table, override) == "data.mixture":
+            folder = Path()  # an override's are in the working directory
+
+    data = table.get("data")
+    if isinstance(data, dict) and data.get("mixture"):
+        mixture = data["mixture"]
+        if isinstance(mixture, Typed):
+            mixture = mixture.parsed()
+        data["mixture"] = expand_mixture(mixture, folder)
+    return table
 
 
 def _extended(table: dict[str, Any]) -> dict[str, Any]:
@@ -69,27 +81,10 @@ def _extended(table: dict[str, Any]) -> dict[str, Any]:
         return table
     if base not in bundled():
         raise InputError(f"extends must name a bundled recipe ({', '.join(bundled())}), not {base!r:.60}")
-    merged = read_recipe(BUNDLED / f"{base}.toml", [])
+    merged = read_settings(BUNDLED / f"{base}.toml")
     for override in dotted(table):
         apply_override(merged, override)
     return merged
-
-
-def _with_overrides(table: dict[str, Any], overrides: Sequence[Override], folder: Path) -> dict[str, Any]:
-    """`folder` is what the mixture files of `table` are relative to. An override's are in the working directory."""
-    table = _extended(table)
-    table.pop("origin", None)  # a run's config.json works as a recipe, but also records how the run was started
-    for override in overrides:
-        if apply_override(table, override) == "data.mixture":
-            folder = Path()
-
-    data = table.get("data")
-    if isinstance(data, dict) and data.get("mixture"):
-        mixture = data["mixture"]
-        if isinstance(mixture, Typed):
-            mixture = mixture.parsed()
-        data["mixture"] = expand_mixture(mixture, folder)
-    return table
 
 
 def as_json(task_name: str, config: Any) -> dict[str, Any]:

@@ -4,7 +4,6 @@ One rule shapes all of it: a run never overwrites another run's work. Only rank 
 """
 
 import errno
-import json
 import re
 import shlex
 import shutil
@@ -16,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..formats.runs import newest_checkpoint
 from ..formats.weights import read_json, write_json
 from ..messages import InputError, note
 from . import checkpoints
@@ -32,16 +32,87 @@ MOVABLE = re.compile(
     r"|.*_weights"
     r"|validation\..*"
 )
-# Keys that a later release turned on in a recipe or by default, each with the value that does what runs did before.
-ADDED_KEYS = {
-    "data.group_copies": False,
-    "data.lerobot_split": False,
-    "data.sliding": False,
-    "model.own_samples": 0,
-    "model.random_codes": 0,
-    "loss.termination": 0,
-}
 _lock_holders: dict[Path, int] = {}  # the thread in each locked folder; the system's lock tells only processes apart
+
+
+def find_start(out: Path, resume: str | None, recipe: dict[str, Any]) -> Path | None:
+    """Return the checkpoint that a run in `out` starts from, or None to start at step 0.
+
+    `resume` is None, LATEST, or the path of a checkpoint or of a run folder. Raises if starting would overwrite other
+    work, or if the checkpoint's recipe differs in a way that would make this a different run.
+    """
+    start = checkpoint_meant(out, resume)
+    if is_used(out):
+        newest = newest_checkpoint(out)
+        if not resume:
+            raise already_exists(out)
+        if start is None:
+            check_unsaved_run(out, recipe)
+        elif newest is None or not newest.samefile(start):
+            raise InputError(f"{out} holds other or later work than {start}. Branch from it with a new train.out.")
+    if start is not None:
+        changes(checkpoints.read_state(start)["recipe"], recipe, start)  # raises if it is a different run's
+    return start
+
+
+def checkpoint_meant(out: Path, resume: str | None) -> Path | None:
+    """Return the checkpoint that `--resume` means for a run in `out`, if any. A run folder means its newest one."""
+    if not resume:
+        return None
+    if resume == LATEST:
+        return newest_checkpoint(out)
+    named = Path(resume).expanduser()
+    checkpoint = newest_checkpoint(named) or named
+    checkpoints.read_state(checkpoint)  # raises if it is not a checkpoint
+    return checkpoint
+
+
+def already_exists(out: Path) -> InputError:
+    return InputError(f"{out} already exists, and a run never overwrites. Add --resume, or set train.out=FOLDER.")
+
+
+def is_used(out: Path) -> bool:
+    """Return whether `out` is a file, or a folder that holds anything but hidden files such as the lock."""
+    return out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
+
+
+def check_unsaved_run(out: Path, recipe: dict[str, Any]) -> None:
+    """Raise unless `out` holds this same run, stopped before its first checkpoint. That is safe to start again."""
+    if (out / "model").exists() or not (out / "config.json").is_file():
+        raise InputError(f"{out} has no checkpoint to resume. Set train.out=FOLDER for a new run.")
+    saved_recipe = read_json(out / "config.json")
+    saved_recipe.pop("origin", None)
+    changes(saved_recipe, recipe, out)
+
+
+def changes(saved: dict[str, Any], recipe: dict[str, Any], source: Path) -> list[str]:
+    """Return a sentence for each key in which `recipe` differs from `saved`, the recipe that was found in `source`.
+
+    Raises if a change would make it a different run.
+    """
+    old = flattened(saved)
+    new = flattened(recipe)
+    found = []
+    for key in old | new:
+        # A new `section.key` was added by a later release, so it counts as unchanged. A new key that is nested deeper,
+        # such as model.llama.hidden_size, was added by the user.
+        if key not in old and key.count(".") <= 1:
+            continue
+        if old.get(key) == new.get(key):
+            continue
+        change = f"{key} was {old.get(key)} and is {new.get(key)}"
+        if not may_change(key):
+            raise InputError(f"{source} is of another run: {change}. Use its config.json, or a new train.out.")
+        found.append(change)
+    return found
+
+
+def may_change(key: str) -> bool:
+    """Return whether a resumed run may give this dotted key a new value."""
+    key = re.sub(r"^(tokenizer|goal)\.", "", key)  # the task `world` has these stages' tables too
+    if key.startswith("train."):
+        return key not in FIXED
+    return MOVABLE.fullmatch(key) is not None
 
 
 def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -58,111 +129,12 @@ def flattened(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def may_change(key: str) -> bool:
-    """Return whether a resumed run may give this dotted key a new value."""
-    key = re.sub(r"^(tokenizer|goal)\.", "", key)  # the task `world` has these stages' tables too
-    if key.startswith("train."):
-        return key not in FIXED
-    return MOVABLE.fullmatch(key) is not None
-
-
-def changes(saved: dict[str, Any], recipe: dict[str, Any], source: Path) -> list[str]:
-    """Return a sentence for each key in which `recipe` differs from `saved`, the recipe that was found in `source`.
-
-    Raises if a change would make it a different run.
-    """
-    old = flattened(saved)
-    new = flattened(recipe)
-    old = {key: value for key, value in ADDED_KEYS.items() if new.get(key)} | old
-    found = []
-    for key in old | new:
-        # A new `section.key` was added by a later release, so it counts as unchanged. A new key that is nested deeper,
-        # such as model.llama.hidden_size, was added by the user.
-        if key not in old and key.count(".") <= 1:
-            continue
-        if old.get(key) == new.get(key):
-            continue
-        change = f"{key} was {old.get(key)} and is {new.get(key)}"
-        if not may_change(key):
-            raise InputError(f"{source} is of another run: {change}. Use its config.json, or a new train.out.")
-        found.append(change)
-    return found
-
-
-def overrides_for_older_run(out: Path, resume: str, recipe: dict[str, Any]) -> list[str]:
-    """Return the overrides that let a run which began without some of ADDED_KEYS go on as it began."""
-    found = checkpoints.listed(out) if resume == LATEST else [named_checkpoint(resume)]
-    if not found:
-        return []
-    old = ADDED_KEYS | flattened(checkpoints.read_state(found[-1])["recipe"])
-    new = flattened(recipe)
-    overrides = []
-    for key, value in ADDED_KEYS.items():
-        if old[key] == value and new.get(key, value) != value:
-            overrides.append(f"{key}={json.dumps(value)}")
-    return overrides
-
-
-def find_start(out: Path, resume: str | None, recipe: dict[str, Any]) -> Path | None:
-    """Return the checkpoint that a run in `out` starts from, or None to start at step 0.
-
-    `resume` is None, LATEST, or the path of a checkpoint or of a run folder. Raises if starting would overwrite other
-    work, or if the checkpoint's recipe differs in a way that would make this a different run.
-    """
-    if resume is None:
-        if is_used(out):
-            raise already_exists(out)
-        return None
-
-    own_checkpoints = checkpoints.listed(out)
-    if resume != LATEST:
-        start = named_checkpoint(resume)
-        is_own_newest = len(own_checkpoints) > 0 and own_checkpoints[-1].samefile(start)
-        if is_used(out) and not is_own_newest:
-            raise InputError(f"{out} holds other or later work than {start}. Branch from it with a new train.out.")
-    elif own_checkpoints:
-        start = own_checkpoints[-1]
-    else:
-        if is_used(out):
-            check_unsaved_run(out, recipe)
-        return None
-
-    saved_recipe = checkpoints.read_state(start)["recipe"]
-    changes(saved_recipe, recipe, start)  # raises if it is a different run's
-    return start
-
-
-def already_exists(out: Path) -> InputError:
-    return InputError(f"{out} already exists, and a run never overwrites. Add --resume, or set train.out=FOLDER.")
-
-
-def is_used(out: Path) -> bool:
-    """Return whether `out` is a file, or a folder that holds anything but hidden files such as the lock."""
-    return out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
-
-
-def named_checkpoint(name: str) -> Path:
-    """Return the checkpoint that `--resume name` means. A run folder means its newest checkpoint."""
-    path = Path(name).expanduser()
-    inside = checkpoints.listed(path)
-    if inside:
-        path = inside[-1]
-    checkpoints.read_state(path)  # raises if it is not a checkpoint
-    return path
-
-
-def check_unsaved_run(out: Path, recipe: dict[str, Any]) -> None:
-    """Raise unless `out` holds this same run, stopped before its first checkpoint. That is safe to start again."""
-    if (out / "model").exists() or not (out / "config.json").is_file():
-        raise InputError(f"{out} has no checkpoint to resume. Set train.out=FOLDER for a new run.")
-    saved_recipe = read_json(out / "config.json")
-    saved_recipe.pop("origin", None)
-    changes(saved_recipe, recipe, out)
-
-
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """Create `out` and keep other runs out of it. The system drops the lock when its owner dies, even by a kill."""
+    """Create `out` and keep other runs out of it. The system drops the lock when its owner dies, even by a kill.
+
+    This is lockf, since the loader's forked workers would inherit an flock, and hold it after the run was killed.
+    """
     out.mkdir(parents=True, exist_ok=True)
     with _locked_against_threads(out.resolve()), (out / ".lock").open("w") as file:
         if sys.platform != "win32":  # it has no `fcntl` module

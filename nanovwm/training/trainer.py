@@ -7,13 +7,11 @@ On several GPUs each process (a rank) has its own `Trainer`. With DDP every rank
 holds a shard of each weight, and gathers the rest for each pass. Either way `backward` averages the gradients over
 the ranks. Every method of `Trainer` runs on all ranks together. With one process, an all-reduce does nothing.
 
-A step's batch is split between the ranks, and a rank's part, called `share`, is split into micro-batches that fit in
-memory. A loss is a mean over items: whatever the task counts, such as clips or answer tokens. Micro-batches may hold
-different numbers of items, so each is weighted by its count. The gradient then doesn't depend on how the batch is
-split, up to rounding and dropout.
+A step's batch is split between the ranks, and a rank's part is split into micro-batches that fit in memory. A loss is a
+mean over items: whatever the task counts, such as clips or answer tokens. Micro-batches may hold different numbers of
+items, so each is weighted by its count. The gradient then doesn't depend on the split, up to rounding and dropout.
 """
 
-import copy
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -27,10 +25,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import ranks
 from ..devices import fastest_dtype
-from .batches import MicroBatches, load_once
+from .batches import MicroBatches
 from .config import TrainConfig
 from .optim import learning_rate, make_optimizers, trainable_parameters, update_ema
-from .parallel import is_sharded, on_disk, parallelise, unsharded
+from .parallel import Copier, is_sharded, parallelise, unsharded
 from .task import Counts, Task
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,6 +36,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Dynamic loss scaling, as in torch.amp.GradScaler. Small gradients round to zero in fp16, so the loss is multiplied by
 # a scale before the backward pass, and the gradients are divided by it afterwards. The scale is halved whenever they
 # overflow, and doubled after SCALE_GROWTH_STEPS updates with no overflow. bf16 has fp32's range, and needs no scale.
+# It is done here so that the scale is one more counter of `Progress`, and unscaling is part of clipping.
 FIRST_LOSS_SCALE = 2.0**16
 SCALE_GROWTH_STEPS = 2000
 
@@ -60,7 +59,9 @@ class Progress:
 class Trainer:
     """Holds the model, the optimizers, the EMA and the counters, and advances them one step at a time."""
 
-    def __init__(self, task: Task, config: TrainConfig, device: torch.device) -> None:
+    def __init__(self, task: Task) -> None:
+        config: TrainConfig = task.config.train
+        device = task.device
         self.task = task
         self.config = config
         self.device = device
@@ -73,19 +74,8 @@ class Trainer:
             torch.backends.cuda.matmul.allow_tf32 = config.tf32
             torch.backends.cudnn.allow_tf32 = config.tf32
 
-        # `parallelise` changes the model in place, so first keep what `plain_model` needs to rebuild an unchanged
-        # one: a copy of the modules with weights on the meta device, where they take no memory.
-        meta_weights = {name: parameter.to("meta") for name, parameter in task.model.named_parameters()}
-        self.meta_model = with_weights(task.model, meta_weights)
-
-        # A model that stays sharded, such as a large LLM, is never held whole in one rank's memory, even for export.
-        # Its frozen weights are memory-mapped from their files, so keep references from before sharding.
-        self.stays_sharded = is_sharded(config) and self.task.held_out is not None
-        self.frozen: dict[str, Tensor] = {}
-        if self.stays_sharded:
-            for name, parameter in task.model.named_parameters():
-                if not parameter.requires_grad:
-                    self.frozen[name] = parameter.detach()
+        self.stays_sharded = is_sharded(config) and task.held_out is not None  # it may not fit in one rank's memory
+        self.copier = Copier(task.model, spill_folder=Path(config.out) if self.stays_sharded else None)
 
         # Forward passes go through `self.model`, which may be a DDP wrapper around `task.model`. Everything else uses
         # `task.model`, which has the same parameters under their original names.
@@ -114,7 +104,7 @@ class Trainer:
         """The learning rate of the current step."""
         return learning_rate(self.progress.step - self.progress.round_start, self.round_steps, self.config)
 
-    def step(self, share: MicroBatches) -> dict[str, float]:
+    def step(self, micro_batches: MicroBatches) -> dict[str, float]:
         """Make one optimizer step from this rank's micro-batches, and return the metrics to log.
 
         If a loss or the gradient isn't finite, the weights are left as they were and the result is empty.
@@ -125,11 +115,11 @@ class Trainer:
         scale = self.progress.loss_scale if uses_fp16 else 1.0
 
         if self.needs_ddp_warmup:
-            self.accumulate(share, scale)
+            self.accumulate(micro_batches, scale)
             self.task.model.zero_grad()
             self.needs_ddp_warmup = False
 
-        losses = self.accumulate(share, scale)
+        losses = self.accumulate(micro_batches, scale)
         gradients = [parameter.grad for parameter in self.task.model.parameters() if parameter.grad is not None]
         scaled_norm = unsharded(nn.utils.get_total_norm(gradients))  # under FSDP, this combines the shards' norms
         metrics = metrics_of_all_ranks(losses, scaled_norm / scale)
@@ -146,17 +136,17 @@ class Trainer:
             self._grow_loss_scale()
         return metrics
 
-    def accumulate(self, share: MicroBatches, scale: float) -> dict[str, Tensor]:
+    def accumulate(self, micro_batches: MicroBatches, scale: float) -> dict[str, Tensor]:
         """Run the forward and backward pass of each micro-batch, and return this rank's part of each mean loss.
 
         Summed over the ranks, those parts are the means over all the step's items. Afterwards each `.grad` holds the
         gradient of that whole mean loss, times `scale`.
         """
-        step_counts = count_step_items(share)
+        step_counts = count_step_items(micro_batches)
         totals: dict[str, Tensor] = {}
-        for number, (batch, counts) in enumerate(share, start=1):
+        for number, (batch, counts) in enumerate(micro_batches, start=1):
             self._seed_dropout(number)
-            with self._gradient_sync(is_last=number == len(share)):
+            with self._gradient_sync(is_last=number == len(micro_batches)):
                 losses = self.losses(batch)
                 losses = weight_by_items(losses, counts, step_counts)
                 losses = with_total(losses)
@@ -231,65 +221,18 @@ class Trainer:
             self.progress.loss_scale *= 2
             self.progress.scale_age = 0
 
-    @torch.no_grad()
-    def held_out_losses(self) -> dict[str, float]:
-        """Return the mean losses over `held_out`, if any. Each rank scores a part of it, so all must call this.
-
-        It scores the model that is being trained, not the EMA.
-        """
-        if not self.task.held_out:
-            return {}
-        sums: dict[str, Tensor] = {}  # for each loss, [its sum over the items, the number of items]
-        self.model.eval()
-        for batch, counts in load_once(self.task.held_out, self.config):
-            for name, loss in self.losses(batch).items():
-                count = counts.get(name, counts["loss"])
-                sums[name] = sums.get(name, 0) + torch.tensor([loss.item() * count, count])
-        self.model.train()
-
-        means = {}
-        for name, sum_and_count in sums.items():
-            total, items = ranks.all_reduce(sum_and_count)
-            means[name] = total / items  # NaN for a term with no items, which is left out below
-        means = with_total(means)
-        return {name: mean.item() for name, mean in means.items() if mean.isfinite()}
-
-    def other_tensors(self) -> dict[str, Tensor]:
-        """Return what a checkpoint holds besides the model and the optimizers: the EMA and the task's state."""
-        ema = {f"average/{name}": tensor for name, tensor in self.ema.items()}
-        task_state = {f"task/{name}": tensor for name, tensor in self.task.state.items()}
-        return ema | task_state
-
     def plain_model(self) -> nn.Module | None:
-        """Return a copy of the model to validate or export on rank 0, and None on the other ranks.
-
-        The copy is unsharded, unwrapped and not compiled, and has the EMA's weights if there are any. All ranks must
-        call this, because under FSDP each weight is gathered from all of them.
-        """
-        weights = dict(self.frozen)
-        for name, parameter in self.task.model.named_parameters():
-            if name in self.frozen:
-                continue
-            weight = self.ema.get(name, parameter)
-            weight = unsharded(weight.detach())
-            if ranks.rank() != 0:
-                continue
-            if self.stays_sharded:
-                weight = on_disk(weight, Path(self.config.out))  # memory-mapped: one gathered weight at a time
-            weights[name] = weight
-
-        if ranks.rank() != 0:
-            return None
-        return with_weights(self.meta_model, weights).eval()
+        """Return a copy of the model to validate or export, with the EMA's weights if any. None except on rank 0."""
+        return self.copier.copy(self.ema)
 
 
-def count_step_items(share: MicroBatches) -> Counts:
+def count_step_items(micro_batches: MicroBatches) -> Counts:
     """Return each loss's number of items in the whole step, over every micro-batch of every rank."""
-    counts_by_micro_batch = [counts for _, counts in share]
-    names = list(counts_by_micro_batch[0])
+    _, first_counts = micro_batches[0]
+    names = list(first_counts)
     rank_counts = []
     for name in names:
-        rank_counts.append(sum(counts[name] for counts in counts_by_micro_batch))
+        rank_counts.append(sum(counts[name] for _, counts in micro_batches))
     step_counts = ranks.all_reduce(torch.tensor(rank_counts)).tolist()
     return dict(zip(names, step_counts, strict=True))
 
@@ -321,15 +264,6 @@ def metrics_of_all_ranks(losses: dict[str, Tensor], grad_norm: Tensor) -> dict[s
     parts = losses | {"grad_norm": grad_norm / ranks.world_size()}
     totals = ranks.all_reduce(torch.stack(list(parts.values())))
     return dict(zip(parts, totals.tolist(), strict=True))
-
-
-def with_weights(model: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
-    """Return a copy of `model` whose parameters are `weights`, by name. It shares their memory."""
-    # deepcopy looks each object up in `memo` by its id, and uses what it finds there instead of making a copy.
-    memo = {}
-    for name, parameter in model.named_parameters():
-        memo[id(parameter)] = nn.Parameter(weights[name].detach(), parameter.requires_grad)
-    return copy.deepcopy(model, memo)
 
 
 def moved(batch: Any, device: torch.device) -> Any:

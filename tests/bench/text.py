@@ -17,7 +17,7 @@ from nanovwm.formats.schema import build
 from nanovwm.text.chat import padded
 from nanovwm.text.task import Config, Task
 from nanovwm.training.batches import StepDataset
-from nanovwm.training.recipe import find_recipe, read_recipe
+from nanovwm.training.recipe import read_settings
 from nanovwm.training.trainer import Trainer
 from tiny_families import chat, write_lines
 
@@ -26,10 +26,10 @@ STORY = "The robot pushed the block across the table, and then it stopped to loo
 
 
 def make_trainer(recipe, *overrides):
-    table = read_recipe(find_recipe(recipe), [*overrides, "train.workers=0", "data.holdout=0"])
+    table = read_settings(recipe, [*overrides, "train.workers=0", "data.holdout=0"])
     del table["task"]
     config, cpu = build(Config, table), torch.device("cpu")
-    return Trainer(Task(config, cpu), config.train, cpu)
+    return Trainer(Task(config, cpu))
 
 
 def optimizing(model, losses):

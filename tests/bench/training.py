@@ -15,7 +15,7 @@ from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import ranks
 from nanovwm.formats.schema import build
 from nanovwm.training.batches import StepDataset
-from nanovwm.training.recipe import find_recipe, read_recipe
+from nanovwm.training.recipe import read_settings
 from nanovwm.training.trainer import Trainer
 from nanovwm.world.tasks.dynamics import Config, Task
 from recorded import write_case
@@ -26,10 +26,10 @@ CLIPS = 4
 def make_trainer(folder, *overrides):
     data = ["data.path=pushing", f"data.max_episodes={CLIPS}", "data.val_examples=1", f"data.cache={folder}/cache"]
     options = [f"model.pretrained={folder}", "loss.reward=0", f"train.batch_size={CLIPS}", *data, *overrides]
-    table = read_recipe(find_recipe("finetune"), options)
+    table = read_settings("finetune", options)
     del table["task"]
     config, cpu = build(Config, table), torch.device("cpu")
-    return Trainer(Task(config, cpu), config.train, cpu)
+    return Trainer(Task(config, cpu))
 
 
 def stepper(trainer):

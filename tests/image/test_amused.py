@@ -26,7 +26,7 @@ from nanovwm.image.data import ImageDataConfig, Images
 from nanovwm.image.prompts import PromptEncoder
 from nanovwm.image.tasks.amused import Config, Task
 from nanovwm.messages import InputError
-from nanovwm.training.recipe import find_recipe, read_recipe
+from nanovwm.training.recipe import read_settings
 from tiny_amused import tiny_pipeline, with_our_draws
 from tiny_runs import SHORT, assert_same_run, logged, on_ranks, perform, weights
 
@@ -89,7 +89,7 @@ def test_every_part_matches(both):
 @pytest.mark.parametrize("chunk", [1, 2])
 def test_the_training_loss_matches(both, tuning, chunk):
     options = [f"model.pretrained={both[1]}", "data.path=pictures", f"model.vq_batch_size={chunk}"]
-    table = read_recipe(find_recipe("amused"), options)
+    table = read_settings("amused", options)
     del table["task"]
     task = Task(build(Config, table), torch.device("cpu"))
     batch, count = task.examples.load([0, 1, 2], [np.random.default_rng(n) for n in range(3)])
@@ -209,9 +209,7 @@ def test_two_ranks_and_accumulation_train_as_one_process_does(tuning, parallel, 
 
 @pytest.mark.parametrize("rate", [0, 0.25, 1])
 def test_condition_dropout_empties_that_share_of_the_prompts(tuning, rate):
-    table = read_recipe(
-        find_recipe("amused"), [*tuning[2:4], f"loss.condition_dropout={rate}", "loss.min_masking_rate=0.5"]
-    )
+    table = read_settings("amused", [*tuning[2:4], f"loss.condition_dropout={rate}", "loss.min_masking_rate=0.5"])
     del table["task"]
     examples = Task(build(Config, table), torch.device("cpu")).examples
     batch, _ = examples.load([0] * 200, [np.random.default_rng(n) for n in range(200)])

@@ -14,7 +14,7 @@ import torch
 
 import nanovwm
 from nanovwm import api
-from nanovwm.training import checkpoints
+from nanovwm.formats.runs import checkpoints_of
 from tiny_runs import TextConfig, TextTask, assert_same_run, at_step, logged, perform
 
 RECIPE = {"task": "text", "train": {"steps": 3, "batch_size": 2, "log_every": 1, "device": "cpu"}}
@@ -56,7 +56,7 @@ def test_the_callers_torch_state_and_signal_handlers_are_kept():
 def test_a_signal_saves_and_raises(number):
     with at_step(2, lambda _: os.kill(os.getpid(), number)), pytest.raises(KeyboardInterrupt, match="resume=True"):
         nanovwm.train(RECIPE)
-    assert [path.name for path in checkpoints.listed(Path("runs/text"))] == ["step-000002"]
+    assert [path.name for path in checkpoints_of(Path("runs/text"))] == ["step-000002"]
     assert logged(nanovwm.train(RECIPE, resume=True), "step") == [1, 2, 3]
 
 

@@ -8,14 +8,14 @@ import pytest
 
 from nanovwm.formats.schema import Typed, build, convert
 from nanovwm.messages import InputError
-from nanovwm.training.recipe import BUNDLED, read_recipe
+from nanovwm.training.recipe import BUNDLED, read_settings
 from nanovwm.world.tasks.dynamics import Config
 
 DEMO = BUNDLED / "demo.toml"
 
 
 def read(path=DEMO, *overrides):
-    table = read_recipe(path, list(overrides))
+    table = read_settings(path, list(overrides))
     table.pop("task", None)
     return build(Config, table)
 
@@ -75,7 +75,7 @@ def test_a_table_without_types_takes_a_list_of_sizes():
 def test_a_recipe_extends_a_bundled_one(tmp_path):
     file = tmp_path / "mine.toml"
     file.write_text('extends = "oxe-64"\n[train]\nepochs = 2\n')
-    assert read_recipe(file, []) == read_recipe(BUNDLED / "oxe-64.toml", [("train.epochs", 2)])
+    assert read_settings(file, []) == read_settings(BUNDLED / "oxe-64.toml", [("train.epochs", 2)])
     file.write_text('extends = "mine.toml"')
     with pytest.raises(ValueError, match="extends must name a bundled recipe"):
-        read_recipe(file, [])
+        read_settings(file, [])

@@ -5,8 +5,7 @@ import transformers
 
 from nanovwm.models.llama import Llama, LlamaConfig
 from nanovwm.training.config import TrainConfig
-from nanovwm.training.muon import Muon
-from nanovwm.training.optim import learning_rate, make_optimizers, trainable_parameters, update_ema
+from nanovwm.training.optim import Muon, learning_rate, make_optimizers, trainable_parameters, update_ema
 
 
 @pytest.mark.parametrize(

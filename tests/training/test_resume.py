@@ -21,6 +21,7 @@ import pytest
 import torch
 
 from nanovwm import WorldModel
+from nanovwm.formats.runs import checkpoints_of
 from nanovwm.training import checkpoints, exports, loop
 from nanovwm.training.trainer import Trainer
 from tiny_runs import ROOT, TOKENIZER, assert_same_run, at_step, logged, perform, weights
@@ -36,7 +37,7 @@ PHASES = {
 
 
 def saved(run):
-    return [int(path.name[5:]) for path in checkpoints.listed(Path(run))]
+    return [int(path.name[5:]) for path in checkpoints_of(Path(run))]
 
 
 def wait_for(condition):

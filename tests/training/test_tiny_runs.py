@@ -1,6 +1,7 @@
 """`perform`, which most training tests rely on, fails unless the run ends as it was asked to."""
 
 import itertools
+import signal
 from pathlib import Path
 
 import pytest
@@ -50,19 +51,19 @@ def test_a_stop_that_comes_too_late_fails(recipe, stop_at):
 @pytest.mark.parametrize(
     ("function", "fault", "message"),
     [
-        ("any_rank_was_signalled", lambda _: False, "ran to its end"),
-        ("save_checkpoint", lambda *_: None, "without saving step 3"),
-        ("save_checkpoint", exits_with(1), "exit with status 1"),
+        ("loop.signal_of_any_rank", lambda _: 0, "ran to its end"),
+        ("checkpoints.save", lambda *_: Path("elsewhere/step"), "without saving step 3"),
+        ("checkpoints.save", exits_with(1), "exit with status 1"),
     ],
 )
 def test_a_loop_that_mishandles_the_signal_fails(recipe, monkeypatch, function, fault, message):
-    monkeypatch.setattr(loop, function, fault)
+    monkeypatch.setattr(f"nanovwm.training.{function}", fault)
     with pytest.raises(AssertionError, match=message):
         perform(recipe, stop_at=3)
 
 
 def test_a_loop_that_stops_a_step_late_fails(recipe, monkeypatch):
-    answers = itertools.chain([False, False, False], itertools.repeat(True))
-    monkeypatch.setattr(loop, "any_rank_was_signalled", lambda _: next(answers))
+    answers = itertools.chain([0, 0, 0], itertools.repeat(signal.SIGTERM))
+    monkeypatch.setattr(loop, "signal_of_any_rank", lambda _: next(answers))
     with pytest.raises(AssertionError, match="stopped at step 4, not 3"):
         perform(recipe, stop_at=3)

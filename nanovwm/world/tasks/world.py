@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import ranks
+from ...formats.runs import checkpoints_of
 from ...formats.weights import read_json, write_json
 from ...messages import InputError, note
 from ...training import checkpoints, exports, run_folder
@@ -148,7 +149,7 @@ def _check_same_run(config: Config, recorded: dict[str, Any]) -> None:
 
 def _newest(config: Config, stage: str) -> Path | None:
     """Return a stage's newest checkpoint, if it has any."""
-    found = checkpoints.listed(stage_folder(config, stage))
+    found = checkpoints_of(stage_folder(config, stage))
     return found[-1] if found else None
 
 

@@ -14,7 +14,7 @@ from nanovwm import WorldModel
 from nanovwm.data.layouts import npz
 from nanovwm.formats.schema import build
 from nanovwm.messages import InputError
-from nanovwm.training.recipe import find_recipe, read_recipe
+from nanovwm.training.recipe import read_settings
 from nanovwm.world.data import augment
 from nanovwm.world.data.config import DataConfig, MixtureEntry
 from nanovwm.world.data.dataset import Mixture
@@ -123,7 +123,7 @@ def test_a_mixture_draws_by_weight_whatever_the_sizes(episode_file):
 
 
 def test_the_bundled_mixture_is_read_from_its_table():
-    config = build(DataConfig, read_recipe(find_recipe("oxe-64-tokenizer"), ["data.root=oxe"])["data"])
+    config = build(DataConfig, read_settings("oxe-64-tokenizer", ["data.root=oxe"])["data"])
     parts = config.parts()
     share, taco = parts["taco_play"]
     assert (len(parts), taco.path, taco.stride, taco.camera) == (39, "oxe/taco_play", 5, "rgb_static")

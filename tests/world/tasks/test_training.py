@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nanovwm import WorldModel
 from nanovwm.training import trainer
-from nanovwm.training.recipe import bundled, find_recipe, read_recipe
+from nanovwm.training.recipe import bundled, read_settings
 from nanovwm.training.trainer import Progress
 from nanovwm.world import ivideogpt
 from nanovwm.world.tasks import tokenizer
@@ -190,7 +190,7 @@ def test_the_lpips_loss_is_weighted_in_and_needs_its_weights(base, lpips_folder,
     [
         pytest.param(name, marks=[pytest.mark.slow] if "256" in name else [])
         for name in bundled()
-        if read_recipe(find_recipe(name), [])["task"] == "dynamics"
+        if read_settings(name, [])["task"] == "dynamics"
     ],
 )
 def test_every_recipe_trains_at_a_small_size(recipe, case_folder, episode_file, monkeypatch):

@@ -10,6 +10,7 @@ import torch
 
 import nanovwm
 from nanovwm import WorldModel, api, write_episode
+from nanovwm.formats.runs import checkpoints_of
 from nanovwm.training import checkpoints, exports
 from nanovwm.training.recipe import read_settings
 from nanovwm.training.trainer import Trainer
@@ -45,7 +46,7 @@ def dataset_of(run):
 
 
 def split_of(stage):
-    newest = checkpoints.listed(RUN / "stages" / stage)[-1]
+    newest = checkpoints_of(RUN / "stages" / stage)[-1]
     return checkpoints.read_state(newest)["history"]["splits"][0]
 
 
@@ -243,7 +244,7 @@ def test_a_kill_or_a_signal_anywhere_resumes_to_the_same_model_and_config_json_r
     for _ in range(10):
         with pytest.raises((Killed, KeyboardInterrupt)):
             nanovwm.train("world", options, resume=True)
-        if checkpoints.listed(RUN / "stages/dynamics"):
+        if checkpoints_of(RUN / "stages/dynamics"):
             assert WorldModel.from_pretrained(RUN).action_size == 2
         else:
             with pytest.raises(ValueError, match="no model or checkpoint yet"):
