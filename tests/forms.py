@@ -8,6 +8,7 @@ import imageio_ffmpeg
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from PIL import Image
 
 BITS, FPS = 10, 30
@@ -107,3 +108,8 @@ def write_lerobot(root, episodes, version, kind="video", codec="libx264", camera
     (root / "meta/info.json").write_text(json.dumps(info))
     if not v3:
         (root / "meta/episodes.jsonl").write_text("".join(json.dumps(row, default=float) + "\n" for row in index))
+
+
+def seeds(count):
+    """The seeds of a property test. All but the first quarter are slow."""
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= count / 4)) for seed in range(count)]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import field_cases as cases
+import forms
 from field_cases import at, differences, episode, then
 from nanovwm import read_episode, read_episodes, write_episode
 from nanovwm.data import convert, episodes
@@ -42,7 +43,7 @@ def test_a_cut_stream_keeps_every_row_once_and_begins_at_every_start():
             episodes.cut_stream(5, [2, outside])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", forms.seeds(12))
 def test_dreamer_streams_of_two_workers_read_back_wherever_the_chunks_cut_them(seed):
     rng = np.random.default_rng(seed)
     wanted = random_episodes(rng) + random_episodes(rng)
@@ -62,7 +63,7 @@ def test_dreamer_streams_of_two_workers_read_back_wherever_the_chunks_cut_them(s
     assert all(any(differences(want, got) == [] for got in found) for want in wanted)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", forms.seeds(12))
 def test_a_flat_file_reads_back_in_any_order(seed):
     rng = np.random.default_rng(seed)
     wanted = random_episodes(rng)
@@ -272,7 +273,7 @@ def test_alohas_previews_are_no_episodes():
     assert len(find_episodes(case.path, None)[1]) == 2
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", forms.seeds(24))
 def test_a_written_episode_reads_back_unchanged(seed):
     rng = np.random.default_rng(seed)
     T, H, W = rng.integers(1, 13, 3)

@@ -70,6 +70,7 @@ def test_cameras_on_the_command_line(typed, camera):
     assert build(DataConfig, {"path": "x", "camera": Typed(typed)}).camera == camera
 
 
+@pytest.mark.slow
 def test_real_cameras(real_field):
     views = [read_episode(real_field / "ctrl-world", camera).frames for camera in "012"]
     assert np.array_equal(

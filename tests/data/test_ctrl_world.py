@@ -51,6 +51,7 @@ def test_other_videos_with_annotations_still_read_as_videos():
     assert same_pictures(frames(0, 3), read_episode(ROOT).frames)
 
 
+@pytest.mark.slow
 def test_a_real_episode_reads_and_trains(real_field, run, dynamics):
     folder = real_field / "ctrl-world"
     with pytest.raises(SetupError, match="several cameras: 0, 1, 2"):

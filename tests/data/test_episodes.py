@@ -110,7 +110,7 @@ def test_a_claimed_shape_is_checked_before_memory_is_taken(frames, message):
         read_episode("e.npz")
 
 
-@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("save", [pytest.param(np.savez, marks=pytest.mark.slow), np.savez_compressed])
 def test_a_corrupted_file_reads_right_or_is_refused(save, tmp_path):
     save(clean := io.BytesIO(), **LAYOUTS["robonet"])
     rng = np.random.default_rng(1)

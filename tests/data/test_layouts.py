@@ -64,7 +64,14 @@ def test_a_lossy_video_gives_the_same_frame_numbers(name, codec):
     assert forms.numbers(episode.frames) == list(range(12)) and np.array_equal(episode.actions, ACTIONS)
 
 
-@pytest.mark.parametrize(("version", "codec"), [("v2.1", "libx264"), ("v3.0", "libaom-av1")])
+@pytest.mark.parametrize(
+    ("version", "codec"),
+    [
+        ("v3.0", "libx264"),
+        pytest.param("v2.1", "libx264", marks=pytest.mark.slow),
+        pytest.param("v3.0", "libaom-av1", marks=pytest.mark.slow),
+    ],
+)
 def test_lerobot_frames_are_exact_across_borders_and_decoded_once(version, codec, monkeypatch):
     episodes, decoded, decode = numbered_episodes(7), [], lerobot.decode_video
     forms.write_lerobot(Path("set"), episodes, version, codec=codec, cameras=("top", "wrist"))
@@ -239,7 +246,7 @@ def test_an_ambiguous_table_is_refused_by_line(text, message):
         read_table(Path("t.csv"))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", forms.seeds(40))
 def test_any_table_of_numbers_reads_back_and_any_noise_is_refused_cleanly(seed):
     rng = np.random.default_rng(seed)
     rows, delimiter = rng.normal(size=(rng.integers(1, 9), rng.integers(2, 6))), rng.choice(list(",;\t "))

@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 
 import field_cases
+import forms
 from field_cases import TOP, differences
 from nanovwm import read_episode, read_episodes
 from nanovwm.data.find import find_episodes
@@ -127,7 +128,7 @@ def test_ends_names_and_parts_of_any_type(capsys):
     assert find_episodes("set", None)[1][1].open().action_names == "action.grip action.arm.0 action.arm.1"
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", forms.seeds(30))
 def test_an_episode_gets_its_own_frames_however_far_into_a_video(seed):
     rng = np.random.default_rng(seed)
     fps = rng.choice([5, 10, 29.97, 30])

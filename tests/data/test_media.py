@@ -121,7 +121,7 @@ def test_a_column_that_is_left_out_is_named(capsys):
     assert "left out: gripper reward_total. " in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", forms.seeds(20))
 def test_any_lost_or_doubled_row_is_refused_by_its_line(seed):
     rng = np.random.default_rng(seed)
     name = rng.choice(["frame", "Frame #", "step", "index", ""])

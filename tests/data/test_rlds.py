@@ -272,6 +272,7 @@ def test_a_missing_checksum_package_stops_the_reading(monkeypatch):
         read_episodes(FOLDER)
 
 
+@pytest.mark.slow
 def test_real_bridge_episodes_read_and_train(real_field, run, dynamics):
     folder = real_field / "octo-bridge"
     with pytest.raises(SetupError, match="image_0, image_1, image_2, image_3"):

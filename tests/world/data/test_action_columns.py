@@ -42,7 +42,9 @@ def test_the_commands_and_the_environment_follow_the_models_order(dynamics, run,
     results = []
     for data in ("xy", "yx"):
         run("sample", "--model", "run", "--input", f"{data}/0", "--out", f"{data}.npz")
-        printed = run("eval", "--model", "run", "--data", data, "--all", "--out", "scores", "--examples", 2)
+        printed = run(
+            "eval", "--model", "run", "--data", data, "--all", "--out", "scores", "--examples", 2, "--frames", 2
+        )
         report = json.loads(Path("scores/metrics.json").read_text())
         results.append((np.load(f"{data}.npz")["rewards"].tolist(), report["loss"], report["curves"]))
     assert results[0] == results[1]

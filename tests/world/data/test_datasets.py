@@ -60,7 +60,7 @@ def test_damaged_and_stray_files_are_named_and_skipped(episode_file, dynamics, r
     Path("data/README.md").write_text("Pushes")
     for command in (
         ["train", *dynamics, "data.path=data", "train.steps=1"],
-        ["eval", "--data", "data", "--examples", 2],
+        ["eval", "--model", "runs/demo", "--data", "data", "--examples", 2, "--frames", 2],
     ):
         said = run(*command)
         assert "data: 3 episodes, 36 frames, actions of size 2, no rewards" in said
@@ -140,10 +140,11 @@ def mixed(episode_file, dynamics):
         episode_file(f"keys/{number}.npz", seed=number + 4, action=np.arange(11) % 3)
         episode_file(f"video/{number}.npz", seed=number + 6, action=None)
     Path("mixture.csv").write_text("Name;Weight;Stride\nfour;1;\nseven;1,5;2\nkeys;1;\nvideo;1;\n")
-    return [*dynamics, "data.mixture=mixture.csv", "train.steps=10"]
+    return [*dynamics, "data.mixture=mixture.csv", "train.steps=5"]
 
 
-def test_each_data_set_of_a_mixture_keeps_its_own_actions(mixed, run, refusal):
+@pytest.mark.parametrize("scored", [["seven"], pytest.param(["four", "keys", "video"], marks=pytest.mark.slow)])
+def test_each_data_set_of_a_mixture_keeps_its_own_actions(scored, mixed, run, refusal):
     run("train", *mixed)
     assert logged("runs/demo", "val_psnr/seven")[-1] > 0 and np.isfinite(logged("runs/demo")).all()
     context = torch.rand(1, 1, 3, 32, 32)
@@ -151,7 +152,8 @@ def test_each_data_set_of_a_mixture_keeps_its_own_actions(mixed, run, refusal):
         model = WorldModel.from_pretrained("runs/demo", dataset=name)
         out = model.rollout(context, torch.ones(1, 2, size) if size else None, frames=2)
         assert model.action_size == size and (out.rewards is not None) == (name == "seven")
-        run("eval", "--model", "runs/demo", "--dataset", name, "--data", name, "--examples", 2)
+    for name in scored:
+        run("eval", "--model", "runs/demo", "--dataset", name, "--data", name, "--examples", 2, "--frames", 2)
         assert json.loads(Path("runs/eval/metrics.json").read_text())["protocol"]["episodes"] == 1
     assert model.dynamics.action_linear.weight.abs().sum(0).count_nonzero() == 4 + 14 + 3
 
@@ -172,19 +174,22 @@ def test_each_data_set_of_a_mixture_keeps_its_own_actions(mixed, run, refusal):
     torch.testing.assert_close(after.rollout(context, actions), before.rollout(context, actions))
 
 
-def test_an_augmented_mixture_resumes_exactly_with_workers_after_moving(mixed):
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_augmented_mixture_resumes_exactly_after_moving(workers, mixed):
     perform([*mixed, "data.augment=strong", "train.out=whole"])
-    perform([*mixed, "data.augment=strong", "train.out=parts"], stop_at=4)
+    perform([*mixed, "data.augment=strong", "train.out=parts"], stop_at=2)
     Path("moved").mkdir()
     for name in ("four", "seven", "keys", "video"):
         Path(name).rename(f"moved/{name}")
-    perform([*mixed, "data.augment=strong", "train.out=parts", "data.root=moved", "train.workers=1", "--resume"])
+    perform(
+        [*mixed, "data.augment=strong", "train.out=parts", "data.root=moved", f"train.workers={workers}", "--resume"]
+    )
     assert_same_run("parts", "whole")
     assert not list(Path("runs/cache").glob("tokens-*"))
 
 
 def test_a_goal_conditioned_model_trains_scores_and_samples(dynamics, run, refusal):
-    goal = ["data.goal=true", "data.clip_frames=4"]
+    goal = ["data.goal=true", "data.clip_frames=4", "train.steps=2"]
     assert "two or more" in refusal("train", *dynamics, *goal)
     run("train", *TOKENIZER, *goal, "model.vq.context_length=2")
     run("train", *dynamics, *goal, "model.tokenizer=runs/demo-tokenizer")

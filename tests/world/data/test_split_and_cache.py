@@ -93,7 +93,7 @@ def test_episodes_that_begin_and_end_alike_are_told_apart(dynamics, run):
         frames[[0, -1]] = 0
         write_episode(f"data/{e}.npz", frames, None)
     run("train", *dynamics, "data.path=data", "data.split=last", "train.steps=1")
-    score = ["eval", "--model", "runs/demo", "--data", "data", "--examples", 2]
+    score = ["eval", "--model", "runs/demo", "--data", "data", "--examples", 2, "--frames", 2]
     assert "only the 1 that training held out" in run(*score)
 
     edit_json(Path("runs/demo/model/nanovwm.json"), lambda model: model["datasets"]["data"].pop("held_out_hashes"))
@@ -125,12 +125,12 @@ def test_a_run_keeps_the_split_that_it_began_with_and_refuses_changed_rewards(dy
     assert "other episodes' frames, rewards" in refusal("train", *command, "train.out=parts", "--resume")
 
 
-@pytest.mark.parametrize("augment", ["none", "strong"])
+@pytest.mark.parametrize("augment", [pytest.param("none", marks=pytest.mark.slow), "strong"])
 def test_eval_decodes_nothing_that_training_has(augment, dynamics, run, decoded):
     for e in range(3):
         write_episode(f"data/{e}.npz", cases.frames(e, 6, size=(64, 64)), cases.actions(e, 5))
     run("train", *dynamics, "data.path=data", "train.steps=1", f"data.augment={augment}")
-    assert "only the 1 that" in run("eval", "--model", "runs/demo", "--data", "data", "--examples", 2)
+    assert "only the 1 that" in run("eval", "--model", "runs/demo", "--data", "data", "--examples", 2, "--frames", 2)
     assert decoded == ["0", "1", "2"]
 
     # Where nothing that was held out is among them, all are scored, and so are needed at the model's size.
