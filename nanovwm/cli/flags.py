@@ -197,18 +197,20 @@ def add_world_flags(parser: Parser, command: str) -> None:
 
 
 def add_controller_flags(parser: Parser) -> None:
-    add = parser.flags_for("world models, with --plan --env (--frames is a plan's length, 5 by default)", "world")
+    add = parser.flags_for("world models, with --plan (--frames is a plan's length: 5, or in pushing 4)", "world")
+    add("--method", choices=("cem", "mppi"), help="the search (default: mppi)")
+    add("--plans", type=integer(1, 65_536), metavar="N", help="per round of the search (default: 32; in pushing, 24)")
+    add("--rounds", type=integer(1, 1000), metavar="N", help="of the search, at each step (default: 3; in pushing, 2)")
+    add("--elites", type=integer(1, 65_536), metavar="N", help="the best plans, which lead the next round (default: 4)")
+    add("--beta", type=float, metavar="X", help="search with iCEM's noise, of power 1/f^X in time")
+
+    add = parser.flags_for("world models, with --plan --env", "world")
     add("--env", metavar="ID", help="the real environment: whatever gymnasium.make takes")
     add("--task", choices=("goal", "reward"), help="plan to goal pictures, or by reward (default: each that applies)")
     add("--goal-steps", type=integer(1, 1000), metavar="N", help="from a start to its goal (default: 25)")
     add("--budget", type=integer(1, 10_000), metavar="N", help="steps (default: twice --goal-steps; by reward, 100)")
     add("--policy", metavar="MODULE:FUNCTION", help="makes the runs that goals come from (default: random exploration)")
     add("--success", metavar="MODULE:FUNCTION", help="of (observation, goal_observation) (default: compare pictures)")
-    add("--method", choices=("cem", "mppi"), help="the search (default: mppi)")
-    add("--plans", type=integer(1, 65_536), metavar="N", help="per round of the search (default: 32)")
-    add("--rounds", type=integer(1, 1000), metavar="N", help="of the search, at each model step (default: 3)")
-    add("--elites", type=integer(1, 65_536), metavar="N", help="the best plans, which lead the next round (default: 4)")
-    add("--beta", type=float, metavar="X", help="search with iCEM's noise, of power 1/f^X in time")
 
 
 def add_prompt_flags(parser: Parser) -> None:

@@ -21,8 +21,8 @@ def find_base(name: str) -> Path:
     return find_configs(TRANSFORMER_FOLDER.sub("", name))
 
 
-def kind_of(source: str | Path, depth: int = 0) -> str:
-    """Return "world", "image" or "text". `depth` is ignored, and is accepted so that older callers keep working."""
+def kind_of(source: str | Path) -> str:
+    """Return "world", "image" or "text"."""
     folder = find_configs(source)
     if any((folder / name).exists() for name in IMAGE_FILES):
         return "image"

@@ -9,6 +9,7 @@ import argparse
 import json
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +18,11 @@ import numpy as np
 from nanovwm import WorldModel, collect, train
 from nanovwm.devices import checked_device
 from nanovwm.formats.weights import write_json
-from nanovwm.world.cli.plan_env import print_goals
+from nanovwm.world.cli.plan import print_goals
 from nanovwm.world.control.controller import compare_successes, score_goals, write_animation
 from nanovwm.world.control.goals import Goals
-from nanovwm.world.control.trials import Search
+from nanovwm.world.control.search import Search
+from nanovwm.world.control.trials import Planner
 
 RECIPE = {"data.stride": 5, "frame_size": 32}  # all else is `world`'s own
 WALL = 112  # its x, in TwoRoom's pixels
@@ -119,26 +121,26 @@ def trained(world, out, overrides):
     return partial.rename(run)
 
 
-def measure(name, folder, search, starts, seed, out):
+def measure(name, folder, planner, starts, seed, out):
     world, goals, budget, target = PROTOCOLS[name]
     model = WorldModel.from_pretrained(folder, checked_device(None))
-    search = search._replace(frames=min(search.frames, model.horizon))
+    planner = planner._replace(search=replace(planner.search, frames=min(planner.search.frames, model.horizon)))
     began = time.perf_counter()
-    result = score_goals(model, world.env, goals, search, starts, budget, seed)
-    report = {"model": str(folder), "seed": seed, "search": search._asdict(), **result.report}
+    result = score_goals(model, world.env, goals, planner, starts, budget, seed)
+    report = {"model": str(folder), "seed": seed, "search": planner.settings(), **result.report}
     print(f"\n{name}, seed {seed}, in {time.perf_counter() - began:.0f} s (target: {target})")
     print_goals(result, starts)
 
     if world is PUSHT:
         for label, moves in (("block_must_move", True), ("pusher_only", False)):
-            planner, random = (
+            planned, random = (
                 [trial for trial in result.trials[controller] if block_must_move(trial.start) == moves]
                 for controller in ("planner", "random")
             )
-            if planner:
-                part = report[label] = {"starts": len(planner), **compare_successes(planner, random)}
+            if planned:
+                part = report[label] = {"starts": len(planned), **compare_successes(planned, random)}
                 print(
-                    f"{label}: planner {part['planner']['solved']}, random {part['random']['solved']} of {len(planner)}"
+                    f"{label}: planner {part['planner']['solved']}, random {part['random']['solved']} of {len(planned)}"
                 )
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / f"{name}-seed{seed}.json", report)
@@ -153,7 +155,7 @@ def main():
     parser.add_argument("--starts", type=int, default=50)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each gives other starts")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="overrides for training")
-    for key, default in Search._field_defaults.items():
+    for key, default in Planner().settings().items():
         parser.add_argument(
             f"--{key.replace('_', '-')}", type=float if key == "beta" else type(default), default=default
         )
@@ -164,12 +166,13 @@ def main():
     if args.model and len({PROTOCOLS[name][0] for name in names}) > 1:
         parser.error("--model is of one environment, so name its protocols")
 
-    search = Search(*(getattr(args, key) for key in Search._fields))
+    search = Search(args.frames, args.plans, args.rounds, args.elites, args.method, args.beta)
+    planner = Planner(search, args.temperature, args.top_k, args.history)
     overrides = {key: json.loads(value) for key, value in (pair.split("=", 1) for pair in args.set)}
     for name in names:
         folder = args.model or trained(PROTOCOLS[name][0], args.out, overrides)
         for seed in args.seeds:
-            measure(name, folder, search, args.starts, seed, args.out)
+            measure(name, folder, planner, args.starts, seed, args.out)
 
 
 if __name__ == "__main__":

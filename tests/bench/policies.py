@@ -32,7 +32,7 @@ from nanovwm import RealEnv, SB3VecEnv, WorldModel, collect, compare_policies, r
 from nanovwm.data.environments import EVALUATION_SEEDS
 from nanovwm.data.frame_arrays import resize
 from nanovwm.formats.pictures import as_floats
-from nanovwm.world.control.policies import describe, real_episode
+from nanovwm.world.control.policies import describe, real_trials
 
 ENV = "bench.lava:LavaGap-v0"
 REAL_STEPS = 50_000
@@ -129,7 +129,9 @@ def with_mistakes(policy, rate):
 
 
 def run_score(args):
-    real = RealEnv(ENV, WorldModel.from_pretrained(args.model), observation_size=SIZE)
+    model = WorldModel.from_pretrained(args.model)
+    real = RealEnv(ENV, model, observation_size=SIZE)
+    budget = TIME_LIMIT * model.dataset.stride
     policies = {
         "Random actions": at_random,
         "A shortest path": lambda _: [real.unwrapped.best_action()],
@@ -139,9 +141,8 @@ def run_score(args):
         policies[f"PPO on {REAL_STEPS:,} real steps"] = saved(args.out / "real.zip")
     returns = {}
     for name, policy in policies.items():
-        returns[name] = np.array(
-            [real_episode(real, policy, TIME_LIMIT, s)[0] for s in EVALUATION_SEEDS[FIRST_START : FIRST_START + STARTS]]
-        )
+        trials = real_trials(real, policy, EVALUATION_SEEDS[FIRST_START : FIRST_START + STARTS], budget)
+        returns[name] = np.array([sum(trial.rewards) for trial in trials])
 
     floor = returns["Random actions"].mean()
     ceiling = returns["A shortest path"].mean()

@@ -22,9 +22,9 @@ from browser import chromium, emulate, playing, serving, status, steps
 from nanovwm import WorldModel
 from nanovwm.cli.flags import make_parser
 from nanovwm.data import pushing
-from nanovwm.world import play
 from nanovwm.world.cli.inputs import load_model
 from nanovwm.world.cli.play import make_game
+from nanovwm.world.control import play
 from nanovwm.world.control.pushing import locate
 from nanovwm.world.ivideogpt import DatasetInfo
 
@@ -125,7 +125,7 @@ def test_each_tab_has_a_game_and_the_longest_idle_is_dropped(monkeypatch):
     with serving(game_for()) as port:
         first = post(port, "/reset", again=True, tab="a")
         assert post(port, "/reset", tab="b")["real"] != first["real"]
-        assert [post(port, "/step", action=[1, 0], tab=tab)["step"] for tab in ("b", "a", None, "a")] == [1, 1, 1, 2]
+        assert [post(port, "/step", action=[1, 0], tab=tab)["step"] for tab in "baa"] == [1, 1, 2]
         assert post(port, "/reset", again=True, tab="c")["real"] == first["real"]
         assert post(port, "/step", action=[1, 0], tab="b") == 410
         assert post(port, "/step", action=[1, 0], tab="a")["step"] == 3
@@ -228,8 +228,8 @@ def watched(browser, tiny, inputs, **dataset):
     model = WorldModel(tiny.tokenizer, dynamics, metadata, tuned=False)
     actions = []
 
-    def start(context):
-        state = model.start(context)
+    def start(context, states):
+        state = model.start(context, states=states)
         step = state.step
         state.step = lambda action: actions.append(action[0].tolist()) or step(action)
         return state

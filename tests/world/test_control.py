@@ -1,6 +1,7 @@
 """The Gymnasium environments and the planner, on the shipped demo model."""
 
 import copy
+import inspect
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from PIL import Image
 from nanovwm import WorldEnv, WorldModel, WorldVectorEnv, plan
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
+from nanovwm.formats.pictures import as_floats
 from nanovwm.messages import InputError
 from nanovwm.world.control import pushing as control
 from nanovwm.world.ivideogpt import DatasetInfo
@@ -127,23 +129,28 @@ def test_bad_planner_arguments_are_named(model, options, message):
 
 
 @pytest.mark.parametrize("task", control.TASKS)
-def test_the_tasks_are_as_stated_and_pixels_give_positions(task, model):
-    starts = control.fixed_starts(task, 50)
-    assert np.linalg.norm(starts.goals - starts[control.TASKS.index(task)], axis=1).min() >= 0.25
-    scores, frames = control.control(control.at_random(0), task, starts, model)
-    assert scores["success"] < {"pusher": 0.15, "block": 0.05}[task] and frames.shape[:2] == (50, 51)
-    np.testing.assert_allclose(torch.stack(control.locate(frames[:, 0])), starts[:2], atol=0.01)
+def test_the_tasks_are_as_stated_and_pixels_give_positions(task):
+    tables, goals = control.fixed_starts(task, 50, 32)
+    positions = np.concatenate([table.positions for table in tables], axis=1)
+    assert np.linalg.norm(goals - positions[control.TASKS.index(task)], axis=1).min() >= 0.25
+    frames = as_floats(np.stack([table.view().frame for table in tables]))
+    np.testing.assert_allclose(torch.stack(control.locate(frames)), positions, atol=0.01)
 
 
 @pytest.mark.parametrize("starts", [2, pytest.param(50, marks=pytest.mark.slow)])
 def test_eval_plans_in_closed_loop(run, refusal, starts, monkeypatch):
+    flags = ["--method", "cem"]
     if starts < 50:
-        monkeypatch.setattr(control, "MAX_STEPS", 12)
-    run("eval", "--plan", "--starts", starts, "--out", "out")
+        monkeypatch.setattr(control, "MAX_STEPS", 8)
+        flags = ["--frames", 2, "--plans", 12]
+    run("eval", "--plan", "--starts", starts, *flags, "--out", "out")
     report = json.loads(Path("out/plan.json").read_text())
     assert report["pusher"]["planner"]["distance"] < report["pusher"]["random"]["distance"] / 2
     if starts == 50:
         assert report["pusher"]["planner"]["success"] >= 0.8 and report["block"]["planner"]["success"] >= 0.5
+        assert report["pusher"]["random"]["success"] < 0.15 and report["block"]["random"]["success"] < 0.05
+    else:
+        assert report["protocol"]["method"] == inspect.signature(plan).parameters["method"].default
     assert Image.open("out/plan-block.gif").n_frames > 5
     assert "needs the real world" in refusal("eval", "--plan", "--data", "episodes")
 

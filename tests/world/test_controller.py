@@ -15,11 +15,10 @@ from nanovwm import WorldModel
 from nanovwm.data.environments import EVALUATION_SEEDS, Environment, Step
 from nanovwm.formats.pictures import to_bytes
 from nanovwm.messages import InputError
-from nanovwm.world.control import trials as closed_loop
 from nanovwm.world.control.controller import compare_returns, compare_successes, score_goals
 from nanovwm.world.control.goals import Goals, Start, SuccessTest, find_starts
-from nanovwm.world.control.trials import Search, Trial, run_trials
-from nanovwm.world.ivideogpt import DatasetInfo
+from nanovwm.world.control.search import Search
+from nanovwm.world.control.trials import Planner, Trial, observed_state, run_trials
 
 PUSHING = "pushing_env:Pushing-v0"
 TINY = ["--starts", 2, "--plans", 4, "--rounds", 1, "--frames", 1, "--budget", 2]
@@ -28,9 +27,6 @@ TINY = ["--starts", 2, "--plans", 4, "--rounds", 1, "--frames", 1, "--budget", 2
 def starts_of(env, goals, count):
     with Environment(env, 32) as environment:
         return find_starts(environment, goals, count, seed=0)
-
-
-PUSHER = SimpleNamespace(frame_size=(32, 32), action_size=8, dataset=DatasetInfo(stride=4))
 
 
 def downwards(trials):
@@ -42,7 +38,7 @@ def test_goals_are_reached_by_their_own_actions_and_success_counts_within_a_mode
     assert left_out["already_solved"] > 0  # those at the bottom wall
     assert all(start.seed in EVALUATION_SEEDS and not test(start.first, start.goal) for start in starts)
     assert len(starts) == 5 and len({len(start.rows) for start in starts}) > 1
-    trials = run_trials(downwards, PUSHING, PUSHER, starts, 8, test, 2, "")
+    trials = run_trials(downwards, [Environment(PUSHING, 32) for _ in range(2)], starts, 8, test, "")
     assert all(trial.success and len(trial.rows) <= 2 for trial in trials)
 
 
@@ -59,7 +55,7 @@ def test_starts_can_be_filtered_and_a_short_run_can_give_its_last_frame():
 def test_an_ending_stops_a_run_by_reward_and_one_to_a_goal_only_if_it_must(kind, has_goal, steps):
     start = Start(1, [], goal=Step(None, None, None, {}))
     test = SuccessTest(lambda *_: False, []) if has_goal else None
-    (trial,) = run_trials(downwards, f"pushing_env:{kind}-v0", PUSHER, [start], 6, test, 1, "")
+    (trial,) = run_trials(downwards, [Environment(f"pushing_env:{kind}-v0", 32)], [start], 6, test, "")
     assert (len(trial.rows), trial.ended_at) == (steps, 3)
 
 
@@ -93,7 +89,7 @@ def test_the_model_observes_frames_and_joined_actions_at_its_stride():
     # One step of lead-in, and six since the start.
     frames = [Step(None, np.full((1, 1, 3), t, np.uint8), None, {}) for t in range(8)]
     trial = Trial(Start(0, [None]), None, frames, [np.array([t]) for t in range(1, 7)])  # action t leads from frame t
-    closed_loop.observed_state(model, [trial], Search())
+    observed_state(model, [trial], Planner(), seed=0)
     assert contexts == [[1, 3]] and observed == [(5, [[3, 4]]), (7, [[5, 6]])]
 
 
@@ -101,8 +97,8 @@ def test_a_start_fares_the_same_in_any_batch_at_a_stride(tiny):
     info = replace(tiny.dataset, stride=2, action_size=4)
     model = WorldModel(tiny.tokenizer, tiny.dynamics, replace(tiny.metadata, datasets={"joined": info}))
     goals = Goals(2, success=lambda *_: False, latest_start=3)
-    search = Search(frames=1, plans=3, rounds=1)
-    together, alone = (score_goals(model, PUSHING, goals, search, 2, 3, batch_size=size) for size in (2, 1))
+    planner = Planner(Search(frames=1, plans=3, rounds=1, elites=3))
+    together, alone = (score_goals(model, PUSHING, goals, planner, 2, 3, batch_size=size) for size in (2, 1))
     for ours, theirs in zip(together.trials["planner"], alone.trials["planner"], strict=True):
         assert np.shape(ours.rows) == (3, 2)
         np.testing.assert_allclose(ours.rows, theirs.rows, atol=1e-5)
@@ -138,6 +134,8 @@ def test_the_command_runs_both_tasks(run):
     ("flags", "message"),
     [
         ("--env pushing_env:Pushing-v0", "Add --plan"),
+        ("--data pushing --method cem", "--method is for scoring a controller"),
+        ("--plan --beta 11", "beta must be from 0 to 10"),
         ("--plan --goal-steps 5", "--goal-steps is for --plan --env"),
         ("--plan --env pushing_env:Pushing-v0 --task reward --policy a:b", "--policy has no use"),
         ("--plan --env pushing_env:ThreeActions-v0", "takes continuous actions of size 2"),

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
-from scipy import stats
 from stable_baselines3 import PPO
 from stable_baselines3.common import env_checker
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -23,7 +22,8 @@ from nanovwm.messages import InputError
 from nanovwm.world.codec import Codec
 from nanovwm.world.control import policies
 from nanovwm.world.control import pushing as control
-from nanovwm.world.control.env import openings
+from nanovwm.world.control.controller import mean_interval
+from nanovwm.world.control.env import read_starts
 from nanovwm.world.ivideogpt import DatasetInfo
 
 COLOURS = np.stack([pushing.TABLE, pushing.PUSHERS[0], pushing.BLOCKS[0]])
@@ -111,7 +111,7 @@ def test_episodes_of_any_length_are_starts(case_folder):
     for name, length, ends in (("a", 2, False), ("b", 3, True), ("c", 3, False), ("d", 5, True)):
         terminated = np.arange(1, length) == length - 1 if ends else None
         write_episode(f"data/{name}.npz", frames[:length], np.zeros((length - 1, 2)), terminated=terminated)
-    found = openings(recorded_as(tiny, stride=2), "data")
+    found, _ = read_starts(recorded_as(tiny, stride=2), "data")
     assert np.array_equal(to_bytes(found), frames[[[0, 0], [0, 0], [0, 2], [0, 2]]])
 
 
@@ -245,7 +245,9 @@ def test_the_statistics_are_simplers_and_useless_ones_are_flagged():
     imagined = [0.787, 0.857, 0.710, 0.567, 0.027, 0.170]
     found = compared(imagined, real)
     assert (found.mmrv, found.pearson) == pytest.approx((0.0313, 0.9754), abs=5e-5) and not found.warnings
-    assert policies.interval(np.array(real)) == pytest.approx(tuple(stats.ttest_1samp(real, 0).confidence_interval()))
+    margin = 2.5706 * np.std(real, ddof=1) / np.sqrt(6)  # Student's t for 5 degrees of freedom, from a table
+    assert mean_interval(np.array(real)) == pytest.approx((np.mean(real) - margin, np.mean(real) + margin), abs=1e-4)
+    assert mean_interval(np.full(3, 0.95)) == pytest.approx((0.95, 0.95))
 
     assert "overlap" in compared(imagined, real, noise=1).warnings[0]
     for sides, message in (

@@ -8,9 +8,7 @@ import torch
 from nanovwm import WorldModel, plan
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.messages import InputError
-from nanovwm.world.control.cem import cem
-from nanovwm.world.control.mppi import mppi, softmax_weights
-from nanovwm.world.control.noise import gaussian_noise, gumbel_noise
+from nanovwm.world.control.search import Search, best_plan, elite_weights, gaussian_noise, gumbel_noise, softmax_weights
 from nanovwm.world.sequence import Sequences
 
 
@@ -48,12 +46,13 @@ def test_weights_ignore_the_units_of_scores_and_survive_ties_and_failures():
     odd = torch.tensor([[1, 1, 1, 0], [2, lost, lost, 1], [lost] * 4])
     expected = torch.tensor([[1 / 3, 1 / 3, 1 / 3, 0], [0.5, 0, 0, 0.5], [0.25] * 4])
     torch.testing.assert_close(softmax_weights(odd, 3), expected)
+    assert elite_weights(odd, 2).tolist() == [[0.5, 0.5, 0, 0], [0.5, 0, 0, 0.5], [0.5, 0.5, 0, 0]]
 
 
-@pytest.mark.parametrize("search", [cem, mppi])
+@pytest.mark.parametrize("method", ["cem", "mppi"])
 @pytest.mark.parametrize("beta", [None, 1])
 @pytest.mark.parametrize("choices", [0, 4])
-def test_a_search_finds_the_best_plan_within_its_bounds(search, beta, choices):
+def test_a_search_finds_the_best_plan_within_its_bounds(method, beta, choices):
     wanted = torch.tensor([[2.0, 2.0], [0.0, 0.0], [3.0, 3.0]])
     bounds = (torch.ones(2), torch.full((2,), 3.0))
 
@@ -61,7 +60,7 @@ def test_a_search_finds_the_best_plan_within_its_bounds(search, beta, choices):
         return -(actions - wanted).square().sum(dim=(2, 3))
 
     first_guess = torch.ones(2, 1, 3, 2)
-    best, scores = search(score, (2, 64, 3, 2), bounds, choices, 8, 8, rngs(2), first_guess, 2, beta)
+    best, scores = best_plan(score, Search(3, 64, 8, 8, method, beta), bounds, choices, 2, rngs(2), first_guess)
     np.testing.assert_allclose(best, wanted.clamp(min=1).expand(2, 3, 2), atol=0.15)
     torch.testing.assert_close(scores, score(best[:, None])[:, 0])
 

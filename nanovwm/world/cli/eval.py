@@ -28,7 +28,7 @@ from ..metrics.endings import evaluate_endings
 from ..metrics.report import evaluate
 from ..metrics.scores import Networks, Protocol
 from ..model import WorldModel
-from . import plan, plan_env
+from . import plan
 from .inputs import check_actions, frames_to_predict, load_model, reading_for, wants_goal
 from .outputs import check_not_an_episode, check_not_one_of
 
@@ -38,7 +38,7 @@ OUTPUTS = ("metrics.json", "report.html", "rollouts.gif")
 
 def run(args: argparse.Namespace) -> None:
     """Run the command. Under torchrun, all ranks share the scoring and rank 0 writes the results."""
-    plan_env.check_flags(args)
+    plan.check_flags(args)
     if not args.data and not args.plan:
         raise InputError("--data is missing. Give episodes, or 'pushing' for the built-in world.")
     with ranks.process_group(args.device):
@@ -46,11 +46,8 @@ def run(args: argparse.Namespace) -> None:
         model = load_model(folder, args)
         model_hashes = ivideogpt.file_hashes(folder)  # now, as a run that is still going deletes its old checkpoints
         args.out.mkdir(parents=True, exist_ok=True)  # so that a bad --out fails before the work, and not after it
-        if args.env is not None:
-            ranks.on_rank0(lambda: plan_env.run(model, model_hashes, args))
-            return
         if args.plan:
-            ranks.on_rank0(lambda: plan.run(model, folder, args))
+            ranks.on_rank0(lambda: plan.run(model, model_hashes, args))
             return
 
         notes: list[str] = []  # what a reader of the report should know; the calls below add to it

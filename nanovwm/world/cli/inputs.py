@@ -18,6 +18,13 @@ from ..data.states import check_states_fit
 from ..model import WorldModel
 
 
+def refuse_flags(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    """Raise an InputError if any of the flags `names` is given. `reason` follows the flag in the message."""
+    for name in names:
+        if getattr(args, name) is not None:
+            raise InputError(f"--{name.replace('_', '-')} {reason}")
+
+
 def load_model(source: str | Path, args: argparse.Namespace) -> WorldModel:
     """Load the model as the flags ask, and fill in a world model's default sampling parameters in `args`."""
     if args.temperature is None:

@@ -9,7 +9,7 @@ from ...messages import InputError
 from ..control.play import Game, make_server, next_open_episode
 from ..data.clips import Clips
 from ..model import WorldModel
-from .inputs import read_own_episode
+from .inputs import read_own_episode, refuse_flags
 
 STARTS_PER_EPISODE = 10  # "New start" goes through the user's episode in this many jumps
 MAX_PUSHING_START = 1000  # every reset runs the real world up to --start
@@ -24,16 +24,12 @@ READING_FLAGS = ("camera", "alignment", "upside_down", "center_crop")
 
 def check_flags(args: argparse.Namespace) -> None:
     """Refuse the flags of sample.py that playing would ignore."""
-    unused = UNUSED_FLAGS
+    for name, reason in UNUSED_FLAGS.items():
+        refuse_flags(args, [name], f"has no use with --play: {reason}. Leave it out.")
     if args.input in (None, PUSHING):
-        unused = unused | dict.fromkeys(READING_FLAGS, "without --input EPISODE it reads no file")
+        refuse_flags(args, READING_FLAGS, "has no use with --play: without --input it reads no file. Leave it out.")
         if args.start > MAX_PUSHING_START:
-            raise InputError(
-                f"--start is {args.start}, but the pushing world is played from step 0 to {MAX_PUSHING_START}"
-            )
-    for dest, reason in unused.items():
-        if getattr(args, dest) is not None:
-            raise InputError(f"--{dest.replace('_', '-')} has no use with --play: {reason}. Leave it out.")
+            raise InputError(f"--start is {args.start}, but the pushing world starts at step 0 to {MAX_PUSHING_START}")
 
 
 def make_game(model: WorldModel, args: argparse.Namespace) -> Game:

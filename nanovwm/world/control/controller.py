@@ -3,29 +3,32 @@
 goals.py chooses the starts, and trials.py runs them. This file turns the trials into rates and returns with 95%
 intervals. Both controllers get the same starts, so they are compared start by start.
 
-Shapes: E starts, T frames, H×W pixels.
+Shapes: E starts.
 """
 
 import itertools
 import math
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # it loads a submodule on first use, so other commands start no slower
 
-from ...formats.pictures import as_floats, write_pictures
+from ...data.environments import Environment
+from ...formats.pictures import write_pictures
 from ...messages import InputError
 from ..model import WorldModel
 from .goals import Goals, Start, find_starts, held_out_seeds
 from .real_world import open_environment
-from .trials import SHOWN_TRIALS, Search, Trial, at_random, planning, run_trials
+from .trials import SHOWN_TRIALS, Planner, Trial, at_random, frames_of, planning, run_trials, side_by_side
 
 CONFIDENCE = 0.95
 REWARD_BUDGET = 100  # steps
 ROLLOUTS_PER_BATCH = 2048  # starts × plans
 MAX_BATCH_SIZE = 64  # each start of a batch has its own copy of the environment
-MAX_GIF_FRAMES = 200
 
 
 class Result(NamedTuple):
@@ -41,7 +44,7 @@ def score_goals(
     model: WorldModel,
     env: str,
     goals: Goals,
-    search: Search,
+    planner: Planner,
     starts: int = 50,
     budget: int | None = None,
     seed: int = 0,
@@ -49,15 +52,14 @@ def score_goals(
 ) -> Result:
     """Score how often each controller reaches a goal picture within `budget` steps: by default, twice the goal's."""
     budget = budget or 2 * goals.steps
-    batch_size = batch_size or _batch_size(search)
     _check_model(model)
     with open_environment(model, env) as environment:
         found, test, left_out = find_starts(environment, goals, starts, seed)
 
-    trials = {}
-    controllers = {"random": at_random(model.dataset.stride), "planner": planning(model, search)}
-    for name, controller in controllers.items():  # random first: it finds a faulty environment sooner
-        trials[name] = run_trials(controller, env, model, found, budget, test, batch_size, name)
+    with _copies(model, env, planner, len(found), batch_size) as environments:
+        # Random actions go first: they find a faulty environment sooner.
+        random = run_trials(at_random(model.dataset.stride), environments, found, budget, test, "random")
+        planned = run_trials(planning(model, planner), environments, found, budget, test, "planner")
     report = {
         "starts": len(found),
         "left_out": left_out,
@@ -66,16 +68,15 @@ def score_goals(
         "budget": budget,
         "success_test": test.description,
         "picture_threshold": test.threshold,
-        **compare_successes(trials["planner"], trials["random"]),
-        "outcomes": _outcomes(trials),
+        **compare_successes(planned, random),
     }
-    return Result(report, trials)
+    return _result(report, planned, random)
 
 
 def score_rewards(
     model: WorldModel,
     env: str,
-    search: Search,
+    planner: Planner,
     starts: int = 50,
     budget: int | None = None,
     seed: int = 0,
@@ -87,31 +88,33 @@ def score_rewards(
     With `only_if_rewarded`, raise NoRewards before planning if the random runs show nothing to gain.
     """
     budget = budget or REWARD_BUDGET
-    batch_size = batch_size or _batch_size(search)
     _check_model(model)
-    open_environment(model, env).close()  # for its checks
     if not model.predicts_rewards:
         raise NoRewards("this model predicts no rewards. Train it on episodes that have them, or use --task goal.")
 
     found = [Start(reset_seed, []) for reset_seed in itertools.islice(held_out_seeds(seed), starts)]
-    baseline = at_random(model.dataset.stride)
-    random = run_trials(baseline, env, model, found, budget, None, batch_size, "random")
-    rewards = {reward for trial in random for reward in trial.rewards}
-    if not all(math.isfinite(reward) for reward in rewards):
-        raise InputError(f"{env} gave a reward that is NaN or infinite. Correct it, or use --task goal.")
-    can_end = any(trial.ended_at is not None and trial.ended_at < budget for trial in random)
-    returns_can_differ = len(rewards) > 1 or (can_end and rewards != {0})
-    if only_if_rewarded and not returns_can_differ:
-        raise NoRewards(f"every step of the random runs gave the reward {rewards.pop():g}. --task reward plans anyway.")
-
-    planner = run_trials(planning(model, search), env, model, found, budget, None, batch_size, "planner")
-    trials = {"random": random, "planner": planner}
-    report = {"starts": starts, "budget": budget, **compare_returns(planner, random), "outcomes": _outcomes(trials)}
-    return Result(report, trials)
+    with _copies(model, env, planner, starts, batch_size) as environments:
+        random = run_trials(at_random(model.dataset.stride), environments, found, budget, None, "random")
+        rewards = {reward for trial in random for reward in trial.rewards}
+        if not all(math.isfinite(reward) for reward in rewards):
+            raise InputError(f"{env} gave a reward that is NaN or infinite. Correct it, or use --task goal.")
+        can_end = any(trial.ended_at is not None and trial.ended_at < budget for trial in random)
+        returns_can_differ = len(rewards) > 1 or (can_end and rewards != {0})
+        if only_if_rewarded and not returns_can_differ:
+            reward = rewards.pop()
+            raise NoRewards(f"every step of the random runs gave the reward {reward:g}. --task reward plans anyway.")
+        planned = run_trials(planning(model, planner), environments, found, budget, None, "planner")
+    return _result({"starts": starts, "budget": budget, **compare_returns(planned, random)}, planned, random)
 
 
-def _batch_size(search: Search) -> int:
-    return max(1, min(ROLLOUTS_PER_BATCH // search.plans, MAX_BATCH_SIZE))
+@contextmanager
+def _copies(
+    model: WorldModel, env: str, planner: Planner, starts: int, batch_size: int | None
+) -> Iterator[list[Environment]]:
+    """Open a copy of `env` for each start of a batch."""
+    batch_size = batch_size or max(1, min(ROLLOUTS_PER_BATCH // planner.search.plans, MAX_BATCH_SIZE))
+    with ExitStack() as stack:
+        yield [stack.enter_context(open_environment(model, env)) for _ in range(min(starts, batch_size))]
 
 
 def _check_model(model: WorldModel) -> None:
@@ -150,42 +153,37 @@ def compare_returns(planner: list[Trial], random: list[Trial]) -> dict[str, Any]
     theirs = np.array([sum(trial.rewards) for trial in random])
     report: dict[str, Any] = {}
     for name, returns in (("planner", ours), ("random", theirs), ("difference", ours - theirs)):
-        interval = None
-        if len(returns) > 1:
-            margin = scipy.stats.t.ppf((1 + CONFIDENCE) / 2, len(returns) - 1) * scipy.stats.sem(returns)
-            interval = [float(returns.mean() - margin), float(returns.mean() + margin)]
+        interval = mean_interval(returns) if len(returns) > 1 else None
         report[name] = {"return": float(returns.mean()), "interval": interval}
     gain = report["difference"]["interval"]
     report["better_than_random"] = gain is not None and gain[0] > 0
     return report
 
 
-def _outcomes(trials: dict[str, list[Trial]]) -> list[dict[str, Any]]:
-    """Return what each controller did from each start."""
-    outcomes: list[dict[str, Any]] = []
-    for trial in trials["planner"]:
-        outcomes.append({"reset_seed": trial.start.seed, "start_step": len(trial.start.rows)})
+def mean_interval(values: np.ndarray) -> tuple[float, float]:
+    """Return Student's confidence interval for the mean of `values` [E]."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # scipy warns if they are all equal
+        low, high = scipy.stats.ttest_1samp(values, 0).confidence_interval(CONFIDENCE)
+    return float(low), float(high)
+
+
+def _result(report: dict[str, Any], planned: list[Trial], random: list[Trial]) -> Result:
+    """Add to `report` what each controller did from each start."""
+    trials = {"planner": planned, "random": random}
+    outcomes: list[dict[str, Any]] = [
+        {"reset_seed": trial.start.seed, "start_step": len(trial.start.rows)} for trial in planned
+    ]
     for name, runs in trials.items():
         for outcome, trial in zip(outcomes, runs, strict=True):
             score = {"success": trial.success} if trial.start.goal else {"return": sum(trial.rewards)}
             outcome[name] = {**score, "steps": len(trial.rows), "ended_at": trial.ended_at}
-    return outcomes
+    return Result(report | {"outcomes": outcomes}, trials)
 
 
 def write_animation(path: Path, result: Result) -> None:
     """Write a GIF of the first starts, with the planner, random actions and any goal side by side."""
-    shown = {name: result.trials[name][:SHOWN_TRIALS] for name in ("planner", "random")}
-    longest = max(len(trial.rows) for trials in shown.values() for trial in trials)
-    times = np.linspace(0, longest, min(longest + 1, MAX_GIF_FRAMES)).round().astype(int).tolist()
-
-    clips = {}
-    for name, trials in shown.items():
-        videos = []
-        for trial in trials:
-            frames = [step.frame for step in trial.seen[len(trial.start.rows) :]]
-            videos.append([frames[min(t, len(frames) - 1)] for t in times])  # one that is over keeps its last frame
-        clips[name] = as_floats(np.array(videos))  # [E, T, 3, H, W]
-    goals = [trial.start.goal.frame for trial in shown["planner"] if trial.start.goal]
+    videos, times = side_by_side(result.trials)
+    goals = [trial.start.goal for trial in result.trials["planner"][:SHOWN_TRIALS] if trial.start.goal]
     if goals:
-        clips["goal"] = as_floats(np.stack(goals))[:, None].expand_as(clips["planner"])
-    write_pictures(path, clips, 1, times=times)
+        videos["goal"] = frames_of(goals)[:, None].expand_as(videos["planner"])
+    write_pictures(path, videos, 1, times=times)

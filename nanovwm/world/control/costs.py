@@ -1,4 +1,4 @@
-"""Goal costs: how far a rollout stays from a goal image, in pixels or by a learned cost, or from a goal state.
+"""What `plan` ranks plans by: rewards, or closeness to a goal image (learned, or in pixels) or to a goal state.
 
 Shapes: B contexts, P plans, F steps per plan, N codes per frame, D the size of the robot's state.
 """
@@ -16,6 +16,11 @@ from ..model import Rollout
 Score = Callable[[Rollout, Tensor], Tensor]  # from a rollout and its actions to a score [B, P]; higher is better
 
 
+def reward_score(rollout: Rollout, actions: Tensor) -> Tensor:
+    assert rollout.rewards is not None
+    return rollout.rewards.sum(dim=2)
+
+
 def learned_score(goal_cost: GoalCost, goal: Tensor) -> Score:
     """Return a score function for `plan`, which is higher for reaching the codes `goal` [B, 1, N] sooner."""
 
@@ -27,11 +32,21 @@ def learned_score(goal_cost: GoalCost, goal: Tensor) -> Score:
 
 
 def pixel_score(goal: Tensor) -> Score:
-    """Return a score function that is higher for reaching the frames `goal` [B, 3, H, W] sooner."""
+    """Return a score function that is higher for reaching the frames `goal` [B, 3, H, W] sooner.
+
+    The cost is the RMS pixel difference, summed over the steps and over an image pyramid. At full resolution a near
+    miss costs as much as a far one; the coarser scales tell them apart.
+    """
 
     def score(rollout: Rollout, actions: Tensor) -> Tensor:
         assert rollout.frames is not None
-        return negative_goal_cost(rollout.frames, goal)
+        difference = (rollout.frames - goal[:, None, None]).flatten(0, 2)  # [B·P·F, 3, H, W]
+        cost = difference.new_zeros(len(difference))
+        while min(difference.shape[2:]) > 1:
+            cost += difference.square().mean(dim=(1, 2, 3)).sqrt()
+            # Averaging shrinks differences, so each coarser scale is weighted up.
+            difference = F.interpolate(difference, scale_factor=0.5, mode="bilinear", antialias=True) * 2**0.5
+        return -cost.view(actions.shape[:3]).sum(dim=2)
 
     return score
 
@@ -63,18 +78,3 @@ def balanced(*scores: Score) -> Score:
         return torch.stack([values / spread for values, spread in zip(parts, spreads, strict=True)]).sum(dim=0)
 
     return score
-
-
-def negative_goal_cost(frames: Tensor, goal: Tensor) -> Tensor:
-    """Return scores [B, P] for `frames` [B, P, F, 3, H, W], higher for reaching `goal` [B, 3, H, W] sooner.
-
-    The cost is the RMS pixel difference, summed over the steps and over an image pyramid. At full resolution a near
-    miss costs as much as a far one; the coarser scales tell them apart.
-    """
-    difference = (frames - goal[:, None, None]).flatten(0, 2)  # [B·P·F, 3, H, W]
-    cost = frames.new_zeros(len(difference))
-    while min(difference.shape[2:]) > 1:
-        cost += difference.square().mean(dim=(1, 2, 3)).sqrt()
-        # Averaging shrinks differences, so each coarser scale is weighted up.
-        difference = F.interpolate(difference, scale_factor=0.5, mode="bilinear", antialias=True) * 2**0.5
-    return -cost.view(frames.shape[:3]).sum(dim=2)

@@ -37,12 +37,6 @@ MAX_OBSERVATION_SIZE = 1024
 FrameFunction = Callable[[Tensor], Any]  # a reward or termination function: frames [B, 3, H, W] in 0..1 to values [B]
 
 
-def openings(model: WorldModel, path: str | Path) -> Tensor:
-    """Return the first frames [N, C, 3, H, W] of each episode at `path`."""
-    contexts, _ = read_starts(model, path)
-    return contexts
-
-
 def read_starts(model: WorldModel, path: str | Path) -> tuple[Tensor, np.ndarray | None]:
     """Return the first frames [N, C, 3, H, W] of each episode at `path`, and their states if the model reads any.
 

@@ -1,31 +1,27 @@
-"""`plan`: search for good actions by rolling candidates out in forks of a state, with CEM or MPPI (cem.py, mppi.py).
+"""`plan`: search for good actions by rolling candidates out in forks of a state, with MPPI or CEM (search.py).
 
 For model-predictive control (MPC), take the plan's first action, observe what happens, and plan again.
 
 Shapes: B contexts, P plans, F steps per plan, A action size.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...arguments import as_tensor, checked_count, checked_number
+from ...arguments import as_tensor
 from ...messages import InputError
 from ..model import Rollout, WorldModel, stacked
 from ..state import ENDING_THRESHOLD, State
-from .cem import cem
-from .costs import balanced, learned_score, pixel_score, state_score
-from .mppi import mppi
-
-MAX_BETA = 10  # by now only the lowest frequency is left
+from .costs import Score, balanced, learned_score, pixel_score, reward_score, state_score
+from .search import DEFAULT_METHOD, Search, best_plan
 
 
 @torch.no_grad()
 def plan(
     state: State,
-    score: Callable[[Rollout, Tensor], Any] | None = None,
+    score: Score | None = None,
     *,
     goal: Any = None,
     frames: int = 5,
@@ -35,7 +31,7 @@ def plan(
     previous: Any = None,
     bounds: tuple[Any, Any] | None = None,
     decode: bool = True,
-    method: str = "cem",
+    method: str = DEFAULT_METHOD,
     beta: float | None = None,
     goal_state: Any = None,
 ) -> Tensor:
@@ -46,70 +42,70 @@ def plan(
     `goal_state` [B, D] is a goal for the robot's own state. Beside `goal`, the two count equally.
     Nothing after a predicted ending counts. `decode=False` says that `score` needs no pixels.
     `previous` is the last step's plan, whose rest is tried again. `bounds` are the least and the greatest action.
-    `method` is "cem" or "mppi". With `beta`, the noise has a power of 1/f^β along time, as in iCEM: 0 is white.
+    `method` is "mppi" or "cem". With `beta`, the noise has a power of 1/f^β along time, as in iCEM: 0 is white.
     """
     model = state.model
-    B, S = state.shape
-    if not model.action_size or S != 1:
+    if not model.action_size or state.shape[1] != 1:
         raise InputError("planning needs a model that takes actions, and a state started with samples=1")
-    has_goal = goal is not None or goal_state is not None
-    if score is not None and has_goal:
-        raise InputError("score and goal are both given. Keep one.")
-    if score is None and not has_goal and not model.predicts_rewards:
-        raise InputError("this model predicts no rewards. Give a goal= picture or a score= function.")
-    if goal is not None:
-        goal = model.inputs.pixels(goal, "goal", B)
-    if goal_state is not None:
-        goal_state = model.inputs.states(goal_state, "goal_state", B)
-    plans = checked_count(plans, "plans", 1 << 16)
-    frames = checked_count(frames, "frames", 1024)
-    rounds = checked_count(rounds, "rounds", 1000)
-    elites = min(checked_count(elites, "elites", 1 << 16), plans)
+    search = Search(frames, plans, rounds, elites, method, beta)
     bounds = action_bounds(model, bounds)
-    if method not in ("cem", "mppi"):
-        raise InputError(f"method must be 'cem' or 'mppi', not {method!r:.60}")
-    if beta is not None:
-        beta = checked_number(beta, "beta")
-        if beta > MAX_BETA:
-            raise InputError(f"beta must be from 0 to {MAX_BETA}, not {beta:g}")
-
-    first_guess = None
-    if previous is not None:
-        previous = model.inputs.actions(previous)
-        if previous is None or previous.shape != (B, frames, model.action_size):
-            raise InputError(f"previous must be a plan of the shape {[B, frames, model.action_size]}")
-        # Its first action has been taken, so shift it by a step and repeat its last.
-        first_guess = torch.cat([previous[:, 1:], previous[:, -1:]], dim=1).cpu().clamp(*bounds)[:, None]
-
+    first_guess = None if previous is None else shifted(previous, state, search.frames).clamp(*bounds)
+    state = state.with_room(search.frames)  # once, and not in every round's fork
+    objective, needs_pixels = chosen_objective(state, score, decode, goal, goal_state)
     rngs = state.planning_rngs()
-    state = state.with_room(frames)  # once, and not in every round's fork
 
-    needs_pixels = score is not None and decode
-    if goal is not None and model.goal_cost is not None:
-        score = learned_score(model.goal_cost, state.encode(goal))
-    elif goal is not None:
-        score = pixel_score(goal)
-        needs_pixels = True
-    if goal_state is not None:
-        by_state = state_score(goal_state, model.dataset)
-        score = by_state if score is None else balanced(score, by_state)
+    def imagine(actions: Tensor) -> Tensor:
+        """Roll out the plans `actions` [B, P, F, A], and return their scores [B, P]."""
+        branches = state.fork(search.plans, search.frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])
+        rollout = stacked([branches.step(action, needs_pixels) for action in actions.unbind(dim=2)])
+        scores = objective(until_ending(rollout), actions.to(model.device))
+        return checked_scores(scores, actions)
 
-    def score_actions(actions: Tensor) -> Tensor:
-        branches = state.fork(plans, frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])
-        rollout = stacked([branches.step(actions[:, :, t], needs_pixels) for t in range(frames)])
-        return scored(until_ending(rollout), actions.to(model.device), score, goal=None)
-
-    shape = (B, plans, frames, model.action_size)
     choices = model.dataset.action_choices
     stride = model.dataset.stride
     if model.action_size % stride:  # then a step's action is not k actions joined
         stride = 1
-    search = cem if method == "cem" else mppi
-    best, best_scores = search(score_actions, shape, bounds, choices, rounds, elites, rngs, first_guess, stride, beta)
+    best, best_scores = best_plan(imagine, search, bounds, choices, stride, rngs, first_guess)
     unranked = (best_scores == -torch.inf).nonzero()
     if len(unranked):
         raise InputError(f"the score of every plan for context {unranked[0].item()} is NaN or -inf, so none is best")
     return best.long() if choices else best
+
+
+def chosen_objective(state: State, score: Score | None, decode: bool, goal: Any, goal_state: Any) -> tuple[Score, bool]:
+    """Return the function that ranks plans, from `plan`'s arguments, and whether it reads pixels."""
+    model = state.model
+    B, _ = state.shape
+    if score is not None:
+        if goal is not None or goal_state is not None:
+            raise InputError("score and goal are both given. Keep one.")
+        return score, decode
+
+    parts = []
+    if goal is not None:
+        goal = model.inputs.pixels(goal, "goal", B)
+        if model.goal_cost is None:
+            parts.append(pixel_score(goal))
+        else:
+            parts.append(learned_score(model.goal_cost, state.encode(goal)))
+    if goal_state is not None:
+        goal_state = model.inputs.states(goal_state, "goal_state", B)
+        parts.append(state_score(goal_state, model.dataset))
+    if not parts:
+        if not model.predicts_rewards:
+            raise InputError("this model predicts no rewards. Give a goal= picture or a score= function.")
+        parts.append(reward_score)
+    needs_pixels = goal is not None and model.goal_cost is None
+    return parts[0] if len(parts) == 1 else balanced(*parts), needs_pixels
+
+
+def shifted(previous: Any, state: State, frames: int) -> Tensor:
+    """Return the last step's plan as a first guess [B, 1, F, A]: its first action is taken, and its last repeats."""
+    shape = [state.shape[0], frames, state.model.action_size]
+    previous = state.model.inputs.actions(previous)
+    if list(previous.shape) != shape:
+        raise InputError(f"previous must be a plan of the shape {shape}")
+    return torch.cat([previous[:, 1:], previous[:, -1:]], dim=1).cpu()[:, None]
 
 
 def until_ending(rollout: Rollout) -> Rollout:
@@ -135,17 +131,9 @@ def until_ending(rollout: Rollout) -> Rollout:
     return stopped
 
 
-def scored(
-    rollout: Rollout, actions: Tensor, score: Callable[[Rollout, Tensor], Any] | None, goal: Tensor | None
-) -> Tensor:
-    """Return each plan's score [B, P]; higher is better."""
-    if goal is not None:
-        score = pixel_score(goal)
-    if score is None:
-        assert rollout.rewards is not None
-        scores = rollout.rewards.sum(dim=2)
-    else:
-        scores = as_tensor(score(rollout, actions), "what score returns")
+def checked_scores(scores: Any, actions: Tensor) -> Tensor:
+    """Return what a score function gave for the plans `actions`, as floats [B, P]."""
+    scores = as_tensor(scores, "what score returns")
     if scores.shape != actions.shape[:2]:
         wanted = list(actions.shape[:2])
         raise InputError(f"score must return a number for each plan, {wanted}, not {list(scores.shape)}")

@@ -29,6 +29,7 @@ from ...formats.pictures import as_floats, to_bytes
 from ...messages import InputError
 from ..model import WorldModel
 from ..state import ENDING_THRESHOLD, State
+from .pushing import Table
 
 MAX_REQUEST_BYTES = 4096
 MAX_TABS = 16  # each has a KV cache
@@ -80,8 +81,7 @@ class Game:
         self.axes = model.action_size // model.dataset.stride  # a model step joins `stride` actions of this size
         if context is None and (self.axes != 2 or model.dataset.action_choices):
             raise InputError("this model doesn't take the pushing world's actions. Give --input EPISODE.")
-        # The real pushing world, if it runs: the pusher's position [1, 2], the block's, and the colours.
-        self.real: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self.real: Table | None = None  # the real pushing world, if it runs
         self.reset({"again": True})
 
     def reset(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -94,9 +94,8 @@ class Game:
                 self.episode = next_open_episode(self.episode + 1)
             step = self.start_steps[0]
             (path,) = pushing.trajectories(1, step + 2, held_out=True, first=self.episode)
-            self.real = (path.pushers[step, None], path.blocks[step, None], path.colours)
-            pixels = pushing.render(*self.real, model.frame_size)  # uint8 [1, H, W, 3]
-            context = as_floats(pixels).expand(1, model.context_frames, -1, -1, -1)
+            self.real = Table(path, model.frame_size, step)
+            context = as_floats(self.real.view().frame).expand(1, model.context_frames, -1, -1, -1)
             name = f"pushing episode {self.episode}"
         else:
             if moves_on:
@@ -109,7 +108,7 @@ class Game:
             name = self.name
 
         self.steps = 0
-        self.state = self.start(context) if states is None else self.start(context, states=states)
+        self.state = self.start(context, states=states)
         view = self.view(context[0, -1], None, robot_state=None if states is None else states[0, -1])
         return view | self._setup() | {"start": f"step {step} of {name}"}
 
@@ -144,18 +143,12 @@ class Game:
         step = self.state.step(action[None])
         self.steps += 1
         if self.real is not None:
-            pusher, block, colours = self.real
-            for move in action.view(-1, 1, self.axes).numpy():
-                pusher, block = pushing.move(pusher, block, move)
-            self.real = (pusher, block, colours)
+            for move in action.view(-1, self.axes).numpy():
+                self.real.step(move)
 
         assert step.frames is not None
-        reward = None
-        if step.rewards is not None:
-            reward = step.rewards.item()
-        terminated = None
-        if step.terminated is not None:
-            terminated = step.terminated.item()
+        reward = None if step.rewards is None else step.rewards.item()
+        terminated = None if step.terminated is None else step.terminated.item()
         robot_state = None if step.states is None else step.states[0, 0]
         return self.view(step.frames[0, 0], reward, terminated, robot_state)
 
@@ -175,9 +168,8 @@ class Game:
         """
         real = None
         if self.real is not None:
-            pusher, block, colours = self.real
-            pixels = pushing.render(pusher, block, colours, self.model.frame_size)
-            real = _screen(pixels, pushing.reward(block).item())
+            seen = self.real.view()
+            real = _screen(seen.frame, seen.reward)
         view = {"step": self.steps, "model": _screen(to_bytes(frame), reward), "real": real, "terminated": terminated}
         if robot_state is not None:
             view["state"] = robot_state.tolist()
@@ -190,17 +182,14 @@ def _screen(pixels: np.ndarray, reward: float | None) -> dict[str, Any]:
 
 
 class Tabs:
-    """A copy of `game` for each tab that requests name. Requests that name none share `game` itself."""
+    """A copy of `game` for each tab that requests name. Requests that name none count as one tab."""
 
     def __init__(self, game: Game) -> None:
-        self.game = game
-        self.unplayed = copy.copy(game)
-        self.games: dict[str, Game] = {}  # the most recently used comes last
+        self.unplayed = game
+        self.games: dict[str | None, Game] = {}  # the most recently used comes last
 
     def find(self, tab: str | None, may_open: bool) -> Game | None:
         """Return the game of `tab`. If it has none, return None, or with `may_open` a new one that must be reset."""
-        if tab is None:
-            return self.game
         if tab in self.games:
             game = self.games.pop(tab)
         elif may_open:

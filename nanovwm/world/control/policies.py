@@ -6,7 +6,7 @@ Pearson's r and by the mean maximum rank violation (MMRV) of SIMPLER (Li et al. 
 Shapes: P policies, N starts, B observations at once, C context frames.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,14 @@ from ...formats.pictures import as_floats
 from ...messages import InputError, progress
 from ..inputs import MAX_FRAMES
 from ..model import WorldModel
+from .controller import CONFIDENCE, mean_interval
 from .env import WorldVectorEnv, indexed
+from .goals import Start
 from .real_env import RealEnv
 from .real_world import open_environment, robot_states
+from .trials import Trial, run_trials
 
 Policy = Callable[[Any], Any]  # observations, uint8 [B, H, W, 3] or a dict of those and the states, to B actions
-CONFIDENCE = 0.95
 MAX_STARTS = 4096
 MIN_POLICIES = 3  # any two points lie on a line
 ENOUGH_POLICIES = 5
@@ -76,11 +78,12 @@ def compare_policies(
     max_steps = checked_count(max_steps, "max_steps", MAX_FRAMES)
     seed = checked_count(seed, "seed", len(EVALUATION_SEEDS) - starts, least=0)
     seeds = EVALUATION_SEEDS[seed : seed + starts]
+    stride = model.dataset.stride
 
     with open_environment(model, env) as environment:
         real = RealEnv(environment.env, model, observation_size=observation_size)
         if environment.step_limit is not None:
-            max_steps = min(max_steps, max(environment.step_limit // model.dataset.stride, 1))
+            max_steps = min(max_steps, max(environment.step_limit // stride, 1))
         resets = [environment.reset(start) for start in seeds]
         frames = np.stack([step.frame for step in resets])  # [N, H, W, 3]
         is_repeatable = np.array_equal(environment.reset(seeds[0]).frame, frames[0])
@@ -92,14 +95,16 @@ def compare_policies(
             states = states[:, None].repeat(model.context_frames, axis=1)
         imagined = WorldVectorEnv(model, contexts, starts, observation_size=observation_size, states=states, **options)
 
+        budget = max_steps * stride
         model_returns = {}
         real_returns = {}
         cut_short = 0
         for name, policy in progress(policies.items(), "judging", "policy"):
             model_returns[name] = returns_in_model(imagined, policy, max_steps, seed)
-            episodes = [real_episode(real, policy, max_steps, start) for start in seeds]
-            real_returns[name] = np.array([total for total, _ in episodes])
-            cut_short += sum(1 for _, was_cut_short in episodes if was_cut_short)
+            trials = real_trials(real, policy, seeds, budget)
+            real_returns[name] = np.array([sum(trial.rewards) for trial in trials])
+            for trial in trials:
+                cut_short += len(trial.rows) <= budget - stride and not trial.seen[-1].terminated
 
     comparison = compare_returns(model_returns, real_returns)
     if not is_repeatable:
@@ -136,19 +141,14 @@ def returns_in_model(envs: WorldVectorEnv, policy: Policy, max_steps: int, seed:
     return returns
 
 
-def real_episode(env: RealEnv, policy: Policy, max_steps: int, seed: int) -> tuple[float, bool]:
-    """Return an episode's summed rewards, and whether the environment truncated it before `max_steps`."""
-    observation, _ = env.reset(seed=seed)
-    total = 0.0
-    for step in range(1, max_steps + 1):
-        action = act(policy, indexed(observation, np.newaxis))[0]
-        observation, reward, terminated, truncated, _ = env.step(action)
-        total += reward
-        if terminated:
-            break
-        if truncated:
-            return total, step < max_steps
-    return total, False
+def real_trials(env: RealEnv, policy: Policy, seeds: Sequence[int], budget: int) -> list[Trial]:
+    """Run one episode from each reset seed in turn, for up to `budget` of the environment's own steps."""
+
+    def controller(trials: list[Trial]) -> np.ndarray:
+        observation = env.observation_of(trials[0].seen[-1])
+        return env.rows_of(act(policy, indexed(observation, np.newaxis)))[None]
+
+    return run_trials(controller, [env.environment], [Start(seed, []) for seed in seeds], budget, None, "real")
 
 
 def compare_returns(model_returns: dict[str, np.ndarray], real_returns: dict[str, np.ndarray]) -> Comparison:
@@ -172,7 +172,7 @@ def compare_returns(model_returns: dict[str, np.ndarray], real_returns: dict[str
     warnings = []
     if P < ENOUGH_POLICIES:
         warnings.append(f"with {P} policies, r is often high by chance. Give at least {ENOUGH_POLICIES}.")
-    lows, highs = zip(*(interval(returns) for returns in real_returns.values()), strict=True)
+    lows, highs = zip(*(mean_interval(returns) for returns in real_returns.values()), strict=True)
     if max(lows) <= min(highs):
         warnings.append("all the real intervals overlap, so r mostly measures noise. Give more starts.")
     pearson = float(stats.pearsonr(imagined, real).statistic)
@@ -192,14 +192,6 @@ def mmrv(imagined: np.ndarray, real: np.ndarray) -> float:
     return float(violations.max(axis=1).mean())
 
 
-def interval(returns: np.ndarray) -> tuple[float, float]:
-    """Return Student's confidence interval for the mean of `returns` [N]."""
-    N = len(returns)
-    standard_error = returns.std(ddof=1) / np.sqrt(N)
-    margin = stats.t.ppf((1 + CONFIDENCE) / 2, N - 1) * standard_error
-    return returns.mean() - margin, returns.mean() + margin
-
-
 def describe(returns: np.ndarray) -> str:
-    low, high = interval(returns)
+    low, high = mean_interval(returns)
     return f"{returns.mean():.3g} ({low:.3g} to {high:.3g})"

@@ -1,62 +1,106 @@
-"""A closed-loop control benchmark in the real pushing world: move the pusher, or push the block, to a goal.
+"""The pushing world's two tasks, for `eval.py --plan`: bring the pusher, or push the block, to a goal.
 
-It compares model-predictive control (MPC) with a world model against a random policy. A policy sees only pixels and the
-goal's position. An episode stops when the pixels show that it has arrived, or after 50 steps, and it is then judged on
-the world's true state. Both policies get the same starts and the same stopping rule.
+The planner sees only pixels and the goal's position. A trial stops when the pixels show that it has arrived, or after
+50 steps, and it is then judged on the world's true state. Random actions get the same starts and the same rule.
 
-Lengths are in table widths. Shapes: E episodes, P candidate plans, F steps per plan, C context frames, T frames.
+Lengths are in table widths. Shapes: E trials, P candidate plans, F steps per plan, T frames.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...data import pushing
-from ...formats.pictures import as_floats
-from ...messages import progress
+from ...data.environments import Step
+from ...data.frame_arrays import Size
+from ...formats.pictures import as_floats, write_pictures
 from ..model import Rollout, WorldModel
+from .costs import Score
+from .goals import Start
 from .plan import plan
+from .search import Search
+from .trials import SHOWN_TRIALS, Controller, Planner, Trial, observed_state, run_trials, side_by_side
 
 TASKS = ("pusher", "block")  # which of the two must reach the goal
 MAX_STEPS = 50
 MIN_DISTANCE = 0.25  # from the start to the goal
-TOLERANCE = 0.08  # an episode succeeds if it truly ends this near the goal
-ARRIVED = 0.04  # an episode stops once it looks this near the goal
-SEARCH: dict[str, Any] = {"frames": 4, "plans": 24, "rounds": 2, "elites": 4}  # the CEM planner's settings
-EPISODES_PER_BATCH = 25
-
-# From the indices of the running episodes and their contexts [running, C, 3, H, W], to actions [running, 2].
-Policy = Callable[[np.ndarray, Tensor], np.ndarray]
+TOLERANCE = 0.08  # a trial succeeds if it truly ends this near the goal
+ARRIVED = 0.04  # a trial stops once it looks this near the goal
+PLANNER = Planner(Search(frames=4, plans=24, rounds=2, elites=4), history=0)  # nothing here has a velocity
+TRIALS_PER_PLAN = 25
 
 
-class Starts(NamedTuple):
-    pushers: np.ndarray  # [E, 2]
-    blocks: np.ndarray  # [E, 2]
-    colours: np.ndarray  # [E, 3, 3]
-    goals: np.ndarray  # [E, 2]
+class Table:
+    """The real pushing world, from one step of a held-out episode. It needs no Gymnasium."""
+
+    def __init__(self, episode: pushing.Trajectory, size: Size, start: int = 0) -> None:
+        self.first = (episode.pushers[start, None], episode.blocks[start, None])
+        self.positions = self.first  # of the pusher and of the block, each [1, 2]
+        self.colours = episode.colours
+        self.size = size
+
+    def reset(self, seed: int) -> Step:
+        self.positions = self.first
+        return self.view()
+
+    def step(self, action: np.ndarray) -> Step:
+        self.positions = pushing.move(*self.positions, action[None])
+        return self.view()
+
+    def view(self) -> Step:
+        pusher, block = self.positions
+        frame = pushing.render(pusher, block, self.colours, self.size)[0]
+        return Step(None, frame, None, {}, reward=pushing.reward(block).item())
 
 
-def fixed_starts(task: str, count: int) -> Starts:
-    """Return `count` starting states from held-out episodes, each with a random goal. They are the same every time."""
-    candidates = pushing.trajectories(4 * count + 20, 2, held_out=True)
+def score_task(model: WorldModel, task: str, planner: Planner, count: int, seed: int, gif: Path) -> dict[str, Any]:
+    """Return the scores of the planner and of random actions on `count` starts, and write the first ones to `gif`."""
+    thing = TASKS.index(task)
+    tables, goals = fixed_starts(task, count, model.frame_size)
+    starts = [Start(number, [], goal=Step(goal, np.empty(0), None, {})) for number, goal in enumerate(goals)]
+    rng = np.random.default_rng(seed)
+
+    def at_random(trials: list[Trial]) -> np.ndarray:
+        return rng.uniform(-1, 1, (len(trials), 1, 2))
+
+    def looks_arrived(step: Step, goal: Step) -> bool:
+        place = locate(as_floats(step.frame))[thing]
+        return bool(np.linalg.norm(place.numpy() - goal.observation) <= ARRIVED)
+
+    scores = {}
+    trials = {}
+    for name, controller in {"planner": planning(model, task, goals, planner, seed), "random": at_random}.items():
+        trials[name] = run_trials(controller, tables, starts, MAX_STEPS, looks_arrived, task)
+        places = np.concatenate([table.positions[thing] for table in tables])  # [E, 2]
+        distances = np.linalg.norm(places - goals, axis=1)
+        scores[name] = {
+            "success": float(np.mean(distances <= TOLERANCE)),
+            "distance": float(distances.mean()),
+            "steps": float(np.mean([len(trial.rows) for trial in trials[name]])),
+        }
+    videos, _ = side_by_side(trials)
+    write_pictures(gif, {name: with_goals(video, goals[:SHOWN_TRIALS]) for name, video in videos.items()}, 1)
+    return scores
+
+
+def fixed_starts(task: str, count: int, size: Size) -> tuple[list[Table], np.ndarray]:
+    """Return `count` tables from held-out episodes, and a random goal [E, 2] for each. They are the same every time."""
+    episodes = pushing.trajectories(4 * count + 20, 2, held_out=True)
     # Skip a start whose block is near a wall, where the pusher can't get behind it.
-    central = [path for path in candidates if np.abs(path.blocks[0] - 0.5).max() <= 0.25]
-    paths = central[:count]
-    pushers = np.array([path.pushers[0] for path in paths])
-    blocks = np.array([path.blocks[0] for path in paths])
-    colours = np.array([path.colours for path in paths])
+    central = [episode for episode in episodes if np.abs(episode.blocks[0] - 0.5).max() <= 0.25]
+    tables = [Table(episode, size) for episode in central[:count]]
 
-    origins = pushers if task == "pusher" else blocks
+    thing = TASKS.index(task)
     goals = []
-    for number, origin in enumerate(origins):
-        rng = np.random.default_rng([TASKS.index(task), number])
-        places = rng.uniform(0.15, 0.85, (100, 2))
-        far_enough = np.linalg.norm(places - origin, axis=1) >= MIN_DISTANCE
+    for number, table in enumerate(tables):
+        places = np.random.default_rng([thing, number]).uniform(0.15, 0.85, (100, 2))
+        far_enough = np.linalg.norm(places - table.positions[thing], axis=1) >= MIN_DISTANCE
         goals.append(places[far_enough][0])
-    return Starts(pushers, blocks, colours, np.array(goals))
+    return tables, np.array(goals)
 
 
 def locate(frames: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +120,7 @@ def locate(frames: Tensor) -> tuple[Tensor, Tensor]:
     return centres[0], centres[1]
 
 
-def scorer(task: str, goals: Tensor) -> Callable[[Rollout, Tensor], Tensor]:
+def objective(task: str, goals: Tensor) -> Score:
     """Return the planner's objective for `goals` [E, 2]: the negative distance to the goal, summed over a rollout."""
     goal = goals[:, None, None]  # [E, 1, 1, 2]
 
@@ -97,79 +141,25 @@ def scorer(task: str, goals: Tensor) -> Callable[[Rollout, Tensor], Tensor]:
     return score
 
 
-def planning(model: WorldModel, task: str, starts: Starts, seed: int) -> Policy:
-    """Return the MPC policy. At each step it plans in `model`, from its last plan, and takes the first action."""
-    plans = torch.zeros(len(starts.goals), SEARCH["frames"], model.action_size)  # [E, F, 2]
-    goals = torch.from_numpy(starts.goals).float().to(model.device)
+def planning(model: WorldModel, task: str, goals: np.ndarray, planner: Planner, seed: int) -> Controller:
+    """Return model-predictive control to `goals` [E, 2]: plan from the last plan, and take the first action."""
+    plans = torch.zeros(len(goals), planner.search.frames, 2)
     rng = np.random.default_rng(seed)
 
-    def policy(running: np.ndarray, contexts: Tensor) -> np.ndarray:
-        for first in range(0, len(running), EPISODES_PER_BATCH):
-            batch = slice(first, first + EPISODES_PER_BATCH)
-            episodes = running[batch]
-            state = model.start(contexts[batch], temperature=0, seed=int(rng.integers(1 << 32)))
-            objective = scorer(task, goals[episodes])
-            plans[episodes] = plan(state, objective, previous=plans[episodes], **SEARCH)
-        return plans[running, 0].numpy()
+    def controller(trials: list[Trial]) -> np.ndarray:
+        for first in range(0, len(trials), TRIALS_PER_PLAN):
+            batch = trials[first : first + TRIALS_PER_PLAN]
+            numbers = [trial.start.seed for trial in batch]
+            state = observed_state(model, batch, planner, int(rng.integers(1 << 32)))
+            score = objective(task, torch.from_numpy(goals[numbers]).float().to(model.device))
+            plans[numbers] = plan(state, score, previous=plans[numbers], **asdict(planner.search))
+        return plans[[trial.start.seed for trial in trials], :1].numpy()
 
-    return policy
-
-
-def at_random(seed: int) -> Policy:
-    """Return the baseline policy, which takes uniformly random actions."""
-    rng = np.random.default_rng(seed)
-
-    def policy(running: np.ndarray, contexts: Tensor) -> np.ndarray:
-        return rng.uniform(-1, 1, (len(running), 2))
-
-    return policy
-
-
-def _render(pushers: np.ndarray, blocks: np.ndarray, colours: np.ndarray, size: int) -> Tensor:
-    """Return the current frame [E, 3, H, W] of each episode."""
-    frames = []
-    for pusher, block, episode_colours in zip(pushers, blocks, colours, strict=True):
-        frames.append(pushing.render(pusher[None], block[None], episode_colours, size))
-    return as_floats(np.concatenate(frames))
-
-
-def control(policy: Policy, task: str, starts: Starts, model: WorldModel) -> tuple[dict[str, Any], Tensor]:
-    """Run `policy` from each of `starts`. Return its scores, and the frames [E, 1 + steps, 3, H, W] of its episodes."""
-    C = model.context_frames
-    pushers = starts.pushers.copy()
-    blocks = starts.blocks.copy()
-    goals = starts.goals
-    running = np.arange(len(goals))
-    steps = np.zeros(len(goals))
-    first_frame = _render(pushers, blocks, starts.colours, model.resolution)
-    frames = [first_frame] * C  # the first context is a world that stands still
-
-    for _ in progress(range(MAX_STEPS), task, "step"):
-        contexts = torch.stack(frames[-C:], dim=1)  # [E, C, 3, H, W]
-        actions = policy(running, contexts[running])
-        pushers[running], blocks[running] = pushing.move(pushers[running], blocks[running], actions)
-        frames.append(_render(pushers, blocks, starts.colours, model.resolution))
-        steps[running] += 1
-
-        seen_pushers, seen_blocks = locate(frames[-1][running])
-        seen = seen_pushers if task == "pusher" else seen_blocks
-        arrived = np.linalg.norm(seen.numpy() - goals[running], axis=1) <= ARRIVED
-        running = running[~arrived]
-        if len(running) == 0:
-            break
-
-    positions = pushers if task == "pusher" else blocks
-    distances = np.linalg.norm(positions - goals, axis=1)
-    scores = {
-        "success": float(np.mean(distances <= TOLERANCE)),
-        "distance": float(distances.mean()),
-        "steps": float(steps.mean()),
-    }
-    return scores, torch.stack(frames[C - 1 :], dim=1)
+    return controller
 
 
 def with_goals(frames: Tensor, goals: np.ndarray, size: int = 128) -> Tensor:
-    """Return `frames` [E, T, 3, H, W] enlarged, with a white ring round the area of success. No policy sees it."""
+    """Return `frames` [E, T, 3, H, W] enlarged, with a white ring round the area of success. No controller sees it."""
     enlarged = torch.nn.functional.interpolate(frames, (3, size, size))
     coordinates = (torch.arange(size) + 0.5) / size  # of the pixels' centres
     centres = torch.from_numpy(goals)

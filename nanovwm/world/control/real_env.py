@@ -7,12 +7,13 @@ Shapes: k the model's stride, A the size of one of the environment's own actions
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ...arguments import as_tensor
 from ...data.environments import Step
 from ...data.frame_arrays import Size, resize
 from ...messages import import_extra
 from ..model import WorldModel
-from ..units import checked_actions
 from .env import action_space, observation_space, pixel_space
 from .real_world import open_environment, robot_states
 
@@ -43,33 +44,34 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
         )
         observations = observation_space(model, observation_size)
         actions = action_space(model, bounds)
-        self._environment = open_environment(model, env)
+        self.environment = open_environment(model, env)
 
-        gym.Wrapper.__init__(self, self._environment.env)
+        gym.Wrapper.__init__(self, self.environment.env)
         self.observation_space = observations
         self.action_space = actions
         self._model = model
         self._size = pixel_space(model, observation_size).shape[:2]
-        self._stride = model.dataset.stride
-        self._action_size = model.action_size
-        self._choices = model.dataset.action_choices
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        step = self._environment.reset(seed, options)
-        return self._observation(step), step.info
+        step = self.environment.reset(seed, options)
+        return self.observation_of(step), step.info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        joined = checked_actions(as_tensor(action, "action").reshape(-1), self._action_size, self._choices)
-        assert joined is not None
         reward = 0.0
-        for row in joined.reshape(self._stride, -1):  # [k, A]
-            step = self._environment.step(row)
+        for row in self.rows_of(action):
+            step = self.environment.step(row)
             reward += step.reward
             if step.terminated or step.truncated:
                 break
-        return self._observation(step), reward, step.terminated, step.truncated, step.info
+        return self.observation_of(step), reward, step.terminated, step.truncated, step.info
 
-    def _observation(self, step: Step) -> Any:
+    def rows_of(self, action: Any) -> np.ndarray:
+        """Return the environment's own actions [k, A] that one of the model's joins."""
+        joined = self._model.inputs.actions(as_tensor(action, "action").reshape(-1))
+        assert joined is not None
+        return joined.reshape(self._model.dataset.stride, -1).detach().cpu().numpy()
+
+    def observation_of(self, step: Step) -> Any:
         """Resize from the model's size, as `WorldEnv` must, so that a policy sees no more detail here than there."""
         pixels = resize(step.frame[None], *self._size)[0]
         states = robot_states(self._model, [step])

@@ -1,44 +1,45 @@
-"""Run a controller in copies of a real environment, from many starts at once: the planner, or random actions.
+"""The closed loop: run a controller in copies of a real world, from many starts at once.
 
-A controller sees only frames, and the robot's state if the model reads it. It chooses one model step at a time, whose
-k actions are then taken one by one.
+Every task runs here: goal pictures and rewards in any environment (controller.py), the pushing world's (pushing.py),
+and a user's policies (policies.py). A controller sees only frames, and the robot's state if the model reads it. It
+chooses one model step at a time, whose k actions are then taken one by one.
 
 Shapes: E running trials, C context frames, F steps per plan, k stride, A the size of one of the environment's actions.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.environments import Environment, Step
+from ...data.environments import Step
 from ...formats.pictures import as_floats
 from ...messages import InputError, progress
 from ..model import WorldModel
 from ..state import State
-from .goals import Start, SuccessTest, frame_and_state, replay
+from .goals import Start, frame_and_state, replay
 from .plan import plan
-from .real_world import open_environment, robot_states
+from .real_world import robot_states
+from .search import Search
 
 SHOWN_TRIALS = 6  # the first ones keep their frames, for a GIF
+MAX_GIF_FRAMES = 200
 
 
-class Search(NamedTuple):
-    """The planner's settings. All but the last three are arguments of `plan`."""
+class Planner(NamedTuple):
+    """How the planner searches, and how it runs the model."""
 
-    method: str = "mppi"
-    frames: int = 5
-    plans: int = 32
-    rounds: int = 3
-    elites: int = 4
-    beta: float | None = None
+    search: Search = Search(frames=5, plans=32, rounds=3, elites=4)
     temperature: float = 0.0
     top_k: int | None = 100
     history: int = 2  # real steps that the model observes after its context, to tell velocities
+
+    def settings(self) -> dict[str, Any]:
+        """Return all of them in one flat record, for a report."""
+        return asdict(self.search) | {"temperature": self.temperature, "top_k": self.top_k, "history": self.history}
 
 
 @dataclass
@@ -46,8 +47,8 @@ class Trial:
     """One controller's run from one start."""
 
     start: Start
-    environment: Environment
-    seen: list[Step]  # the frames and states, from the reset on
+    environment: Any  # an `Environment`, or anything with its `reset` and `step`
+    seen: list[Step]  # the frames and states, from the reset on. Past the shown trials, only the last is kept
     rows: list[np.ndarray] = field(default_factory=list)  # the actions [A] since the start
     rewards: list[float] = field(default_factory=list)
     success: bool = False
@@ -56,6 +57,60 @@ class Trial:
 
 
 Controller = Callable[[list[Trial]], np.ndarray]  # from the running trials to their next actions [E, k, A]
+Test = Callable[[Step, Step], bool]  # whether a step has reached a goal
+
+
+def run_trials(
+    controller: Controller, environments: Sequence[Any], starts: list[Start], budget: int, test: Test | None, label: str
+) -> list[Trial]:
+    """Run `controller` from each of `starts` for `budget` steps: until `test` passes, or without one, to the ending.
+
+    As many run at once as there are `environments`.
+    """
+    trials: list[Trial] = []
+    with progress((), label, "step", total=len(starts) * budget) as bar:
+        for first in range(0, len(starts), len(environments)):
+            batch = zip(starts[first:], environments, strict=False)
+            running = [Trial(start, environment, replay(environment, start)) for start, environment in batch]
+            trials += running
+
+            while running:
+                for trial, rows in zip(running, controller(running), strict=True):
+                    steps_before = len(trial.rows)
+                    for row in rows:
+                        if trial.is_running:
+                            _advance(trial, row, budget, test)
+                    steps_after = len(trial.rows) if trial.is_running else budget
+                    bar.update(steps_after - steps_before)
+                running = [trial for trial in running if trial.is_running]
+            for trial in trials[max(first, SHOWN_TRIALS) :]:
+                del trial.seen[:-1]
+    return trials
+
+
+def _advance(trial: Trial, row: np.ndarray, budget: int, test: Test | None) -> None:
+    """Take one real action, and record what came of it."""
+    try:
+        step = trial.environment.step(row)
+    except InputError:
+        if trial.ended_at is None:
+            raise
+        trial.is_running = False  # this environment can't go on after its ending
+        return
+    trial.seen.append(frame_and_state(step))
+    trial.rows.append(row)
+    trial.rewards.append(step.reward)
+    if trial.ended_at is None and (step.terminated or step.truncated):
+        trial.ended_at = len(trial.rows)
+
+    if test is None:
+        is_over = trial.ended_at is not None
+    else:
+        # The environment's ending belongs to its own task, and not to this goal.
+        assert trial.start.goal is not None
+        trial.success = test(step, trial.start.goal)
+        is_over = trial.success
+    trial.is_running = not is_over and len(trial.rows) < budget
 
 
 def at_random(stride: int) -> Controller:
@@ -79,7 +134,7 @@ def frames_of(steps: list[Step]) -> Tensor:
     return as_floats(np.stack([step.frame for step in steps]))
 
 
-def planning(model: WorldModel, search: Search) -> Controller:
+def planning(model: WorldModel, planner: Planner) -> Controller:
     """Return model-predictive control: plan to each trial's goal picture, or by reward, and take the first step."""
     stride = model.dataset.stride
     last_plans: dict[int, Tensor] = {}  # [F, k·A], by the start's seed
@@ -94,18 +149,14 @@ def planning(model: WorldModel, search: Search) -> Controller:
         low = torch.from_numpy(actions.low).float().repeat(stride)
         high = torch.from_numpy(actions.high).float().repeat(stride)
         least, greatest = model.action_range
+        model_seeds = [seed * 2**32 + len(trials[0].rows) for seed in seeds]  # so a trial doesn't depend on its batch
         plans = plan(
-            observed_state(model, trials, search),
+            observed_state(model, trials, planner, model_seeds),
             goal=frames_of(goals) if goals else None,
             goal_state=robot_states(model, goals) if goals else None,
-            frames=search.frames,
-            plans=search.plans,
-            rounds=search.rounds,
-            elites=search.elites,
             previous=torch.stack(previous) if previous else None,
             bounds=(least.clamp(low, high), greatest.clamp(low, high)),
-            method=search.method,
-            beta=search.beta,
+            **asdict(planner.search),
         )
         last_plans.update(zip(seeds, plans, strict=True))
         return plans[:, 0].unflatten(1, (stride, -1)).numpy()
@@ -113,7 +164,7 @@ def planning(model: WorldModel, search: Search) -> Controller:
     return controller
 
 
-def observed_state(model: WorldModel, trials: list[Trial], search: Search) -> State:
+def observed_state(model: WorldModel, trials: list[Trial], planner: Planner, seed: int | list[int]) -> State:
     """Return one state that has seen the latest real frames of all `trials`, which have made equally many steps.
 
     It is built anew for every plan, at the cost of a few frames where the plan takes hundreds. So finished trials cost
@@ -121,7 +172,7 @@ def observed_state(model: WorldModel, trials: list[Trial], search: Search) -> St
     """
     stride = model.dataset.stride
     steps = len(trials[0].rows)
-    history = max(0, min(search.history, steps // stride, model.horizon - search.frames))
+    history = max(0, min(planner.history, steps // stride, model.horizon - planner.search.frames))
 
     def seen_at(steps_ago: int) -> list[Step]:
         """Return what each trial showed then. Before its reset, the world stood still."""
@@ -132,8 +183,7 @@ def observed_state(model: WorldModel, trials: list[Trial], search: Search) -> St
     states = None
     if model.state_size:
         states = np.array([robot_states(model, seen) for seen in opening]).swapaxes(0, 1)  # [E, C, state size]
-    seeds = [trial.start.seed * 2**32 + steps for trial in trials]  # so that a trial doesn't depend on its batch
-    state = model.start(context, temperature=search.temperature, top_k=search.top_k, seed=seeds, states=states)
+    state = model.start(context, temperature=planner.temperature, top_k=planner.top_k, seed=seed, states=states)
     for steps_ago in reversed(range(history)):
         end = steps - steps_ago * stride
         joined = [np.concatenate(trial.rows[end - stride : end]) for trial in trials]
@@ -142,61 +192,15 @@ def observed_state(model: WorldModel, trials: list[Trial], search: Search) -> St
     return state
 
 
-def run_trials(
-    controller: Controller,
-    env: str,
-    model: WorldModel,
-    starts: list[Start],
-    budget: int,
-    test: SuccessTest | None,
-    batch_size: int,
-    label: str,
-) -> list[Trial]:
-    """Run `controller` from each of `starts` for `budget` steps: until `test` passes, or without one, to the ending."""
-    trials: list[Trial] = []
-    with ExitStack() as stack:
-        environments = [stack.enter_context(open_environment(model, env)) for _ in starts[:batch_size]]
-        bar = stack.enter_context(progress((), label, "step", total=len(starts) * budget))
-        for first in range(0, len(starts), batch_size):
-            running = []
-            for start, environment in zip(starts[first : first + batch_size], environments, strict=False):
-                running.append(Trial(start, environment, replay(environment, start)))
-            trials += running
-
-            while running:
-                for trial, rows in zip(running, controller(running), strict=True):
-                    steps_before = len(trial.rows)
-                    for row in rows:
-                        if trial.is_running:
-                            _advance(trial, row, budget, test)
-                    steps_after = len(trial.rows) if trial.is_running else budget
-                    bar.update(steps_after - steps_before)
-                running = [trial for trial in running if trial.is_running]
-            for trial in trials[max(first, SHOWN_TRIALS) :]:
-                trial.seen.clear()
-    return trials
-
-
-def _advance(trial: Trial, row: np.ndarray, budget: int, test: SuccessTest | None) -> None:
-    """Take one real action, and record what came of it."""
-    try:
-        step = trial.environment.step(row)
-    except InputError:
-        if trial.ended_at is None:
-            raise
-        trial.is_running = False  # this environment can't go on after its ending
-        return
-    trial.seen.append(frame_and_state(step))
-    trial.rows.append(row)
-    trial.rewards.append(step.reward)
-    if trial.ended_at is None and (step.terminated or step.truncated):
-        trial.ended_at = len(trial.rows)
-
-    if test is None:
-        is_over = trial.ended_at is not None
-    else:
-        # The environment's ending belongs to its own task, and not to this goal.
-        assert trial.start.goal is not None
-        trial.success = test(step, trial.start.goal)
-        is_over = trial.success
-    trial.is_running = not is_over and len(trial.rows) < budget
+def side_by_side(trials: dict[str, list[Trial]]) -> tuple[dict[str, Tensor], list[int]]:
+    """Return each controller's first trials as videos [E, T, 3, H, W] of one length, and the T steps that they show."""
+    longest = max(len(trial.rows) for runs in trials.values() for trial in runs[:SHOWN_TRIALS])
+    times = np.linspace(0, longest, min(longest + 1, MAX_GIF_FRAMES)).round().astype(int).tolist()
+    videos = {}
+    for name, runs in trials.items():
+        clips = []
+        for trial in runs[:SHOWN_TRIALS]:
+            seen = trial.seen[len(trial.start.rows) :]
+            clips.append(frames_of([seen[min(t, len(seen) - 1)] for t in times]))  # one that is over stands still
+        videos[name] = torch.stack(clips)
+    return videos, times

@@ -10,7 +10,7 @@ import torch
 import forms
 from nanovwm import WorldModel
 from nanovwm.messages import InputError
-from nanovwm.world.control.env import openings
+from nanovwm.world.control.env import read_starts
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.ivideogpt import DatasetInfo
@@ -49,13 +49,13 @@ def test_the_commands_and_the_environment_follow_the_models_order(dynamics, run,
         results.append((np.load(f"{data}.npz")["rewards"].tolist(), report["loss"], report["curves"]))
     assert results[0] == results[1]
     assert "put in the model's order" in printed
-    assert len(openings(model, write("both", "action_x action_y", "action_y action_x"))) == 2
+    assert len(read_starts(model, write("both", "action_x action_y", "action_y action_x"))[0]) == 2
 
     message = "action_y action_z, and the model's are action_x action_y"
     assert message in refusal("sample", "--model", "run", "--input", "yz/0")
     assert message in refusal("eval", "--model", "run", "--data", "yz")
     with pytest.raises(InputError, match=message):
-        openings(model, "yz")
+        read_starts(model, "yz")
 
 
 def test_fine_tuning_keeps_the_weights_only_of_columns_that_match():
