@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .messages import InputError, brief
+from .models.state import row_rngs
 
 PIXEL_TOLERANCE = 1e-3  # rounding may leave a pixel this far outside 0..1
 MAX_SEED = 2**64 - 1
@@ -78,24 +79,20 @@ def checked_number(value: Any, name: str) -> float:
     return float(value)
 
 
-def seeded_rngs(seed: Any, rows: int) -> list[np.random.Generator]:
-    """Return an RNG for each of `rows` batch elements. They run on the CPU, so a seed means the same on any device.
-
-    `seed` is one integer for the whole batch, or a sequence with one per element. An element that has its own seed
-    gets the RNG that it would get alone in a batch of one, wherever it stands in this batch.
-    """
+def checked_seed(seed: Any, rows: int) -> int | list[int]:
+    """Return `seed` as one integer for a batch of `rows`, or as a list with one for each."""
     if isinstance(seed, Tensor | np.ndarray):
         seed = seed.tolist()
-    if isinstance(seed, Sequence):
-        if len(seed) != rows:
-            raise InputError(f"there are {len(seed)} seeds for {rows} rows. Give one, or one a row.")
-        return [seeded_rng(own_seed, row=0) for own_seed in seed]
-    return [seeded_rng(seed, row) for row in range(rows)]
+    if not isinstance(seed, Sequence):
+        return checked_count(seed, "seed", MAX_SEED, least=0)
+    if len(seed) != rows:
+        raise InputError(f"there are {len(seed)} seeds for {rows} rows. Give one, or one a row.")
+    return [checked_count(own_seed, "seed", MAX_SEED, least=0) for own_seed in seed]
 
 
-def seeded_rng(seed: Any, row: int) -> np.random.Generator:
-    seed = checked_count(seed, "seed", MAX_SEED, least=0)
-    return np.random.default_rng([row, seed])
+def seeded_rngs(seed: Any, rows: int) -> list[np.random.Generator]:
+    """Return `row_rngs` of a caller's `seed`."""
+    return row_rngs(checked_seed(seed, rows), rows)
 
 
 def allow_local_imports() -> None:

@@ -1,9 +1,5 @@
 """Choose the device (a GPU or the CPU) and the default precision (bfloat16 or float32)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 
 from .messages import InputError, brief
@@ -41,24 +37,3 @@ def checked_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torc
     if name not in DTYPES:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r:.60}")
     return DTYPES[name]
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """Keep float32 convolutions and matmuls on a GPU from rounding their inputs to TF32, inside the block.
-
-    Encode images under this. TF32's ten bits change about 0.07% of a tokenizer's codes, so that training, evaluation
-    and a CPU would disagree. Convolutions use it by default, and turning autocast off doesn't stop them.
-    """
-    backends: Any = torch.backends
-    conv = backends.cudnn.conv
-    matmul = backends.cuda.matmul
-    conv_precision = conv.fp32_precision
-    matmul_precision = matmul.fp32_precision
-    conv.fp32_precision = "ieee"
-    matmul.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        conv.fp32_precision = conv_precision
-        matmul.fp32_precision = matmul_precision

@@ -10,7 +10,6 @@ from metric_cases import write_lpips
 from nanovwm import WorldModel
 from nanovwm.cli.main import main
 from nanovwm.metrics import fvd, lpips
-from nanovwm.models import packed
 from recorded import write_case
 from tiny_runs import DYNAMICS, TOKENIZER, perform
 
@@ -39,10 +38,8 @@ def case_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def tiny(case_folder, monkeypatch):
-    """A small model with actions and every head, tuned as a large one is."""
-    monkeypatch.setattr(packed, "PACKED_FROM_WIDTH", 0)
-    monkeypatch.setattr("nanovwm.world.fast.FUSED_UP_TO_WIDTH", 0)
+def tiny(case_folder):
+    """A small model with actions and every head, on the default fast path."""
     return WorldModel.from_pretrained(case_folder("ivideogpt-tiny-actions"))
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs, with which models/cuda_graphs.py runs on a CPU or on pretend_gpu.py's device.
+"""A stand-in for CUDA graphs, with which fast/cuda_graphs.py runs on a CPU or on pretend_gpu.py's device.
 
 Like a real graph, it records operators and not Python. A replay runs them again on the very tensors of the capture, so
 a Python number, a branch or a tensor that has since been replaced is frozen. A capture refuses to wait for the device,
@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nanovwm.models import cuda_graphs
+from nanovwm.fast import cuda_graphs
 
 aten = torch.ops.aten
 WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.lift_fresh}

@@ -34,19 +34,16 @@ LAYERS = [
     "models",
     "messages",
     "arguments devices ranks",
-    "formats precision",
-    "data metrics training",
+    "formats",
+    "data metrics training fast",
     "world image text",
     "api",
     "cli",
     "__init__ __main__",
 ]
 WORLD_LAYERS = [
-    "__init__ ivideogpt codec fast",
-    "units robot_states context data saving low_precision",
-    "inputs window",
-    "sequence",
-    "state",
+    "__init__ files checks",
+    "data saving",
     "model",
     "control metrics",
     "cli tasks",
@@ -101,14 +98,10 @@ def wrong_imports(name, source):
     wrong = {other for other in ours if not points_down(name, other, LAYERS)} | (others & ORACLES)
     if name.startswith("world."):
         inside = {other for other in ours if other.startswith("world.")}
-        if name == "world.state":  # it names WorldModel in annotations only
-            inside -= {"world.model"} - imports(name, source, skip_lazy=True)[0]
         wrong |= {other for other in inside if not points_down(name[6:], other[6:], WORLD_LAYERS)}
     if name in ("training.loop", "training.trainer"):
         wrong |= {other for other in ours if other.startswith("models")}
-    allowed = {"torch"} if name.startswith("models.") else REQUIRED
-    if name == "models.fused_sampler":  # a fast path that nobody copies, and numpy sorts several times faster
-        allowed = {"torch", "numpy"}
+    allowed = {"torch", "numpy", "safetensors"} if name.startswith("models.") else REQUIRED
     return wrong | (imports(name, source, skip_lazy=True)[1] - allowed)
 
 
@@ -122,11 +115,11 @@ def test_every_import_points_one_way_and_needs_only_the_required_packages():
     [
         ("world.model", "def f():\n    from ..text import model", "text.model"),
         ("world.model", "import nanovwm.image.uvit", "image.uvit"),
-        ("text.task", "class A:\n    def f(self):\n        from nanovwm.world.state import State", "world.state"),
+        ("text.task", "class A:\n    def f(self):\n        from nanovwm.world.model import WorldModel", "world.model"),
         ("image.sample", "importlib.import_module('nanovwm.text.model')", "text.model"),
         ("data.find", "from nanovwm import WorldModel", "__init__"),
         ("data.find", "from ..training import loop", "training.loop"),
-        ("world.state", "from .model import WorldModel", "world.model"),
+        ("world.checks", "from .model import WorldModel", "world.model"),
         ("world.metrics.report", "from ..control.env import WorldEnv", "world.control.env"),
         ("training.loop", "from ..models.llama import Llama", "models.llama"),
         ("formats.hub", "def f():\n    import transformers", "transformers"),

@@ -5,7 +5,7 @@ from pathlib import Path
 from ..formats.adapters import DIFFUSERS_WEIGHTS, is_adapter, with_bases
 from ..formats.weights import find_folder, read_json
 from ..messages import InputError
-from ..world.ivideogpt import TRANSFORMER_FOLDER
+from ..world.files import TRANSFORMER_FOLDER
 
 # Any of these marks a diffusers pipeline, or a LoRA for one.
 IMAGE_FILES = ("model_index.json", DIFFUSERS_WEIGHTS, "vqvae")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..messages import InputError
+from ..models.spaces import middle_part
 from .episodes import (
     MAX_BYTES,
     MAX_FRAMES,
@@ -214,7 +215,8 @@ def _read_frames(chunks: Iterable[np.ndarray], reading: Reading, sides: Sides | 
         if reading.upside_down:
             chunk = chunk[:, ::-1]
         if reading.center_crop:
-            chunk = _center_crop(chunk, shape=height_and_width(sides[0] if sides else 1))
+            rows, columns = middle_part(chunk.shape[1], chunk.shape[2], height_and_width(sides[0] if sides else 1))
+            chunk = chunk[:, rows, columns]
         if sides is not None:
             height, width = np.clip(chunk.shape[1:3], *sides).tolist()
             chunk = resize(chunk, height, width)
@@ -226,13 +228,3 @@ def _read_frames(chunks: Iterable[np.ndarray], reading: Reading, sides: Sides | 
     if not converted:
         raise InputError("has no frames")
     return np.concatenate(converted), StoredView(first_frame, last_frame, digest.hexdigest()[:16])
-
-
-def _center_crop(frames: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """Return the largest middle part of `frames` [T, H, W, 3] whose height is to its width as in `shape`."""
-    _, H, W, _ = frames.shape
-    height = min(H, max(W * shape[0] // shape[1], 1))
-    width = min(W, max(H * shape[1] // shape[0], 1))
-    top = (H - height) // 2
-    left = (W - width) // 2
-    return frames[:, top : top + height, left : left + width]

@@ -5,12 +5,11 @@ Shapes: T frames, H height, W width.
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from ..formats.pictures import without_alpha
 from ..messages import InputError
+from ..models.spaces import resized
 
-RESIZE_BATCH = 16  # frames that are held as floats at a time
 Size = int | tuple[int, ...]  # of a frame: the side of a square, or the height and the width
 
 
@@ -89,13 +88,7 @@ def _as_uint8(pixels: np.ndarray) -> np.ndarray:
 
 
 def resize(frames: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Resize uint8 [T, H, W, 3] with antialiasing and without keeping the aspect ratio, as iVideoGPT does."""
+    """Resize uint8 [T, H, W, 3], as a model does with the frames that it is given."""
     if frames.shape[1:3] == (height, width):
         return frames
-    resized = []
-    for start in range(0, len(frames), RESIZE_BATCH):
-        floats = frames[start : start + RESIZE_BATCH].astype(np.float32)
-        batch = torch.from_numpy(floats).movedim(3, 1)  # [t, 3, H, W]
-        batch = F.interpolate(batch, (height, width), mode="bilinear", antialias=True)
-        resized.append(batch.round().byte())
-    return torch.cat(resized).movedim(1, 3).numpy()
+    return resized(torch.from_numpy(np.require(frames, requirements=["C", "W"])), height, width).numpy()

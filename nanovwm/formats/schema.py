@@ -129,11 +129,11 @@ def convert(kind: Any, value: Any, name: str) -> Any:
 
 
 def require(config: object, minimum: float, *keys: str, maximum: float = math.inf) -> None:
-    """Raise ValueError unless each of the `keys` of `config` is None or in range. Call it from a `__post_init__`."""
+    """Raise an error unless each of the `keys` of `config` is None or in range. Call it from a `__post_init__`."""
     for key in keys:
         value = getattr(config, key)
         if value is None or minimum <= value <= maximum:
             continue
         if maximum == math.inf:
-            raise ValueError(f"{key} must be at least {minimum}, not {value}")
-        raise ValueError(f"{key} must be from {minimum} to {maximum}, not {value}")
+            raise InputError(f"{key} must be at least {minimum}, not {value}")
+        raise InputError(f"{key} must be from {minimum} to {maximum}, not {value}")

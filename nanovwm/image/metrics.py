@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..devices import without_tf32
 from ..messages import progress
+from ..models.vq import without_tf32
 from . import amused
 from .data import Images
 from .model import AESTHETIC_SCORE

@@ -21,11 +21,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..arguments import as_tensor, checked_count, checked_number, checked_pixels, seeded_rngs
-from ..devices import checked_device, checked_dtype, without_tf32
+from ..devices import checked_device, checked_dtype
 from ..formats import upload
 from ..formats.schema import suggest
 from ..messages import InputError, note, progress
 from ..models import maskgit
+from ..models.vq import without_tf32
 from . import amused
 from .prompts import PromptEncoder
 

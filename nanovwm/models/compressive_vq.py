@@ -105,11 +105,6 @@ class CompressiveVQConfig(VQConfig):
         """The rows and columns of a future frame's N codes."""
         return self.size_at(self.downscale * self.patch_size)
 
-    @property
-    def grid(self) -> int:
-        """The side of `context_grid`, if frames are square."""
-        return self.context_grid[0]
-
 
 def as_pair(size: int | tuple[int, ...]) -> tuple[int, int]:
     height, width = (size, size) if isinstance(size, int) else size

@@ -11,28 +11,28 @@ A clip is one sequence. With C = 2, M = 4 and N = 3, writing | and S for the two
 
     c c c c | c c c c   S d d d   S d d d   ...
                         ^     ^
-                        |     the frame's reward, and whether it ended the task, are predicted at its last code
+                        |     the heads read the hidden state at the frame's last code: its reward, for example
                         the action that leads to the frame is embedded, and added to this separator's embedding
 
-`TokenLayout` describes that sequence. `Dynamics` holds the weights, and runs whole clips at once for training.
-`Sampler` uses the same weights to generate one frame at a time, with a KV cache.
+`TokenLayout` describes that sequence. `Dynamics` holds the weights and the losses, and runs whole clips at once for
+training. `Sampler` uses the same weights to generate one frame at a time, with a KV cache.
 
 Design choices:
 - Actions and rewards are not tokens. So a model that was pre-trained on video alone can be given them later, with the
   same vocabulary and the same positions. Nor is the robot's own state: a model that reads it takes it as more columns
   of each action, and predicts its change beside the reward.
-- By default the model is autoregressive, and takes N forward passes per frame. It can instead be trained to fill in
-  masked codes, as in MaskGIT, and then takes only a few. masked_sampler.py generates that way. On a first reading, skip
-  whatever is marked "masked prediction only".
+- Everything here is in the model's units. spaces.py converts from and to the data's.
 - Submodules are named as in iVideoGPT's published checkpoints.
 
-Shapes: B rows (the sequences of a batch), L tokens in a whole sequence, T tokens in one forward pass, F future frames,
-A action size, W the transformer's width; and C, M, N, V and D as above.
+Shapes: B rows (the sequences of a batch), L tokens in a whole sequence, P = F·(1 + N) - 1 targets among them,
+T tokens in one forward pass, F future frames, A inputs of the action layer, W the transformer's width; and C, M, N, V
+and D as above.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -80,14 +80,6 @@ class TokenLayout:
         return self.vocab_size - 1
 
     @property
-    def mask(self) -> int:
-        """The id of the mask token (masked prediction only).
-
-        The context separator never occurs in a future frame, so it is reused, and no checkpoint needs a new embedding.
-        """
-        return self.context_separator
-
-    @property
     def dynamics_ids(self) -> slice:
         """The part of the vocabulary that holds the dynamics codes."""
         return slice(self.context_codes, self.context_codes + self.dynamics_codes)
@@ -121,88 +113,41 @@ class TokenLayout:
         frames = future.shape[1] // tokens_per_frame
         return future.unflatten(1, (frames, tokens_per_frame))
 
+    def targets(self, ids: Tensor) -> Tensor:
+        """Return the tokens [B, P] of `ids` [B, L] that are predicted: all those after the first frame separator."""
+        return ids[:, self.length(0) + 1 :]
+
+    def at_codes(self, x: Tensor) -> Tensor:
+        """Return `x` [B, P, ...], which has an entry for each target, as [B, F, N, ...]: without the separators."""
+        x = torch.cat([x[:, :1], x], dim=1)  # a filler for the first separator, which is no target
+        return x.unflatten(1, (-1, 1 + self.frame_tokens))[:, :, 1:]
+
     def code_logits(self, logits: Tensor) -> Tensor:
-        """Return `Prediction.logits` as [B, F, N, D]: by frame, without separators, and over the dynamics codes."""
-        logits = F.pad(logits[..., self.dynamics_ids], (0, 0, 1, 0))  # there is no prediction of the first separator
-        return logits.unflatten(1, (-1, 1 + self.frame_tokens))[:, :, 1:]
+        """Return `Prediction.logits` as [B, F, N, D]: by frame, and over the dynamics codes alone."""
+        return self.at_codes(logits[..., self.dynamics_ids])
 
-    def pooled(self, context: Tensor) -> Tensor:
-        """Return the last context frame's embeddings, average-pooled from M to N: [B, N, W] (masked prediction only).
 
-        `context` [B, length(0), W] is the embedded context. The result serves as the frame before the first future one.
-        """
-        columns = self.frame_columns or math.isqrt(self.frame_tokens)
-        patch = math.isqrt(self.context_tokens // self.frame_tokens)
-        last_frame = context[:, -self.context_tokens :]  # [B, M, W]
-        patches = last_frame.unflatten(1, (-1, patch, columns, patch))
-        means = patches.mean(dim=(2, 4))  # [B, rows, columns, W]
-        return means.flatten(1, 2)
+class Readout(NamedTuple):
+    """What is read at a frame's last code. The leading shape is [B, F] in training, and [B] in generation."""
 
-    def visible(self, positions: Tensor) -> Tensor:
-        """Return the block-causal attention mask, bool [T, T], of the tokens at `positions` (masked prediction only).
-
-        Entry [i, j] is true if token i attends to token j. A token attends to its own block and to all earlier ones.
-        Each context token is a block by itself, and each future frame with its separator is one block.
-        """
-        context_length = self.length(0)
-        frame_index = (positions - context_length) // (1 + self.frame_tokens)
-        block = torch.where(positions < context_length, positions, context_length + frame_index)  # [T]
-        return block <= block[:, None]
+    hidden: Tensor  # [..., W] the transformer's state
+    # One field for each head. It is None if the model lacks that head.
+    rewards: Tensor | None  # [...]
+    termination_logits: Tensor | None  # [...] logits that the frame ended the task
+    state_changes: Tensor | None  # [..., state_size] the change in the robot's state
 
 
 class Prediction(NamedTuple):
-    """What `Dynamics` returns. Its P = F·(1 + N) - 1 targets are the tokens after the first frame separator."""
+    """What `Dynamics` returns for whole clips."""
 
-    logits: Tensor  # [B, P, vocab_size]
-    rewards: Tensor | None  # [B, F], if the model has a reward head
-    actions: Tensor | None  # [B, F, 1 + N, A] each frame's action as recovered from each token, if it has that head
-    scored: Tensor | None  # bool [B, P] the targets that count in the loss, such as the masked ones; None means all
-    termination_logits: Tensor | None = None  # [B, F] logits that each frame ended the task, given that head
-    state_changes: Tensor | None = None  # [B, F, state_size] the change in the robot's state, given that head
+    logits: Tensor  # [B, P, vocab_size] for each of `TokenLayout.targets`
+    readout: Readout
+    recovered_actions: Tensor | None  # [B, F, 1 + N, action_size] each frame's action, as read back from each token
+    scored: Tensor | None = None  # bool [B, P] the targets that count in the loss; None means all
 
-    def mean(self, values: Tensor) -> Tensor:
-        """Return the mean of `values` [B, P] over the targets that count. Every clip has the same weight."""
-        if self.scored is None:
-            return values.mean()
-        totals = (values * self.scored).sum(dim=1)  # [B]
-        counts = self.scored.sum(dim=1)
-        return (totals / counts).mean()
-
-    def without_first(self, count: int) -> "Prediction":
-        """Return the prediction with its first `count` targets left out of every mean. The shapes stay the same.
-
-        A model for long rollouts is given its first future frames, so it must not be trained to predict them.
-        """
-        if not count:
-            return self
-        B, P, _ = self.logits.shape
-        scored = (torch.arange(P, device=self.logits.device) >= count).expand(B, P)
-        return self._replace(scored=scored if self.scored is None else scored & self.scored)
-
-
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return the float32 cross-entropy [B, T] of each of `targets` [B, T] under `logits` [B, T, vocab_size]."""
-    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-    return losses.view(targets.shape)
-
-
-def scalar_head(head: nn.Linear | None, hidden: Tensor) -> Tensor | None:
-    """Return the one output [...] of an optional head for `hidden` [..., W], or None if the model lacks that head."""
-    return None if head is None else head(hidden)[..., 0]
-
-
-def mask_embeddings(mask: Tensor, before: Tensor, pushes: Tensor | None) -> Tensor:
-    """Return the input embeddings [..., N, W] of masked positions (masked prediction only).
-
-    Each is the sum of the mask token's embedding `mask` [W], the embedding at the same position in the previous frame,
-    `before` [..., N, W], and the action embedding `pushes` [..., W], if any. Training masks all frames at once, so
-    attention sees only part of the previous frame. `before` is unmasked, as it is when generating, and says nothing of
-    this frame's own codes. Adding it here lets one forward pass train on every frame.
-    """
-    embeddings = mask + before
-    if pushes is not None:
-        embeddings = embeddings + pushes[..., None, :]
-    return embeddings
+    @property
+    def rewards(self) -> Tensor | None:
+        return self.readout.rewards
 
 
 class Dynamics(nn.Module):
@@ -232,7 +177,7 @@ class Dynamics(nn.Module):
         self.action_size = action_size
         self.state_size = state_size
         self.llm = Llama(config, dropout)
-        inputs = action_size + state_size
+        inputs = action_size + state_size  # A
         self.action_linear = nn.Linear(inputs, config.hidden_size) if inputs else None
         self.reward_linear = nn.Linear(config.hidden_size, 1) if reward else None
         self.action_recon_linear = nn.Linear(config.hidden_size, action_size) if action_recon else None
@@ -257,278 +202,232 @@ class Dynamics(nn.Module):
         termination = "termination_linear.weight" in weights
         return cls(config, layout, action_size, reward, action_recon, termination=termination, state_size=state_size)
 
-    def forward(self, ids: Tensor, actions: Tensor | None = None, masked: Tensor | None = None) -> Prediction:
+    def forward(self, ids: Tensor, actions: Tensor | None = None) -> Prediction:
         """Predict the future tokens of whole clips `ids` [B, L] in one pass, with teacher forcing.
 
-        `actions` [B, F, A] holds the action that leads to each future frame. With `masked` (bool [B, F, N]) this is
-        masked prediction: the marked codes are hidden from the model, and only they count in the loss.
+        `actions` [B, F, A] holds the action that leads to each future frame.
         """
-        layout = self.layout
-        L = ids.shape[1]
-        context_length = layout.length(0)  # also the position of the first frame separator
-
-        # Embed the tokens and the actions.
         x = self.llm.model.embed_tokens(ids)  # [B, L, W]
-        action_embeddings = None
-        if self.action_linear is not None:
-            action_embeddings = self.action_linear(actions).to(x.dtype)  # [B, F, W]
-        attention_mask = None  # causal
-        if masked is not None:
-            x = self._mask_codes(x, masked, action_embeddings)
-            attention_mask = layout.visible(torch.arange(L, device=ids.device))
-        if action_embeddings is not None:
-            separator_positions = torch.arange(context_length, L, 1 + layout.frame_tokens, device=ids.device)  # [F]
-            x = x.index_add(1, separator_positions, action_embeddings)
+        x = self.add_actions(x, actions, first=self.layout.length(0))
+        hidden = self.llm.model(x)  # [B, L, W]
+        # Each position predicts the next token. The context is given, and is never predicted.
+        logits = self.llm.lm_head(hidden[:, self.layout.length(0) : -1])
+        return self.prediction(logits, hidden, actions)
 
-        hidden = self.llm.model(x, visible=attention_mask)  # [B, L, W]
-        hidden_by_frame = layout.by_frame(hidden)  # [B, F, 1 + N, W]
+    def add_actions(self, x: Tensor, actions: Tensor | None, first: int) -> Tensor:
+        """Return the embeddings `x` [B, T, W] with `actions` [B, F, A] added at the separators from `first` on."""
+        if self.action_linear is None:
+            return x
+        assert actions is not None, "this model takes actions"
+        separators = torch.arange(first, x.shape[1], 1 + self.layout.frame_tokens, device=x.device)  # [F]
+        action_embeddings = self.action_linear(actions.to(x.dtype))  # [B, F, W]
+        return x.index_add(1, separators, action_embeddings.to(x.dtype))  # autocast may have changed their dtype
 
-        # Either way, the targets are ids[:, context_length + 1 :]. The context is given, and is never predicted.
-        if masked is None:  # each position predicts the next token
-            logits = self.llm.lm_head(hidden[:, context_length:-1])
-            scored = None
-        else:  # each masked position predicts its own token
-            logits = self.llm.lm_head(hidden[:, context_length + 1 :])
-            scored = F.pad(masked, (1, 0))  # [B, F, 1 + N], false at the separators
-            scored = scored.flatten(1)[:, 1:]
-
-        at_last_code = hidden_by_frame[:, :, -1]  # [B, F, W]
-        rewards = scalar_head(self.reward_linear, at_last_code)
-        termination_logits = scalar_head(self.termination_linear, at_last_code)
+    def prediction(self, logits: Tensor, hidden: Tensor, actions: Tensor | None) -> Prediction:
+        """Return `logits` together with what the heads make of `hidden` [B, L, W]."""
+        by_frame = self.layout.by_frame(hidden)  # [B, F, 1 + N, W]
+        readout = self.read_heads(by_frame[:, :, -1], actions)
         recovered_actions = None
         if self.action_recon_linear is not None:
-            recovered_actions = self.action_recon_linear(hidden_by_frame)
-        state_changes = None
+            recovered_actions = self.action_recon_linear(by_frame)
+        return Prediction(logits, readout, recovered_actions)
+
+    def read_heads(self, hidden: Tensor, actions: Tensor | None) -> Readout:
+        """Run the heads on `hidden` [..., W], from frames' last codes. Training and generation both call this."""
+        rewards = termination_logits = state_changes = None
+        if self.reward_linear is not None:
+            rewards = self.reward_linear(hidden)[..., 0]
+        if self.termination_linear is not None:
+            termination_logits = self.termination_linear(hidden)[..., 0]
         if self.state_linear is not None and actions is not None:
-            state_changes = self.state_linear(torch.cat([at_last_code, actions], dim=2))
-        return Prediction(logits, rewards, recovered_actions, scored, termination_logits, state_changes)
+            state_changes = self.state_linear(torch.cat([hidden, actions.to(hidden.dtype)], dim=-1))
+        return Readout(hidden, rewards, termination_logits, state_changes)
 
-    def _mask_codes(self, x: Tensor, masked: Tensor, action_embeddings: Tensor | None) -> Tensor:
-        """Return the embeddings `x` [B, L, W] with `mask_embeddings` in place of the `masked` [B, F, N] codes."""
-        layout = self.layout
-        future = layout.by_frame(x)  # [B, F, 1 + N, W]
-        mask_token = self.llm.model.embed_tokens(torch.tensor(layout.mask, device=x.device))  # [W]
-        context = x[:, : layout.length(0)]
+    def next_code_logits(self, hidden: Tensor) -> Tensor:
+        """Return the logits [..., D] of the dynamics codes, which are the only tokens that may be sampled."""
+        return self.llm.lm_head(hidden)[..., self.layout.dynamics_ids]
 
-        # Shift by one frame, so that each future frame lines up with the frame before it.
-        last_context_frame = layout.pooled(context)[:, None]  # [B, 1, N, W]
-        earlier_frames = future[:, :-1, 1:]  # [B, F - 1, N, W], without their separators
-        previous = torch.cat([last_context_frame, earlier_frames], dim=1)
-        replacements = mask_embeddings(mask_token, previous, action_embeddings)  # [B, F, N, W]
-
-        # Pad both from N to 1 + N, for the separator. It is never masked.
-        replacements = F.pad(replacements, (0, 0, 1, 0))
-        is_masked = F.pad(masked, (1, 0))
-        future = torch.where(is_masked[..., None], replacements, future)
-        return torch.cat([context, future.flatten(1, 2)], dim=1)
-
-    def losses(self, out: Prediction, ids: Tensor, actions: Tensor | None, rewards: Tensor | None) -> dict[str, Tensor]:
+    def losses(
+        self,
+        out: Prediction,
+        ids: Tensor,
+        actions: Tensor | None = None,
+        rewards: Tensor | None = None,
+        endings: Tensor | None = None,
+        state_changes: Tensor | None = None,
+        *,
+        given_frames: int = 0,
+        ending_weight: float = 1.0,
+        distances: Tensor | None = None,
+    ) -> dict[str, Tensor]:
         """Return the unweighted training losses of `out = self(ids, actions)`, by name.
 
-        `rewards` [B, F] holds the true rewards. It is NaN where one is unknown, and that counts as an error of 0.
-        The losses of the termination head and the state head depend on the data's statistics, so the caller adds those.
+        A head has a loss if its targets are given: `rewards` and `endings` (1 or 0) are [B, F], and `state_changes` is
+        [B, F, state_size]. A target that is NaN is unknown, and adds nothing. The tokens of the first `given_frames`
+        future frames don't count, since a sliding model (windows.py) is given those. `distances` [vocab_size,
+        vocab_size] between tokens adds a loss on the expected distance from the true one.
         """
-        targets = ids[:, self.layout.length(0) + 1 :]
-        token_losses = cross_entropy(out.logits, targets)
-        losses = {"token_loss": out.mean(token_losses)}
-        if out.rewards is not None and rewards is not None:
-            errors = out.rewards.float() - rewards
-            errors = errors.where(~rewards.isnan(), 0)
-            losses["reward_loss"] = errors.square().mean()
-        if out.actions is not None and actions is not None:
-            true_actions = actions[:, :, None, : self.action_size].expand_as(out.actions)
-            losses["action_recon_loss"] = F.mse_loss(out.actions.float(), true_actions)
+        targets = self.layout.targets(ids)  # [B, P]
+        scored = out.scored
+        if given_frames:
+            given_tokens = given_frames * (1 + self.layout.frame_tokens)
+            is_predicted = torch.arange(targets.shape[1], device=ids.device) >= given_tokens  # [P]
+            scored = is_predicted.expand_as(targets) if scored is None else scored & is_predicted
+        losses = {"token_loss": mean_where(scored, cross_entropy(out.logits, targets))}
+
+        readout = out.readout
+        if readout.rewards is not None and rewards is not None:
+            losses["reward_loss"] = head_loss(F.mse_loss, readout.rewards, rewards)
+        if out.recovered_actions is not None and actions is not None:
+            true_actions = actions[:, :, None, : self.action_size].expand_as(out.recovered_actions)
+            losses["action_recon_loss"] = F.mse_loss(out.recovered_actions.float(), true_actions)
+        if readout.termination_logits is not None and endings is not None:
+            # Endings are rare, so they are weighted up. That multiplies the best odds by the weight. Adding its log to
+            # the logits here takes it back out, so that the head's own output stays a true probability.
+            logits = readout.termination_logits.float() + math.log(ending_weight)
+            weighted = partial(F.binary_cross_entropy_with_logits, pos_weight=logits.new_tensor(ending_weight))
+            losses["termination_loss"] = head_loss(weighted, logits, endings)
+        if readout.state_changes is not None and state_changes is not None:
+            # Huber's loss, since a column such as a gripper's mostly rests, and then jumps by many typical changes.
+            losses["state_loss"] = head_loss(F.huber_loss, readout.state_changes, state_changes)
+        if distances is not None:
+            probs = out.logits.float().softmax(dim=-1)  # [B, P, vocab_size]
+            expected_distances = (probs * distances[targets]).sum(dim=-1)  # [B, P]
+            losses["code_distance_loss"] = mean_where(scored, expected_distances)
         return losses
 
 
-class Sampler(nn.Module):
-    """Generate frames from a `Dynamics`, whose weights it shares, one code at a time with a KV cache.
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the float32 cross-entropy [B, T] of each of `targets` [B, T] under `logits` [B, T, vocab_size]."""
+    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    return losses.view(targets.shape)
+
+
+def mean_where(scored: Tensor | None, values: Tensor) -> Tensor:
+    """Return the mean of `values` [B, P] where `scored` is true, or of all. Every clip has the same weight."""
+    if scored is None:
+        return values.mean()
+    totals = (values * scored).sum(dim=1)  # [B]
+    return (totals / scored.sum(dim=1)).mean()
+
+
+def head_loss(loss: Callable[..., Tensor], predicted: Tensor, targets: Tensor) -> Tensor:
+    """Return the mean of one of torch's losses in float32, in which each target that is NaN counts as 0."""
+    losses = loss(predicted.float(), targets.nan_to_num(), reduction="none")
+    return losses.where(~targets.isnan(), 0).mean()
+
+
+class Past(NamedTuple):
+    """The decode state of B sequences. Each ends with a whole frame."""
+
+    cache: KVCache
+    length: int  # the positions of the cache that are filled, which is also the position of the next token
+    last_frame: Tensor  # [B, N, W] the latest frame's embeddings. Samplers that predict in parallel start from them
+    readout: Readout | None = None  # of the frame that `next_frame` or `read_frames` has just added
+
+
+class Sampler:
+    """Generate frames from a `Dynamics`, one code at a time with a KV cache.
 
     The sampler keeps nothing between calls. Each call returns the decode state, a `Past`, which the caller passes to
     the next. The KV cache is written in place, so to continue from one `Past` in several ways, use `fork`.
 
-        past = sampler.start(context_codes, samples=1, frames=len(actions))  # prefill
+        past = sampler.start(context_codes, samples=1, frames=len(actions))
         for action in actions:
-            uniform = torch.rand(sampler.draws_a_frame, B)
+            uniform = torch.rand(sampler.noise_size, B)
             codes, rewards, past = sampler.next_frame(past, action, uniform, temperature=1.0, top_k=100)
-
-    Pending tokens: a code enters the KV cache only when it is fed back into the transformer. Nothing has to be sampled
-    after a frame's last code, since a separator always follows. So that code is left pending in `Past.unread`, and goes
-    in together with the next frame's separator, which saves a forward pass per frame. With N = 3:
-
-        input of each pass   [S]  [d1]  [d2]     [d3 S]  [d4]  [d5]
-        code sampled          d1   d2    d3        d4     d5    d6     <- d6 is now pending
-
-    A model with a reward, termination or state head can't wait, because those read the last code's hidden state.
     """
 
-    class Past(NamedTuple):
-        """The decode state. The sequence so far is the tokens in `cache`, followed by those in `unread`."""
-
-        cache: KVCache
-        length: int  # the positions of the cache that are filled, which is also the position of the next token
-        unread: Tensor  # [B, T, W] the embeddings of the pending tokens; T is 0 if there are none
-        last: Tensor  # [B, N, W] the previous frame's embeddings. Only subclasses use and update them
-        termination_logits: Tensor | None = None  # [B] logits that the latest frame ended the task, given that head
-        at_last_code: Tensor | None = None  # [B, W] the latest frame's last hidden state, given any head
-
     def __init__(self, dynamics: Dynamics) -> None:
-        super().__init__()
+        self.dynamics = dynamics
         self.layout = dynamics.layout
         self.transformer = dynamics.llm.model
-        self.action_linear = dynamics.action_linear
-        self.reward_linear = dynamics.reward_linear
-        self.termination_linear = dynamics.termination_linear
-        self.state_linear = dynamics.state_linear
-        # Only dynamics codes may be sampled, so the head is cut down to their rows. An index into its output is then a
-        # code, not a token id. The meta device avoids allocating a weight that is replaced at once.
-        head_weight = dynamics.llm.lm_head.weight.detach()[self.layout.dynamics_ids]  # [D, W], a view
-        D, W = head_weight.shape
-        self.head: nn.Module = nn.Linear(W, D, bias=False, device="meta")
-        self.head.weight = nn.Parameter(head_weight, requires_grad=False)
-        self.static_shapes = False  # set to True by whoever compiles `next_code`; see `next_frame`
-        self.draws_a_frame = self.layout.frame_tokens  # how many random numbers `next_frame` needs for each row
-
-    @property
-    def has_heads(self) -> bool:
-        return any(head is not None for head in (self.reward_linear, self.termination_linear, self.state_linear))
-
-    def start(self, context: Tensor, samples: int, frames: int) -> Past:
-        """Prefill the codes `context` [B, C, M], and return a state with room for `frames` future frames.
-
-        The state has B·`samples` rows. Each context is run once, and its `samples` adjacent rows share it as a prefix.
-        """
-        B = len(context)
-        no_future = context.new_zeros(B, 0, self.layout.frame_tokens)
-        ids = self.layout.join(context, no_future)
-        x = self.transformer.embed_tokens(ids)  # [B, length, W]
-        length = ids.shape[1]
-        capacity = self.layout.length(frames)
-        if samples == 1:
-            cache = KVCache.empty(self.transformer.config, B, capacity, like=x)
-            self.transformer(x, cache=cache.upto(length))  # run only to fill the cache
-        else:
-            prefix = KVCache.empty(self.transformer.config, B, length, like=x)
-            self.transformer(x, cache=prefix)
-            cache = prefix.fork(samples, length, capacity)
-        last = self.layout.pooled(x).repeat_interleave(samples, dim=0)  # [B·samples, N, W]
-        no_pending = last[:, :0]  # [B·samples, 0, W]
-        return self.Past(cache, length, no_pending, last)
+        self.head: Callable[[Tensor], Tensor] = dynamics.next_code_logits
+        self.noise_size = self.layout.frame_tokens  # how many random numbers `next_frame` needs for each row
 
     def next_frame(
         self, past: Past, action: Tensor | None, uniform: Tensor, temperature: float, top_k: int | None
     ) -> tuple[Tensor, Tensor | None, Past]:
-        """Sample the frame that `action` [B, A] leads to. Return its codes [B, N], its rewards [B] and the new state.
+        """Sample the frame that `action` [B, A] leads to. Return its codes [B, N], any rewards [B] and the new state.
 
-        `uniform` [draws_a_frame, B] holds random numbers in [0, 1), and is the only source of randomness. The rewards
-        are None if the model has no reward head.
+        `uniform` [noise_size, B] holds random numbers in [0, 1), and is the only source of randomness. A frame takes
+        1 + N passes. With N = 3:
+
+            input of each pass    S + action    d1    d2    d3
+            its output gives      d1            d2    d3    the readout
         """
-        length = past.length
-        x = self.opening(past, action)  # [B, T, W]: any pending token, then the frame separator with the action added
-        codes = []
-        for noise in uniform:  # one decode step per code
-            positions = torch.arange(length, length + x.shape[1], device=x.device)
-            length += x.shape[1]
-            cache = past.cache  # a compiled step needs the same shapes every time, so it attends to the whole cache
-            if not self.static_shapes:
-                cache = cache.upto(length)  # an eager step skips the slots that are still empty
-            code, x = self.next_code(x, positions, cache, noise, temperature, top_k)
-            codes.append(code)
-        past = past._replace(length=length, unread=x)  # the last code is pending
-        rewards, past = self.close(past)
-        return torch.stack(codes, dim=1), rewards, past
+        hidden, past = self.read(past, self.embed_separator(past, action))
+        sampled = []
+        for noise in uniform:
+            code = sample(self.head(hidden[:, -1]), noise, temperature, top_k)  # [B]
+            sampled.append(code)
+            hidden, past = self.read(past, self.embed_codes(code[:, None]))
+        codes = torch.stack(sampled, dim=1)
+        readout = self.dynamics.read_heads(hidden[:, -1], action)
+        return codes, readout.rewards, Past(past.cache, past.length, self.embed_codes(codes), readout)
 
-    def next_code(
-        self, x: Tensor, positions: Tensor, cache: KVCache, uniform: Tensor, temperature: float, top_k: int | None
-    ) -> tuple[Tensor, Tensor]:
-        """The decode step: add `x` [B, T, W] to the cache, and return the next code [B] and its embedding [B, 1, W]."""
-        hidden = self.transformer(x, positions, cache)
-        logits = self.head(hidden[:, -1])  # [B, D]
-        code = sample(logits, uniform, temperature, top_k)
-        token_id = code[:, None] + self.layout.context_codes  # [B, 1]
-        return code, self.transformer.embed_tokens(token_id)
+    def read_frames(self, past: Past, actions: Tensor | None, codes: Tensor) -> Past:
+        """Append frames whose `codes` [B, F, N] are known, with their `actions` [B, F, A]. That takes one pass."""
+        ids = F.pad(codes + self.layout.context_codes, (1, 0), value=self.layout.frame_separator)  # [B, F, 1 + N]
+        x = self.transformer.embed_tokens(ids.flatten(1))
+        hidden, past = self.read(past, self.dynamics.add_actions(x, actions, first=0))
+        readout = self.dynamics.read_heads(hidden[:, -1].clone(), None if actions is None else actions[:, -1])
+        return Past(past.cache, past.length, self.embed_codes(codes[:, -1]), readout)
 
-    def read_frame(self, past: Past, action: Tensor | None, codes: Tensor) -> tuple[Tensor | None, Past]:
-        """Append a frame whose `codes` [B, N] are known, such as a real one. Return its rewards [B] and the new state.
+    def read(self, past: Past, x: Tensor) -> tuple[Tensor, Past]:
+        """Run the embeddings `x` [B, T, W] into the KV cache. Return their hidden states, and the longer state."""
+        end = past.length + x.shape[1]
+        positions = torch.arange(past.length, end, device=x.device)
+        hidden = self.transformer(x, positions, past.cache.upto(end), self.attention_mask(positions))
+        return hidden, past._replace(length=end)
 
-        Nothing is sampled, so one pass takes the place of `next_frame`'s N, and leaves the state in the same form.
-        """
-        embeddings = self.transformer.embed_tokens(codes + self.layout.context_codes)  # [B, N, W]
-        x = torch.cat([self.opening(past, action), embeddings[:, :-1]], dim=1)
-        _, past = self.read(past, x)
-        past = past._replace(unread=embeddings[:, -1:])  # the last code is pending
-        return self.close(past)
+    def attention_mask(self, positions: Tensor) -> Tensor | None:
+        """Return the attention mask among the tokens of one `read`. None means causal."""
+        return None
+
+    def embed_codes(self, codes: Tensor) -> Tensor:
+        """Return the embeddings [..., W] of the dynamics `codes` [...]."""
+        return self.transformer.embed_tokens(codes + self.layout.context_codes)
+
+    def embed_separator(self, past: Past, action: Tensor | None) -> Tensor:
+        """Return the input [B, 1, W] that opens a frame: the separator's embedding plus that of `action` [B, A]."""
+        ids = torch.full((len(past.last_frame), 1), self.layout.frame_separator, device=past.last_frame.device)
+        x = self.transformer.embed_tokens(ids)
+        return self.dynamics.add_actions(x, None if action is None else action[:, None], first=0)
+
+    def start(self, context: Tensor, samples: int, frames: int) -> Past:
+        """Return a state of `samples` adjacent rows for each of `context` [B, C, M], with room for `frames` frames."""
+        return self.extend(self.prefill(context), samples, frames)
+
+    def prefill(self, context: Tensor) -> Past:
+        """Return the state of the codes `context` [B, C, M]. Its KV cache is full, so `extend` it to go on."""
+        B, N = len(context), self.layout.frame_tokens
+        ids = self.layout.join(context, future=context.new_zeros(B, 0, N))
+        x = self.transformer.embed_tokens(ids)  # [B, length, W]
+        _, length, W = x.shape
+        cache = KVCache.empty(self.transformer.config, B, length, like=x)
+        self.transformer(x, cache=cache)  # run only to fill the cache
+        return Past(cache, length, last_frame=x.new_zeros(B, N, W))
 
     def fork(self, past: Past, branches: int, frames: int) -> Past:
         """Return a state in which each row has become `branches` adjacent rows, which share its tokens as a prefix.
 
         They have room for `frames` future frames, counting those so far. `past` can still be used.
         """
-        past = self.caught_up(past)  # so that pending tokens are run once, not once per branch
         cache = past.cache.fork(branches, past.length, self.layout.length(frames))
-        no_pending = past.unread.repeat(branches, 1, 1)  # [B·branches, 0, W]
-        last = past.last.repeat_interleave(branches, dim=0)
-        return self.Past(cache, past.length, no_pending, last)
+        return Past(cache, past.length, past.last_frame.repeat_interleave(branches, dim=0))
 
-    def restart(self, past: Past, rows: Tensor, context: Tensor, frames: int) -> Past:
-        """Return a state in which the rows with indices `rows` [R] begin again from the codes `context` [R, C, M].
+    def extend(self, past: Past, branches: int, frames: int) -> Past:
+        """Like `fork`, for the result of `prefill`. One branch gets a copy, as attention over one buffer is faster."""
+        if branches > 1:
+            return self.fork(past, branches, frames)
+        return past._replace(cache=past.cache.resized(self.layout.length(frames)))
 
-        The other rows go on, and `past` can still be used. Rows then differ in length, so the shorter ones are padded
-        on the left; attention and RoPE skip the padding. There is room for the longest to reach `frames` future frames.
+    def splice(self, past: Past, rows: Tensor, other: Past, frames: int) -> Past:
+        """Return a state in which the rows with indices `rows` hold `other`, whose cache is full. The rest go on.
+
+        Rows then differ in length, so the shorter ones are padded on the left. There is room for the longest to reach
+        `frames` future frames. `past` can still be used.
         """
-        past = self.caught_up(past)  # the new rows have no pending token, so the others may not have one
-        fresh = self.start(context, samples=1, frames=0)
-        cache, length = past.cache.splice(past.length, rows, fresh.cache, self.layout.length(frames))
-        last = past.last.index_copy(0, rows, fresh.last)
-        return self.Past(cache, length, past.unread, last)
-
-    def opening(self, past: Past, action: Tensor | None) -> Tensor:
-        """Return the input [B, T, W] that opens a frame: the pending tokens, then the separator plus the action."""
-        B = len(past.unread)
-        separator_ids = torch.full((B, 1), self.layout.frame_separator, device=past.unread.device)
-        separator = self.transformer.embed_tokens(separator_ids)  # [B, 1, W]
-        if self.action_linear is not None:
-            separator = separator + self.action_linear(action)[:, None]
-        return torch.cat([past.unread, separator], dim=1)
-
-    def close(self, past: Past) -> tuple[Tensor | None, Past]:
-        """Finish a frame whose last code is pending, and return its rewards [B] and the new state.
-
-        The heads need a pass over that code. Without any, the code stays pending.
-        """
-        if not self.has_heads:
-            return None, past
-        hidden, past = self.read(past, past.unread)
-        return self.run_heads(past, hidden[:, -1])
-
-    def run_heads(self, past: Past, at_last_code: Tensor) -> tuple[Tensor | None, Past]:
-        """Return the rewards [B] of the hidden states `at_last_code` [B, W], and `past` with the other outputs."""
-        termination_logits = scalar_head(self.termination_linear, at_last_code)
-        past = past._replace(termination_logits=termination_logits, at_last_code=at_last_code)
-        return scalar_head(self.reward_linear, at_last_code), past
-
-    def state_changes(self, past: Past, action: Tensor | None) -> Tensor:
-        """Return the state head's output [B, state_size] for the latest frame of `past`, which `action` led to."""
-        assert self.state_linear is not None and past.at_last_code is not None and action is not None
-        return self.state_linear(torch.cat([past.at_last_code, action], dim=1))
-
-    def caught_up(self, past: Past) -> Past:
-        """Return the state with no pending tokens, after running any that there are into the KV cache."""
-        if past.unread.shape[1] == 0:
-            return past
-        _, past = self.read(past, past.unread)
-        return past
-
-    def read(self, past: Past, x: Tensor) -> tuple[Tensor, Past]:
-        """Run `x` [B, T, W] into the KV cache in one pass. Return its hidden states [B, T, W] and the new state.
-
-        `x` must begin with the pending tokens, if there are any. The new state has none.
-        """
-        end = past.length + x.shape[1]
-        positions = torch.arange(past.length, end, device=x.device)
-        hidden = self.transformer(x, positions, past.cache.upto(end), self.visible(positions))
-        return hidden, past._replace(length=end, unread=x[:, :0])
-
-    def visible(self, positions: Tensor) -> Tensor | None:
-        """Return the attention mask among the tokens of one `read`. None means causal; `MaskedSampler` overrides it."""
-        return None
+        cache, length = past.cache.splice(past.length, rows, other.cache, self.layout.length(frames))
+        return Past(cache, length, past.last_frame.index_copy(0, rows, other.last_frame))

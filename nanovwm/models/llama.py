@@ -179,13 +179,20 @@ class KVCache(NamedTuple):
     def upto(self, end: int) -> "KVCache":
         """Return a view of the positions before `end`. Writing to the view writes to this cache.
 
-        Attention over the view skips the empty slots instead of masking them. That is less work, but its shapes then
-        change at every step, which a compiled step can't allow.
+        Attention over the view skips the empty slots instead of masking them. That is less work.
         """
         slots = end - self.start
         layers = []
         for keys, values, shared in self.layers:
             layers.append(LayerCache(keys[:, :, :slots], values[:, :, :slots], shared))
+        return self._replace(layers=layers)
+
+    def resized(self, length: int) -> "KVCache":
+        """Return a copy with capacity `length`, of a cache that has no shared prefix."""
+        layers = []
+        for keys, values, _ in self.layers:
+            more_slots = (0, 0, 0, length - keys.shape[2])
+            layers.append(LayerCache(F.pad(keys, more_slots), F.pad(values, more_slots)))
         return self._replace(layers=layers)
 
     def fork(self, branches: int, end: int, length: int) -> "KVCache":
@@ -261,19 +268,19 @@ class PositionInfo(NamedTuple):
 
 
 def position_info(
-    x: Tensor, frequencies: Tensor, positions: Tensor, cache: KVCache | None, visible: Tensor | None = None
+    x: Tensor, frequencies: Tensor, positions: Tensor, cache: KVCache | None, attention_mask: Tensor | None = None
 ) -> PositionInfo:
     """Return the `PositionInfo` of new tokens at `positions` [T]. `x` gives only the dtype and device.
 
-    Attention is causal unless `visible` (bool [T, T]) is given: new token i then attends to new token j where
-    visible[i, j], as MaskGIT needs. Either way, it attends to all the real tokens already in the cache.
+    Attention is causal unless `attention_mask` (bool [T, T]) is given: new token i then attends to new token j where
+    attention_mask[i, j], as MaskGIT needs. Either way, it attends to all the real tokens already in the cache.
     """
     slots = positions
-    mask = visible
+    mask = attention_mask
     rope_positions = positions
     if cache is not None:
         slots = positions - cache.start
-        mask = cache_mask(x, positions, cache, visible)
+        mask = cache_mask(x, positions, cache, attention_mask)
         if cache.padding is not None:  # RoPE counts from each row's first real token
             rope_positions = positions - cache.padding[:, None, None]  # [B, 1, T]
     angles = rope_positions[..., None] * frequencies  # [..., T, D / 2]
@@ -284,13 +291,13 @@ def position_info(
     return PositionInfo(cos, sin, slots, mask)
 
 
-def cache_mask(x: Tensor, positions: Tensor, cache: KVCache, visible: Tensor | None) -> Tensor:
+def cache_mask(x: Tensor, positions: Tensor, cache: KVCache, attention_mask: Tensor | None) -> Tensor:
     """Return the additive attention mask from the new tokens to all L positions of `cache`, their own included."""
     L = cache.start + cache.layers[0].keys.shape[2]
     key_positions = torch.arange(L, device=x.device)
     blocked = key_positions > positions[:, None]  # [T, L]: causal, which also blocks the slots that are still empty
-    if visible is not None:
-        blocked = blocked.index_copy(1, positions, ~visible)  # overwrite the new tokens' columns
+    if attention_mask is not None:
+        blocked = blocked.index_copy(1, positions, ~attention_mask)  # overwrite the new tokens' columns
     if cache.padding is not None:
         is_padding = key_positions < cache.padding[:, None, None, None]  # [B, 1, 1, L]
         # A padding token may still attend to itself. Otherwise its softmax would be over nothing.
@@ -299,33 +306,33 @@ def cache_mask(x: Tensor, positions: Tensor, cache: KVCache, visible: Tensor | N
     return x.new_zeros(blocked.shape).masked_fill(blocked, -torch.inf)
 
 
-def apply_rope(x: Tensor, place: PositionInfo) -> Tensor:
+def apply_rope(x: Tensor, pos_info: PositionInfo) -> Tensor:
     """Apply the rotary position embedding (RoPE) to queries or keys `x` [B, heads, T, D].
 
     Channel i pairs with channel i + D / 2, as Hugging Face's weights expect. A pair (a, b) is rotated to
-    (a·cos - b·sin, b·cos + a·sin). The minus sign is already in `place.sin`.
+    (a·cos - b·sin, b·cos + a·sin). The minus sign is already in `pos_info.sin`.
     """
     swapped = x.roll(x.shape[-1] // 2, dims=-1)  # (a, b) -> (b, a)
-    return torch.addcmul(x * place.cos, swapped, place.sin)  # x·cos + swapped·sin
+    return torch.addcmul(x * pos_info.cos, swapped, pos_info.sin)  # x·cos + swapped·sin
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, place: PositionInfo, cache: LayerCache | None, dropout: float = 0.0
+    q: Tensor, k: Tensor, v: Tensor, pos_info: PositionInfo, cache: LayerCache | None, dropout: float = 0.0
 ) -> Tensor:
     """Return the attention output [B, H, T, D] for the new tokens' `q` [B, H, T, D], `k` and `v` [B, K, T, D].
 
     With a cache, `k` and `v` are first written into it, `q` attends to the whole cache, and `dropout` is not applied.
     """
-    if place.mask is None:  # so there is no cache either
+    if pos_info.mask is None:  # so there is no cache either
         grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=grouped)
     if cache is None:
-        return attend_with_mask(q, k, v, place.mask, dropout)
-    cache.keys.index_copy_(2, place.slots, k)
-    cache.values.index_copy_(2, place.slots, v)
+        return attend_with_mask(q, k, v, pos_info.mask, dropout)
+    cache.keys.index_copy_(2, pos_info.slots, k)
+    cache.values.index_copy_(2, pos_info.slots, v)
     if not cache.shared:
-        return attend_with_mask(q, cache.keys, cache.values, place.mask)
-    return attend_with_shared_prefix(q, cache, place.mask)
+        return attend_with_mask(q, cache.keys, cache.values, pos_info.mask)
+    return attend_with_shared_prefix(q, cache, pos_info.mask)
 
 
 def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float = 0.0) -> Tensor:
@@ -400,15 +407,15 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(config.hidden_size, kv_width, bias=False)
         self.o_proj = nn.Linear(q_width, config.hidden_size, bias=False)
 
-    def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, pos_info: PositionInfo, cache: LayerCache | None) -> Tensor:
         heads = (-1, self.head_size)
         q = self.q_proj(x).unflatten(2, heads).transpose(1, 2)  # [B, H, T, D]
         k = self.k_proj(x).unflatten(2, heads).transpose(1, 2)  # [B, K, T, D]
         v = self.v_proj(x).unflatten(2, heads).transpose(1, 2)  # [B, K, T, D]
-        q = apply_rope(q, place)
-        k = apply_rope(k, place)
+        q = apply_rope(q, pos_info)
+        k = apply_rope(k, pos_info)
         dropout = self.dropout if self.training else 0.0
-        out = attend(q, k, v, place, cache, dropout)
+        out = attend(q, k, v, pos_info, cache, dropout)
         out = out.transpose(1, 2).flatten(2)  # [B, T, H·D]
         return self.o_proj(out)
 
@@ -437,8 +444,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), place, cache)
+    def forward(self, x: Tensor, pos_info: PositionInfo, cache: LayerCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), pos_info, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -453,20 +460,24 @@ class Transformer(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(
-        self, x: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, visible: Tensor | None = None
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        cache: KVCache | None = None,
+        attention_mask: Tensor | None = None,
     ) -> Tensor:
         """Return the final hidden states [B, T, W] of the embeddings `x` [B, T, W], and add the tokens to `cache`.
 
         `positions` [T] is 0..T-1 by default, which suits a prefill. A decode step must give its own, or it overwrites
-        the start of the cache. `visible` (bool [T, T]) replaces the causal mask among these T tokens.
+        the start of the cache. `attention_mask` (bool [T, T]) replaces the causal mask among these T tokens.
         """
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)
         inv_freq = self.config.frequencies(x.device)
-        place = position_info(x, inv_freq, positions, cache, visible)
+        pos_info = position_info(x, inv_freq, positions, cache, attention_mask)
         for i, layer in enumerate(self.layers):
             layer_cache = None if cache is None else cache.layers[i]
-            x = layer(x, place, layer_cache)
+            x = layer(x, pos_info, layer_cache)
         return self.norm(x)
 
 

@@ -20,7 +20,8 @@ Shapes: B images, H×W pixels, h×w the grid of codes (H and W divided by `downs
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
@@ -369,3 +370,24 @@ class VQModel(nn.Module):
         quantized = self.encode(pixels)
         reconstruction = self.decode(quantized.vectors)
         return reconstruction, quantized
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep float32 convolutions and matmuls on a GPU from rounding their inputs to TF32, inside the block.
+
+    Encode images under this. TF32's ten bits change about 0.07% of a tokenizer's codes, so that training, evaluation
+    and a CPU would disagree. Convolutions use it by default, and turning autocast off doesn't stop them.
+    """
+    backends: Any = torch.backends
+    conv = backends.cudnn.conv
+    matmul = backends.cuda.matmul
+    conv_precision = conv.fp32_precision
+    matmul_precision = matmul.fp32_precision
+    conv.fp32_precision = "ieee"
+    matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        conv.fp32_precision = conv_precision
+        matmul.fp32_precision = matmul_precision

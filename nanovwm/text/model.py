@@ -6,7 +6,7 @@ It tokenizes the prompts, encodes the images once, and then decodes with a KV ca
 Shapes: B prompts, T tokens (or a video's frames), H height, W width.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -18,19 +18,17 @@ from PIL import Image
 
 from ..arguments import checked_count, checked_number, checked_pixels, seeded_rngs
 from ..devices import checked_device, checked_dtype
+from ..fast import accelerate_in_place, check_can_save, check_quantize
 from ..formats import upload
 from ..formats.pictures import picture_pixels, read_picture, to_bytes
 from ..formats.schema import suggest
 from ..formats.weights import own_weights
 from ..messages import InputError, note
-from ..models import cuda_graphs, packed
-from ..models.llama import Block, Transformer
-from ..models.quantize import Int8Linear
-from ..precision import check_can_save, check_quantize, has_bfloat16, int8_bits
+from ..models.llama import Block
 from . import generation, loading, saving
 from .chat import Conversation, Encoded, Turn
 from .data.records import evenly_spaced
-from .network import Answerer, Media
+from .network import Media
 
 BATCH_SIZE = 16  # prompts that are generated together
 MAX_BEAMS = 64
@@ -81,39 +79,13 @@ def prepare_for_inference(
     dtype = checked_dtype(dtype, device)
     model = parts.family.model
     model.requires_grad_(False).eval()
-    head_weight = model.get_parameter(f"{model.head}.weight")  # [vocabulary, width]
-
-    if quantize is not None:
-        if not any(isinstance(module, Block) for module in model.modules()):
-            model_type = parts.files.config["model_type"]
-            raise InputError(f"quantize needs LLaMA blocks, and this {model_type} model has none. Leave it out.")
-        bits = int8_bits(device)
-        if bits > 0:  # straight from the mapped files, so that the float32 blocks are never all in memory
-            pack_layers(model, partial(Int8Linear, bits=bits))
-            own_weights(model, device, dtype)
-            return
-
-    packs = tuned and device.type == "cpu" and packed.available() and head_weight.shape[1] >= packed.PACKED_FROM_WIDTH
-    if packs and dtype == torch.bfloat16 and not has_bfloat16(device):
-        dtype = torch.float32
-    own_weights(model, device, dtype)
-    if tuned and cuda_graphs.can_capture(head_weight):
-        for module in model.modules():
-            if isinstance(module, Transformer):
-                cuda_graphs.enable(module, max_tokens=1)
-    elif packs and dtype in (torch.float32, torch.bfloat16):
-        pack_layers(model)
-
-
-def pack_layers(model: Answerer, make_linear: Callable[[torch.Tensor], torch.nn.Module] | None = None) -> None:
-    """Replace the head and the LLaMA blocks with packed ones, whose layers are `make_linear`'s if that is given."""
-    make_head = make_linear or partial(packed.linear, half=True)
-    model.set_submodule(model.head, make_head(model.get_parameter(f"{model.head}.weight")))
-    # Keep only the names, so that each block's old weights are freed as soon as it is replaced.
-    block_names = [name for name, module in model.named_modules() if isinstance(module, Block)]
-    for name in block_names:
-        block: Any = model.get_submodule(name)
-        model.set_submodule(name, packed.PackedBlock(block, half=True, make_linear=make_linear))
+    if quantize is not None and not any(isinstance(module, Block) for module in model.modules()):
+        model_type = parts.files.config["model_type"]
+        raise InputError(f"quantize needs LLaMA blocks, and this {model_type} model has none. Leave it out.")
+    if tuned:
+        accelerate_in_place(model, model.head, device, dtype, quantize)
+    else:
+        own_weights(model, device, dtype)
 
 
 def move_media(media: Media, model: torch.nn.Module) -> Media:

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
+from ..fast import original_weights
 from ..formats.upload import Card
-from ..models import packed
 from . import loading
 
 
 def save(folder: Path, parts: loading.Parts) -> None:
     """Write a folder that answers as `parts` does, even if the fast path has packed its weights."""
     model = parts.family.model
-    tensors = packed.unpacked_state_dict(model)
+    tensors = original_weights(model)
     embedding = tensors[f"{model.table}.weight"]
     head = f"{model.head}.weight"
-    rounding = float(embedding.abs().max()) * 2**-23  # the most that `packed.can_halve` lets packing change a value
+    rounding = float(embedding.abs().max()) * 2**-23  # the most that packing changes a value: see fast/layers.py
     if parts.family.tied and tensors[head].allclose(embedding, rtol=0, atol=rounding):
         tensors[head] = embedding  # so that they are saved once, and stay tied
     loading.save(folder, parts, model, tensors)

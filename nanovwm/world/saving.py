@@ -1,6 +1,6 @@
 """Save a world model so that the folder then loads as that model, or else is left as it was. Describe it for the Hub.
 
-ivideogpt.py writes each file. This file decides whether the folder may be used, and replaces the files together.
+files.py writes each file. This file decides whether the folder may be used, and replaces the files together.
 """
 
 import shutil
@@ -16,8 +16,8 @@ from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.goal_cost import GoalCost
 from ..models.lora import merged_copy
-from . import ivideogpt
-from .ivideogpt import Metadata
+from ..models.spaces import Metadata
+from . import files
 
 
 def save(
@@ -33,11 +33,11 @@ def save(
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
         staging = Path(temporary)
-        ivideogpt.save_tokenizer(staging, tokenizer)
-        ivideogpt.save_dynamics(staging, dynamics, horizon)
-        ivideogpt.save_metadata(staging, metadata)
+        files.save_tokenizer(staging, tokenizer)
+        files.save_dynamics(staging, dynamics, horizon)
+        files.save_metadata(staging, metadata)
         if goal_cost is not None:
-            ivideogpt.save_goal_cost(staging, goal_cost)
+            files.save_goal_cost(staging, goal_cost)
         if (folder / "tokenizer").exists():
             check_loads(staging, folder)
         move_files(staging, folder)
@@ -65,10 +65,10 @@ def check_destination(folder: Path) -> None:
 def check_loads(staging: Path, folder: Path) -> None:
     """Refuse to replace the model in `folder` with one that won't load, such as one whose training diverged."""
     try:
-        tokenizer = ivideogpt.load_tokenizer(staging)
-        ivideogpt.load_dynamics(staging, TokenLayout.of(tokenizer.config))
-        ivideogpt.load_goal_cost(staging, TokenLayout.of(tokenizer.config))
-        ivideogpt.load_metadata(staging)
+        tokenizer = files.load_tokenizer(staging)
+        files.load_dynamics(staging, TokenLayout.of(tokenizer.config))
+        files.load_goal_cost(staging, TokenLayout.of(tokenizer.config))
+        files.load_metadata(staging)
     except InputError as error:
         cause = str(error).replace(str(staging), "the new model")
         raise InputError(f"{folder} is left as it was, because the new model would not load: {cause}") from error
@@ -88,7 +88,7 @@ def move_files(staging: Path, folder: Path) -> None:
 
     backup = Path(tempfile.mkdtemp(prefix=".replaced-", dir=folder))  # kept, if the files can't be put back either
     moves = []
-    outdated = {*names, Path(ivideogpt.GOAL_COST), Path("goal_cost/config.json")}  # the new model may have no goal cost
+    outdated = {*names, Path(files.GOAL_COST), Path("goal_cost/config.json")}  # the new model may have no goal cost
     for name in sorted(outdated, reverse=True):
         if (folder / name).exists():
             (backup / name).parent.mkdir(exist_ok=True)

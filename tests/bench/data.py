@@ -23,11 +23,11 @@ from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.cli.main import main
 from nanovwm.data import pushing
 from nanovwm.data.layouts.tfrecord import masked_crc
+from nanovwm.models.spaces import DatasetInfo
 from nanovwm.training.batches import StepDataset
 from nanovwm.training.config import TrainConfig
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
-from nanovwm.world.ivideogpt import DatasetInfo
 from nanovwm.world.tasks.dynamics import Examples
 
 EPISODES, FRAMES, CLIPS, BATCH = 50, 100, 256, 16

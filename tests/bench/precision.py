@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from nanovwm import TextModel
 from nanovwm.cli.main import main
-from nanovwm.models import packed, quantize
+from nanovwm.fast import int8, layers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PRECISIONS = {"float32": {}, "int8": {"quantize": "int8"}, "bfloat16": {"dtype": "bfloat16"}}
@@ -62,7 +62,7 @@ def text_row():
 
 
 if __name__ == "__main__":
-    print(f"int8 inputs have {quantize.input_bits()} bits; bfloat16 instructions: {packed.bfloat16_available()}\n")
+    print(f"int8 inputs have {int8.input_bits()} bits; bfloat16 instructions: {layers.bfloat16_available()}\n")
     print(f"| Score | {' | '.join(PRECISIONS)} | Target |\n|---|---|---|---|---|")
     world_row(sys.argv[1:] or ["--data", "pushing"])
     if not sys.argv[1:]:

@@ -16,8 +16,8 @@ from bench import released
 from bench.precision import PRECISIONS
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import WorldModel
-from nanovwm.world.fast import copy_sharing_weights
-from nanovwm.world.ivideogpt import Metadata
+from nanovwm.fast.tokenizer import copy_sharing_weights
+from nanovwm.models.spaces import Metadata
 from recorded import write_case
 
 FRAMES = 15

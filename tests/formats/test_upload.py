@@ -21,7 +21,6 @@ from safetensors.torch import load, load_file
 from nanovwm import ImageModel, TextModel, WorldModel
 from nanovwm.formats.weights import read_weights
 from nanovwm.messages import InputError
-from nanovwm.models import packed
 from recorded import CASES
 from tiny_families import FAMILIES, noise, write_family
 
@@ -165,7 +164,7 @@ QUICK = ("llama", "otter")
 
 @pytest.mark.parametrize("kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in FAMILIES])
 def test_a_packed_text_model_comes_back_the_same_without_its_paths(kind, hub, monkeypatch):
-    monkeypatch.setattr(packed, "PACKED_FROM_WIDTH", 0)
+    monkeypatch.setattr("nanovwm.fast.language.PACKED_FROM_WIDTH", 0)
     write_family(kind, Path("m"))
     for file in Path("m").glob("*config.json"):
         paths = {"_name_or_path": str(file.parent.resolve()), "vocab_file": str(file.resolve())}
@@ -189,7 +188,7 @@ def test_a_packed_text_model_comes_back_the_same_without_its_paths(kind, hub, mo
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_packing_leaves_no_trace_in_the_uploaded_weights(precision, hub, monkeypatch):
-    monkeypatch.setattr(packed, "PACKED_FROM_WIDTH", 0)
+    monkeypatch.setattr("nanovwm.fast.language.PACKED_FROM_WIDTH", 0)
     theirs = write_family("llama", Path("m"), tie_word_embeddings=True)
     theirs.lm_head.weight.data[0, 0] = 1e-9  # float16 flushes it to zero
     theirs.to(precision).save_pretrained("m")

@@ -9,11 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from nanovwm import ImageModel, TextModel, WorldModel
 from nanovwm.formats import adapters
-from nanovwm.models import packed
 from nanovwm.text import loading
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.parallel import parallelise
-from nanovwm.world import ivideogpt
+from nanovwm.world import files
 from recorded import CASES
 from tiny_families import write_family
 from tiny_runs import perform
@@ -49,7 +48,7 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_a_loaded_model_does_not_follow_its_files(name, monkeypatch):
     if name == "packed":
-        monkeypatch.setattr(packed, "PACKED_FROM_WIDTH", 0)
+        monkeypatch.setattr("nanovwm.fast.language.PACKED_FROM_WIDTH", 0)
         write_family("llama", Path(name))
     model_class, use = USES[name]
     model = model_class.from_pretrained(name)
@@ -74,7 +73,7 @@ def train_further(file):
 
 
 def load_tokenizer(run):
-    return ivideogpt.load_tokenizer(Path(run))
+    return files.load_tokenizer(Path(run))
 
 
 def load_as_option(run):

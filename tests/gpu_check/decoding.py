@@ -3,13 +3,14 @@
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from gpu_check.scenarios import DECODINGS, compared_with, text_scenario, world_scenario
 from gpu_check.setup import graphs_of, random_frames, random_world, write_llama
 from nanovwm import TextModel, WorldModel, plan
-from nanovwm.devices import without_tf32
+from nanovwm.models.vq import without_tf32
 from nanovwm.text.network import cross_attend
 from recorded import CASES, expected, write_case
 
@@ -82,11 +83,14 @@ def fallback(target):
     context = random_frames(model, 1)
     actions = torch.zeros(1, 2, model.action_size)
 
-    def wait_for_the_device(module, inputs, output):
-        output.sum().item()
+    normalise = torch.nn.RMSNorm.forward
 
-    model.dynamics.llm.model.norm.register_forward_hook(wait_for_the_device)
-    with warnings.catch_warnings(record=True) as caught:
+    def wait_for_the_device(module, x):
+        x.sum().item()
+        return normalise(module, x)
+
+    waits = mock.patch.object(torch.nn.RMSNorm, "forward", wait_for_the_device)
+    with waits, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         got = model.rollout(context, actions, decode=False).codes
     assert sum("runs eagerly" in str(warning.message) for warning in caught) == 1, "it should have warned once"
@@ -148,7 +152,7 @@ def planning(target):
 
     for name in ("autoregressive", "masked"):
         model = random_world(target, reward=True, **DECODINGS[name])
-        _, sampler = model.codec_and_sampler()
+        _, sampler = model.networks(thorough=True)
         codes, _ = sampler.layout.split(model.tokenize(context))
         action = torch.zeros(5, model.dynamics.action_size, device=target.device)
         uniform = torch.rand(sampler.draws_a_frame, 5).to(target.device)

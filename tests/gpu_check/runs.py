@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 import nanovwm
 from gpu_check.setup import random_frames, write_llama
 from nanovwm.cli.main import main
+from nanovwm.models.state import State
 from nanovwm.training import parallel as parallelism
 from nanovwm.training import trainer
-from nanovwm.world.state import State
 from recorded import CASES
 from tiny_runs import logged, perform
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from gpu_check.setup import random_frames
-from nanovwm.models.cuda_graphs import GraphedForward, own_tensors
+from nanovwm.fast.cuda_graphs import GraphedForward, own_tensors
 from nanovwm.models.llama import LayerCache
 
 # The arguments of `random_world` for each way to decode. With no reward head, a frame's last code is left pending.

@@ -112,5 +112,5 @@ def random_frames(model, rows):
 
 def graphs_of(model):
     """Return a world model's `GraphedForward`."""
-    _, sampler = model.codec_and_sampler()
+    _, sampler = model.networks(thorough=True)
     return sampler.transformer.forward

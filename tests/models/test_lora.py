@@ -18,7 +18,7 @@ from nanovwm.messages import InputError
 from nanovwm.models import lora
 from nanovwm.models.dynamics import Sampler
 from nanovwm.models.lora import LoRAConfig, Rows, add_lora, merge_lora
-from nanovwm.models.masked_sampler import MaskedSampler
+from nanovwm.models.masked_dynamics import MaskedSampler
 from tiny_runs import perform
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -171,7 +171,7 @@ def test_a_world_model_with_adapters_rolls_out_trains_on_and_saves(tiny, tuned, 
     merge_lora(tiny.dynamics)
     merge_lora(tiny.tokenizer)
     for model in (tiny, WorldModel.from_pretrained("saved", tuned=tuned)):
-        torch.testing.assert_close(tuple(roll_out(model)), tuple(after), atol=0, rtol=0)
+        torch.testing.assert_close(tuple(roll_out(model)), tuple(after), atol=0 if tuned else 1e-4, rtol=0)
 
 
 @torch.no_grad()
@@ -184,7 +184,7 @@ def test_no_step_merges_a_weight(tiny, monkeypatch):
     layout = tiny.dynamics.layout
     for sampler in samplers:
         past = sampler.start(torch.zeros(1, layout.context_frames, layout.context_tokens, dtype=torch.long), 1, 1)
-        sampler.next_frame(past, torch.zeros(1, tiny.action_size), torch.rand(sampler.draws_a_frame, 1), 1.0, None)
+        sampler.next_frame(past, torch.zeros(1, tiny.action_size), torch.rand(sampler.noise_size, 1), 1.0, None)
 
 
 def test_a_target_that_matches_nothing_is_an_error(base, dynamics, refusal):

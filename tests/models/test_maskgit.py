@@ -11,6 +11,7 @@ from diffusers import AmusedScheduler
 
 from nanovwm import WorldModel, plan
 from nanovwm.models import maskgit
+from nanovwm.models.masked_dynamics import MaskedDynamics
 from nanovwm.world.control.play import Game
 from tiny_amused import with_our_draws
 from tiny_runs import DATA, assert_same_run, logged, perform
@@ -85,9 +86,11 @@ def test_each_cached_pass_sees_what_training_shows_it(tiny, rewards, tuned, monk
     for number, (tokens, logits) in enumerate(seen):
         masked = torch.zeros_like(codes, dtype=torch.bool)
         masked[:, number // 3] = tokens == layout.dynamics_codes
-        want = torch.nn.functional.pad(model.dynamics(ids, actions, masked).logits, (0, 0, 1, 0)).unflatten(1, (3, -1))
+        want = torch.nn.functional.pad(
+            MaskedDynamics.forward(model.dynamics, ids, actions, masked).logits, (0, 0, 1, 0)
+        ).unflatten(1, (3, -1))
         torch.testing.assert_close(logits, want[:, number // 3, 1:, layout.dynamics_ids], atol=1e-4, rtol=1e-4)
-    clean = model.dynamics(ids, actions, masked & False)
+    clean = MaskedDynamics.forward(model.dynamics, ids, actions, masked & False)
     torch.testing.assert_close(out.rewards.flatten(0, 1) if rewards else None, clean.rewards, atol=1e-4, rtol=1e-4)
 
 

@@ -15,10 +15,10 @@ from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import load_file, save_file
 
 from nanovwm import TextModel
+from nanovwm.fast import layers
 from nanovwm.formats.tokenizer import read_tokenizer
 from nanovwm.formats.weights import read_weights
 from nanovwm.messages import InputError
-from nanovwm.models import packed
 from nanovwm.text import generation
 from nanovwm.text.chat import padded
 from nanovwm.text.families import Files, florence
@@ -174,13 +174,15 @@ def test_llamas_beams_and_draws():
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 def test_the_packed_model_gives_the_plain_ones_logits(precision, monkeypatch):
-    monkeypatch.setattr(packed, "PACKED_FROM_WIDTH", 0)
+    monkeypatch.setattr("nanovwm.fast.language.PACKED_FROM_WIDTH", 0)
     write_family("llama", Path("unused")).to(precision).save_pretrained("m")
     shutil.copy("unused/tokenizer.model", "m")
     fast, plain = (TextModel.from_pretrained("m", tuned=tuned)._parts.family.model for tuned in (True, False))
-    halved = precision == torch.bfloat16 and packed.can_halve(torch.ones(1, 1))
+    halved = precision == torch.bfloat16 and layers.can_halve(torch.ones(1, 1))
     assert (
-        type(fast.lm_head) is type(fast.model.layers[0].qkv) is (packed.HalfLinear if halved else packed.PackedLinear)
+        type(fast.lm_head)
+        is type(fast.model.layers[0].layers[0])
+        is (layers.HalfLinear if halved else layers.PackedLinear)
     )
     close(fast(ids := torch.randint(300, (2, 9)), None), plain(ids, None))
 

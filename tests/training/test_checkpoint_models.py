@@ -12,7 +12,7 @@ from PIL import Image
 
 from nanovwm import ImageModel, TextModel, WorldModel, read_episodes
 from nanovwm.image import amused
-from nanovwm.world import ivideogpt
+from nanovwm.world import files
 from recorded import CASES
 from tiny_runs import at_step, perform
 
@@ -36,7 +36,7 @@ def tensors_of(name, source):
         model = WorldModel.from_pretrained(source)
         return [model.dynamics.state_dict(), model.tokenizer.state_dict(), torch.tensor(model.dataset.action_std)]
     if name == "tokenizer":
-        return ivideogpt.load_tokenizer(ivideogpt.find(source)).state_dict()
+        return files.load_tokenizer(files.find(source)).state_dict()
     if name == "vq":
         return amused.load_vq(amused.find(source)).state_dict()
     if name == "amused":
@@ -111,7 +111,7 @@ def test_sample_takes_a_checkpoint_of_the_other_families(name, run):
 
 def test_checkpoints_share_the_frozen_tokenizer_unless_it_was_changed():
     def file(step):
-        return Path(f"run/checkpoints/step-{step:06d}/model", ivideogpt.TOKENIZER)
+        return Path(f"run/checkpoints/step-{step:06d}/model", files.TOKENIZER)
 
     def damage(_):
         assert file(1).samefile(file(2))

@@ -22,11 +22,11 @@ from browser import chromium, emulate, playing, serving, status, steps
 from nanovwm import WorldModel
 from nanovwm.cli.flags import make_parser
 from nanovwm.data import pushing
+from nanovwm.models.spaces import DatasetInfo
 from nanovwm.world.cli.inputs import load_model
 from nanovwm.world.cli.play import make_game
 from nanovwm.world.control import play
 from nanovwm.world.control.pushing import locate
-from nanovwm.world.ivideogpt import DatasetInfo
 
 
 def pushers(browser):

@@ -18,7 +18,7 @@ from nanovwm.formats import weights
 from nanovwm.formats.weights import assign, find_folder, read_json, read_tensors
 from nanovwm.messages import InputError
 from nanovwm.models.llama import Llama, LlamaConfig
-from nanovwm.world.ivideogpt import TOKENIZER, TRANSFORMER
+from nanovwm.world.files import TOKENIZER, TRANSFORMER
 from recorded import CASES
 
 

@@ -18,8 +18,8 @@ from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
 from nanovwm.formats.pictures import as_floats
 from nanovwm.messages import InputError
+from nanovwm.models.spaces import DatasetInfo
 from nanovwm.world.control import pushing as control
-from nanovwm.world.ivideogpt import DatasetInfo
 
 COLOURS = np.stack([pushing.TABLE, pushing.PUSHERS[0], pushing.BLOCKS[0]])
 

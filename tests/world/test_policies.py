@@ -19,12 +19,12 @@ from nanovwm.data import pushing
 from nanovwm.data.environments import EVALUATION_SEEDS
 from nanovwm.formats.pictures import as_floats, to_bytes
 from nanovwm.messages import InputError
-from nanovwm.world.codec import Codec
+from nanovwm.models.context import decode_context
+from nanovwm.models.spaces import DatasetInfo
 from nanovwm.world.control import policies
 from nanovwm.world.control import pushing as control
 from nanovwm.world.control.controller import mean_interval
 from nanovwm.world.control.env import read_starts
-from nanovwm.world.ivideogpt import DatasetInfo
 
 COLOURS = np.stack([pushing.TABLE, pushing.PUSHERS[0], pushing.BLOCKS[0]])
 STARTS = as_floats(pushing.render(np.array([[0.2, 0.2], [0.3, 0.2], [0.8, 0.2]]), np.full((3, 2), 0.7), COLOURS, 32))
@@ -120,8 +120,10 @@ def test_a_reset_decodes_only_the_new_contexts(model, monkeypatch):
     envs.reset(seed=0)
     envs.step(np.zeros((3, 2)))
     decoded = []
-    decode = Codec.decode_context
-    monkeypatch.setattr(Codec, "decode_context", lambda self, codes: decoded.append(len(codes)) or decode(self, codes))
+    monkeypatch.setattr(
+        "nanovwm.models.context.decode_context",
+        lambda net, codes: decoded.append(len(codes)) or decode_context(net, codes),
+    )
     envs.reset(options={"reset_mask": [False, True, False]})
     envs.step(np.zeros((3, 2)))
     assert decoded == [1]

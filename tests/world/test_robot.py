@@ -21,6 +21,9 @@ from nanovwm.formats.pictures import as_floats
 from nanovwm.models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from nanovwm.models.dynamics import Dynamics, TokenLayout
 from nanovwm.models.llama import LlamaConfig
+from nanovwm.models.masked_dynamics import pooled
+from nanovwm.models.spaces import DatasetInfo, Metadata
+from nanovwm.models.state import Step
 from nanovwm.world.cli.inputs import load_model
 from nanovwm.world.cli.play import make_game
 from nanovwm.world.control.costs import balanced
@@ -28,8 +31,6 @@ from nanovwm.world.data.augment import LEVELS, augment_views
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.states import state_statistics
-from nanovwm.world.ivideogpt import DatasetInfo, Metadata
-from nanovwm.world.model import Rollout
 from nanovwm.world.tasks.world_sizes import nearest_view
 
 ENV = "robot_env:Robot-v0"
@@ -92,7 +93,9 @@ def test_cached_decoding_gives_what_one_uncached_pass_does(size, tuned, rows):
     whole = model.dynamics(ids, torch.cat([actions, (before - MEAN) / STD], dim=2))
     logits = layout.code_logits(whole.logits)
     assert (logits.amax(dim=-1) - logits.gather(-1, out.codes[:, 0, ..., None])[..., 0]).max() < 1e-3
-    torch.testing.assert_close(out.states[:, 0] / STD, (before + whole.state_changes * CHANGE) / STD, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        out.states[:, 0] / STD, (before + whole.readout.state_changes * CHANGE) / STD, atol=1e-3, rtol=0
+    )
     torch.testing.assert_close(model.detokenize(ids)[:, 2:], out.frames[:, 0], atol=1e-4, rtol=0)
 
 
@@ -179,7 +182,7 @@ def test_pooling_follows_a_wide_grid():
     layout = random_model((8, 24), context=1).dynamics.layout
     grid = torch.rand(1, 5, 4, 12)
     want = torch.nn.functional.avg_pool2d(grid, 2).flatten(2).mT
-    torch.testing.assert_close(layout.pooled(grid.flatten(2).mT), want)
+    torch.testing.assert_close(pooled(grid.flatten(2).mT, layout), want)
 
 
 def test_augmentation_keeps_the_views_apart_and_treats_them_differently():
@@ -249,7 +252,7 @@ def test_planning_reaches_a_goal_state(robot):
 def test_balanced_scores_count_equally_whatever_their_units():
     first, second = torch.rand(2, 3, 50)
     both = balanced(lambda *_: 1000 * first, lambda *_: second / 1000, lambda *_: 0 * first)(
-        Rollout(None, None, None), None
+        Step(None, None, None), None
     )
     torch.testing.assert_close(both, sum(part / part.std(1, correction=0, keepdim=True) for part in (first, second)))
 

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from nanovwm import WorldModel
 from nanovwm.messages import InputError
+from nanovwm.models.dynamics import Dynamics
+from nanovwm.models.masked_dynamics import MaskedDynamics
 
 KINDS = ["rewards", "no rewards", "two context frames", "plain", "masked", "masked, no rewards"]
 KINDS += ["sliding", "sliding, no rewards", "sliding, two context frames", "sliding, masked"]
@@ -20,11 +22,14 @@ MOSTLY_SLOW = [pytest.param(kind, marks=[] if kind in QUICK else [pytest.mark.sl
 
 @pytest.fixture(params=KINDS)
 def model(request, tiny, case_folder):
-    """With a horizon of 3. Without a reward head, a frame's last code is held back, which is another path."""
+    """With a horizon of 3."""
     if "two context frames" in request.param:
         tiny = WorldModel.from_pretrained(case_folder("ivideogpt-tiny-action-free"))
         assert tiny.context_frames == 2
-    dynamics = copy.deepcopy(tiny.dynamics)
+    kind = MaskedDynamics if "masked" in request.param else Dynamics
+    weights = tiny.dynamics.state_dict()
+    dynamics = kind.for_weights(tiny.dynamics.llm.config, tiny.dynamics.layout, weights).eval()
+    dynamics.load_state_dict(weights)
     if "no rewards" in request.param:
         dynamics.reward_linear = None
     metadata = replace(tiny.metadata, horizon=3, decoding="maskgit" if "masked" in request.param else "autoregressive")
@@ -74,10 +79,7 @@ def test_a_fork_shares_the_past_and_neither_disturbs_the_other(tiny):
         state = tiny.start(context, seed=3)
         state.step(plan[:, 0])
         fork, other = state.fork(5), state.fork(5)
-        assert (
-            fork._sequences.past.cache.layers[0].shared[0][0].data_ptr()
-            == state._sequences.past.cache.layers[0].keys.data_ptr()
-        )
+        assert fork.past.cache.layers[0].shared[0][0].data_ptr() == state.past.cache.layers[0].keys.data_ptr()
         if not parent_goes_first:
             runs.append(fork.step(plan[:, 1]).codes)
         assert torch.equal(torch.stack([state.step(plan[:, t]).codes for t in (1, 2, 3)], 2), want[:, :, 1:])
@@ -106,7 +108,7 @@ def test_a_fork_that_would_pass_the_horizon_gets_its_context_once(model):
     branches = state.fork(3, frames=2)
     got = torch.stack([step(branches, plan[:, t]).codes[:, 2] for t in (2, 3)], 1)
     assert torch.equal(got, codes(model, frames[:, -model.context_frames :], plan[:, 2:]))
-    assert len(branches._sequences.context.frames) == 1
+    assert len(branches.window.context.frames) == 1
 
 
 def test_observing_is_reading_the_real_clip(model):
@@ -118,7 +120,8 @@ def test_observing_is_reading_the_real_clip(model):
     state, masked = model.start(clip[:, :C], 2, temperature=0), None
     if model.metadata.decoding == "maskgit":
         masked = torch.zeros(2, first + 3, layout.frame_tokens, dtype=bool)
-    read = model.dynamics(ids, None if given is None else F.pad(given[:, :3], (0, 0, first, 0)), masked)
+    inputs = None if given is None else F.pad(given[:, :3], (0, 0, first, 0))
+    read = model.dynamics(ids, inputs) if masked is None else model.dynamics(ids, inputs, masked)
     for t in range(3):
         if t == 2 and masked is None:  # the first code after two real frames is the likeliest in a pass over them
             logits = read.logits[:, (first + 2) * (layout.frame_tokens + 1), layout.dynamics_ids]
@@ -163,7 +166,7 @@ def test_a_reset_leaves_the_other_rows_draws_and_its_own_goal(case_folder):
     plain.step(), state.step()
     state.reset(torch.tensor([False, True]), fresh := contexts(model, 1)[:, 1:])
     assert torch.equal(state.step().codes[0], plain.step().codes[0])
-    assert torch.equal(state._sequences.context.frames[1], torch.cat([pairs[1, :1], fresh[0]]))
+    assert torch.equal(state.window.context.frames[1], torch.cat([pairs[1, :1], fresh[0]]))
 
 
 @pytest.mark.parametrize("overlap", [0, 3])
@@ -180,7 +183,7 @@ def test_a_long_run_holds_no_more_than_a_short_one(tiny, overlap):
     for _ in range(4):
         for _ in range(tiny.horizon):
             state.step(actions(tiny, 1), decode=False)
-        sizes.append(sum(held([vars(state._sequences), vars(state._sequences.context)]).values()))
+        sizes.append(sum(held([state.past, vars(state.window), vars(state.window.context)]).values()))
     assert len(set(sizes[1:])) == 1 and sizes[0] > 0.99 * sizes[1]
 
 
@@ -231,9 +234,8 @@ def test_a_sliding_rollout_equals_uncached_passes_over_each_window(model, sample
 @pytest.mark.parametrize("model", ["sliding"], indirect=True)
 def test_sliding_touches_no_pixels_and_prefills_the_context_once(model, monkeypatch):
     state, plan = model.start(contexts(model, 2)), actions(model, 2, 9)
-    codec, sampler = model.codec_and_sampler()
-    for owner, name in [(codec, "over_context"), (codec, "over_future"), (sampler, "start")]:
-        monkeypatch.setattr(owner, name, None)
+    for name in ("context.over_contexts", "context.over_futures", "dynamics.Sampler.prefill"):
+        monkeypatch.setattr(f"nanovwm.models.{name}", None)
     assert [step(state, action).frames for action in plan.unbind(1)] == [None] * 9
 
 
@@ -271,7 +273,7 @@ def test_a_fork_that_goes_further_than_it_said_keeps_the_models_horizon(model):
 def test_a_running_state_can_be_copied_and_pickled(model, clone):
     state, plan = model.start(contexts(model, 1), samples=2), actions(model, 1, 4)
     state.step(plan[:, 0])
-    other = clone(state)
+    other = clone(clone(state))
     for action in plan[:, 1:].unbind(1):
         assert_close(tuple(other.step(action)), tuple(clone(state.step(action))))
 

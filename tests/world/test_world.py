@@ -5,11 +5,10 @@ import torch
 from torch.testing import assert_close
 
 from nanovwm import WorldModel
+from nanovwm.fast import layers
 from nanovwm.messages import InputError
-from nanovwm.models import packed
-from nanovwm.models.dynamics import Sampler
-from nanovwm.world import codec, fast
-from nanovwm.world.ivideogpt import DatasetInfo, Metadata
+from nanovwm.models.context import BUDGET
+from nanovwm.models.spaces import DatasetInfo, Metadata
 
 
 def inputs(model, rows=2, frames=3):
@@ -92,9 +91,10 @@ def test_a_goal_stays_in_the_context(case_folder):
 def test_the_tuned_path_equals_the_plain_one(tiny, monkeypatch, samples, packing):
     context, actions = inputs(tiny)
     plain = variant(tiny, tuned=False).rollout(context, actions, samples=samples)
+    monkeypatch.setattr("nanovwm.fast.world.PLAIN_UP_TO_WIDTH", 0)  # as for a large model
     if not packing:
-        monkeypatch.setattr(packed, "available", lambda: False)
-    monkeypatch.setitem(codec.BUDGET, "cpu", 1)  # a frame a pass
+        monkeypatch.setattr(layers, "available", lambda: False)
+    monkeypatch.setitem(BUDGET, "cpu", 1)  # a frame a pass
     same(tiny.rollout(context, actions, samples=samples), plain)
 
 
@@ -109,45 +109,6 @@ def test_the_tuned_path_follows_changed_weights(tiny, fused):
     after = tiny.rollout(context, actions)
     assert not torch.equal(after.codes, before.codes)
     same(after, variant(tiny, tuned=False).rollout(context, actions))
-
-
-@pytest.mark.parametrize("samples", [1, 3])
-@torch.no_grad()
-def test_the_decode_step_is_one_graph_with_static_shapes(tiny, samples):
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    plain, compiled, layout = Sampler(tiny.dynamics), Sampler(tiny.dynamics), tiny.dynamics.layout
-    fast.compile_step(compiled, backend=backend, fullgraph=True)
-    context = torch.randint(layout.context_codes, (1, layout.context_frames, layout.context_tokens))
-    pasts = [sampler.start(context, samples, 4) for sampler in (plain, compiled)]
-    for _ in range(4):
-        draw = torch.randn(samples, tiny.action_size), torch.rand(layout.frame_tokens, samples), 1.0, 5
-        (want, _, pasts[0]), (got, _, pasts[1]) = (
-            plain.next_frame(pasts[0], *draw),
-            compiled.next_frame(pasts[1], *draw),
-        )
-        assert torch.equal(got, want)
-    assert compiled.static_shapes and len(graphs) == 1
-    waits = {"item", "tolist", "cpu", "nonzero", "_local_scalar_dense"}  # each would stall a GPU
-    assert not waits & {getattr(node.target, "__name__", node.target) for node in graphs[0].graph.nodes}
-
-
-def test_a_step_that_cannot_compile_runs_eagerly(tiny):
-    def backend(*_):
-        raise RuntimeError("no compiler here")
-
-    torch.compiler.reset()
-    context, actions = inputs(tiny)
-    model = variant(tiny, tuned=False)
-    want = model.rollout(context, actions)
-    fast.compile_step(model.codec_and_sampler()[1], backend=backend)
-    with pytest.warns(UserWarning, match="runs eagerly"):
-        same(model.rollout(context, actions), want)
 
 
 def test_bfloat16_stays_close(tiny, case_folder):

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...data import shapes
-from ...devices import without_tf32
 from ...formats.adapters import record_base
 from ...formats.pictures import to_bytes, write_sheet
 from ...formats.schema import build, require
@@ -25,6 +24,7 @@ from ...messages import InputError
 from ...models import clip
 from ...models.lora import LoRAConfig, merge_lora
 from ...models.maskgit import cosine_mask
+from ...models.vq import without_tf32
 from ...training import task
 from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture

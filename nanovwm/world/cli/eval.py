@@ -16,7 +16,7 @@ from ...formats.weights import write_json
 from ...messages import InputError, note
 from ...metrics import fvd
 from ...metrics.lpips import load_lpips
-from .. import ivideogpt
+from .. import files
 from ..data.clips import Clips, span
 from ..data.columns import in_order
 from ..data.loading import sources_at, without_previews
@@ -42,9 +42,9 @@ def run(args: argparse.Namespace) -> None:
     if not args.data and not args.plan:
         raise InputError("--data is missing. Give episodes, or 'pushing' for the built-in world.")
     with ranks.process_group(args.device):
-        folder = ivideogpt.find(args.model)
+        folder = files.find(args.model)
         model = load_model(folder, args)
-        model_hashes = ivideogpt.file_hashes(folder)  # now, as a run that is still going deletes its old checkpoints
+        model_hashes = files.file_hashes(folder)  # now, as a run that is still going deletes its old checkpoints
         args.out.mkdir(parents=True, exist_ok=True)  # so that a bad --out fails before the work, and not after it
         if args.plan:
             ranks.on_rank0(lambda: plan.run(model, model_hashes, args))

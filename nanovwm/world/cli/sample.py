@@ -17,9 +17,10 @@ from ...data.episodes import Stored
 from ...data.pushing import PUSHING
 from ...formats.pictures import SUFFIXES, as_floats, read_picture, to_bytes, write_pictures
 from ...messages import InputError, import_extra, note
+from ...models.state import Rollout
 from ..data.clips import Clips, span
 from ..data.sources import Source, pushing_sources
-from ..model import Rollout, WorldModel
+from ..model import WorldModel
 from .inputs import check_actions, frames_to_predict, load_model, read_own_episode, reading_for, wants_goal
 from .outputs import check_not_an_episode, check_not_one_of
 from .play import check_flags, play

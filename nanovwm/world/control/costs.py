@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.goal_cost import GoalCost
-from ..ivideogpt import DatasetInfo
-from ..model import Rollout
+from ...models.spaces import DatasetInfo
+from ...models.state import Rollout
 
 Score = Callable[[Rollout, Tensor], Tensor]  # from a rollout and its actions to a score [B, P]; higher is better
 

@@ -18,13 +18,13 @@ from ...arguments import as_tensor, checked_count
 from ...data.frame_arrays import Size, resize
 from ...formats.pictures import as_floats, to_bytes
 from ...messages import InputError, import_extra
+from ...models.state import State
+from ..checks import MAX_ROWS, checked_frames, checked_states, checked_temperature
 from ..data.clips import span
 from ..data.columns import in_order
 from ..data.loading import reading_of, sources_at
 from ..data.states import check_states_fit
-from ..inputs import MAX_ROWS, checked_temperature
-from ..model import WorldModel
-from ..state import ENDING_THRESHOLD, State
+from ..model import ENDING_THRESHOLD, WorldModel
 from .plan import action_bounds
 
 if TYPE_CHECKING:
@@ -151,8 +151,8 @@ class WorldVectorEnv(gym.vector.VectorEnv):
             starts, states = read_starts(model, starts)
 
         self._model = model
-        self._starts = model.inputs.pixels(starts, "starts", "N", model.context_frames)
-        self._start_states = model.inputs.states(states, "states", *self._starts.shape[:2])
+        self._starts = checked_frames(model, starts, "starts", "N", model.context_frames)
+        self._start_states = checked_states(model, states, "states", *self._starts.shape[:2])
         self._observation_size = pixel_space(model, observation_size).shape[:2]
         self._max_steps = checked_count(max_steps, "max_steps", 1 << 62)
         self._reward = reward
@@ -253,7 +253,6 @@ class WorldVectorEnv(gym.vector.VectorEnv):
     def _contexts(self, count: int, options: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
         """Return the contexts [count, C, 3, H, W] that `options` ask for, or else random ones, and any states."""
         N = len(self._starts)
-        inputs = self._model.inputs
         start = options.get("start")
         states = options.get("states")
         if start is None:
@@ -270,8 +269,8 @@ class WorldVectorEnv(gym.vector.VectorEnv):
             if start.ndim == 4:
                 start = start[None]
                 states = None if states is None else as_tensor(states, "states")[None]
-            contexts = inputs.pixels(start, "start", "B", self._model.context_frames)
-            states = inputs.states(states, "states", *contexts.shape[:2])
+            contexts = checked_frames(self._model, start, "start", "B", self._model.context_frames)
+            states = checked_states(self._model, states, "states", *contexts.shape[:2])
         if len(contexts) not in (1, count):
             raise InputError(f"start has {len(contexts)} entries for {count} episodes. Give one, or one for each.")
         if states is not None:

@@ -7,13 +7,15 @@ Shapes: B contexts, P plans, F steps per plan, A action size.
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...arguments import as_tensor
 from ...messages import InputError
-from ..model import Rollout, WorldModel, stacked
-from ..state import ENDING_THRESHOLD, State
+from ...models.state import Rollout, State
+from ..checks import checked_actions, checked_frames, checked_states
+from ..model import ENDING_THRESHOLD, WorldModel
 from .costs import Score, balanced, learned_score, pixel_score, reward_score, state_score
 from .search import DEFAULT_METHOD, Search, best_plan
 
@@ -45,6 +47,7 @@ def plan(
     `method` is "mppi" or "cem". With `beta`, the noise has a power of 1/f^β along time, as in iCEM: 0 is white.
     """
     model = state.model
+    assert isinstance(model, WorldModel)
     if not model.action_size or state.shape[1] != 1:
         raise InputError("planning needs a model that takes actions, and a state started with samples=1")
     search = Search(frames, plans, rounds, elites, method, beta)
@@ -52,12 +55,12 @@ def plan(
     first_guess = None if previous is None else shifted(previous, state, search.frames).clamp(*bounds)
     state = state.with_room(search.frames)  # once, and not in every round's fork
     objective, needs_pixels = chosen_objective(state, score, decode, goal, goal_state)
-    rngs = state.planning_rngs()
+    rngs = planning_rngs(state)
 
     def imagine(actions: Tensor) -> Tensor:
         """Roll out the plans `actions` [B, P, F, A], and return their scores [B, P]."""
         branches = state.fork(search.plans, search.frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])
-        rollout = stacked([branches.step(action, needs_pixels) for action in actions.unbind(dim=2)])
+        rollout = Rollout.stack([branches.step(action, needs_pixels) for action in actions.unbind(dim=2)])
         scores = objective(until_ending(rollout), actions.to(model.device))
         return checked_scores(scores, actions)
 
@@ -75,6 +78,7 @@ def plan(
 def chosen_objective(state: State, score: Score | None, decode: bool, goal: Any, goal_state: Any) -> tuple[Score, bool]:
     """Return the function that ranks plans, from `plan`'s arguments, and whether it reads pixels."""
     model = state.model
+    assert isinstance(model, WorldModel)
     B, _ = state.shape
     if score is not None:
         if goal is not None or goal_state is not None:
@@ -83,13 +87,13 @@ def chosen_objective(state: State, score: Score | None, decode: bool, goal: Any,
 
     parts = []
     if goal is not None:
-        goal = model.inputs.pixels(goal, "goal", B)
+        goal = checked_frames(model, goal, "goal", B)
         if model.goal_cost is None:
             parts.append(pixel_score(goal))
         else:
             parts.append(learned_score(model.goal_cost, state.encode(goal)))
     if goal_state is not None:
-        goal_state = model.inputs.states(goal_state, "goal_state", B)
+        goal_state = checked_states(model, goal_state, "goal_state", B)
         parts.append(state_score(goal_state, model.dataset))
     if not parts:
         if not model.predicts_rewards:
@@ -102,10 +106,21 @@ def chosen_objective(state: State, score: Score | None, decode: bool, goal: Any,
 def shifted(previous: Any, state: State, frames: int) -> Tensor:
     """Return the last step's plan as a first guess [B, 1, F, A]: its first action is taken, and its last repeats."""
     shape = [state.shape[0], frames, state.model.action_size]
-    previous = state.model.inputs.actions(previous)
+    previous = checked_actions(previous, state.model.actions)
     if list(previous.shape) != shape:
         raise InputError(f"previous must be a plan of the shape {shape}")
     return torch.cat([previous[:, 1:], previous[:, -1:]], dim=1).cpu()[:, None]
+
+
+def planning_rngs(state: State) -> list[np.random.Generator]:
+    """Return an RNG for each context, from its seed and the number of steps so far. `state` is not affected."""
+    rngs = []
+    for rng in state.rngs:
+        seeds = rng.bit_generator.seed_seq
+        assert isinstance(seeds, np.random.SeedSequence)
+        key = (*seeds.spawn_key, 1 << 31, state.steps)  # forks append small numbers, so 2³¹ collides with none
+        rngs.append(np.random.default_rng(np.random.SeedSequence(seeds.entropy, spawn_key=key)))
+    return rngs
 
 
 def until_ending(rollout: Rollout) -> Rollout:
@@ -126,6 +141,8 @@ def until_ending(rollout: Rollout) -> Rollout:
         rewards = rewards.where(steps <= last_step, 0)
     stopped = Rollout(frames, codes, rewards)
     stopped.terminated = rollout.terminated.take_along_dim(held, dim=2)
+    if rollout.hidden is not None:
+        stopped.hidden = rollout.hidden.take_along_dim(held[..., None], dim=2)
     if rollout.states is not None:
         stopped.states = rollout.states.take_along_dim(held[..., None], dim=2)
     return stopped

@@ -27,8 +27,8 @@ from torch import Tensor
 from ...data import pushing
 from ...formats.pictures import as_floats, to_bytes
 from ...messages import InputError
-from ..model import WorldModel
-from ..state import ENDING_THRESHOLD, State
+from ...models.state import State
+from ..model import ENDING_THRESHOLD, WorldModel
 from .pushing import Table
 
 MAX_REQUEST_BYTES = 4096

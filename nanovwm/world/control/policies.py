@@ -18,7 +18,7 @@ from ...data.environments import EVALUATION_SEEDS
 from ...data.frame_arrays import Size
 from ...formats.pictures import as_floats
 from ...messages import InputError, progress
-from ..inputs import MAX_FRAMES
+from ..checks import MAX_FRAMES
 from ..model import WorldModel
 from .controller import CONFIDENCE, mean_interval
 from .env import WorldVectorEnv, indexed

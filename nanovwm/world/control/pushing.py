@@ -18,7 +18,8 @@ from ...data import pushing
 from ...data.environments import Step
 from ...data.frame_arrays import Size
 from ...formats.pictures import as_floats, write_pictures
-from ..model import Rollout, WorldModel
+from ...models.state import Rollout
+from ..model import WorldModel
 from .costs import Score
 from .goals import Start
 from .plan import plan

@@ -13,6 +13,7 @@ from ...arguments import as_tensor
 from ...data.environments import Step
 from ...data.frame_arrays import Size, resize
 from ...messages import import_extra
+from ..checks import checked_actions
 from ..model import WorldModel
 from .env import action_space, observation_space, pixel_space
 from .real_world import open_environment, robot_states
@@ -67,7 +68,7 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def rows_of(self, action: Any) -> np.ndarray:
         """Return the environment's own actions [k, A] that one of the model's joins."""
-        joined = self._model.inputs.actions(as_tensor(action, "action").reshape(-1))
+        joined = checked_actions(as_tensor(action, "action").reshape(-1), self._model.actions)
         assert joined is not None
         return joined.reshape(self._model.dataset.stride, -1).detach().cpu().numpy()
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from ...data.environments import Step
 from ...formats.pictures import as_floats
 from ...messages import InputError, progress
+from ...models.state import State
 from ..model import WorldModel
-from ..state import State
 from .goals import Start, frame_and_state, replay
 from .plan import plan
 from .real_world import robot_states

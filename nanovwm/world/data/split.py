@@ -16,7 +16,7 @@ import scipy  # it loads a submodule on first use, so other commands start no sl
 
 from ...data.episodes import Entry, evenly
 from ...messages import InputError
-from ..ivideogpt import DatasetInfo
+from ...models.spaces import DatasetInfo
 from .config import DataConfig
 from .sources import Source
 

@@ -18,8 +18,7 @@ from ... import ranks
 from ...data.episodes import evenly
 from ...messages import progress
 from ..data.clips import Clips
-from ..model import WorldModel
-from ..state import ENDING_THRESHOLD
+from ..model import ENDING_THRESHOLD, WorldModel
 from .report import batches_of
 from .scores import Networks, Protocol, Scorer
 

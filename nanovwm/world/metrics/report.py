@@ -24,8 +24,8 @@ from ...arguments import checked_count
 from ...messages import progress
 from ...metrics import fvd
 from ...metrics.frames import MAX_PSNR, score
+from ..checks import MAX_ROWS, check_output_size
 from ..data.clips import Clips
-from ..inputs import MAX_ROWS, check_output_size
 from ..model import WorldModel
 from .diagnoses import diagnose_actions, diagnose_rollouts, diagnose_states, diagnose_tokenizer
 from .motion import has_motion, motion_score

@@ -25,8 +25,9 @@ from ...metrics import fvd
 from ...metrics.frames import rounded, score
 from ...metrics.lpips import LPIPS
 from ...models.maskgit import cosine_mask
+from ...models.state import Rollout
 from ..data.clips import Clips
-from ..model import Rollout, WorldModel
+from ..model import WorldModel
 from . import repeats
 from .motion import motion_sums
 
@@ -251,20 +252,21 @@ class Scorer:
             _, future_codes = layout.split(ids)  # [1, frames, codes per frame]
             generator = torch.Generator().manual_seed(row)
             masked = cosine_mask(future_codes[0], min_rate=0, generator=generator)[None]
-        inputs = model.inputs.normalised(actions, 1, frames)
+        states = None
         if self.states is not None:
             first = model.context_frames - 1
-            inputs = model.inputs.with_states(inputs, self.states[row, None, first : first + frames])
+            states = model.floats(self.states[row, first : first + frames])
+        inputs = model.action_inputs((frames,), None if actions is None else model.floats(actions), states)[None]
         given = 0
         if model.metadata.overlap:  # a sliding model is first given the context frames again, as dynamics codes
             given = model.context_frames
             context = self._pixels([row])[:, :given]
             opening = model.tokenize(torch.cat([context, context], dim=1))
             ids = torch.cat([opening, ids[:, layout.length(0) :]], dim=1)
-            inputs = None if inputs is None else F.pad(inputs, (0, 0, given, 0))
+            inputs = F.pad(inputs, (0, 0, given, 0))
             masked = None if masked is None else F.pad(masked, (0, 0, given, 0))
-        out = model.dynamics(ids, inputs, masked).without_first(given * (1 + layout.frame_tokens))
-        return model.dynamics.losses(out, ids, None, None)["token_loss"]
+        out = model.dynamics(ids, inputs) if masked is None else model.dynamics(ids, inputs, masked)
+        return model.dynamics.losses(out, ids, given_frames=given)["token_loss"]
 
     def over_samples(self, metric: str, values: np.ndarray) -> np.ndarray:
         """Reduce `values` [B, S, T] to [B, T]: the mean of the samples, or the best one under the paper's protocol."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..state import ENDING_THRESHOLD
+from ..model import ENDING_THRESHOLD
 
 COLUMNS = {  # each metric's heading and decimal places
     "psnr": ("PSNR", 2),

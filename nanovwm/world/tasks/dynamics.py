@@ -9,7 +9,7 @@ where the action that leads to a frame is added to the embedding of the separato
 model learns to fill in randomly masked codes instead. models/dynamics.py has the model and the token layout.
 
 With `data.sliding` it is trained for long rollouts: the context is from anywhere in the episode, and the first C
-"future" frames are given, with no loss. world/window.py says why.
+"future" frames are given, with no loss. models/windows.py says why.
 
 `Config` holds the recipe, `Examples.load` (dynamics_data.py) makes a `Batch`, and `Task.losses` turns that into a loss.
 training/trainer.py calls them, and owns the optimizer, mixed precision and distributed training.
@@ -26,33 +26,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...fast import accelerate
 from ...formats.adapters import is_adapter, record_base, write_adapter
 from ...formats.pictures import as_floats
 from ...formats.schema import build, require
 from ...formats.weights import digest, new_model
 from ...messages import InputError
 from ...models.compressive_vq import CompressiveVQ
+from ...models.context import tokenize
 from ...models.dynamics import Dynamics, TokenLayout
 from ...models.llama import LlamaConfig
 from ...models.lora import LoRAConfig, merge_lora
+from ...models.simulator import dynamics_class
+from ...models.spaces import Metadata
 from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture
 from ...training.task import History
 from ...training.trainer import moved
-from .. import ivideogpt
-from ..codec import Codec
+from .. import files
 from ..data.clips import Clips, SlidingClips
 from ..data.config import DataConfig
 from ..data.token_cache import fill_caches
-from ..fast import fast_tokenizer
-from ..ivideogpt import Metadata
 from .code_geometry import embed_codebooks, token_distances
 from .dynamics_data import Batch, Examples
 from .heads import Kept, action_spaces, inherit, units_of, with_units
 from .mistakes import Mistakes, with_own_samples, with_random_codes
 from .sparse_rewards import reward_weight
-from .state_head import inherit_states, state_loss, state_spaces
-from .termination import ending_weight, termination_loss
+from .state_head import inherit_states, state_spaces
+from .termination import ending_weight
 from .validation import ValidationConfig, load_scoring, validation_losses, validation_rollouts
 from .video import VideoTask, check_cameras, load_mixture, write_preview
 
@@ -122,10 +123,10 @@ class Task(VideoTask):
         super().__init__(config, device, history)
         self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
         if config.model.pretrained:
-            self.base = ivideogpt.find(config.model.pretrained)
+            self.base = files.find(config.model.pretrained)
             # Unless the recipe says, slide if the base model does. A goal-conditioned model (data.goal) can't.
             if config.data.sliding is None and not config.data.goal:
-                base_slides = ivideogpt.load_metadata(self.base).overlap > 0
+                base_slides = files.load_metadata(self.base).overlap > 0
                 config = replace(config, data=replace(config.data, sliding=base_slides))
         self.config = config
 
@@ -134,7 +135,7 @@ class Task(VideoTask):
         self.layout = TokenLayout.of(self.tokenizer.config)
         self.goal_cost = None
         if self.base is not None and not config.model.tokenizer:  # the codes keep their meaning, so it still holds
-            self.goal_cost = ivideogpt.load_goal_cost(self.base, self.layout)
+            self.goal_cost = files.load_goal_cost(self.base, self.layout)
         self.given_frames = self.layout.context_frames if config.data.sliding else 0
         self.scoring = load_scoring(config.validation, config.data.clip_frames, self.tokenizer, device)  # LPIPS, FVD
 
@@ -143,27 +144,27 @@ class Task(VideoTask):
         self.mixture = load_mixture(config.data, self.tokenizer.config, config.loss.termination > 0, history)
         self.model, self.metadata = self._build_model(llama_config, pretrained, history)
         if self.base is not None and not config.model.tokenizer:  # a tokenizer that was tuned to the cameras may differ
-            check_cameras(self.mixture, ivideogpt.load_metadata(self.base).datasets, config.model.pretrained)
+            check_cameras(self.mixture, files.load_metadata(self.base).datasets, config.model.pretrained)
         # If lora.rank is set, this freezes the LLaMA and adds LoRA to it. The heads still train in full.
         self.lora = adapt(self.model.llm, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
         self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
         if self.lora.rank and self.base:
-            self.base_hashes = ivideogpt.base_hashes(self.base, ivideogpt.TRANSFORMER)
+            self.base_hashes = files.base_hashes(self.base, files.TRANSFORMER)
             if not config.model.tokenizer:
-                self.base_hashes |= ivideogpt.base_hashes(self.base, ivideogpt.TOKENIZER)
+                self.base_hashes |= files.base_hashes(self.base, files.TOKENIZER)
 
         # 3. What the trainer needs to know.
         self.blocks = list(self.model.llm.model.layers)  # the units of FSDP sharding and activation checkpointing
-        self.frozen_files = [ivideogpt.TOKENIZER]  # the same in every export, so checkpoints share one copy
+        self.frozen_files = [files.TOKENIZER]  # the same in every export, so checkpoints share one copy
         self.inputs = {  # hashes that must be the same when a run resumes
             **self.mixture.hashes(),
             "tokenizer weights": digest(self.tokenizer.state_dict()),
         }
         self.history = self.mixture.history() | {"units": units_of(self.metadata.datasets)}
 
-        # 4. What `losses` needs. The codec runs an inference copy of the tokenizer, a few frames at a time.
+        # 4. What `losses` needs.
         self.tokenizer.to(device)
-        self.codec = Codec(fast_tokenizer(self.tokenizer))
+        self.fast_tokenizer = accelerate(self.tokenizer)
         self.distances: Tensor | None = None
         if config.loss.code_distance:
             self.distances = token_distances(self.tokenizer, self.layout)
@@ -187,9 +188,9 @@ class Task(VideoTask):
         config = self.config.model
         folder = self.base
         if config.tokenizer:
-            folder = ivideogpt.find(config.tokenizer)
+            folder = files.find(config.tokenizer)
         assert folder is not None  # ModelConfig requires one of the two
-        return ivideogpt.load_tokenizer(folder, context_frames=config.context_frames)
+        return files.load_tokenizer(folder, context_frames=config.context_frames)
 
     def _load_architecture(self) -> tuple[LlamaConfig, Dynamics | None]:
         """Return the transformer's sizes, and the pretrained transformer that they come from, if there is one."""
@@ -199,7 +200,7 @@ class Task(VideoTask):
         if self.base is None:
             llama_config = build(LlamaConfig, sizes | {"vocab_size": self.layout.vocab_size}, "model.llama")
             return llama_config, None
-        pretrained = ivideogpt.load_dynamics(self.base, self.layout)
+        pretrained = files.load_dynamics(self.base, self.layout)
         check_architecture(sizes, pretrained.llm.config, "model.llama")  # the recipe may not ask for other sizes
         return pretrained.llm.config, pretrained
 
@@ -214,7 +215,7 @@ class Task(VideoTask):
         old_metadata = Metadata()
         old_action_inputs = 0
         if self.base is not None and pretrained is not None:
-            old_metadata = ivideogpt.load_metadata(self.base)
+            old_metadata = files.load_metadata(self.base)
             old_action_inputs = pretrained.action_size
 
         # Give each data set a slice of the action layer's inputs. `kept` lists those that reuse pretrained weights.
@@ -233,8 +234,10 @@ class Task(VideoTask):
         has_rewards = any(info.rewards for info in datasets.values())
         has_endings = any(info.terminations for info in datasets.values())
 
+        decoding = config.model.decoding or old_metadata.decoding
+
         def make_model() -> Dynamics:
-            return Dynamics(
+            return dynamics_class(Metadata(decoding=decoding))(
                 llama_config,
                 self.layout,
                 action_size=action_inputs,
@@ -262,7 +265,7 @@ class Task(VideoTask):
             horizon=horizon,
             overlap=overlap,
             goal_conditioned=config.data.goal,
-            decoding=config.model.decoding or old_metadata.decoding,
+            decoding=decoding,
             passes=config.model.passes,
             reward_transform="symlog",  # the head predicts sign(r)·log(1 + |r|); see Batch.rewards
             datasets=datasets,
@@ -299,8 +302,7 @@ class Task(VideoTask):
         """Return the token ids [B, L] of the frames `clips` [B, C + F, 3, H, W], which are in 0..1."""
         # A rollout tokenizes in float32. Mixed precision would choose slightly different codes to train on.
         with torch.autocast(self.device.type, enabled=False):
-            context_codes, future_codes = self.codec.encode(clips.to(self.device))
-            return self.layout.join(context_codes, future_codes)
+            return tokenize(self.fast_tokenizer, clips.to(self.device))
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """Return the total to minimise, under "loss", and its unweighted terms for the log.
@@ -310,33 +312,23 @@ class Task(VideoTask):
         ids = batch.clips  # [B, L], if the tokens were cached
         if batch.clips.dtype == torch.uint8:
             ids = self.tokenize(as_floats(batch.clips))
-        masked = None
-        if batch.masked.numel() > 0:
-            masked = batch.masked
 
         inputs = ids  # the targets are always the true `ids`
         if batch.mistakes is not None:
             inputs = self._with_mistakes(model, ids, batch.actions, batch.mistakes)
-        prediction = model(inputs, batch.actions, masked)
-        given_tokens = self.given_frames * (1 + self.layout.frame_tokens)
-        prediction = prediction.without_first(given_tokens)  # masks them out of every mean, and keeps the shapes
-        # The cross-entropy of the future frames' tokens, and the squared error of each head that the model has.
-        terms = self.model.losses(prediction, ids, batch.actions, batch.rewards)
-        if prediction.termination_logits is not None:
-            assert batch.endings is not None
-            logits = prediction.termination_logits
-            terms["termination_loss"] = termination_loss(logits, batch.endings, self.ending_weight)
-        if prediction.state_changes is not None:
-            assert batch.state_changes is not None
-            terms["state_loss"] = state_loss(prediction.state_changes, batch.state_changes)
-
-        if self.distances is not None:
-            context_length = self.layout.length(frames=0)
-            targets = ids[:, context_length + 1 :]  # [B, targets]: all that follows the first future frame's separator
-            probs = prediction.logits.float().softmax(dim=-1)  # [B, targets, vocabulary]
-            expected_distance = (probs * self.distances[targets]).sum(dim=-1)  # [B, targets]
-            terms["code_distance_loss"] = prediction.mean(expected_distance)  # over the targets that count
-
+        is_masked = batch.masked.numel() > 0
+        prediction = model(inputs, batch.actions, batch.masked) if is_masked else model(inputs, batch.actions)
+        terms = self.model.losses(
+            prediction,
+            ids,
+            batch.actions,
+            batch.rewards,
+            batch.endings,
+            batch.state_changes,
+            given_frames=self.given_frames,
+            ending_weight=self.ending_weight,
+            distances=self.distances,
+        )
         weighted = [self.loss_weights[name] * term for name, term in terms.items()]
         return {"loss": torch.stack(weighted).sum(), **terms}
 
@@ -377,10 +369,10 @@ class Task(VideoTask):
             merge_lora(model)
         assert self.metadata.horizon is not None
         self._save_tokenizer(folder / "model")
-        ivideogpt.save_dynamics(folder / "model", model, self.metadata.horizon)
-        ivideogpt.save_metadata(folder / "model", self.metadata)
+        files.save_dynamics(folder / "model", model, self.metadata.horizon)
+        files.save_metadata(folder / "model", self.metadata)
         if self.goal_cost is not None:
-            ivideogpt.save_goal_cost(folder / "model", self.goal_cost)
+            files.save_goal_cost(folder / "model", self.goal_cost)
 
     def export_adapter(self, model: Dynamics, folder: Path) -> bool:
         """Save a LoRA run's adapter to `folder`/adapter, and return whether this run has one."""
@@ -393,9 +385,9 @@ class Task(VideoTask):
         # The adapter needs the tokenizer's weights only if they aren't the base model's.
         has_own_tokenizer = bool(self.config.model.tokenizer)
         self._save_tokenizer(adapter_folder, weights=has_own_tokenizer)
-        ivideogpt.save_metadata(adapter_folder, self.metadata)
+        files.save_metadata(adapter_folder, self.metadata)
         return True
 
     def _save_tokenizer(self, folder: Path, weights: bool = True) -> None:
-        is_linked = (folder / ivideogpt.TOKENIZER).exists()  # from the previous checkpoint, as one of `frozen_files`
-        ivideogpt.save_tokenizer(folder, self.tokenizer, weights=weights and not is_linked)
+        is_linked = (folder / files.TOKENIZER).exists()  # from the previous checkpoint, as one of `frozen_files`
+        files.save_tokenizer(folder, self.tokenizer, weights=weights and not is_linked)

@@ -12,12 +12,10 @@ import torch
 from torch import Tensor
 
 from ...models.maskgit import cosine_mask
+from ...models.spaces import DatasetInfo, symlog
 from ..data.clips import Clips, SlidingClips
 from ..data.dataset import Mixture
 from ..data.token_cache import TokenCache
-from ..ivideogpt import DatasetInfo
-from ..robot_states import change_targets, state_inputs
-from ..units import normalise, symlog
 from .mistakes import Mistakes
 
 
@@ -75,8 +73,8 @@ class Examples:
         if self.state_inputs:
             info = self.datasets[name]
             states = clips.states(indices)[:, self.context - 1 :]  # [B, 1 + F, state size]
-            actions = torch.cat([actions, state_inputs(states[:, :-1], info, self.state_inputs)], dim=2)
-            state_changes = change_targets(states[:, :-1], states[:, 1:], info, self.state_inputs)
+            actions = torch.cat([actions, info.states.normalise(states[:, :-1], self.state_inputs)], dim=2)
+            state_changes = info.states.change_targets(states[:, :-1], states[:, 1:], self.state_inputs)
         if isinstance(clips, SlidingClips):  # its first C future frames are given, so nothing is predicted of them
             actions[:, : self.context] = 0
             rewards[:, : self.context] = torch.nan
@@ -99,7 +97,7 @@ class Examples:
         if actions is None or not info.action_size:
             actions = torch.zeros(num_clips, num_steps, 0)
         # Each data set has its own slice of the A inputs. This fills the other data sets' slices with zeros.
-        actions = normalise(actions, info, self.action_inputs)  # [B, C + F - 1, A]
+        actions = info.actions.normalise(actions, self.action_inputs)  # [B, C + F - 1, A]
 
         if rewards is None:
             rewards = torch.full((num_clips, num_steps), torch.nan)  # the reward loss skips NaN

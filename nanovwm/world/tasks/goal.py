@@ -25,7 +25,7 @@ from ...models.dynamics import TokenLayout
 from ...models.goal_cost import GoalCost, GoalCostConfig
 from ...training.config import TrainConfig
 from ...training.task import History
-from .. import ivideogpt
+from .. import files
 from ..data.clips import Clips
 from ..data.config import DataConfig
 from ..data.dataset import Mixture
@@ -148,8 +148,8 @@ class Task(VideoTask):
 
     def __init__(self, config: Config, device: torch.device, history: History | None = None) -> None:
         super().__init__(config, device, history)
-        folder = ivideogpt.find(config.model.pretrained)
-        metadata = ivideogpt.load_metadata(folder)
+        folder = files.find(config.model.pretrained)
+        metadata = files.load_metadata(folder)
         any_dataset = next(iter(metadata.datasets), None)  # no actions are used, so it doesn't matter which
         self.world = WorldModel.from_pretrained(folder, device, dtype=torch.float32, dataset=any_dataset)
         if metadata.goal_conditioned or config.data.goal:

@@ -37,11 +37,11 @@ from ...formats.pictures import as_floats
 from ...formats.schema import require, suggest
 from ...messages import InputError, note
 from ...models.dynamics import Dynamics, cross_entropy
-from ...models.lora import LoRAConfig
+from ...models.lora import LoRAConfig, merged_copy
 from ...training import task
 from ...training.config import TrainConfig
 from ...training.trainer import moved
-from .. import ivideogpt
+from .. import files
 from ..data.clips import Clips, SlidingClips
 from ..data.config import DataConfig, MixtureEntry
 from ..data.loading import reading_of
@@ -73,7 +73,7 @@ class GRPOConfig:
 
     def __post_init__(self) -> None:
         require(self, 2, "samples", maximum=4096)  # one rollout has none to be better than
-        require(self, 1, "frames", maximum=ivideogpt.MAX_HORIZON)
+        require(self, 1, "frames", maximum=files.MAX_HORIZON)
         require(self, 0, "discount", maximum=1)
         require(self, 0.01, "temperature")  # greedy rollouts would all be the same
         require(self, 0, "top_k", "likelihood", maximum=1 << 30)
@@ -224,8 +224,8 @@ class Task(task.Task):
     ) -> tuple[Tensor, Tensor]:
         """Roll out `clips` [B, T, 3, H, W]. Return the codes [B, G, F, N], and their rewards [B, G, F or 1, N or 1]."""
         # The transformer's fast path would have to be built again after every update. The tokenizer's is kept.
-        tokenizer = self.supervised.codec.tokenizer
-        world = WorldModel(tokenizer, model, self.supervised.metadata, self.dataset_name, tuned=False)
+        tokenizer = self.supervised.fast_tokenizer
+        world = WorldModel(tokenizer, merged_copy(model), self.supervised.metadata, self.dataset_name, tuned=False)
         C = world.context_frames
         context = clips[:, :C]
         goal = None
@@ -307,14 +307,14 @@ def import_reward(name: str) -> RewardFunction:
 def load_base(config: Config) -> tuple[WorldModel, str]:
     """Return the model to start from, and the name under which it knows, or will know, the episodes."""
     source = config.model.pretrained
-    folder = ivideogpt.find(source)
-    metadata = ivideogpt.load_metadata(folder)
+    folder = files.find(source)
+    metadata = files.load_metadata(folder)
     if metadata.decoding == "maskgit":
         raise InputError(
             f"{source} decodes with MaskGIT, which can't give the probability of a rollout. GRPO needs it."
         )
 
-    if any(info.state_size for info in metadata.datasets.values()):
+    if any(info.states.size for info in metadata.datasets.values()):
         raise InputError(f"{source} reads the robot's state, and GRPO rewards only frames. Use a model without states.")
 
     (name,) = config.data.parts()
@@ -363,7 +363,7 @@ def check_episodes(supervised: dynamics.Task, base: WorldModel, path: str | None
     old = base.dynamics.action_linear
     new = supervised.model.action_linear
     if old is not None:
-        old_weight = old.weight[:, base.dataset.inputs(old.in_features)]
+        old_weight = old.weight[:, base.actions.columns]
         if new is None or not torch.equal(new.weight, old_weight):  # fine-tuning would start this layer afresh
             raise InputError(
                 f"{path} doesn't have the actions that model.pretrained takes. Fine-tune it on them first."

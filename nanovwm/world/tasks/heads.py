@@ -12,9 +12,9 @@ import torch
 
 from ...messages import InputError, note
 from ...models.dynamics import Dynamics
+from ...models.spaces import DatasetInfo
 from ..data.columns import are_misplaced, in_order, shared_names
 from ..data.dataset import Dataset, Mixture
-from ..ivideogpt import DatasetInfo
 from .video import describe
 
 # Pairs of a slice of the new action layer's inputs, and the slice of the pretrained layer whose weights it keeps.
@@ -57,12 +57,12 @@ def action_spaces(
             )
             if not record.action_names:
                 record = replace(record, action_names=old.action_names)
-            kept.append((record.inputs(0), old.inputs(known_inputs)))
+            kept.append((record.actions.columns, replace(old.actions, size=size).columns))
         elif size and known_inputs:
             note(f"the action layer starts afresh for {dataset.name}: its actions aren't those it was trained on")
 
         records[dataset.name] = record
-        total_inputs = record.inputs(0).stop  # the argument matters only for a record that has no action_size
+        total_inputs = record.actions.columns.stop
     return records, total_inputs, kept
 
 
@@ -83,8 +83,8 @@ def with_units(datasets: dict[str, DatasetInfo], units: list[dict[str, Any]]) ->
             )
         if info.terminations and not old["terminations"]:
             note(f"{name} now has end flags, but the run began without them, and goes on with the heads that it has")
-        if info.state_size != len(old.get("state_mean", ())):
-            raise InputError(f"{name} now has states of size {info.state_size}, unlike those that the run began with")
+        if info.states.size != len(old.get("state_mean", ())):
+            raise InputError(f"{name} now has states of size {info.states.size}, unlike those that the run began with")
         kept: dict[str, Any] = {key: tuple(old.get(key, ())) for key in ("action_mean", "action_std", *STATE_UNITS)}
         records[name] = replace(info, terminations=old["terminations"], **kept)
     return records

@@ -52,7 +52,8 @@ def with_own_samples(
     context, future = layout.split(ids)
     replaced = uniform != KEEP
     replaced[:, :given] = False  # the model isn't trained to predict those
-    logits = layout.code_logits(model(ids, actions, replaced if maskgit else None).logits)  # [B, F, N, D]
+    prediction = model(ids, actions, replaced) if maskgit else model(ids, actions)
+    logits = layout.code_logits(prediction.logits)  # [B, F, N, D]
     torch.clear_autocast_cache()  # its weights were cast without gradients, and the training pass must not reuse them
 
     samples = sample(logits[replaced], uniform[replaced], TEMPERATURE, top_k=None)

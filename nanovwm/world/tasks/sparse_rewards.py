@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from ...models.spaces import symlog
 from ..data.dataset import Mixture
-from ..units import symlog
 
 MAX_WEIGHT = 100.0
 

@@ -9,14 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from ...messages import note
 from ...models.dynamics import Dynamics
+from ...models.spaces import DatasetInfo
 from ..data.dataset import Mixture
 from ..data.states import check_state_order, state_names, state_size, state_statistics
-from ..ivideogpt import DatasetInfo
 from .heads import Kept, counterpart
 
 
@@ -38,14 +36,14 @@ def state_spaces(
         )
 
         old = counterpart(dataset.name, mixture, known)
-        if old is not None and old.state_size == size:
+        if old is not None and old.states.size == size:
             check_state_order(dataset.sources, old.state_names)
             # A column that never changed before has no unit to keep.
             change = tuple(was or now for was, now in zip(old.state_change, record.state_change, strict=True))
             record = replace(record, state_mean=old.state_mean, state_std=old.state_std, state_change=change)
-            kept.append((record.state_columns, old.state_columns))
-        elif old is not None and old.state_size:
-            note(f"the state's layers start afresh for {dataset.name}: it has {size} numbers, not {old.state_size}")
+            kept.append((record.states.columns, old.states.columns))
+        elif old is not None and old.states.size:
+            note(f"the state's layers start afresh for {dataset.name}: it has {size} numbers, not {old.states.size}")
         records[dataset.name] = record
         total += size
     return records, total, kept
@@ -77,12 +75,3 @@ def inherit_states(model: Dynamics, base: Dynamics, kept: Kept, kept_actions: Ke
 
 def _shifted(columns: slice, offset: int) -> slice:
     return slice(columns.start + offset, columns.stop + offset)
-
-
-def state_loss(predicted: Tensor, targets: Tensor) -> Tensor:
-    """Return the mean loss of the changes `predicted` [B, F, D]. `targets` are NaN where they don't count.
-
-    It is Huber's, since a column such as a gripper's mostly rests, and then jumps by many times its typical change.
-    """
-    losses = F.huber_loss(predicted.float(), targets.nan_to_num(), reduction="none")
-    return losses.where(~targets.isnan(), 0).mean()

@@ -34,7 +34,7 @@ from ...training.codebooks import REVIVAL_EXAMPLES, Codebooks, revival_is_due, u
 from ...training.config import TrainConfig
 from ...training.pretrained import adapt, base_name, check_architecture
 from ...training.task import History
-from .. import ivideogpt
+from .. import files
 from ..data.config import DataConfig
 from ..metrics.diagnoses import diagnose_tokenizer
 from ..metrics.motion import motion_score, motion_sums
@@ -117,7 +117,7 @@ class Task(VideoTask):
         super().__init__(config, device, history)
         self.base: Path | None = None  # the folder of the pretrained model, when fine-tuning
         if config.model.pretrained:
-            self.base = ivideogpt.find(config.model.pretrained)
+            self.base = files.find(config.model.pretrained)
 
         self.tokenizer = self._build_model()
         self.codebooks = Codebooks(
@@ -129,7 +129,7 @@ class Task(VideoTask):
         self.lora = adapt(self.tokenizer, config.lora, LORA_TARGETS, config.model.pretrained, is_adapter(self.base))
         self.base_hashes: dict[str, str] = {}  # taken now, since the base may change before the adapter is saved
         if self.lora.rank and self.base:
-            self.base_hashes = ivideogpt.base_hashes(self.base, ivideogpt.TOKENIZER)
+            self.base_hashes = files.base_hashes(self.base, files.TOKENIZER)
         self.tokenizer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         # The units of FSDP sharding and activation checkpointing.
         self.blocks = [module for module in self.tokenizer.modules() if isinstance(module, ResnetBlock)]
@@ -175,7 +175,7 @@ class Task(VideoTask):
                 if sizes.fsq_levels and key in config.vq and int(config.vq[key]) != getattr(sizes, key):
                     raise InputError(f"model.vq.{key} follows from fsq_levels. Remove it, or set fsq_levels=[].")
             return new_model(lambda: CompressiveVQ(sizes, config.dropout), "model.vq")
-        model = ivideogpt.load_tokenizer(self.base, config.dropout, config.context_frames)
+        model = files.load_tokenizer(self.base, config.dropout, config.context_frames)
         check_architecture(config.vq, model.config, "model.vq")
         return model
 
@@ -309,9 +309,9 @@ class Task(VideoTask):
         model = without_head(model)
         if self.export_adapter(model, folder):
             merge_lora(model)
-        ivideogpt.save_tokenizer(folder / "model", model)
+        files.save_tokenizer(folder / "model", model)
         datasets = {dataset.name: describe(dataset) for dataset in self.mixture.datasets}
-        ivideogpt.save_metadata(folder / "model", ivideogpt.Metadata(datasets=datasets))
+        files.save_metadata(folder / "model", files.Metadata(datasets=datasets))
 
     def export_adapter(self, model: nn.Module, folder: Path) -> bool:
         """Save a LoRA run's adapter to `folder`/adapter, and return whether this run has one."""
@@ -321,5 +321,5 @@ class Task(VideoTask):
         base = base_name(self.config.model.pretrained or "", self.base)
         write_adapter(folder / "adapter", model, self.lora, base)
         record_base(folder / "adapter", self.base_hashes)
-        ivideogpt.save_tokenizer(folder / "adapter", model, weights=False)
+        files.save_tokenizer(folder / "adapter", model, weights=False)
         return True

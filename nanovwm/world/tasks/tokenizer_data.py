@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...models.spaces import DatasetInfo
 from ..data.dataset import Dataset, Mixture
-from ..ivideogpt import DatasetInfo
-from ..units import normalise
 
 BACKGROUND_FRAMES = 255
 
@@ -61,7 +60,7 @@ class Examples:
         actions, _ = dataset.train.steps([index])
         if actions is None:
             return torch.zeros(dataset.train.frames - 1, self.action_inputs)
-        return normalise(actions[0], self.datasets[dataset.name], self.action_inputs)
+        return self.datasets[dataset.name].actions.normalise(actions[0], self.action_inputs)
 
 
 def median_frame(mixture: Mixture) -> np.ndarray:

@@ -21,10 +21,10 @@ from ...metrics import fvd
 from ...metrics.lpips import load_lpips
 from ...models.compressive_vq import CompressiveVQ
 from ...models.dynamics import Dynamics
+from ...models.spaces import Metadata
 from ...training.config import TrainConfig
 from ..data.clips import Clips
 from ..data.dataset import Mixture
-from ..ivideogpt import Metadata
 from ..metrics.report import Networks, Protocol, evaluate
 from ..model import WorldModel
 from .video import about_dataset, validation_clips, weighted_means

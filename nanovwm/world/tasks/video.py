@@ -11,10 +11,10 @@ from ...data.episodes import evenly
 from ...formats.pictures import as_floats, write_pictures
 from ...messages import InputError, note
 from ...models.compressive_vq import CompressiveVQConfig
+from ...models.spaces import DatasetInfo
 from ...training.task import Task, check_inputs
 from ..data.config import DataConfig
 from ..data.dataset import Dataset, Mixture
-from ..ivideogpt import DatasetInfo
 
 PREVIEW_CLIPS = 4
 PREVIEW_FRAMES = 16

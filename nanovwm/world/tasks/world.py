@@ -23,7 +23,7 @@ from ...training import checkpoints, exports, run_folder
 from ...training.logs import check_extras
 from ...training.loop import Stopped
 from ...training.recipe import as_json
-from .. import ivideogpt
+from .. import files
 from ..data.dataset import Mixture
 from ..data.states import state_size
 from .world_config import Config, choose, chosen_before, completed, stage_configs, stage_folder
@@ -65,7 +65,7 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
         train_stage("dynamics", 2, previous="tokenizer")
         model = stage_folder(config, "dynamics") / "model"
 
-        if any(dataset.action_size for dataset in ivideogpt.load_metadata(model).datasets.values()):
+        if any(dataset.action_size for dataset in files.load_metadata(model).datasets.values()):
             ranks.on_rank0(lambda: _drop_outdated_goal_stage(config))
             train_stage("goal", 3, previous="dynamics")
             model = stage_folder(config, "goal") / "model"

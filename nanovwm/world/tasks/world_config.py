@@ -18,7 +18,7 @@ from ...models.compressive_vq import CompressiveVQConfig
 from ...models.llama import LlamaConfig
 from ...training.config import TrainConfig
 from ...training.recipe import dotted, read_settings
-from .. import ivideogpt
+from .. import files
 from ..data.config import DataConfig
 from ..data.survey import choose_stride, survey
 from . import dynamics, goal, tokenizer
@@ -95,7 +95,7 @@ def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     camera = _most_cameras(config.data)
     view = None if config.frame_size is None else height_and_width(config.frame_size)
     if config.model.get("tokenizer"):
-        given = ivideogpt.load_tokenizer(ivideogpt.find(str(config.model["tokenizer"]))).config
+        given = files.load_tokenizer(files.find(str(config.model["tokenizer"]))).config
         own_view = view_size(given.frame_size, camera)
         if view not in (None, own_view):
             own = side_or_pair(own_view)

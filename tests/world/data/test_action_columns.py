@@ -10,10 +10,10 @@ import torch
 import forms
 from nanovwm import WorldModel
 from nanovwm.messages import InputError
+from nanovwm.models.spaces import DatasetInfo
 from nanovwm.world.control.env import read_starts
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
-from nanovwm.world.ivideogpt import DatasetInfo
 from nanovwm.world.tasks.heads import action_spaces
 
 RNG = np.random.default_rng(0)

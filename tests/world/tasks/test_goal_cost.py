@@ -12,7 +12,6 @@ from nanovwm import WorldModel, plan
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data.episodes import Episode
 from nanovwm.models.goal_cost import GoalCost, GoalCostConfig
-from nanovwm.world.codec import Codec
 from nanovwm.world.data.clips import Clips
 from nanovwm.world.data.sources import in_memory
 from nanovwm.world.tasks.goal import goal_losses
@@ -57,7 +56,7 @@ def test_a_plan_to_a_goal_is_ranked_by_it_and_decodes_no_pixels(model, monkeypat
         return -(model.goal_cost(rollout.codes) - model.goal_cost(goal_codes)[:, None]).norm(dim=-1).sum(dim=-1)
 
     search = {"frames": 2, "plans": 4, "rounds": 1}
-    monkeypatch.delattr(Codec, "decode_future")
+    monkeypatch.delattr("nanovwm.models.context.decode_future")
     assert plan(state, goal=goal, **search).equal(plan(state, by_hand, decode=False, **search))
 
 

@@ -17,7 +17,7 @@ from nanovwm.formats.pictures import as_floats
 from nanovwm.messages import InputError
 from nanovwm.models import dynamics
 from nanovwm.models.llama import sample
-from nanovwm.world import ivideogpt
+from nanovwm.world import files
 from nanovwm.world.tasks.grpo import Task, advantages_of, log_probs_of, rewards_by_code
 from tiny_runs import assert_same_run, logged, on_ranks, perform, weights
 
@@ -38,7 +38,7 @@ def task_of(model, *overrides, path="pushing"):
 def with_metadata(source, **changes):
     """Return the folder of a copy of a model, whose nanovwm.json has those changes."""
     WorldModel.from_pretrained(source).save_pretrained("changed")
-    ivideogpt.save_metadata(Path("changed"), replace(ivideogpt.load_metadata(Path("changed")), **changes))
+    files.save_metadata(Path("changed"), replace(files.load_metadata(Path("changed")), **changes))
     return "changed"
 
 
@@ -81,7 +81,7 @@ def logits_by_hand(world, context, actions, codes):
     for t, frame in enumerate([*given, *codes], start=-len(given)):
         inputs.append(embed(torch.tensor(layout.frame_separator)))
         if world.action_size:
-            action = world.inputs.normalised(actions[t]) if t >= 0 else torch.zeros(model.action_size)
+            action = world.action_inputs((), actions[t], None) if t >= 0 else torch.zeros(model.action_size)
             inputs[-1] = inputs[-1] + model.action_linear(action)
         for code in frame:
             if t >= 0:

@@ -14,13 +14,13 @@ from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
 from nanovwm.data.episodes import Episode
 from nanovwm.formats.pictures import as_floats
+from nanovwm.models.dynamics import Prediction, Readout
+from nanovwm.models.state import Step
 from nanovwm.world.control.plan import until_ending
 from nanovwm.world.data.clips import Clips, SlidingClips
 from nanovwm.world.data.sources import absorbing, in_memory
-from nanovwm.world.model import Rollout
 from nanovwm.world.tasks.dynamics import Task
 from nanovwm.world.tasks.mistakes import KEEP, Mistakes, with_own_samples, with_random_codes
-from nanovwm.world.tasks.termination import termination_loss
 from tiny_runs import logged, perform
 
 
@@ -53,9 +53,11 @@ def test_an_ending_is_seen_at_every_place_in_a_window_even_of_a_short_episode():
     assert len(Clips([absorbing(counting(2, True), 5)], frames=4, stride=2)) == 1
 
 
-def test_weighting_the_endings_leaves_the_best_logit_at_the_true_probability():
+def test_weighting_the_endings_leaves_the_best_logit_at_the_true_probability(tiny):
     logit, endings = torch.tensor(0.05).logit().requires_grad_(), torch.tensor([[1.0] + [0.0] * 19 + [torch.nan] * 5])
-    termination_loss(logit.expand(1, 25), endings, weight=19).backward()
+    ids = torch.zeros(1, tiny.dynamics.layout.length(0) + 2, dtype=torch.long)  # one target
+    out = Prediction(torch.zeros(1, 1, 1), Readout(None, None, logit.expand(1, 25), None), None)
+    tiny.dynamics.losses(out, ids, endings=endings, ending_weight=19)["termination_loss"].backward()
     assert abs(logit.grad) < 1e-6
 
 
@@ -82,7 +84,7 @@ def test_given_frames_carry_no_loss_and_the_targets_stay_true(dynamics, decoding
     task, seen = Task(config, torch.device("cpu")), []
     batch, _ = task.examples.load([0, 1], [np.random.default_rng(seed) for seed in (0, 1)])
 
-    def model(ids, actions, masked):
+    def model(ids, actions, masked=None):
         seen.append((ids, task.model(ids, actions, masked)))
         return seen[-1][1]
 
@@ -127,7 +129,7 @@ def test_a_run_from_before_sliding_resumes_as_it_began(dynamics, refusal):
 
 def test_nothing_after_an_ending_counts_in_a_plan():
     steps = torch.arange(1.0, 5).expand(1, 3, 4)
-    rollout = Rollout(steps[..., None, None, None], steps[..., None].long(), steps)
+    rollout = Step(steps[..., None, None, None], steps[..., None].long(), steps)
     rollout.terminated = torch.tensor([[[0, 0.9, 0, 0.9], [0.4, 0.4, 0.4, 0.4], [1, 0, 0, 0]]])
     frames, codes, rewards = until_ending(rollout)
     assert rewards[0].tolist() == [[1, 2, 0, 0], [1, 2, 3, 4], [1, 0, 0, 0]]
@@ -161,8 +163,10 @@ def test_a_termination_head_is_trained_saved_and_used(steps):
     _, codes, _ = out
     ids = model.dynamics.layout.split(model.tokenize(torch.cat([context, context], 1)))
     ids = model.dynamics.layout.join(ids[0], torch.cat([ids[1], codes[:, 0]], 1))
-    inputs = torch.nn.functional.pad(model.inputs.normalised(actions[:, 0], 1, 3), (0, 0, 1, 0))
-    torch.testing.assert_close(out.terminated[:, 0], model.dynamics(ids, inputs).termination_logits[:, 1:].sigmoid())
+    inputs = torch.nn.functional.pad(model.action_inputs((1, 3), actions[:, 0], None), (0, 0, 1, 0))
+    torch.testing.assert_close(
+        out.terminated[:, 0], model.dynamics(ids, inputs).readout.termination_logits[:, 1:].sigmoid()
+    )
     if steps > 2:
         assert (out.terminated[0] > 0.5).tolist() == [[False, False, True], [False] * 3]
         env = WorldEnv(model, context, temperature=0)

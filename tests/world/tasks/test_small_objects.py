@@ -11,7 +11,7 @@ from nanovwm import write_episode
 from nanovwm.models.compressive_vq import CompressiveVQConfig
 from nanovwm.models.vq import FiniteScalarQuantizer
 from nanovwm.training.recipe import read_settings
-from nanovwm.world import ivideogpt
+from nanovwm.world import files
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.tasks.heads import action_spaces
@@ -89,7 +89,7 @@ def test_the_background_is_the_empty_scene_and_stays_when_episodes_are_added():
     for number in range(2, 9):
         write_episode(f"episodes/{number}.npz", np.full((12, 32, 32, 3), number, np.uint8), np.zeros((11, 2)))
     nanovwm.train(run / "config.json", resume=True)
-    background = ivideogpt.load_tokenizer(run / "model").background
+    background = files.load_tokenizer(run / "model").background
     torch.testing.assert_close(background, torch.from_numpy(ROOM).permute(2, 0, 1) / 255)
 
 

@@ -16,7 +16,7 @@ from nanovwm import WorldModel
 from nanovwm.training import trainer
 from nanovwm.training.recipe import bundled, read_settings
 from nanovwm.training.trainer import Progress
-from nanovwm.world import ivideogpt
+from nanovwm.world import files
 from nanovwm.world.tasks import tokenizer
 from nanovwm.world.tasks.dynamics import Task
 from tiny_runs import DATA, TOKENIZER, assert_same_run, logged, perform, weights
@@ -142,7 +142,7 @@ def test_both_stages_fine_tune_with_a_shorter_context(case_folder, rank):
     folder = case_folder("ivideogpt-tiny-action-free")
     options = [f"model.pretrained={folder}", *ONE_STEP, f"lora.rank={rank}", "train.warmup_steps=0", "train.lr=1e-3"]
     perform(["--config", "finetune-tokenizer", *options, "loss.lpips=0", "model.context_frames=1"])
-    old, new = ivideogpt.load_tokenizer(folder), ivideogpt.load_tokenizer(Path("runs/finetune-tokenizer/model"))
+    old, new = files.load_tokenizer(folder), files.load_tokenizer(Path("runs/finetune-tokenizer/model"))
     assert (old.config.context_length, new.config.context_length) == (2, 1)
     for name, tensor in new.state_dict().items():
         before = old.state_dict()[name][-len(tensor) :]  # of the positions, the last frame's

@@ -14,10 +14,10 @@ from nanovwm.formats.runs import checkpoints_of
 from nanovwm.training import checkpoints, exports
 from nanovwm.training.recipe import read_settings
 from nanovwm.training.trainer import Trainer
-from nanovwm.world import ivideogpt
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.survey import choose_stride, measure
+from nanovwm.world.files import load_metadata
 from nanovwm.world.tasks.world_config import choose, completed, stage_configs
 from tiny_runs import logged, on_ranks, terminate, weights
 
@@ -41,7 +41,7 @@ def write(numbers, length=6, actions=lambda rng, steps: rng.normal(size=(steps, 
 
 
 def dataset_of(run):
-    (dataset,) = ivideogpt.load_metadata(Path(run, "model")).datasets.values()
+    (dataset,) = load_metadata(Path(run, "model")).datasets.values()
     return dataset
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nanovwm.models.quantize import (
+from nanovwm.fast.int8 import (
     FBGEMMProduct,
     Int8Conv,
     Int8Linear,
@@ -81,6 +81,6 @@ def test_an_outlier_channel_costs_far_less_than_with_plain_rounding():
 
 @pytest.mark.slow
 def test_without_vnni_eight_bits_saturate_and_seven_are_chosen():
-    check = "from nanovwm.models.quantize import *; assert not kernels_work(8) and input_bits() == 7"
+    check = "from nanovwm.fast.int8 import *; assert not kernels_work(8) and input_bits() == 7"
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     subprocess.run([sys.executable, "-c", check], env=environment, cwd=ROOT, check=True)

@@ -17,8 +17,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .fused import halves, interleaved
-from .llama import KVCache, LayerCache
+from ..models.llama import KVCache, LayerCache
+from .block import halves, interleaved
 
 
 def row_chunks(cache: KVCache, size: int) -> list[slice]:
@@ -76,7 +76,7 @@ def joined_prefix(layer: LayerCache) -> tuple[Tensor, Tensor]:
 
 
 class StepAttention:
-    """A `fused.Attend` for one token at a time, at the positions from `start` to `end` of `cache`.
+    """A `block.Attend` for one token at a time, at the positions from `start` to `end` of `cache`.
 
     Set `position` before each step, and call `write_back` after the last. The B·H queries are in the order
     [groups, H, n], so that those of the n rows which share a prefix form one matrix. With no prefix, n is 1.

@@ -11,12 +11,13 @@ import torch
 from nanovwm import TextModel, WorldModel
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.cli.main import main
-from nanovwm.models import packed, quantize
+from nanovwm.fast import int8, layers
+from nanovwm.fast.block import InferenceBlock
 from tiny_families import write_family
 
 INT8 = {"quantize": "int8"}
 BFLOAT16 = {"dtype": "bfloat16"}
-needs_int8 = pytest.mark.skipif(quantize.input_bits() == 0, reason="torch has no int8 kernels for this processor")
+needs_int8 = pytest.mark.skipif(int8.input_bits() == 0, reason="torch has no int8 kernels for this processor")
 BOTH = [pytest.param(INT8, marks=needs_int8, id="int8"), pytest.param(BFLOAT16, id="bfloat16")]
 
 
@@ -32,7 +33,7 @@ def clip_and_actions(model):
 
 @torch.no_grad()
 def logits(model, ids):
-    _, sampler = model.codec_and_sampler()
+    _, sampler = model.networks(thorough=True)
     context, future = model.dynamics.layout.split(ids)
     past = sampler.start(context, samples=1, frames=1)
     hidden, _ = sampler.read(past, sampler.transformer.embed_tokens(future[:, 0] + sampler.layout.context_codes))
@@ -60,7 +61,7 @@ def test_a_world_model_keeps_its_codes_and_stays_close(plain, options):
     assert 1e-4 < error(logits(model, ids), logits(plain, ids)) < 0.1
     pixel_error = error(model.detokenize(ids), plain.detokenize(ids))
     assert pixel_error < 0.03
-    if options == INT8 or packed.bfloat16_available():
+    if options == INT8 or layers.bfloat16_available():
         assert pixel_error > 1e-4  # so the decoders really ran in low precision
 
 
@@ -87,15 +88,15 @@ def test_a_text_model_stays_close(llama, options):
         model = TextModel.from_pretrained(llama, **keywords)
         assert len(model.generate(["a", "b c"], max_tokens=2)) == 2
         answerer = model._parts.family.model
-        assert isinstance(answerer.model.layers[0], packed.PackedBlock) == (keywords == options)
+        assert isinstance(answerer.model.layers[0], InferenceBlock) == (keywords == options)
         outputs.append(answerer.lm_head(answerer.decode(ids, None)).float())
     assert error(*outputs) < 0.08
 
 
 @pytest.mark.parametrize(("options", "words"), [(INT8, "no fast int8"), (BFLOAT16, "lacks bfloat16")])
 def test_a_processor_without_the_instructions_says_so_and_runs_float32(llama, options, words, monkeypatch, capsys):
-    monkeypatch.setattr(quantize, "input_bits", lambda: 0)
-    monkeypatch.setattr(packed, "bfloat16_available", lambda: False)
+    monkeypatch.setattr(int8, "input_bits", lambda: 0)
+    monkeypatch.setattr(layers, "bfloat16_available", lambda: False)
     model = WorldModel.from_pretrained(DEMO_MODEL, **options)
     widened = WorldModel(model.tokenizer, copy.deepcopy(model.dynamics).float(), model.metadata)
     clip, actions = clip_and_actions(model)

@@ -8,14 +8,16 @@ from torch.testing import assert_close
 
 from nanovwm import WorldModel
 from nanovwm.cli.flags import DEMO_MODEL
-from nanovwm.models import fused_sampler, llama, packed
+from nanovwm.fast import layers
+from nanovwm.fast import sampler as fused_sampler
+from nanovwm.fast.block import FusedTransformer
+from nanovwm.fast.many_rows import cache_rows, row_chunks
+from nanovwm.models import llama
 from nanovwm.models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from nanovwm.models.dynamics import Dynamics, TokenLayout
-from nanovwm.models.fused import FusedTransformer
-from nanovwm.models.many_rows import cache_rows, row_chunks
+from nanovwm.models.spaces import DatasetInfo, Metadata
 from nanovwm.world.data.clips import Clips
 from nanovwm.world.data.sources import pushing_sources
-from nanovwm.world.ivideogpt import DatasetInfo, Metadata
 
 TOKENIZER = CompressiveVQConfig(
     block_out_channels=(8,),
@@ -87,7 +89,7 @@ def test_a_fused_model_gives_the_reference_results(options, temperature, chunk, 
     monkeypatch.setattr(fused_sampler, "JACOBI_LEAST_WINDOW", 1)
     monkeypatch.setattr(fused_sampler.FusedSampler, "jacobi_window", lambda *_: window)
     fast, reference = fast_and_reference(**options)
-    assert isinstance(fast.codec_and_sampler()[1].transformer, FusedTransformer)
+    assert isinstance(fast.networks(thorough=True)[1].transformer, FusedTransformer)
     for got, want in zip(session(fast, temperature), session(reference, temperature), strict=True):
         assert_same(got, want)
 
@@ -150,11 +152,11 @@ def test_sampling_by_sorting_draws_the_same_codes(codes):
             assert torch.equal(fused_sampler.sample_by_sorting(logits, uniform, temperature, top_k), want)
 
 
-@pytest.mark.skipif(not packed.available(), reason="this torch has no oneDNN")
+@pytest.mark.skipif(not layers.available(), reason="this torch has no oneDNN")
 @torch.no_grad()
 def test_a_small_convolution_does_not_convert_its_weight_at_every_call(capfd):
     conv = torch.nn.Conv2d(64, 192, 3, padding=1)  # the last of the bundled model's decoder
-    packed_conv = packed.PackedConv(conv)
+    packed_conv = layers.PackedConv(conv)
     for frames in (1, 64, 3, 1):
         x = torch.randn(frames, 64, 4, 4)
         assert_close(packed_conv(x), conv(x), atol=1e-4, rtol=1e-4)

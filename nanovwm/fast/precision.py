@@ -1,11 +1,14 @@
 """Choose the low-precision kernels for `quantize` and `dtype`, and say when this machine lacks the ones asked for."""
 
+from typing import Literal
+
 import torch
 
-from .devices import checked_dtype
-from .messages import InputError, note
-from .models import packed, quantize
+from ..devices import checked_dtype
+from ..messages import InputError, note
+from . import int8, layers
 
+Precision = Literal["float32", "bfloat16", "int8"]
 QUANTIZATIONS = ("int8",)
 
 
@@ -27,22 +30,19 @@ def check_can_save(name: str | None) -> None:
         raise InputError(f"a quantised model can't be saved. Save it as loaded without quantize={name!r}.")
 
 
-def int8_bits(device: torch.device) -> int:
-    """Return the bits of the int8 layers' inputs on `device`, or 0 if they can't run there. Note anything but 8."""
-    if device.type != "cpu":
-        note(f"int8 runs only on a CPU, so the model runs unquantised on {device}. For int8, set the device to cpu.")
-        return 0
-    bits = quantize.input_bits()
-    if bits == 0:
-        note("torch has no fast int8 kernels for this processor, so the model runs in float32")
-    elif bits < 8:
-        note(f"this processor lacks VNNI, so int8 gains less, and rounds activations to {bits} bits to avoid overflow")
-    return bits
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Return whether to compute in bfloat16 on `device`. On a CPU that would only emulate it, note that we don't."""
-    if device.type != "cpu" or packed.bfloat16_available():
-        return True
-    note("this processor lacks bfloat16 instructions, so the model computes in float32, which is faster here")
-    return False
+def usable_precision(wanted: Precision, device: torch.device) -> Precision:
+    """Return `wanted` if `device` has fast kernels for it. Otherwise say so, and return "float32"."""
+    if wanted == "int8":
+        if device.type != "cpu":
+            note(f"int8 runs only on a CPU, so the model runs unquantised on {device}. For int8, use the device cpu.")
+            return "float32"
+        bits = int8.input_bits()
+        if bits == 0:
+            note("torch has no fast int8 kernels for this processor, so the model runs in float32")
+            return "float32"
+        if bits < 8:
+            note(f"this processor lacks VNNI, so int8 gains less, and rounds activations to {bits} bits")
+    if wanted == "bfloat16" and device.type == "cpu" and not layers.bfloat16_available():
+        note("this processor lacks bfloat16 instructions, so the model computes in float32, which is faster here")
+        return "float32"
+    return wanted

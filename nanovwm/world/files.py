@@ -9,13 +9,11 @@ A LoRA adapter's folder loads too, as its base model with the adapter merged in.
 """
 
 import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal
 
 from torch import Tensor
 
-from ..data.episodes import Camera
 from ..formats import adapters
 from ..formats.schema import build, require
 from ..formats.weights import (
@@ -37,9 +35,9 @@ from ..models.dynamics import Dynamics, TokenLayout
 from ..models.goal_cost import GoalCost, GoalCostConfig
 from ..models.llama import LlamaConfig
 from ..models.lora import merged_copy
+from ..models.simulator import dynamics_class, dynamics_weights
+from ..models.spaces import FORMAT_VERSION, Metadata
 
-FORMAT_VERSION = 3
-PUBLISHED_CLIP_FRAMES = 16  # the length of the published models' training clips, context included
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
 TRANSFORMER = "transformer/model.safetensors"
@@ -48,96 +46,6 @@ GOAL_COST = "goal_cost/model.safetensors"
 TRANSFORMER_FOLDER = re.compile(r"[/\\]transformer[/\\]?$")
 EMBEDDINGS = "llm.model.embed_tokens.weight"
 HEAD = "llm.lm_head.weight"
-
-
-@dataclass(frozen=True)
-class DatasetInfo:
-    """How one of a model's training data sets was read, and how its actions and states reach the model."""
-
-    stride: int = 1
-    camera: Camera = None
-    alignment: Literal["leads_from", "led_to"] | None = None
-    upside_down: bool = False
-    center_crop: bool = False
-    action_size: int | None = None  # of one step, after a stride's actions are joined; None is all the model's inputs
-    action_offset: int = 0  # each data set of a mixture has its own inputs of the action layer, which start here
-    action_choices: int = 0  # above 0, an action is an integer below this, and is one-hot encoded
-    action_mean: tuple[float, ...] = ()  # for standardising actions; if empty, they are used as given
-    action_std: tuple[float, ...] = ()
-    action_low: tuple[float, ...] = ()  # the range of the actions in the training data
-    action_high: tuple[float, ...] = ()
-    rewards: bool = True  # whether the data had rewards
-    held_out: tuple[str, ...] = ()  # fingerprints of the episodes that were kept out of training
-    held_out_hashes: tuple[str, ...] = ()  # hashes of all that those episodes hold; an older model has none
-    action_names: tuple[str, ...] = ()  # of one action's columns, in the order that the model takes; empty if unnamed
-    terminations: bool = False  # whether the data said which steps ended the task
-    camera_name: str | None = None  # the episodes' name for their one camera, to find it in a real environment
-    # The robot's own state; all are empty for a model that doesn't read it. See robot_states.py.
-    state_offset: int = 0  # each data set has its own state columns, which start here
-    state_mean: tuple[float, ...] = ()
-    state_std: tuple[float, ...] = ()
-    state_low: tuple[float, ...] = ()
-    state_high: tuple[float, ...] = ()
-    state_change: tuple[float, ...] = ()  # the RMS change in a step
-    state_names: tuple[str, ...] = ()  # of its columns, if the data named them
-
-    def __post_init__(self) -> None:
-        require(self, 1, "stride")
-        require(self, 0, "action_size", "action_offset", "action_choices", "state_offset")
-        if len(self.action_mean) != len(self.action_std) or any(std <= 0 for std in self.action_std):
-            raise ValueError("action_std must be positive, and as long as action_mean")
-        if len(self.action_low) != len(self.action_high):
-            raise ValueError("action_low must be as long as action_high")
-        state_lists = (self.state_std, self.state_low, self.state_high, self.state_change)
-        if any(len(values) != self.state_size for values in state_lists) or any(std <= 0 for std in self.state_std):
-            raise ValueError("state_std must be positive, and all the state's lists as long as state_mean")
-
-    @property
-    def state_size(self) -> int:
-        return len(self.state_mean)
-
-    @property
-    def state_columns(self) -> slice:
-        return slice(self.state_offset, self.state_offset + self.state_size)
-
-    @property
-    def discrete(self) -> bool | None:
-        """Whether the actions are discrete, or None if the record doesn't say."""
-        if self.action_choices:
-            return True
-        if self.action_mean:
-            return False
-        return None
-
-    def inputs(self, total: int) -> slice:
-        """Return this data set's slice of the action layer's `total` inputs."""
-        if self.action_size is None:
-            width = total
-        elif self.action_choices:
-            width = self.action_size * self.action_choices  # one-hot
-        else:
-            width = self.action_size
-        return slice(self.action_offset, self.action_offset + width)
-
-
-@dataclass(frozen=True)
-class Metadata:
-    """The content of nanovwm.json. The defaults apply to a model that has no such file."""
-
-    format_version: int = FORMAT_VERSION
-    horizon: int | None = None  # the number of future frames in a training clip
-    goal_conditioned: bool = False  # whether the first context frame is the goal
-    decoding: Literal["autoregressive", "maskgit"] = "autoregressive"
-    passes: int = 4  # with maskgit, the forward passes per frame
-    confidence_noise: float = 1.0  # with maskgit, the noise on the order in which codes are unmasked
-    reward_transform: Literal["none", "symlog"] = "none"
-    datasets: dict[str, DatasetInfo] = field(default_factory=dict)
-    overlap: int = 0  # the frames carried from one window to the next by a sliding model; 0 renews the context instead
-
-    def __post_init__(self) -> None:
-        require(self, 1, "horizon", "passes", maximum=MAX_HORIZON)
-        require(self, 0, "confidence_noise")
-        require(self, 0, "overlap", maximum=2 * MAX_HORIZON)
 
 
 def find(source: str | Path) -> Path:
@@ -266,8 +174,7 @@ def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
         raise InputError(f"{folder} holds a tokenizer but no transformer/. Train one with model.tokenizer={folder}")
 
     tensors, file = read_part(base / TRANSFORMER)
-    if not any(name.startswith("llm.") for name in tensors):  # a model without heads is stored as a plain LLaMA
-        tensors = {f"llm.{name}": tensor for name, tensor in tensors.items()}
+    tensors = dynamics_weights(tensors)
     config_path = base / "transformer/config.json"
     with building(config_path):
         config = LlamaConfig.from_dict(read_json(config_path))
@@ -277,7 +184,7 @@ def load_dynamics(folder: Path, layout: TokenLayout) -> Dynamics:
         file = adapter.path
 
     with building(config_path):
-        dynamics = Dynamics.for_weights(config, layout, tensors)
+        dynamics = dynamics_class(load_metadata(folder)).for_weights(config, layout, tensors)
     assign(dynamics, tensors, file)
     return dynamics.eval()
 
@@ -312,11 +219,32 @@ def load_metadata(folder: Path) -> Metadata:
     """Return the folder's nanovwm.json. Without one, an adapter takes its base's, and a model takes the defaults."""
     metadata = read_record(folder / "nanovwm.json", Metadata)
     if metadata is not None:
-        return metadata
+        try:
+            return checked_metadata(metadata)
+        except InputError as error:
+            raise InputError(f"{folder / 'nanovwm.json'}: {error}") from error
     if adapters.is_adapter(folder):
         _, base, _ = over_base(folder)
         return load_metadata(base)
     return Metadata()
+
+
+def checked_metadata(metadata: Metadata) -> Metadata:
+    """Return `metadata`, or raise an error that begins with the key whose value is out of range."""
+    require(metadata, 1, "horizon", "passes", maximum=MAX_HORIZON)
+    require(metadata, 0, "confidence_noise")
+    require(metadata, 0, "overlap", maximum=2 * MAX_HORIZON)
+    for dataset in metadata.datasets.values():
+        require(dataset, 1, "stride")
+        require(dataset, 0, "action_size", "action_offset", "action_choices", "state_offset")
+        for name, space in (("action", dataset.actions), ("state", dataset.states)):
+            if len(space.mean) != len(space.std) or any(std <= 0 for std in space.std):
+                raise InputError(f"{name}_std must be positive, and as long as {name}_mean")
+            if len(space.low) != len(space.high):
+                raise InputError(f"{name}_low must be as long as {name}_high")
+        if not len(dataset.state_low) == len(dataset.state_change) == len(dataset.state_mean):
+            raise InputError("state_low and state_change must be as long as state_mean")
+    return metadata
 
 
 def save_tokenizer(folder: Path, tokenizer: CompressiveVQ, weights: bool = True) -> None:

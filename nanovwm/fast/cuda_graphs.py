@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .llama import KVCache, LayerCache, Transformer
+from ..models.llama import KVCache, LayerCache, Transformer
 
 MAX_GRAPHS = 64  # for one model. One more drops them all, and those still in use are captured again
 MIN_LENGTH = 64  # the smallest bucket of slots, or of a prefix
@@ -48,15 +48,10 @@ def enable(transformer: Transformer, max_tokens: int) -> None:
 
     Its weights may be written to, but after they are replaced or moved, call this again.
     """
-    disable(transformer)
+    vars(transformer).pop("forward", None)
     # A shallow copy has the same layers and the eager `forward`. Using it avoids a reference cycle, so the graphs'
     # memory is freed as soon as the model is.
     transformer.forward = GraphedForward(copy.copy(transformer), max_tokens)  # type: ignore[method-assign]
-
-
-def disable(transformer: Transformer) -> None:
-    if isinstance(transformer.forward, GraphedForward):
-        del transformer.forward
 
 
 def bucket(size: int) -> int:
@@ -93,7 +88,7 @@ class Buffers(NamedTuple):
 
     x: Tensor  # [G, n, T, W]
     positions: Tensor  # [T], shifted as the prefix is
-    visible: Tensor | None  # [T, T]
+    attention_mask: Tensor | None  # [T, T]
     padding: Tensor  # [G, n]
     shared: Tensor  # [C, G, K, P, D], in the arena
     own: Tensor  # [C, G, n, K, S, D], in the arena
@@ -126,7 +121,7 @@ class Buffers(NamedTuple):
                 target.copy_(source[:, None])
             position += length
 
-    def load_inputs(self, x: Tensor, positions: Tensor, cache: KVCache, visible: Tensor | None) -> None:
+    def load_inputs(self, x: Tensor, positions: Tensor, cache: KVCache, attention_mask: Tensor | None) -> None:
         G, n, prefix, _ = CacheSize.of(cache)
         gap = self.shared.shape[3] - prefix
         self.x[:G, :n].copy_(x.unflatten(0, (G, n)))
@@ -134,8 +129,8 @@ class Buffers(NamedTuple):
         self.padding.fill_(gap)
         if cache.padding is not None:
             self.padding[:G, :n].add_(cache.padding.view(G, n))
-        if self.visible is not None and visible is not None:
-            self.visible.copy_(visible)
+        if self.attention_mask is not None and attention_mask is not None:
+            self.attention_mask.copy_(attention_mask)
 
     def store_new_tokens(self, positions: Tensor, cache: KVCache) -> None:
         """Copy the keys and values at `positions` [T] back to `cache`."""
@@ -199,7 +194,7 @@ class GraphedForward:
         self.weights = [parameter.detach() for parameter in eager.parameters()]  # keeps the graphs' addresses valid
         self.failed = False
         self.captures = 0  # including those of graphs since dropped
-        self.graphs: dict[tuple[CacheSize, int, bool], Graph] = {}  # by size, T, and whether there is a `visible`
+        self.graphs: dict[tuple[CacheSize, int, bool], Graph] = {}  # by size, T, and whether it is masked
         self.pool: Any = None
         self.arena: Tensor | None = None
         # Which KV cache the arena holds: the memory of its first keys, and the size that it was rounded up to.
@@ -210,16 +205,20 @@ class GraphedForward:
         return GraphedForward, (self.eager, self.max_tokens)
 
     def __call__(
-        self, x: Tensor, positions: Tensor | None = None, cache: KVCache | None = None, visible: Tensor | None = None
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        cache: KVCache | None = None,
+        attention_mask: Tensor | None = None,
     ) -> Tensor:
         with LOCK:
             if positions is not None and cache is not None and self.applies_to(x):
                 size = CacheSize.of(cache).rounded_up()
-                graph = self.graph_for(size, x, visible)
+                graph = self.graph_for(size, x, attention_mask)
                 if graph is not None:
-                    return self.replay(graph, size, x, positions, cache, visible)
+                    return self.replay(graph, size, x, positions, cache, attention_mask)
             self.loaded = None  # an eager pass may write to the cache that the arena has a copy of
-            return self.eager(x, positions, cache, visible)
+            return self.eager(x, positions, cache, attention_mask)
 
     def applies_to(self, x: Tensor) -> bool:
         """A prefill has work enough to keep a GPU busy. Gradients and autocast need Python to run."""
@@ -228,7 +227,7 @@ class GraphedForward:
         return not torch.is_grad_enabled() and not torch.is_autocast_enabled(x.device.type)
 
     def replay(
-        self, graph: Graph, size: CacheSize, x: Tensor, positions: Tensor, cache: KVCache, visible: Tensor | None
+        self, graph: Graph, size: CacheSize, x: Tensor, positions: Tensor, cache: KVCache, attention_mask: Tensor | None
     ) -> Tensor:
         """Do the pass with `graph`, and return a copy of its hidden states [B, T, W]."""
         wanted = (cache.layers[0].keys.untyped_storage(), size)  # every view from `KVCache.upto` has the same storage
@@ -236,7 +235,7 @@ class GraphedForward:
         self.loaded = None  # until the arena and the cache agree again, in case of an error or Ctrl-C
         if not is_loaded:
             graph.buffers.load_cache(cache)
-        graph.buffers.load_inputs(x, positions, cache, visible)
+        graph.buffers.load_inputs(x, positions, cache, attention_mask)
         with torch.cuda.device(x.device):
             graph.recording.replay()
         graph.buffers.store_new_tokens(positions, cache)
@@ -245,14 +244,14 @@ class GraphedForward:
         G, n, _, _ = CacheSize.of(cache)
         return graph.hidden[:G, :n].clone().flatten(0, 1)
 
-    def graph_for(self, size: CacheSize, x: Tensor, visible: Tensor | None) -> Graph | None:
+    def graph_for(self, size: CacheSize, x: Tensor, attention_mask: Tensor | None) -> Graph | None:
         """Return the graph for this pass, after capturing it if it is new. None means that capturing failed."""
-        key = (size, x.shape[1], visible is not None)
+        key = (size, x.shape[1], attention_mask is not None)
         if key not in self.graphs:
             try:
                 # Buffers made in inference mode could not be written to outside it.
                 with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(x.device):
-                    graph = self.new_graph(size, x, visible)
+                    graph = self.new_graph(size, x, attention_mask)
             except RuntimeError as error:  # this includes running out of memory
                 self.failed = True
                 self.drop_graphs()
@@ -261,7 +260,7 @@ class GraphedForward:
             self.graphs[key] = graph
         return self.graphs[key]
 
-    def new_graph(self, size: CacheSize, x: Tensor, visible: Tensor | None) -> Graph:
+    def new_graph(self, size: CacheSize, x: Tensor, attention_mask: Tensor | None) -> Graph:
         """Capture a pass over blank buffers. Warming up really writes to them, so the caller's cache comes later."""
         self.loaded = None
         if len(self.graphs) >= MAX_GRAPHS:
@@ -272,14 +271,14 @@ class GraphedForward:
         buffers = Buffers(
             x=x.new_zeros(G, n, T, W),
             positions=torch.arange(P, P + T, device=x.device),
-            visible=None if visible is None else torch.ones_like(visible),
+            attention_mask=None if attention_mask is None else torch.ones_like(attention_mask),
             padding=torch.zeros(G, n, dtype=torch.long, device=x.device),
             shared=shared,
             own=own,
         )
 
         def run() -> Tensor:
-            hidden = self.eager(buffers.x.flatten(0, 1), buffers.positions, buffers.as_cache(), buffers.visible)
+            hidden = self.eager(buffers.x.flatten(0, 1), buffers.positions, buffers.as_cache(), buffers.attention_mask)
             return hidden.unflatten(0, (G, n))
 
         if self.pool is None:

@@ -25,7 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .packed import FRAMES_HINT, NO_ACTIVATION, ROWS_HINT, SIDE_HINT
+from .layers import FRAMES_HINT, NO_ACTIVATION, ROWS_HINT, SIDE_HINT, Linear
 
 ROTATED_CHANNELS = 32  # in a group. A larger one spreads outliers further, and takes more arithmetic
 LEAST_SCALE = 1e-30  # so that zeros are not divided by zero
@@ -97,7 +97,7 @@ def fbgemm_available() -> bool:
         return False
 
 
-class Int8Linear(nn.Module):
+class Int8Linear(Linear):
     """A linear layer without bias, from `weight` [out, in]. Its inputs are rounded to `bits`."""
 
     @torch.no_grad()

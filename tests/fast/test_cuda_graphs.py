@@ -14,9 +14,8 @@ from gpu_check import decoding
 from gpu_check.scenarios import DECODINGS, compared_with, text_scenario, world_scenario
 from gpu_check.setup import Target, graphs_of, random_frames, random_world, write_llama
 from nanovwm import TextModel
-from nanovwm.models import cuda_graphs
+from nanovwm.fast import cuda_graphs
 from nanovwm.models.llama import KVCache, LlamaConfig, Transformer
-from nanovwm.world import fast
 
 CPU = Target(torch.device("cpu"))
 CONFIG = LlamaConfig(4, 8, 8, 1, 2)
@@ -167,14 +166,9 @@ def test_a_failed_capture_warns_and_runs_eagerly():
     assert list(decoding.fallback(CPU))
 
 
-def test_changed_weights_free_the_graphs_at_once_and_compile_step_replaces_them():
+def test_changed_weights_free_the_graphs_at_once():
     model = random_world(CPU)
     model.rollout(random_frames(model, 1), torch.zeros(1, 1, model.action_size), decode=False)
     arena = weakref.ref(graphs_of(model).arena)
     model.dynamics.llm.model.norm.weight.mul_(2)
     assert not graphs_of(model).graphs and arena() is None
-
-    _, sampler = model.codec_and_sampler()
-    with mock.patch.object(torch, "compile"):
-        fast.compile_step(sampler)
-    assert not isinstance(graphs_of(model), cuda_graphs.GraphedForward)

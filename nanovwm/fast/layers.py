@@ -1,13 +1,11 @@
-"""Faster CPU inference with prepacked weights: linear layers, convolutions and a fused LLaMA block.
+"""The kinds of linear layer that an `InferenceBlock` can be given, and a packed convolution, all for a CPU.
 
 The CPU's kernels (oneDNN, also called MKLDNN) need a weight in a memory layout of their own, and torch converts it on
 every call. With the few rows of a decode step, or the few frames of a tokenizer pass, that takes much of the time.
-These layers convert, or pack, a copy of the weight once.
+The packed layers convert, or pack, a copy of the weight once.
 
 They are swapped into a model from outside, and can't be trained. Each must be rebuilt when the original weight changes.
-The operators are private to torch, so only this file names them. Ask `can_pack` first: it tests that they still work.
-
-Shapes are those of llama.py.
+The operators are private to torch, so only this file names them. Ask `available` first: it tests that they still work.
 """
 
 import functools
@@ -18,10 +16,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from .llama import Block, LayerCache, PositionInfo, apply_rope, attend
-
-PACKED_FROM_WIDTH = 128  # in a narrower transformer, calling these kernels costs more than they save
 
 # oneDNN chooses a weight's layout for an expected input size. Inputs of other sizes work too.
 ROWS_HINT = 16  # a linear layer's rows; the layout chosen for 16 is also the best for 1 and for 256
@@ -35,8 +29,34 @@ REPACKED_UP_TO = 1 << 18
 NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
 
 
-class PackedLinear(nn.Module):
-    """A linear layer without bias, which holds a packed copy of `weight` [out, in]."""
+class Linear(nn.Module):
+    """A linear layer without bias. A subclass is built from a weight [out, in], and implements `forward`."""
+
+    def plus(self, residual: Tensor, x: Tensor) -> Tensor:
+        """Return a new tensor: `residual` plus the output for `x`."""
+        return self.forward(x).add_(residual)
+
+    def unpack(self) -> Tensor:
+        """Return the weight. Only the layers that keep its values can."""
+        raise NotImplementedError
+
+
+class PlainLinear(Linear):
+    """An ordinary matrix product. For a small weight, it is the cheapest to call."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.transposed = weight.detach().T.contiguous()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.transposed
+
+    def plus(self, residual: Tensor, x: Tensor) -> Tensor:
+        return torch.addmm(residual, x, self.transposed)
+
+
+class PackedLinear(Linear):
+    """Holds a packed copy of `weight`."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
@@ -49,7 +69,17 @@ class PackedLinear(nn.Module):
         return self.packed.to_dense()
 
 
-class HalfLinear(nn.Module):
+class Bfloat16Linear(PackedLinear):
+    """Multiplies in bfloat16, from float32 to float32."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight.bfloat16())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.bfloat16()).float()
+
+
+class HalfLinear(Linear):
     """Like `PackedLinear`, but it stores the weight in float16, and still computes in float32.
 
     A decode step is bound by memory bandwidth, so reading half the bytes makes it much faster.
@@ -92,98 +122,9 @@ def can_halve(weight: Tensor) -> bool:
     return bool(error <= float32_rounding)
 
 
-def linear(weight: Tensor, half: bool) -> HalfLinear | PackedLinear:
-    """Return a `HalfLinear` for `weight` if `half` allows one and the weight fits, and otherwise a `PackedLinear`."""
-    if half and can_halve(weight):
-        return HalfLinear(weight)
-    return PackedLinear(weight)
-
-
-class PackedBlock(nn.Module):
-    """A LLaMA `Block` in four packed matrix products instead of seven: q, k and v are fused, and so are gate and up.
-
-    `half` allows weights to be stored in float16, where they fit. `make_linear` gives other layers in their place, such
-    as quantised ones. Those take float32, whatever the block's dtype.
-    """
-
-    def __init__(self, block: Block, half: bool = False, make_linear: Callable[[Tensor], Any] | None = None) -> None:
-        super().__init__()
-        attention = block.self_attn
-        mlp = block.mlp
-        qkv_weights = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
-        self.heads = [len(weight) // attention.head_size for weight in qkv_weights]  # H, K, K
-        self.eps = block.input_layernorm.eps
-
-        qkv_weight = torch.cat(qkv_weights)
-        gate_up_weight = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
-        attention_gain = block.input_layernorm.weight
-        mlp_gain = block.post_attention_layernorm.weight
-        self.gains: list[Tensor | None]  # what the two RMSNorms still have to multiply by
-        if make_linear is not None:  # copies, since the block's may be memory-mapped
-            self.gains = [gain.detach().to(torch.float32, copy=True) for gain in (attention_gain, mlp_gain)]
-        elif half:  # a weight times a gain would no longer fit in float16
-            self.gains = [attention_gain, mlp_gain]
-        else:  # fold each norm's gain into the weight that follows it
-            self.gains = [None, None]
-            qkv_weight = qkv_weight * attention_gain
-            gate_up_weight = gate_up_weight * mlp_gain
-
-        if make_linear is None:
-            make_linear = functools.partial(linear, half=half)
-        self.qkv = make_linear(qkv_weight)
-        self.out = make_linear(attention.o_proj.weight)
-        self.gate_up = make_linear(gate_up_weight)
-        self.down = make_linear(mlp.down_proj.weight)
-
-    def forward(self, x: Tensor, place: PositionInfo, cache: LayerCache | None) -> Tensor:
-        H, K, _ = self.heads
-        attention_gain, mlp_gain = self.gains
-        norm_shape = x.shape[2:]  # (W,)
-
-        normed = F.rms_norm(x, norm_shape, attention_gain, self.eps)
-        qkv = self.qkv(normed).unflatten(2, (H + 2 * K, -1)).transpose(1, 2)  # [B, H + 2·K, T, D]
-        qk = apply_rope(qkv[:, : H + K], place)  # queries and keys in one call
-        q, k = qk.split([H, K], dim=1)
-        v = qkv[:, H + K :]
-        attended = attend(q, k, v, place, cache)
-        attended = attended.transpose(1, 2).flatten(2)  # [B, T, H·D]
-        x = x + self.out(attended)
-
-        normed = F.rms_norm(x, norm_shape, mlp_gain, self.eps)
-        gate, up = self.gate_up(normed).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * up)
-
-    def unpack(self) -> dict[str, Tensor]:
-        """Return the state dict of a `Block` that computes the same. A gain that was folded in comes back as ones."""
-        qkv_weight = self.qkv.unpack()
-        head_size = len(qkv_weight) // sum(self.heads)
-        q, k, v = qkv_weight.split([heads * head_size for heads in self.heads])
-        gate, up = self.gate_up.unpack().chunk(2)
-        ones = torch.ones(qkv_weight.shape[1])
-        attention_gain, mlp_gain = [ones if gain is None else gain.detach() for gain in self.gains]
-        return {
-            "input_layernorm.weight": attention_gain,
-            "self_attn.q_proj.weight": q,
-            "self_attn.k_proj.weight": k,
-            "self_attn.v_proj.weight": v,
-            "self_attn.o_proj.weight": self.out.unpack(),
-            "post_attention_layernorm.weight": mlp_gain,
-            "mlp.gate_proj.weight": gate,
-            "mlp.up_proj.weight": up,
-            "mlp.down_proj.weight": self.down.unpack(),
-        }
-
-
-def unpacked_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Return the state dict that `model` would have with ordinary blocks and linear layers in place of packed ones."""
-    tensors = dict(model.state_dict())
-    for name, layer in model.named_modules():
-        parent = model.get_submodule(name.rpartition(".")[0])
-        if isinstance(layer, PackedBlock):
-            tensors |= {f"{name}.{key}": weight for key, weight in layer.unpack().items()}
-        elif isinstance(layer, PackedLinear | HalfLinear) and not isinstance(parent, PackedBlock):
-            tensors[f"{name}.weight"] = layer.unpack()
-    return tensors
+def smallest_exact_linear(weight: Tensor) -> Linear:
+    """Return a `HalfLinear` if `weight` fits in one, and otherwise a `PackedLinear`."""
+    return HalfLinear(weight) if can_halve(weight) else PackedLinear(weight)
 
 
 class PackedConv(nn.Module):
@@ -246,8 +187,3 @@ def bfloat16_available() -> bool:
         return False
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return not is_x86 or torch.cpu._is_avx512_bf16_supported()
-
-
-def can_pack(weight: Tensor) -> bool:
-    """Return whether a layer with this `weight` can be replaced by a packed one."""
-    return weight.is_cpu and weight.dtype == torch.float32 and available()
