@@ -39,7 +39,7 @@ def outputs():
 
 
 def resumed_losses():
-    nanovwm.train("world/config.json", LONGER, resume=True)
+    nanovwm.train("world/config.json", LONGER, resume="world")
     return logged("world/stages/dynamics")[-3:]
 
 

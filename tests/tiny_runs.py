@@ -58,10 +58,10 @@ def at_step(number, action):
     """Call `action(trainer)` just before that step."""
     step = Trainer.step
 
-    def patched(trainer, share):
+    def patched(trainer, micro_batches):
         if trainer.progress.step + 1 == number:
             action(trainer)
-        return step(trainer, share)
+        return step(trainer, micro_batches)
 
     with mock.patch.object(Trainer, "step", patched):
         yield
@@ -115,21 +115,27 @@ class TextConfig:
     train: TrainConfig
 
 
+@contextmanager
+def text_task():
+    """Let train.py know the task "text"."""
+    sys.modules["text_task"] = types.SimpleNamespace(Config=TextConfig, Task=TextTask)
+    with mock.patch.dict(api.TASKS, text="text_task"):
+        yield
+
+
 def perform(argv, stop_at=None):
     """Run train.py in this process, which then also knows the task "text". Fail unless it ends as it should.
 
     Without `stop_at`, it must finish with status 0. With it, a SIGTERM arrives during that step, which must not be the
     last. The run must then save that step and exit with SIGTERM's status.
     """
-    text = {"text_task": types.SimpleNamespace(Config=TextConfig, Task=TextTask)}
-    sys.modules.update(text)
     signalled = []
 
     def stop(trainer):
         signalled.append(trainer)
         terminate(trainer)
 
-    with mock.patch.dict(api.TASKS, text="text_task"), at_step(stop_at, stop):
+    with text_task(), at_step(stop_at, stop):
         try:
             status = main("train", [str(word) for word in argv])
         except SystemExit as error:

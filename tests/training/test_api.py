@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import sys
-import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,18 +11,17 @@ import pytest
 import torch
 
 import nanovwm
-from nanovwm import api
 from nanovwm.formats.runs import checkpoints_of
-from tiny_runs import TextConfig, TextTask, assert_same_run, at_step, logged, perform
+from tiny_runs import assert_same_run, at_step, logged, perform, text_task
 
 RECIPE = {"task": "text", "train": {"steps": 3, "batch_size": 2, "log_every": 1, "device": "cpu"}}
 
 
 @pytest.fixture(autouse=True)
-def text_task(monkeypatch):
-    monkeypatch.setitem(sys.modules, "text_task", types.SimpleNamespace(Config=TextConfig, Task=TextTask))
-    monkeypatch.setitem(api.TASKS, "text", "text_task")
+def _text_task():
     Path("text.json").write_text(json.dumps(RECIPE))
+    with text_task():
+        yield
 
 
 def test_python_values_train_as_the_command_line_does_in_any_thread():

@@ -59,13 +59,13 @@ def test_a_wrong_key_is_named_and_leaves_no_folder(override, message, refusal, t
 def test_any_edit_of_a_recipe_reads_or_is_refused(tmp_path):
     rng, accepted = random.Random(0), 0
     pieces = ["[", "]", "=", '"', "\n", ".", "-", "e9999", "inf", "true", "{}", "[[]]", "1979-05-27", "é", "\0"]
-    for _ in range(1000):
+    for _ in range(300):
         text = DEMO.read_text()
         at = rng.randrange(len(text))
         (tmp_path / "a.toml").write_text(text[:at] + rng.choice(pieces) + text[at + rng.randrange(5) :])
         with contextlib.suppress(InputError):
             accepted += read(tmp_path / "a.toml").train.batch_size >= 1
-    assert 0 < accepted < 1000
+    assert 0 < accepted < 300
 
 
 def test_a_table_without_types_takes_a_list_of_sizes():

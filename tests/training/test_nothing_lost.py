@@ -12,9 +12,8 @@ import torch
 from PIL import Image
 
 import nanovwm
-from nanovwm import api
 from recorded import CASES
-from tiny_runs import TOKENIZER, assert_same_run, at_step, logged, perform, weights
+from tiny_runs import TOKENIZER, assert_same_run, at_step, logged, perform, text_task, weights
 
 LAST = "run/checkpoints/step-000006"
 
@@ -39,8 +38,9 @@ def finished(base, dynamics):
 @pytest.fixture
 def text():
     """The arguments of a run of six steps that takes no time."""
-    Path("text.toml").write_text('task = "text"')
-    return ["--config", "text.toml", "train.steps=6", "train.batch_size=2", "train.device=cpu", "train.ema_decay=0.9"]
+    Path("text.toml").write_text('task = "text"\ntrain.device = "cpu"')
+    with text_task():
+        yield ["--config", "text.toml", "train.steps=6", "train.batch_size=2", "train.ema_decay=0.9"]
 
 
 def test_resuming_a_finished_run_keeps_the_users_files(finished):
@@ -166,7 +166,6 @@ def test_a_failed_save_names_its_cause_and_that_causes_fix(text, refusal, monkey
             raise OSError(number, os.strerror(number)) from None
 
     monkeypatch.setattr(os, "mkdir", failing_mkdir)
-    monkeypatch.setitem(api.TASKS, "text", "text_task")  # which `perform` has imported
     said = refusal("train", *text, "train.out=run", "--resume", "train.steps=7")
     assert os.strerror(number) in said and fix in said and "step-000006 is whole" in said
     assert ("Free some space" in said) == (number == errno.ENOSPC)

@@ -1,6 +1,7 @@
 """One process, accumulation, DDP and FSDP all make the same run."""
 
 import contextlib
+import functools
 from pathlib import Path
 
 import pytest
@@ -19,70 +20,100 @@ MODES = {
 }
 NOISY = ["model.dropout=0.1", "train.workers=1", "train.ema_decay=0.9"]
 ROUNDING = 5e-5
+# The runs on two ranks that `make test` makes. Starting ranks is slow, so these share one start, and the rest another.
+QUICK = ("text-ddp", "text-fsdp", "adamw-ddp", "lora-fsdp", "tokenizer-fsdp", "shares")
+QUICK += ("text-fsdp-resumed", "text-fsdp-to-1", "text-1-to-fsdp")
+
+
+def by_speed(*names):
+    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, base, dynamics):
+def made(tmp_path_factory, base, dynamics):
+    """A finished run's folder, by its name: CASE, CASE-MODE, or one of those with how it was stopped and resumed."""
     root = tmp_path_factory.mktemp("parallel")
     (root / "text.toml").write_text('task = "text"\ntrain.lr = 1e-2')
     recipes = {
-        "text": ["--config", "text.toml", *SHORT],
+        "text": ["--config", "text.toml", *SHORT, "train.optimizer=muon", "train.ema_decay=0.9"],
         # Sliding clips repeat their frames, so codes start in equal pairs, and rounding decides which of a pair lives.
         "tokenizer": [*TOKENIZER, "data.sliding=false"],
         "adamw": [*dynamics, "train.optimizer=adamw", "train.ema_decay=0.9"],
         "muon": [*dynamics, "train.optimizer=muon"],
         "lora": [*dynamics, "train.optimizer=adamw", f"model.pretrained={base}/dynamics", "lora.rank=3"],
+        "noisy": [*dynamics, "train.optimizer=muon", *NOISY],
     }
-    jobs = []
+    alone = recipes | {f"{case}-accumulated": [*recipes[case], "train.micro_batch_size=2"] for case in CASES}
+    on_two = {"shares": recipes["text"]}
     for mode, flags in MODES.items():
-        jobs += [([*recipe, *flags, f"train.out={name}-{mode}"],) for name, recipe in recipes.items()]
-        noisy = [*recipes["muon"], *flags, *NOISY]
-        jobs += [([*noisy, f"train.out=unbroken-{mode}"],), ([*noisy, f"train.out=resumed-{mode}"], 3)]
-        jobs += [([*noisy, f"train.out=resumed-{mode}", "--resume"],)]
-        jobs += [([*recipes[name], *flags, f"train.out={name}-{mode}-to-1"], 3) for name in ("adamw", "tokenizer")]
-    jobs += [([*recipes["text"], "train.out=shares"],)]
-    jobs += [([*recipes["adamw"], *MODES["fsdp"], "train.out=1-to-fsdp", "--resume"],)]
-    with contextlib.chdir(root):
-        perform([*recipes["adamw"], "train.out=1-to-fsdp"], stop_at=3)
+        on_two |= {f"{case}-{mode}": recipe + flags for case, recipe in recipes.items()}
+        on_two |= {f"{case}-{mode}-resumed": recipes[case] + flags for case in ("text", "noisy")}
+        on_two |= {f"{case}-{mode}-to-1": recipes[case] + flags for case in ("text", "adamw", "tokenizer")}
+    on_two |= {f"{case}-1-to-fsdp": recipes[case] + MODES["fsdp"] for case in ("text", "adamw")}
+
+    @functools.cache
+    def run_on_two_ranks(quick):
+        jobs = []
+        for name in (name for name in on_two if (name in QUICK) == quick):
+            resume = [f"train.out={name}", "--resume"]
+            if "-1-to-" in name:
+                perform([*recipes[name.partition("-")[0]], *resume], stop_at=3)
+            if name.endswith(("-resumed", "-to-1")):
+                jobs.append((on_two[name] + resume, 3))
+            if not name.endswith("-to-1"):
+                jobs.append((on_two[name] + resume,))
         on_ranks(2, jobs, root)
-        for name, recipe in recipes.items():
-            perform([*recipe, f"train.out={name}"])
-            perform([*recipe, f"train.out={name}-accumulated", "train.micro_batch_size=2"])
-        for mode in MODES:
-            for name in ("adamw", "tokenizer"):
-                assert logged(f"{name}-{mode}-to-1", "step") == [1, 2, 3]
-                perform([*recipes[name], f"train.out={name}-{mode}-to-1", "--resume"])
-    return root
+
+    @functools.cache
+    def made(name):
+        with contextlib.chdir(root):
+            if name in alone:
+                perform([*alone[name], f"train.out={name}"])
+            else:
+                run_on_two_ranks(name in QUICK)
+            if name.endswith("-to-1"):
+                assert logged(name, "step") == [1, 2, 3]
+                perform([*recipes[name.partition("-")[0]], f"train.out={name}", "--resume"])
+        return root / name
+
+    return made
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("mode", ["accumulated", *MODES])
-def test_the_same_weights_and_losses(runs, case, mode):
-    assert_same_run(runs / f"{case}-{mode}", runs / case, ROUNDING)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "text-accumulated",
+        "adamw-accumulated",
+        *by_speed("tokenizer-accumulated", "muon-accumulated", "lora-accumulated"),
+        *by_speed(*(f"{case}-{mode}" for case in CASES for mode in MODES)),
+    ],
+)
+def test_the_same_weights_and_losses(made, name):
+    assert_same_run(made(name), made(name.partition("-")[0]), ROUNDING)
 
 
-def test_each_rank_loads_only_its_share(runs):
-    whole, *shares = (
-        (runs / name).read_text().splitlines() for name in ("text.seen-by-0", "shares.seen-by-0", "shares.seen-by-1")
-    )
+def test_each_rank_loads_only_its_share(made):
+    whole = Path(f"{made('text')}.seen-by-0").read_text().splitlines()
+    shares = [Path(f"{made('shares')}.seen-by-{rank}").read_text().splitlines() for rank in (0, 1)]
     assert [" ".join(pair) for pair in zip(*shares, strict=True)] == whole
     first_epoch = " ".join(whole).split()[:11]
     assert sorted(map(int, first_epoch)) == list(range(11))
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_resuming_on_two_ranks_is_exact(runs, mode):
-    assert_same_run(runs / f"resumed-{mode}", runs / f"unbroken-{mode}")
+@pytest.mark.parametrize("name", by_speed(*(f"{case}-{mode}-resumed" for case in ("text", "noisy") for mode in MODES)))
+def test_resuming_on_two_ranks_is_exact(made, name):
+    assert_same_run(made(name), made(name.removesuffix("-resumed")))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("case", ["adamw", "tokenizer"])
-def test_two_ranks_resume_on_one(runs, mode, case):
-    assert_same_run(runs / f"{case}-{mode}-to-1", runs / case, ROUNDING)
-
-
-def test_one_rank_resumes_on_two(runs):
-    assert_same_run(runs / "1-to-fsdp", runs / "adamw", ROUNDING)
+@pytest.mark.parametrize(
+    "name",
+    by_speed(
+        *(f"{case}-{mode}-to-1" for case in ("text", "adamw", "tokenizer") for mode in MODES),
+        *("text-1-to-fsdp", "adamw-1-to-fsdp"),
+    ),
+)
+def test_a_run_resumes_on_another_number_of_ranks(made, name):
+    assert_same_run(made(name), made(name.partition("-")[0]), ROUNDING)
 
 
 @torch.no_grad()
@@ -97,9 +128,9 @@ def assert_opens_in_transformers(run, like):
     )
 
 
-@pytest.mark.parametrize("case", ["adamw", "lora"])
-def test_a_sharded_runs_export_opens_in_transformers(runs, case):
-    assert_opens_in_transformers(runs / f"{case}-fsdp", like=runs / case)
+@pytest.mark.parametrize("name", by_speed("adamw-fsdp", "lora-fsdp"))
+def test_a_sharded_runs_export_opens_in_transformers(made, name):
+    assert_opens_in_transformers(made(name), like=made(name.partition("-")[0]))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -24,9 +24,9 @@ from nanovwm import WorldModel
 from nanovwm.formats.runs import checkpoints_of
 from nanovwm.training import checkpoints, exports, loop
 from nanovwm.training.trainer import Trainer
-from tiny_runs import ROOT, TOKENIZER, assert_same_run, at_step, logged, perform, weights
+from tiny_runs import ROOT, SHORT, TOKENIZER, assert_same_run, at_step, logged, perform, text_task, weights
 
-NOISY = ["model.dropout=0.1", "train.workers=2", "train.ema_decay=0.9", "train.log_every=2"]
+NOISY = ["model.dropout=0.1", "train.ema_decay=0.9", "train.log_every=2"]
 PHASES = {
     "step": (Trainer, "step"),
     "save": (checkpoints, "save"),
@@ -34,6 +34,14 @@ PHASES = {
     "validation": (loop, "validate"),
     "export": (exports, "publish"),
 }
+
+
+@pytest.fixture
+def text():
+    """The arguments of a run of six steps that takes no time."""
+    Path("text.toml").write_text('task = "text"')
+    with text_task():
+        yield ["--config", "text.toml", *SHORT, "train.device=cpu"]
 
 
 def saved(run):
@@ -50,10 +58,15 @@ def wait_for(condition):
 @pytest.mark.parametrize(
     "options",
     [
-        ["train.optimizer=muon", "train.micro_batch_size=2"],
-        ["train.optimizer=adamw8bit", "model.llama.intermediate_size=256", "train.precision=bf16"],
-        ["train.optimizer=adamw", "train.precision=fp16", "data.cache_tokens=false"],
-        ["lora.rank=2", "lora.dropout=0.2", "model.pretrained=BASE/dynamics"],
+        ["train.optimizer=muon", "train.micro_batch_size=2", "train.workers=2"],
+        pytest.param(
+            ["train.optimizer=adamw8bit", "model.llama.intermediate_size=256", "train.precision=bf16"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            ["train.optimizer=adamw", "train.precision=fp16", "data.cache_tokens=false"], marks=pytest.mark.slow
+        ),
+        pytest.param(["lora.rank=2", "lora.dropout=0.2", "model.pretrained=BASE/dynamics"], marks=pytest.mark.slow),
         "tokenizer",
     ],
 )
@@ -144,7 +157,7 @@ def test_twenty_kills_change_nothing(dynamics):
     assert sorted(os.listdir("killed/model")) == sorted(os.listdir("unbroken/model"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM])
 def test_a_signal_to_the_process_group_saves_and_exits(dynamics, number, refusal):
     recipe = [*dynamics, "train.steps=100000", "train.workers=1", "train.out=run"]
     command = [sys.executable, ROOT / "train.py", *recipe]
@@ -174,21 +187,21 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(base, dynamics, refusal):
     assert saved("run") == [4, 6]
 
 
-def test_a_non_finite_step_is_skipped_and_logged(dynamics):
+def test_a_non_finite_step_is_skipped_and_logged(text):
     def poison(trainer):
         hook = next(trainer.task.model.parameters()).register_hook(lambda g: (hook.remove(), g * torch.nan)[1])
 
     with at_step(3, poison):
-        perform([*dynamics, "train.out=run"])
+        perform([*text, "train.out=run"])
     assert logged("run", "skipped_steps") == [0, 0, 1, 1, 1, 1]
     assert [loss is None for loss in logged("run")] == [step == 3 for step in range(1, 7)]
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
 
 
 @pytest.mark.parametrize("steps", [4, 50])
-def test_a_run_of_them_stops_with_the_last_good_checkpoint(base, dynamics, refusal, steps):
-    recipe = [*dynamics, "train.out=run", "train.save_every=1", "train.keep_checkpoints=1"]
-    with at_step(3, lambda trainer: trainer.task.model.llm.model.norm.weight.data.fill_(torch.nan)):
+def test_a_run_of_them_stops_with_the_last_good_checkpoint(text, refusal, steps):
+    recipe = [*text, "train.out=run", "train.save_every=1", "train.keep_checkpoints=1"]
+    with at_step(3, lambda trainer: trainer.task.model.model.norm.weight.data.fill_(torch.nan)):
         said = refusal("train", *recipe, f"train.steps={steps}")
     assert "diverged" in said and "step-000002" in said and saved("run") == [1, 2]
     assert not Path("run/model").exists()
@@ -201,14 +214,12 @@ def test_a_tokenizer_that_diverges_before_a_revival_stops_as_clearly(refusal):
         assert "diverged" in refusal("train", *TOKENIZER, "train.validate_every=2")
 
 
-def test_a_finished_run_can_go_on_and_a_checkpoint_can_be_branched(base, dynamics, refusal):
-    perform([*dynamics, "train.out=run", "train.save_every=4"])
-    assert "other or later work" in refusal(
-        "train", *dynamics, "train.out=run", "--resume", "run/checkpoints/step-000004"
-    )
-    perform([*dynamics, "train.out=branch", "--resume", "run/checkpoints/step-000004"])
+def test_a_finished_run_can_go_on_and_a_checkpoint_can_be_branched(text, refusal):
+    perform([*text, "train.out=run", "train.save_every=4"])
+    assert "other or later work" in refusal("train", *text, "train.out=run", "--resume", "run/checkpoints/step-000004")
+    perform([*text, "train.out=branch", "--resume", "run/checkpoints/step-000004"])
     torch.testing.assert_close(weights("branch"), weights("run"), atol=0, rtol=0)
-    perform([*dynamics, "train.out=run", "--resume", "train.steps=8"])
+    perform([*text, "train.out=run", "--resume", "train.steps=8"])
     assert logged("run", "step") == list(range(1, 9)) and saved("run") == [6, 8]
     assert any(not torch.equal(tensor, weights("branch")[name]) for name, tensor in weights("run").items())
 
