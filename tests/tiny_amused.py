@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from nanovwm.formats.splitting import BYTES
-from nanovwm.formats.tokenizer import CLIP_END, CLIP_START
+from nanovwm.image.prompts import CLIP_END, CLIP_START
 
 TEXT = "A photo of the red circle, and it's a blue square: 12 naïve cafés! Σίσυφος 東京 the theme of these things"
 

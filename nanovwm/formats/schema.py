@@ -7,7 +7,7 @@ import difflib
 import math
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -51,15 +51,20 @@ def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     return f"Choose from: {', '.join(choices)}."
 
 
+def refuse_unknown(names: Iterable[str], known: Collection[str], noun: str = "key", prefix: str = "") -> None:
+    """Raise an error for the first of `names` that isn't `known`, and suggest the closest that is."""
+    for name in names:
+        if name not in known:
+            raise InputError(f"unknown {noun} {prefix}{name}. {suggest(name, known, prefix)}")
+
+
 def build(cls: type[T], table: Any, name: str = "") -> T:
     """Return an instance of the dataclass `cls` with the values in `table`. Error messages call the table `name`."""
     prefix = f"{name}." if name else ""
     annotations = get_type_hints(cls)
     if not isinstance(table, dict):
         raise InputError(f"{name or 'the file'} must be a table of keys, not {table!r:.60}")
-    for key in table:
-        if key not in annotations:
-            raise InputError(f"unknown key {prefix}{key}. {suggest(key, annotations, prefix)}")
+    refuse_unknown(table, annotations, prefix=prefix)
     for field in fields(cls):  # type: ignore[arg-type]
         is_required = field.default is MISSING and field.default_factory is MISSING
         if is_required and field.name not in table:

@@ -9,10 +9,8 @@ import itertools
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-Stage = Callable[[str], Iterable[str]]  # from a text to its pieces; a normalizer gives exactly one
 
 # GPT-2's byte-level alphabet spells each byte as one visible character. A printable byte is its own character, and the
 # others take the characters from 256 up, in order.
@@ -42,15 +40,12 @@ def unicode_class(name: str) -> str:
     return "".join(ranges)
 
 
-def compiled(pattern: str | dict[str, str]) -> re.Pattern[str]:
-    r"""Compile a tokenizer.json's pattern: a regex, {"Regex": regex}, or {"String": literal text}.
+@functools.cache
+def compiled(regex: str) -> re.Pattern[str]:
+    r"""Compile a tokenizer.json's regex.
 
     Python's `re` lacks \p{..} and reads \s differently, so both are spelled out as character ranges.
     """
-    if isinstance(pattern, dict) and "String" in pattern:
-        return re.compile(re.escape(pattern["String"]))
-    regex = pattern if isinstance(pattern, str) else pattern["Regex"]
-
     parts = []
     in_brackets = False
     for part in re.findall(r"\\p\{\w+\}|\\.|.", regex, re.DOTALL):  # a category, another escape, or one character
@@ -90,77 +85,83 @@ def cut(pattern: re.Pattern[str], text: str) -> Iterator[tuple[str, bool]]:
         yield rest, False
 
 
-def _metaspace_stages(spec: dict[str, Any], first: bool) -> Iterator[Stage]:
+def pattern_of(step: dict[str, Any]) -> re.Pattern[str]:
+    """Return a step's pattern, which is {"Regex": regex} or {"String": literal text}."""
+    pattern = step["pattern"]
+    if "String" in pattern:
+        return re.compile(re.escape(pattern["String"]))
+    return compiled(pattern["Regex"])
+
+
+def isolate(pattern: re.Pattern[str], text: str) -> list[str]:
+    """Split `text` before and after each match of `pattern`, and keep every piece."""
+    return [piece for piece, _ in cut(pattern, text)]
+
+
+def metaspace(step: dict[str, Any], text: str, first: bool) -> list[str]:
     """Follow SentencePiece's convention: a visible mark, usually ▁, replaces each space and begins each word."""
-    mark = spec["replacement"]
-    scheme = spec.get("prepend_scheme")
+    mark = step["replacement"]
+    scheme = step.get("prepend_scheme")
     if not scheme:  # older files have a flag instead
-        add_prefix_space = spec.get("add_prefix_space", True)
+        add_prefix_space = step.get("add_prefix_space", True)
         if add_prefix_space not in (True, False):
             raise ValueError("add_prefix_space must be true or false")
         scheme = "always" if add_prefix_space else "never"
 
-    yield lambda text: [text.replace(" ", mark)]
+    text = text.replace(" ", mark)
     if scheme == "always" or (scheme == "first" and first):
-        yield lambda text: [mark + text.removeprefix(mark)]
-    if spec.get("split", True):
-        yield lambda text: [word for word in re.split(f"(?={re.escape(mark)})", text) if word]
+        text = mark + text.removeprefix(mark)
+    if not step.get("split", True):
+        return [text]
+    return [word for word in re.split(f"(?={re.escape(mark)})", text) if word]
 
 
-def _split_stage(spec: dict[str, Any]) -> Stage:
-    """Split at a pattern's matches. "Isolated" keeps every piece; "Removed" drops the matches, or all but them."""
-    pattern = compiled(spec["pattern"])
-    if spec.get("behavior") != "Removed":
-        return lambda text: [piece for piece, _ in cut(pattern, text)]
-    keep_matches = bool(spec["invert"])
-    return lambda text: [piece for piece, is_match in cut(pattern, text) if is_match == keep_matches]
+def byte_level(step: dict[str, Any], text: str) -> list[str]:
+    """Follow GPT-2's convention: split with its regex, then spell each word's UTF-8 bytes in its alphabet."""
+    if step.get("add_prefix_space"):
+        text = " " + text.removeprefix(" ")
+    words = [text]
+    if step.get("use_regex", True):
+        words = isolate(compiled(GPT2_WORDS), text)
+    return [word.encode(errors="replace").decode("latin-1").translate(SPELLING) for word in words]
 
 
-def _spell_bytes(text: str) -> str:
-    """Return the UTF-8 bytes of `text` in the byte-level alphabet."""
-    one_character_per_byte = text.encode(errors="replace").decode("latin-1")
-    return one_character_per_byte.translate(SPELLING)
-
-
-def _byte_level_stages(spec: dict[str, Any]) -> Iterator[Stage]:
-    """Follow GPT-2's convention: split with its regex, then spell each word's bytes."""
-    if spec.get("add_prefix_space"):
-        yield lambda text: [" " + text.removeprefix(" ")]
-    if spec.get("use_regex", True):
-        yield _split_stage({"pattern": GPT2_WORDS})
-    yield lambda text: [_spell_bytes(text)]
-
-
-def stages(spec: dict[str, Any] | None, first: bool = True) -> Iterator[Stage]:
-    """Yield the functions that a normalizer or pre-tokenizer applies in turn. Each maps a text to its pieces.
+def apply_step(step: dict[str, Any], text: str, first: bool = True) -> list[str]:
+    """Return the pieces that a pre-tokenizer makes of `text`. A normalizer makes exactly one.
 
     `first` says that no token comes before the text, which may decide whether it gets a leading space.
     """
+    kind = step["type"]
+    if kind in ("NFC", "NFD", "NFKC", "NFKD"):
+        return [unicodedata.normalize(kind, text)]
+    if kind == "Lowercase":  # one character at a time, because str.lower treats a word's final Σ specially
+        return ["".join(map(str.lower, text))]
+    if kind == "Replace":  # a function as the replacement, so that `re` reads no escapes in the content
+        return [pattern_of(step).sub(lambda _: step["content"], text)]
+    if kind == "Prepend":
+        return [step["prepend"] + text if text else ""]
+    if kind == "WhitespaceSplit":
+        return compiled(r"\S+").findall(text)
+    if kind == "Metaspace":
+        return metaspace(step, text, first)
+    if kind == "Digits":
+        digits = r"\p{N}" if step["individual_digits"] else r"\p{N}+"
+        return isolate(compiled(digits), text)
+    if kind == "Split" and step.get("behavior", "Isolated") == "Isolated":
+        return isolate(pattern_of(step), text)
+    if kind == "Split" and step["behavior"] == "Removed":  # drop the matches, or with `invert` all but them
+        return [piece for piece, is_match in cut(pattern_of(step), text) if is_match == bool(step["invert"])]
+    if kind == "ByteLevel":
+        return byte_level(step, text)
+    raise ValueError(f"the step {kind} is not supported")
+
+
+def steps_of(spec: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Return the steps of a normalizer or pre-tokenizer, in order. Each is tried once, so that a bad one fails here."""
     if spec is None:
-        return
-    kind = spec["type"]
-    if kind == "Sequence":
-        for inner in spec.get("normalizers") or spec.get("pretokenizers") or []:
-            yield from stages(inner, first)
-    elif kind in ("NFC", "NFD", "NFKC", "NFKD"):
-        yield lambda text: [unicodedata.normalize(kind, text)]
-    elif kind == "Lowercase":  # one character at a time, because str.lower treats a word's final Σ specially
-        yield lambda text: ["".join(map(str.lower, text))]
-    elif kind == "Replace":  # a function as the replacement, so that `re` reads no escapes in the content
-        pattern = compiled(spec["pattern"])
-        yield lambda text: [pattern.sub(lambda _: spec["content"], text)]
-    elif kind == "Prepend":
-        yield lambda text: [spec["prepend"] + text if text else ""]
-    elif kind == "WhitespaceSplit":
-        yield compiled(r"\S+").findall
-    elif kind == "Metaspace":
-        yield from _metaspace_stages(spec, first)
-    elif kind == "Digits":
-        digits = r"\p{N}" if spec["individual_digits"] else r"\p{N}+"
-        yield _split_stage({"pattern": digits})
-    elif kind == "Split" and spec.get("behavior", "Isolated") in ("Isolated", "Removed"):
-        yield _split_stage(spec)
-    elif kind == "ByteLevel":
-        yield from _byte_level_stages(spec)
-    else:
-        raise ValueError(f"the step {kind} is not supported")
+        return []
+    if spec["type"] != "Sequence":
+        apply_step(spec, "a 1")
+        return [spec]
+    members = spec.get("normalizers") or spec.get("pretokenizers") or []
+    return [step for member in members for step in steps_of(member)]

@@ -1,4 +1,4 @@
-"""A text tokenizer: text to ids and back, from a tokenizer.json, a SentencePiece model, or CLIP's vocab and merges.
+"""A text tokenizer: text to ids and back, from a tokenizer.json or a SentencePiece model.
 
 Encoding has three steps. The text is cut at the added tokens. Each piece is normalised and split into words
 (splitting.py). Each word is turned into ids by BPE or Unigram (subwords.py). The tokens that a tokenizer would put
@@ -16,17 +16,14 @@ from sentencepiece import SentencePieceProcessor
 
 from ..messages import InputError, brief
 from .atomic import replacing
-from .splitting import BYTES, SPACES, cut, stages
+from .splitting import BYTES, SPACES, apply_step, cut, steps_of
 from .subwords import BPE, Unigram
-from .weights import read_json, write_json
+from .weights import read_json, read_optional_json, write_json
 
 FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")  # in order of preference
 MAX_TOKENS = 1 << 20
 # Appended to a SentencePiece model, this protobuf field stops it from putting a space before a text.
 NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
-CLIP_WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
-CLIP_START = "<|startoftext|>"
-CLIP_END = "<|endoftext|>"
 
 
 def added_token(content: str, number: int, special: bool) -> dict[str, Any]:
@@ -57,11 +54,9 @@ class Tokenizer:
         self.spec = spec
         self.settings = settings or {}
         self.proto = proto
-        self.normalizers = list(stages(spec.get("normalizer")))
-        pre_tokenizer = spec.get("pre_tokenizer")
-        # Keyed by whether a text comes first, since one that follows a token may get no leading space.
-        self.splitters = {first: list(stages(pre_tokenizer, first)) for first in (False, True)}
-        self.byte_level = "ByteLevel" in str(pre_tokenizer)
+        self.normalizers = steps_of(spec.get("normalizer"))
+        self.pre_tokenizers = steps_of(spec.get("pre_tokenizer"))
+        self.byte_level = any(step["type"] == "ByteLevel" for step in self.pre_tokenizers)
 
         self.ids: dict[str, int] = {}
         self.special: set[str] = set()
@@ -87,7 +82,7 @@ class Tokenizer:
         proto_after_token = self.proto
         if not self.settings.get("legacy", True):
             proto_after_token += NO_DUMMY_PREFIX
-        self.processors = {  # keyed like `splitters`
+        self.processors = {  # by whether a text comes first, since one that follows a token may get no leading space
             False: SentencePieceProcessor(model_proto=proto_after_token),
             True: SentencePieceProcessor(model_proto=self.proto),
         }
@@ -104,16 +99,6 @@ class Tokenizer:
             raise ValueError(f"its vocabulary is {kind}, but only BPE and Unigram are supported")
         self.words = BPE(model) if "merges" in model else Unigram(model)
         self.ids = dict(self.words.vocab)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as the constructor's arguments, since lambdas can't be pickled. Spawned loader workers need this."""
-        arguments = (self.spec, self.settings, self.proto)
-        state = {"special": self.special, "added": self.added}  # `add` may have changed these
-        return Tokenizer, arguments, state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.reindex()
 
     def __len__(self) -> int:
         """Return the vocabulary size: one more than the highest id."""
@@ -133,9 +118,9 @@ class Tokenizer:
                 new_ids.append(next_id)
                 next_id += 1
             if special:
-                self.special = self.special | {content}
+                self.special.add(content)
             else:
-                self.special = self.special - {content}
+                self.special.discard(content)
                 self.added.setdefault(content, added_token(content, self.ids[content], special))
         self.reindex()
         return new_ids
@@ -155,8 +140,8 @@ class Tokenizer:
 
     def normalized(self, text: str) -> str:
         """Return `text` after every normalizer, such as NFC or lower-casing."""
-        for normalize in self.normalizers:
-            (text,) = normalize(text)
+        for step in self.normalizers:
+            (text,) = apply_step(step, text)
         return text
 
     def _build_finder(self, normalized: bool, special: bool) -> tuple[re.Pattern[str], dict[str, int]]:
@@ -208,11 +193,8 @@ class Tokenizer:
         if self.proto:
             return self.processors[first].encode(text)
         words = [text]
-        for split in self.splitters[first]:
-            pieces: list[str] = []
-            for word in words:
-                pieces.extend(split(word))
-            words = pieces
+        for step in self.pre_tokenizers:
+            words = [piece for word in words for piece in apply_step(step, word, first)]
         ids = []
         for word in words:
             if word:
@@ -282,18 +264,6 @@ def _byte_level_bytes(token: str, word_suffix: str | None) -> bytes:
     return bytes(BYTES.get(character, unknown) for character in token) + space
 
 
-def clip_spec(vocab: dict[str, int], merges: list[Any], added: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return the tokenizer.json that is equivalent to CLIP's vocab.json and merges.txt."""
-    collapse_spaces = {"type": "Replace", "pattern": r"\s+", "content": " "}
-    keep_words = {"type": "Split", "pattern": CLIP_WORDS, "behavior": "Removed", "invert": True}
-    return {
-        "added_tokens": added,
-        "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, collapse_spaces, {"type": "Lowercase"}]},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [keep_words, {"type": "ByteLevel"}]},
-        "model": {"vocab": vocab, "merges": merges, "end_of_word_suffix": "</w>", "unk_token": CLIP_END},
-    }
-
-
 def byte_tokenizer(special: list[str]) -> Tokenizer:
     """Return a tokenizer for a new model. Its vocabulary is the `special` tokens, followed by the 256 bytes."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
@@ -308,18 +278,12 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in FILES)
 
 
-def _read_optional_json(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    return read_json(path)
-
-
 def _read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
     """Read a SentencePiece model. Its added tokens may be listed in three places beside it, and the later ones win."""
     added_by_id = {}
-    for content, token_id in _read_optional_json(path.parent / "added_tokens.json").items():
+    for content, token_id in read_optional_json(path.parent / "added_tokens.json").items():
         added_by_id[token_id] = added_token(content, token_id, special=True)
-    for token in _read_optional_json(path.parent / "tokenizer.json").get("added_tokens", []):
+    for token in read_optional_json(path.parent / "tokenizer.json").get("added_tokens", []):
         added_by_id[token["id"]] = token
     for id_text, token in settings.get("added_tokens_decoder", {}).items():
         added_by_id[int(id_text)] = token | {"id": int(id_text)}
@@ -329,8 +293,8 @@ def _read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
 
 def read_tokenizer(folder: Path) -> Tokenizer:
     """Read the folder's tokenizer.json. If that is missing or has an unsupported step, read its SentencePiece model."""
-    settings = _read_optional_json(folder / "special_tokens_map.json")
-    settings |= _read_optional_json(folder / "tokenizer_config.json")
+    settings = read_optional_json(folder / "special_tokens_map.json")
+    settings |= read_optional_json(folder / "tokenizer_config.json")
     failures = []
     for name in FILES:
         path = folder / name

@@ -73,6 +73,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def read_record(path: Path, kind: type[T]) -> T | None:
     """Return a nanovwm.json as the dataclass `kind`, or None if there is no such file.
 
@@ -98,34 +102,43 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Return the tensors in one safetensors, .bin or .pth file. A pickle is read with `weights_only`, so runs no code.
+    """Return the tensors in a safetensors or PyTorch file. A pickle is read with `weights_only`, so runs no code.
 
     The tensors are memory-mapped: they are read as they are used, and shared with other processes that map the file.
     """
     if not path.is_file():
         raise InputError(f"{path} is missing. Copy or download the model again.")
     try:
-        if path.suffix not in (".bin", ".pth"):
+        if path.suffix not in (".bin", ".pt", ".pth"):
             return load_file(path)
         can_map = zipfile.is_zipfile(path)  # PyTorch's older format can't be mapped
         stored = dict(torch.load(path, "cpu", weights_only=True, mmap=can_map))
-        return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+        for key in ("model_state_dict", "state_dict"):  # where a training checkpoint keeps the model's tensors
+            stored = stored.get(key, stored)
+        return {str(name): value for name, value in stored.items() if isinstance(value, Tensor)}
     except Exception as error:  # unpickling can raise any kind of exception
         lfs_header = b"version https://git-lfs"
         with path.open("rb") as file:
             if file.read(len(lfs_header)) == lfs_header:
                 raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
-        raise InputError(f"{path} is damaged ({brief(error)}). Copy or download it again.") from error
+        raise InputError(f"{path} is damaged, or holds more than tensors ({brief(error)}). Copy it again.") from error
 
 
-def _find_weights_file(folder: Path, stems: tuple[str, ...]) -> Path:
-    """Return the preferred weights file or shard index that exists. If none does, return the one to call missing."""
-    endings = (".safetensors", ".fp16.safetensors", ".bin", ".fp16.bin")
+def find_weights(folder: Path, stems: tuple[str, ...], variant: str | None = None) -> Path | None:
+    """Return the preferred weights file or shard index that `folder` has under one of `stems`, if it has one.
+
+    A `variant`, such as fp16, is a second copy of the weights, with that word in its file names, as diffusers has them.
+    """
+    if variant is None:
+        whole = (".safetensors", ".fp16.safetensors", ".bin", ".fp16.bin")
+        endings = [ending + index for ending in whole for index in ("", ".index.json")]
+    else:
+        endings = [f".{variant}.safetensors", f".safetensors.index.{variant}.json", f".{variant}.bin"]
     for ending, stem in itertools.product(endings, stems):
-        for name in (f"{stem}{ending}", f"{stem}{ending}.index.json"):
-            if (folder / name).exists():
-                return folder / name
-    return folder / f"{stems[0]}.safetensors"
+        file = folder / f"{stem}{ending}"
+        if file.exists():
+            return file
+    return None
 
 
 def _shard_names(index: Path) -> list[str]:
@@ -138,13 +151,14 @@ def _shard_names(index: Path) -> list[str]:
     raise InputError(f"{index} must have a weight_map that names only files beside it")
 
 
-def read_weights(folder: Path, *stems: str) -> tuple[dict[str, Tensor], Path]:
-    """Return the tensors that `save_pretrained` wrote under one of `stems`, and the file for errors to name."""
-    return read_weights_file(_find_weights_file(folder, stems))
+def read_weights(folder: Path, *stems: str, variant: str | None = None) -> tuple[dict[str, Tensor], Path]:
+    """Return the tensors that `save_pretrained` wrote under one of `stems`, and the file for errors to name.
 
-
-def read_weights_file(file: Path) -> tuple[dict[str, Tensor], Path]:
-    """Return the tensors in a weights file, or in the shards that an index lists, and that file."""
+    A folder that lacks the `variant` gives its plain weights, as in diffusers.
+    """
+    file = find_weights(folder, stems, variant) or find_weights(folder, stems)
+    if file is None:
+        file = folder / f"{stems[0]}.safetensors"  # the one to call missing
     if file.suffix != ".json":
         return read_tensors(file), file
     tensors: dict[str, Tensor] = {}

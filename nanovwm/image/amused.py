@@ -27,11 +27,11 @@ from ..formats.weights import (
     building,
     digest,
     find_folder,
+    find_weights,
     read_json,
     read_record,
     read_tensors,
     read_weights,
-    read_weights_file,
     write_json,
     write_tensors,
 )
@@ -39,16 +39,10 @@ from ..messages import InputError
 from ..models.clip import CLIPText, CLIPTextConfig
 from ..models.lora import LoRA, LoRAConfig
 from ..models.vq import VQConfig, VQModel
-from . import variants
-from .prompts import (
-    Prompts,
-    load_prompts,
-    save_prompts,
-)
+from .prompts import PromptEncoder, load_prompts
 from .uvit import MICRO_CONDITIONS, UViT, UViTConfig
 
 M = TypeVar("M", bound=nn.Module)
-FORMAT_VERSION = 1
 INDEX = "model_index.json"
 ADAPTER = adapters.DIFFUSERS_WEIGHTS
 # The name of each part's weights file, without its suffix.
@@ -70,7 +64,7 @@ class TrainingData:
 class Metadata:
     """The contents of nanovwm.json. The sampling defaults are those of the published models."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     guidance: float = 10.0
     confidence_noise: float = 2.0
     base: str | None = None  # an adapter's base model
@@ -84,7 +78,7 @@ class Parts(NamedTuple):
     transformer: UViT
     text_encoder: CLIPText
     vqvae: VQModel
-    prompts: Prompts
+    prompts: PromptEncoder
     schedule: str = "cosine"  # the masking schedule
     metadata: Metadata = Metadata()
 
@@ -107,14 +101,19 @@ def find(source: str | Path, variant: str | None = None) -> Path:
     """
     preferences = [None, "fp16"]
     if variant is not None:
-        preferences.insert(0, variants.checked_variant(variant))
+        if not isinstance(variant, str) or not re.fullmatch(r"[\w-]{1,64}", variant):
+            raise InputError(f"variant must be a name such as fp16, not {variant!r:.60}")
+        preferences.insert(0, variant)
     lacking = list(STEMS)
     for wanted in preferences:
-        patterns = ["*.json", "tokenizer/*", ADAPTER]
+        infix = f".{wanted}" if wanted else ""
+        weights = []
         for part in lacking:
-            patterns += variants.download_patterns(f"{part}/{STEMS[part]}", wanted)
-        folder = find_folder(source, patterns)
-        lacking = [part for part in lacking if not variants.is_downloaded(folder / part, STEMS[part], wanted)]
+            name = f"{part}/{STEMS[part]}{infix}"
+            weights += [f"{name}.safetensors", f"{name}-*.safetensors"]  # whole, or in shards
+        folder = find_folder(source, ["*.json", "tokenizer/*", ADAPTER, *weights])
+        downloaded = {file.parent.name for pattern in weights for file in folder.glob(pattern)}
+        lacking = [part for part in lacking if part not in downloaded]
         if (folder / ADAPTER).exists() or not lacking:
             break
     if not (folder / "vqvae").is_dir() and not (folder / ADAPTER).exists():
@@ -129,17 +128,16 @@ def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0, varian
 
     `adapter` is a LoRA file to merge in. `variant`, such as "fp16", chooses among the files of the model's weights.
     """
-    metadata = read_record(folder / "nanovwm.json", Metadata)
-    if metadata is None:
-        metadata = Metadata()
+    metadata = read_record(folder / "nanovwm.json", Metadata) or Metadata()
     if not (folder / "vqvae").is_dir():  # an adapter's folder
         variant = variant or metadata.base_variant
         parts = load(find_base(folder, adapter, variant), folder / ADAPTER, dropout, variant)
         return parts._replace(metadata=replace(metadata, base=None, base_variant=None))
     if not (folder / "transformer").is_dir():
         raise InputError(f"{folder} holds a vqvae/ but no transformer/. Train one with model.tokenizer={folder}")
-    if variant is not None:
-        variants.check_exists(folder, STEMS, variant)
+    if variant and not any(find_weights(folder / part, (STEMS[part], "pytorch_model"), variant) for part in STEMS):
+        example = f"transformer/{STEMS['transformer']}.{variant}.safetensors"
+        raise InputError(f"{folder} has no weights of the variant {variant}, such as {example}")
     if adapter is not None and adapter.name == ADAPTER:
         adapters.check_base(adapter.parent, folder, lambda: base_hashes(folder, variant))
 
@@ -152,7 +150,7 @@ def load(folder: Path, adapter: Path | None = None, dropout: float = 0.0, varian
     transformer = load_part(folder, "transformer", make_transformer, adapter, variant)
     text_encoder = load_part(folder, "text_encoder", make_text_encoder, adapter, variant)
     vqvae = load_vq(folder, variant)
-    prompts = load_prompts(folder / "tokenizer")
+    prompts = load_prompts(folder / "tokenizer", text_encoder.config.max_position_embeddings)
     scheduler = read_json(folder / "scheduler/scheduler_config.json")
     parts = Parts(transformer, text_encoder, vqvae, prompts, scheduler.get("masking_schedule", "cosine"), metadata)
     check_parts_fit(parts, scheduler, folder)
@@ -187,10 +185,7 @@ def check_parts_fit(parts: Parts, scheduler: dict[str, Any], folder: Path) -> No
 
 def read_part(folder: Path, part: str, variant: str | None) -> tuple[dict[str, Tensor], Path]:
     """Return a part's tensors, in `variant` if it has that, and the file that they came from."""
-    variant_file = variants.find_file(folder / part, STEMS[part], variant)
-    if variant_file is not None:
-        return read_weights_file(variant_file)
-    return read_weights(folder / part, STEMS[part], "pytorch_model")
+    return read_weights(folder / part, STEMS[part], "pytorch_model", variant=variant)
 
 
 def base_hashes(folder: Path, variant: str | None) -> dict[str, str]:
@@ -214,8 +209,6 @@ def load_part(
     with building(config_file):
         module = make(read_json(config_file))
     tensors, weights_file = read_part(folder, part, variant)
-    # Old releases of transformers saved this buffer, which is no weight.
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(".position_ids")}
     if adapter is not None:
         tensors = with_adapter(tensors, adapter, part, folder)
     assign(module, tensors, weights_file)
@@ -310,7 +303,7 @@ def save(folder: Path, parts: Parts) -> None:
     save_part(folder, "text_encoder", parts.text_encoder, text_encoder_config)
 
     save_vq(folder, parts.vqvae)
-    save_prompts(folder / "tokenizer", parts.prompts)
+    parts.prompts.save(folder / "tokenizer")
     scheduler = {"_class_name": "AmusedScheduler", "mask_token_id": uvit.mask_id, "masking_schedule": parts.schedule}
     write_json(folder / "scheduler/scheduler_config.json", scheduler)
     write_json(folder / "nanovwm.json", asdict(parts.metadata))

@@ -18,7 +18,6 @@ from ..models.vq import without_tf32
 from . import amused
 from .data import Images
 from .model import AESTHETIC_SCORE
-from .prompts import PromptEncoder
 
 MASKING_PERCENTS = (25, 50, 75, 100)
 BATCH_SIZE = 4
@@ -32,7 +31,6 @@ def masked_losses(parts: amused.Parts, images: Images, seed: int = 0, prompted: 
     prompt is left empty.
     """
     device = parts.vqvae.quantize.embedding.weight.device
-    encode = PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
     losses: dict[int, list[float]] = {percent: [] for percent in MASKING_PERCENTS}  # one per image
 
     for start in progress(range(0, len(images), BATCH_SIZE), "scoring", "batch"):
@@ -43,7 +41,7 @@ def masked_losses(parts: amused.Parts, images: Images, seed: int = 0, prompted: 
             prompts = [""] * len(prompts)
         with without_tf32():
             codes = parts.vqvae.encode(pixels.to(device)).codes  # [B, h, w]
-        text, pooled = parts.text_encoder(encode(prompts).to(device))
+        text, pooled = parts.text_encoder(parts.prompts(prompts).to(device))
         condition = parts.transformer.condition(text, pooled, micro.to(device), reuse=True)
 
         # Each image masks its codes in one random order, so a higher rate's mask contains a lower one's.

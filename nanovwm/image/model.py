@@ -23,12 +23,11 @@ from torch import Tensor
 from ..arguments import as_tensor, checked_count, checked_number, checked_pixels, seeded_rngs
 from ..devices import checked_device, checked_dtype
 from ..formats import upload
-from ..formats.schema import suggest
+from ..formats.schema import refuse_unknown
 from ..messages import InputError, note, progress
 from ..models import maskgit
 from ..models.vq import without_tf32
 from . import amused
-from .prompts import PromptEncoder
 
 AESTHETIC_SCORE = 6.0  # the last of the micro-conditions, in sampling and in training
 MAX_IMAGES = 256
@@ -42,7 +41,6 @@ Schedule = Callable[[Tensor], Tensor]  # from the fraction of steps done to the 
 class ImageModel:
     def __init__(self, parts: amused.Parts) -> None:
         self._parts = parts
-        self._encode = PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
         self.resolution = parts.transformer.config.sample_size * parts.vqvae.config.downscale
 
     @classmethod
@@ -102,7 +100,8 @@ class ImageModel:
         Inpainting: give `mask` [H, W] as well. The masked codes are then those that touch the mask's ones.
         """
         # Check the arguments, and fill in the defaults.
-        refuse_unknown(unknown)
+        known = inspect.signature(self.generate).parameters.keys() - {"unknown"}
+        refuse_unknown(unknown, sorted(known), "argument")  # such as diffusers' `guidance_scale`
         prompts = checked_prompts(prompt, negative_prompt)
         steps = checked_count(steps, "steps", MAX_STEPS)
         if top_k is not None:
@@ -191,7 +190,7 @@ class ImageModel:
 
         downscale = self._parts.vqvae.config.downscale
         micro = torch.tensor([w * downscale, h * downscale, 0, 0, AESTHETIC_SCORE], device=self._device)  # uncropped
-        text, pooled = self._parts.text_encoder(self._encode(texts).to(self._device))
+        text, pooled = self._parts.text_encoder(self._parts.prompts(texts).to(self._device))
         condition = transformer.condition(text, pooled, micro.expand(len(texts), -1), reuse=True)
 
         def logits(tokens: Tensor) -> Tensor:
@@ -219,8 +218,8 @@ class ImageModel:
         return H // downscale, W // downscale
 
     def _warn_if_truncated(self, texts: list[str]) -> None:
-        limit = self._encode.length - 2  # the start and end tokens take two positions
-        longest = max(len(self._encode.tokenizer.encode(text)) for text in set(texts))
+        limit = self._parts.prompts.length - 2  # the start and end tokens take two positions
+        longest = max(len(self._parts.prompts.tokenizer.encode(text)) for text in set(texts))
         if longest > limit:
             note(f"a prompt is cut to the {limit} tokens that this model reads")
 
@@ -246,13 +245,6 @@ def load_for_inference(
     parts.text_encoder.to(device, dtype)
     parts.vqvae.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return parts
-
-
-def refuse_unknown(arguments: dict[str, Any]) -> None:
-    """Name a keyword that `generate` lacks, such as diffusers' `guidance_scale`, and the closest that it has."""
-    known = inspect.signature(ImageModel.generate).parameters.keys() - {"self", "unknown"}
-    for name in arguments:
-        raise InputError(f"unknown argument {name}. {suggest(name, sorted(known))}")
 
 
 def checked_prompts(prompt: Any, negative_prompt: Any) -> list[str]:

@@ -2,14 +2,12 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..arguments import checked_count
-from ..devices import checked_device
 from ..formats.pictures import PICTURES, as_floats, read_picture, save_picture, to_bytes
 from ..messages import InputError, note
 from .model import MAX_IMAGES, ImageModel
@@ -51,20 +49,14 @@ def run(args: argparse.Namespace) -> None:
     out = args.out or Path("image.png")
     files = output_files(out, len(prompts), inputs=[image_file, args.mask])
 
-    model = ImageModel.from_pretrained(
-        args.model, checked_device(args.device), adapter=args.adapter, variant=args.variant
-    )
+    model = ImageModel.from_pretrained(args.model, args.device, adapter=args.adapter, variant=args.variant)
     if args.size:
         width, height = args.size
     else:
         width = height = model.resolution
     size = (height, width)
 
-    options: dict[str, Any] = {}
-    for name in OPTIONS:
-        value = getattr(args, name)
-        if value is not None:
-            options[name] = value
+    options = {name: getattr(args, name) for name in OPTIONS if getattr(args, name) is not None}
     if image_file is not None:
         options["image"] = read_and_crop(image_file, size)
     if args.mask is not None:

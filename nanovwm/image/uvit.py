@@ -83,7 +83,7 @@ class Condition(NamedTuple):
 
     text: Tensor  # [B, T, hidden], for cross-attention
     vector: Tensor  # [B, hidden], for AdaLN. Every block would start with a SiLU, so that is already applied
-    memo: dict[nn.Module, Any] | None  # a KV cache: each cross-attention's keys and values of the text
+    kv_cache: dict[nn.Module, Any] | None  # each cross-attention's keys and values of the text
 
 
 def convolve(conv: nn.Module, x: Tensor) -> Tensor:
@@ -113,18 +113,18 @@ class Attention(nn.Module):
         sequence = x.flatten(1, -2)  # [B, length, C]
         return sequence.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
-    def forward(self, x: Tensor, source: Tensor, memo: dict[nn.Module, Any] | None = None) -> Tensor:
+    def forward(self, x: Tensor, source: Tensor, kv_cache: dict[nn.Module, Any] | None = None) -> Tensor:
         """Attend from the grid `x` to `source`: the grid itself (self-attention) or the text (cross-attention).
 
-        With the KV cache `memo`, the keys and values of `source` are computed on the first call only.
+        With the KV cache `kv_cache`, the keys and values of `source` are computed on the first call only.
         """
-        if memo is not None and self in memo:
-            keys, values = memo[self]
+        if kv_cache is not None and self in kv_cache:
+            keys, values = kv_cache[self]
         else:
             keys = self._split_heads(self.to_k(source))
             values = self._split_heads(self.to_v(source))
-            if memo is not None:
-                memo[self] = (keys, values)
+            if kv_cache is not None:
+                kv_cache[self] = (keys, values)
         queries = self._split_heads(self.to_q(x))
         dropout = self.dropout if self.training else 0.0
         attended = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)  # [B, heads, h·w, D]
@@ -177,7 +177,7 @@ class Layer(nn.Module):
         normed = self.norm1(x, condition.vector)
         x = x + self.attn1(normed, normed)
         normed = self.norm2(x, condition.vector)
-        x = x + self.attn2(normed, condition.text, condition.memo)
+        x = x + self.attn2(normed, condition.text, condition.kv_cache)
         normed = self.norm3(x, condition.vector)
         return x + self.ff["net"](normed)
 
@@ -236,8 +236,8 @@ class CrossAttentionBlock(nn.Module):
         text = condition.text
         if self.kv_mapper is not None:
             text = self.kv_mapper(F.silu(text))  # [B, T, C]
-        x = x + self.attn1(self.norm1(x), text, condition.memo)
-        return x + self.attn2(self.norm2(x), text, condition.memo)
+        x = x + self.attn1(self.norm1(x), text, condition.kv_cache)
+        return x + self.attn2(self.norm2(x), text, condition.kv_cache)
 
 
 class Resample(nn.Module):
@@ -331,7 +331,7 @@ class UViT(nn.Module):
         vector = F.silu(self.cond_embed["linear_1"](vector))
         vector = self.cond_embed["linear_2"](vector)  # [B, hidden]
         text = self.encoder_proj_layer_norm(self.encoder_proj(text))  # [B, T, hidden]
-        return Condition(text, F.silu(vector), memo={} if reuse else None)
+        return Condition(text, F.silu(vector), kv_cache={} if reuse else None)
 
     def forward(self, codes: Tensor, condition: Condition) -> Tensor:
         """Return the logits [B, h, w, codebook_size] of every position in `codes` [B, h, w], masked or not."""

@@ -24,9 +24,9 @@ from ..messages import InputError
 from .network import Media
 
 Piece = str | int  # plain text, or a token id
-# A family's image processor. It takes a turn's media, each a list of frames, and a resolution. It returns the
+# An image processor takes a turn's media, each a list of frames, and a resolution. It returns the
 # placeholders that stand for them in the text, and the pixels of each medium.
-Show = Callable[[list[list[Image.Image]], int | None], tuple[list[Piece], list[Tensor]]]
+ImageProcessor = Callable[[list[list[Image.Image]], int | None], tuple[list[Piece], list[Tensor]]]
 SLOT = re.compile(r"(\{\w+\}|(?<!<)<[^<>\s]+>)")  # a {slot} or a <special_token>. LLaMA 2's <<SYS>> is plain text
 ANSWER_MARKERS = ("<answer>", "<0x04>")  # the tokens with which Otter and Fuyu start an answer
 
@@ -55,7 +55,8 @@ class ChatFormat:
     between: str = ""
     close: str = ""
     system: str = "{text}\n"  # fills {system} in the first `ask`, if there is a system prompt
-    images: tuple[str, str] = ("", "{images}")  # fills {images} in `ask`: for a turn without any, and for one with
+    images: str = "{images}"  # fills {images} in `ask`, for a turn that has some
+    no_images: str = ""  # and for one that has none
     encoder: str = ""  # for an encoder-decoder model: the question as its encoder reads it
 
 
@@ -90,7 +91,7 @@ FORMATS = {
         end="<end_of_utterance>",
         between="\n",
         system="System: {text}<end_of_utterance>\n",
-        images=(" ", "{images}"),
+        no_images=" ",
     ),
     "idefics-instruct": ChatFormat(
         ask="{system}User:{images}{text}<end_of_utterance>\nAssistant:",
@@ -113,7 +114,7 @@ FORMATS = {
         ask="{system}[INST]{images}{text}[/INST]<answer>",
         end=END_OF_CHUNK,
         close="{eos}",
-        images=("", "{images}\n"),
+        images="{images}\n",
     ),
     "idefics": ChatFormat(
         ask="{system}User:{images}{text}<end_of_utterance>\nAssistant:<answer>",
@@ -131,7 +132,7 @@ class Encoded(NamedTuple):
     ids: list[int]
     scored: list[bool]  # the loss mask: true on the answers and their end tokens
     media: list[Tensor]  # the pixels of each medium
-    places: list[int]  # for each medium, the position at which its turn's answer starts
+    answer_starts: list[int]  # for each medium, the position at which its turn's answer starts
     prompt: list[int]  # the ids for an encoder to read, if the model has one
 
 
@@ -141,7 +142,7 @@ class Chat:
 
     tokenizer: Tokenizer
     format: ChatFormat
-    show: Show | None  # None for a model that reads only text
+    preprocess: ImageProcessor | None  # None for a model that reads only text
     resolution: int | None = None
     system: str | None = None  # the system prompt of a conversation that has none
     answer_marker: bool = True  # false leaves ANSWER_MARKERS out of the template
@@ -153,11 +154,8 @@ class Chat:
     def special_tokens(self) -> list[str]:
         """Return the special tokens that the template spells out, each once. The tokenizer must have them all."""
         templates = [value for value in vars(self.format).values() if isinstance(value, str)]
-        tokens = []
-        for name in SLOT.findall("".join(templates)):
-            if name.startswith("<") and self._keeps(name) and name not in tokens:
-                tokens.append(name)
-        return tokens
+        slots = dict.fromkeys(SLOT.findall("".join(templates)))
+        return [name for name in slots if name.startswith("<") and self._keeps(name)]
 
     def _keeps(self, special_token: str) -> bool:
         return self.answer_marker or special_token not in ANSWER_MARKERS
@@ -208,12 +206,12 @@ class Chat:
             for turn in conversation.turns:
                 if not turn.media or id(turn.media) in processed:
                     continue
-                if self.show is None:
+                if self.preprocess is None:
                     raise InputError("there is a picture, but this model reads only text")
                 images = []
                 for frames in turn.media:
                     images.append([Image.fromarray(frame) for frame in frames])
-                processed[id(turn.media)] = self.show(images, resolution or self.resolution)
+                processed[id(turn.media)] = self.preprocess(images, resolution or self.resolution)
         return [self.encode_one(conversation, processed) for conversation in conversations]
 
     def encode_one(self, conversation: Conversation, shown: dict[int, tuple[list[Piece], list[Tensor]]]) -> Encoded:
@@ -234,7 +232,7 @@ class Chat:
         answer_starts: list[int] = []
         for number, turn in enumerate(turns):
             placeholders, pixels = shown.get(id(turn.media), ([], []))
-            pieces += self._question_pieces(turn.question, placeholders, bool(pixels), system, is_first=number == 0)
+            pieces += self._question_pieces(turn.question, placeholders, system, is_first=number == 0)
             ids = self.ids(pieces, known)
             media += pixels
             answer_starts += [len(ids)] * len(pixels)
@@ -264,11 +262,10 @@ class Chat:
         return Encoded(ids, loss_mask, media, answer_starts, encoder_ids)
 
     def _question_pieces(
-        self, question: str, placeholders: list[Piece], has_images: bool, system: str | None, is_first: bool
+        self, question: str, placeholders: list[Piece], system: str | None, is_first: bool
     ) -> list[Piece]:
         """Return a turn's pieces, up to where its answer starts. Only the first turn has the system prompt."""
-        without_images, with_images = self.format.images
-        image_template = with_images if has_images else without_images
+        image_template = self.format.images if placeholders else self.format.no_images
         image_pieces = list(self.fill(image_template, images=placeholders))
 
         template = self.format.ask
@@ -295,22 +292,16 @@ class Chat:
 
     def media(self, rows: Sequence[Encoded]) -> Media:
         """Collate the media of a batch. A medium that several rows share is stored once."""
-        distinct: list[Tensor] = []
-        index_of: dict[int, int] = {}  # from a tensor's `id` to its index in `distinct`
+        by_id = {id(medium): medium for row in rows for medium in row.media}
+        index_of = {key: index for index, key in enumerate(by_id)}
         media_of_row = []
         for row in rows:
-            indices = []
-            for medium in row.media:
-                if id(medium) not in index_of:
-                    index_of[id(medium)] = len(distinct)
-                    distinct.append(medium)
-                indices.append(index_of[id(medium)])
-            if not indices:
-                indices = [-1]  # padding, so that M is at least 1
-            media_of_row.append(indices)
+            indices = [index_of[id(medium)] for medium in row.media]
+            media_of_row.append(indices or [-1])  # padding, so that M is at least 1
+        distinct = list(by_id.values())
         if not distinct:
             # In distributed training every rank must run every layer, so add an image that nothing attends to.
-            distinct.append(self._blank_medium())
+            distinct.append(self.blank_medium())
 
         pixels = torch.cat(distinct)  # [N, ...]
         members = torch.arange(len(pixels)).split([len(medium) for medium in distinct])
@@ -321,11 +312,11 @@ class Chat:
             prompts=padded([row.prompt for row in rows]),
         )
 
-    def _blank_medium(self) -> Tensor:
+    def blank_medium(self) -> Tensor:
         """Return the first tile or patch [1, ...] of a black image."""
-        if self.show is None:
+        if self.preprocess is None:
             return torch.zeros(1)
-        _, media = self.show([[Image.new("RGB", (32, 32))]], self.resolution)
+        _, media = self.preprocess([[Image.new("RGB", (32, 32))]], self.resolution)
         return media[0][:1]
 
 

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..models.llama import KVCache, LayerCache, sample
-from .network import Answerer
+from .network import LanguageModel
 
 
 @dataclass(frozen=True)
-class Rules:
+class GenerationConfig:
     """Generation settings, named as in a generation_config.json. `apply` is what transformers' logits processors do."""
 
     max_new_tokens: int = 256
@@ -58,24 +58,27 @@ def ban_repeated_ngrams(scores: Tensor, ids: Tensor, size: int) -> Tensor:
     return scores.scatter_add(1, ngrams[..., -1], penalties)  # added, as several n-grams may end in the same token
 
 
-class Reader:
+class DecodeState:
     """The decode state of a batch: a model, the tokens so far, the encoded images and the KV cache."""
 
-    def __init__(self, model: Answerer, ids: Tensor, padding: Tensor, seen: Any, room: int) -> None:
-        """`ids` and `padding` come from `left_padded`, and `seen` from `model.see`. `room` is the most new tokens."""
+    def __init__(self, model: LanguageModel, prompts: list[list[int]], encoded: Any, max_new_tokens: int) -> None:
+        """`prompts` are token ids, and `encoded` is the result of `model.encode_media`."""
+        parameter = next(model.parameters())
+        rows = [torch.tensor(prompt) for prompt in prompts]
         self.model = model
-        self.ids = ids
-        self.seen = seen
+        self.ids = pad_sequence(rows, batch_first=True, padding_side="left").to(parameter.device)  # [B, T]
+        self.encoded = encoded
         self.start = 0  # the tokens from here on are not yet in the KV cache
-        B, T = ids.shape
-        self.cache = KVCache.empty(model.config, B, T + room, like=next(model.parameters()))
-        if padding.any():
-            self.cache = self.cache._replace(padding=padding)
+        B, T = self.ids.shape
+        self.cache = KVCache.empty(model.config, B, T + max_new_tokens, like=parameter)
+        padding = [T - len(prompt) for prompt in prompts]
+        if any(padding):
+            self.cache = self.cache._replace(padding=self.ids.new_tensor(padding))
 
     def logits(self) -> Tensor:
         """Return the next token's logits [B, V]. The first call is the prefill, and each later one is a decode step."""
         end = self.ids.shape[1]
-        hidden = self.model.decode(self.ids, self.seen, self.start, self.cache.upto(end))
+        hidden = self.model.decode(self.ids, self.encoded, self.start, self.cache.upto(end))
         self.start = end
         head = self.model.get_submodule(self.model.head)
         return head(hidden[:, -1]).float()
@@ -93,19 +96,19 @@ class Reader:
 
 
 def tokens(
-    reader: Reader, rules: Rules, uniform: Callable[[], Tensor], temperature: float, top_k: int | None
+    state: DecodeState, rules: GenerationConfig, uniform: Callable[[], Tensor], temperature: float, top_k: int | None
 ) -> Iterator[list[list[int]]]:
     """Sample one token per row at each step, and yield every row's new tokens so far. A temperature of 0 is greedy.
 
     A row's answer includes its end token, and stops there. `uniform` returns [B] random numbers in [0, 1).
     """
-    B = len(reader.ids)
+    B = len(state.ids)
     answers: list[list[int]] = [[] for _ in range(B)]
     unfinished = set(range(B))
     for step in range(rules.max_new_tokens):
-        logits = rules.apply(reader.logits(), reader.ids, step)
+        logits = rules.apply(state.logits(), state.ids, step)
         next_tokens = sample(logits, uniform(), temperature, top_k)  # [B]
-        reader.append(next_tokens)  # finished rows stay in the batch, and their tokens are ignored
+        state.append(next_tokens)  # finished rows stay in the batch, and their tokens are ignored
         for row, token in enumerate(next_tokens.tolist()):
             if row in unfinished:
                 answers[row].append(token)
@@ -132,18 +135,18 @@ def top_candidates(beam_scores: Tensor, log_probs: Tensor, k: int) -> tuple[Tens
     return scores, parents, next_tokens
 
 
-def beam_search(reader: Reader, rules: Rules) -> list[list[int]]:
+def beam_search(state: DecodeState, rules: GenerationConfig) -> list[list[int]]:
     """Return each prompt's best answer. An answer's score is its log-probability / length ** `length_penalty`."""
-    B, prompt_length = reader.ids.shape
+    B, prompt_length = state.ids.shape
     n = rules.num_beams
-    eos_ids = reader.ids.new_tensor(rules.eos_token_id)
+    eos_ids = state.ids.new_tensor(rules.eos_token_id)
     num_candidates = (1 + len(eos_ids)) * n  # enough that n go on, even if every beam's best tokens all end it
 
-    beam_scores = torch.zeros(B, 1, device=reader.ids.device)  # one beam per prompt in the prefill, and n after it
+    beam_scores = torch.zeros(B, 1, device=state.ids.device)  # one beam per prompt in the prefill, and n after it
     finished: list[list[tuple[float, list[int]]]] = [[] for _ in range(B)]  # each prompt's best n (score, answer)
     searching = set(range(B))
     for step in range(rules.max_new_tokens):
-        log_probs = rules.apply(reader.logits().log_softmax(dim=1), reader.ids, step)  # [B·n, V]
+        log_probs = rules.apply(state.logits().log_softmax(dim=1), state.ids, step)  # [B·n, V]
         scores, parents, next_tokens = top_candidates(beam_scores, log_probs, num_candidates)
         length_divisor = (step + 1) ** rules.length_penalty
 
@@ -154,7 +157,7 @@ def beam_search(reader: Reader, rules: Rules) -> list[list[int]]:
         for prompt, rank in finishes.nonzero().tolist():
             if prompt not in searching:
                 continue
-            answer = reader.ids[parents[prompt, rank], prompt_length:].tolist()
+            answer = state.ids[parents[prompt, rank], prompt_length:].tolist()
             answer.append(int(next_tokens[prompt, rank]))
             score = float(scores[prompt, rank]) / length_divisor
             finished[prompt].append((score, answer))
@@ -174,20 +177,6 @@ def beam_search(reader: Reader, rules: Rules) -> list[list[int]]:
                 searching.remove(prompt)
         if not searching:
             break
-        reader.append(next_tokens.gather(1, chosen).flatten(), parents.gather(1, chosen).flatten())
+        state.append(next_tokens.gather(1, chosen).flatten(), parents.gather(1, chosen).flatten())
 
-    best_answers: list[list[int]] = [[] for _ in range(B)]  # left empty where the rules allowed no answer
-    for prompt, answers in enumerate(finished):
-        if answers:
-            _, best_answers[prompt] = answers[0]
-    return best_answers
-
-
-def left_padded(rows: list[list[int]], filler: int) -> tuple[Tensor, Tensor]:
-    """Return `rows` padded on the left with `filler` [B, T], and the number of padding tokens in each [B]."""
-    longest = max(len(row) for row in rows)
-    padding = [longest - len(row) for row in rows]
-    ids = []
-    for row, count in zip(rows, padding, strict=True):
-        ids.append(F.pad(torch.tensor(row), (count, 0), value=filler))
-    return torch.stack(ids), torch.tensor(padding)
+    return [answers[0][1] if answers else [] for answers in finished]  # empty where the rules allowed no answer

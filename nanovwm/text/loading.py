@@ -1,4 +1,4 @@
-"""Load and save an LLM or VLM: a checkpoint folder as transformers writes it, or a LoRA adapter on one.
+"""Load an LLM or VLM from a checkpoint folder as transformers writes it, or a LoRA adapter on one.
 
 What differs between model families is in families/. This file does what they share: find the files, choose the chat
 template, add missing tokens, merge adapters, and read the generation settings.
@@ -7,10 +7,9 @@ The weights stay memory-mapped from their files, in their own precision, until t
 next to no memory, and under FSDP each rank reads only its own shard.
 """
 
-import copy
 import importlib
 import re
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -28,17 +27,14 @@ from ..formats.weights import (
     digest,
     find_folder,
     read_json,
+    read_optional_json,
     read_record,
     read_weights,
-    write_json,
-    write_weights,
 )
 from ..messages import InputError
-from ..models.lora import LoRAConfig
-from .chat import FORMATS, Chat, Encoded
+from .chat import FORMATS, Chat
 from .families import Family, Files
-from .generation import Rules
-from .network import Answerer
+from .generation import GenerationConfig
 from .overrides import Overrides
 
 # From config.json's `model_type` to the file in families/. Each is imported only when needed, so any can be deleted.
@@ -91,7 +87,7 @@ class Parts:
     files: Files  # without the tensors, which are in the model
     metadata: Metadata
     chat: Chat
-    rules: Rules  # the generation settings
+    rules: GenerationConfig  # the generation settings
     new_ids: list[int]  # the tokens that were added while loading
 
     def part_of(self, name: str) -> str:
@@ -144,13 +140,13 @@ def read_files(folders: list[Path], tokenizer: str | None) -> Files:
     if template_file.exists():
         text_tokenizer.settings["chat_template"] = template_file.read_text("utf-8", "replace")
 
-    processor = read_first_json(folders, "processor_config.json").get("image_processor")
+    processor = read_optional_json(outermost(folders, "processor_config.json")).get("image_processor")
     if not processor:
-        processor = read_first_json(folders, "preprocessor_config.json")
+        processor = read_optional_json(outermost(folders, "preprocessor_config.json"))
     tensors, _ = read_weights(base, "model", "pytorch_model")
-    generation = read_first_json(folders, "generation_config.json")
-    has_generation_config = any((folder / "generation_config.json").exists() for folder in folders)
-    return Files(config, tensors, text_tokenizer, processor, generation, has_generation_config=has_generation_config)
+    generation_file = outermost(folders, "generation_config.json")
+    generation = read_optional_json(generation_file)
+    return Files(config, tensors, text_tokenizer, processor, generation, has_generation_config=generation_file.exists())
 
 
 def base_hashes(folder: Path) -> dict[str, str]:
@@ -163,12 +159,12 @@ def base_hashes(folder: Path) -> dict[str, str]:
     return {"model": digest(tensors)}
 
 
-def read_first_json(folders: list[Path], name: str) -> dict[str, Any]:
-    """Return the JSON file `name` of the first folder that has one, or an empty dict."""
+def outermost(folders: list[Path], name: str) -> Path:
+    """Return the file `name` in the first of `folders` that has it. If none does, the path doesn't exist."""
     for folder in folders:
         if (folder / name).exists():
-            return read_json(folder / name)
-    return {}
+            return folder / name
+    return folders[-1] / name
 
 
 def find_tokenizer(folders: list[Path], config: dict[str, Any], source: str | None) -> Path:
@@ -227,16 +223,10 @@ def load(
     if overrides is not None:
         source = overrides.apply(files, folders)
 
-    metadata = None
-    for candidate in folders:
-        metadata = read_record(candidate / "nanovwm.json", Metadata)
-        if metadata is not None:
-            break
-    files.tuned = metadata is not None or new is not None
-    if metadata is None:
-        metadata = Metadata()
+    metadata = read_record(outermost(folders, "nanovwm.json"), Metadata)
+    files.fine_tuned = metadata is not None or new is not None
     stated = {key: value for key, value in changes.items() if value is not None}
-    metadata = replace(metadata, **stated)
+    metadata = replace(metadata or Metadata(), **stated)
     return assemble(files, metadata, source, chain, dropout, new)
 
 
@@ -260,7 +250,7 @@ def assemble(
     chat = Chat(
         tokenizer=files.tokenizer,
         format=FORMATS[format_name],
-        show=family.show,
+        preprocess=family.preprocess,
         resolution=metadata.resolution,
         answer_marker=metadata.answer_marker,
         rewrite=family.rewrite,
@@ -277,7 +267,7 @@ def assemble(
 
     try:
         # Preprocess a blank image, so that bad settings are reported now and not at the first real one.
-        chat.media([Encoded(ids=[], scored=[], media=[], places=[], prompt=[])])
+        chat.blank_medium()
         if family.picture_tokens is not None:
             chat.prompt_room = family.limit - family.picture_tokens(metadata.resolution)
     except InputError:
@@ -347,13 +337,13 @@ def load_weights(family: Family, files: Files, base: Path, chain: list[adapters.
     return range(old_rows, num_tokens)
 
 
-def generation_rules(files: Files, chat: Chat, family: Family, base: Path) -> Rules:
+def generation_rules(files: Files, chat: Chat, family: Family, base: Path) -> GenerationConfig:
     """Return the settings of generation_config.json.
 
     Besides those, an answer ends at the chat template's end tokens, and image placeholders are never generated.
     """
     settings = {}
-    for key in fields(Rules):
+    for key in fields(GenerationConfig):
         if files.generation.get(key.name) is not None:
             settings[key.name] = files.generation[key.name]
 
@@ -363,58 +353,10 @@ def generation_rules(files: Files, chat: Chat, family: Family, base: Path) -> Ru
     ends = [*stated_ends, *chat.fill(chat.format.end + "{eos}")]
     settings["eos_token_id"] = [end for end in ends if not isinstance(end, str)]
     settings["suppress_tokens"] = family.placeholders
-    rules = build(Rules, settings, f"{base}/generation_config.json")
+    rules = build(GenerationConfig, settings, f"{base}/generation_config.json")
 
     for token in (rules.forced_bos_token_id, rules.forced_eos_token_id):
         if token is not None and not 0 <= token < len(files.tokenizer):
             raise InputError(f"{base}/generation_config.json forces a token that the tokenizer lacks")
     distinct_ends = tuple(dict.fromkeys(rules.eos_token_id))
     return replace(rules, eos_token_id=distinct_ends)
-
-
-def save_files(folder: Path, parts: Parts, tensors: dict[str, Tensor], rows: int, tied: bool) -> Files:
-    """Write what a model folder and an adapter folder both have: the tokenizer, the settings and nanovwm.json.
-
-    Returns the config and `tensors` under their published names, for the caller to write. `rows` is the vocabulary
-    size, and `tied` says whether the head is the embedding.
-    """
-    # The family's `write` edits these in place, so it gets copies.
-    config = copy.deepcopy(parts.files.config)
-    config.pop("dtype", None)
-    config.pop("torch_dtype", None)
-    config["tie_word_embeddings"] = tied
-    generation = dict(parts.files.generation)
-    generation["eos_token_id"] = list(parts.rules.eos_token_id)
-    processor = dict(parts.files.processor)
-    files = replace(parts.files, config=config, tensors=tensors, processor=processor, generation=generation)
-    family_module(config, folder).write(files, rows, parts.metadata.resolution)
-
-    files.tokenizer.save(folder)
-    public_settings = {key: value for key, value in files.generation.items() if not key.startswith("_")}
-    write_json(folder / "generation_config.json", public_settings)
-    if "image_seq_len" in files.processor:  # SmolVLM's processor keeps these two in files of their own
-        write_json(folder / "processor_config.json", {"image_seq_len": files.processor.pop("image_seq_len")})
-        write_json(folder / "chat_template.json", {"chat_template": files.tokenizer.settings.get("chat_template", "")})
-    if files.processor:
-        write_json(folder / "preprocessor_config.json", files.processor)
-    write_json(folder / "nanovwm.json", asdict(parts.metadata))
-    return files
-
-
-def save(folder: Path, parts: Parts, model: Answerer, tensors: dict[str, Tensor] | None = None) -> None:
-    """Write a whole model in transformers' layout, with `tensors` or else its own. Any LoRA must already be merged."""
-    tensors = dict(tensors or model.state_dict())
-    embedding = f"{model.table}.weight"
-    head = f"{model.head}.weight"
-    tied = parts.family.tied and torch.equal(tensors[embedding], tensors[head])  # merging LoRA may untie them
-    if tied:
-        del tensors[head]
-    files = save_files(folder, parts, tensors, len(tensors[embedding]), tied)
-    write_json(folder / "config.json", files.config)
-    write_weights(files.tensors, folder)
-
-
-def save_adapter(folder: Path, parts: Parts, model: Answerer, lora: LoRAConfig, base: str) -> None:
-    """Write only the parameters that `model` trains, as an adapter on `base`, a folder or a Hub id."""
-    save_files(folder, parts, {}, len(parts.files.tokenizer), parts.family.tied)
-    adapters.write_adapter(folder, model, lora, base)

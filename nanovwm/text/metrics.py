@@ -17,7 +17,8 @@ from ..messages import InputError, progress
 from .chat import Conversation, Encoded
 from .data.conversations import Batch, Examples
 from .loading import Parts
-from .model import BATCH_SIZE, Sampling, answer_all, move_media
+from .model import BATCH_SIZE, Sampling, answer_all
+from .network import to_model
 
 
 def answer_losses(model: Any, batch: Batch, groups: Sequence[str]) -> dict[str, Tensor]:
@@ -92,7 +93,7 @@ def score(
     answers: list[dict[str, Any]] = []
     for rows, locations in scoring_batches(examples):
         batch, batch_counts = examples.collate(rows)
-        batch = move_batch(batch, model)
+        batch = to_model(batch, model)
         for name, mean in answer_losses(model, batch, examples.data.groups).items():
             totals[name] += mean.item() * batch_counts[name]
             counts[name] += batch_counts[name]
@@ -146,19 +147,6 @@ def up_to_last_trained_answer(conversation: Conversation) -> Conversation:
     return conversation._replace(turns=conversation.turns[:end])
 
 
-def move_batch(batch: Batch, model: torch.nn.Module) -> Batch:
-    """Return `batch` on the model's device, with the pixels in the model's dtype."""
-    device = next(model.parameters()).device
-    return Batch(
-        batch.ids.to(device),
-        batch.scored.to(device),
-        batch.labels.to(device),
-        batch.groups.to(device),
-        batch.skipped.to(device),
-        *move_media(batch.media, model),
-    )
-
-
 def generate_last_answers(
     parts: Parts, rows: Sequence[tuple[Conversation, Encoded]], sampling: Sampling, first_seed: int
 ) -> list[str]:
@@ -172,8 +160,7 @@ def generate_last_answers(
         # An answer far longer than the truth is wrong anyway, so don't wait for its end.
         longest_truth = max(sum(encoded.scored) for _, encoded in rows)
         sampling = replace(sampling, max_tokens=2 * longest_truth + 8)
-    seeds = [first_seed + number for number in range(len(prompts))]
-    return answer_all(parts, prompts, sampling, seeds)
+    return answer_all(parts, prompts, sampling, seed=range(first_seed, first_seed + len(prompts)))
 
 
 def make_report(answers: list[dict[str, Any]], means: dict[str, float], examples: Examples) -> dict[str, Any]:
@@ -198,10 +185,7 @@ def make_report(answers: list[dict[str, Any]], means: dict[str, float], examples
 def summarise(answers: list[dict[str, Any]], loss: float, is_table: bool) -> dict[str, float]:
     """Return the scores of some generated answers. A table's answers are also scored as sets of labels."""
     pairs = [(line["answer"], line["truth"]) for line in answers]
-    matches = 0
-    for answer, truth in pairs:
-        if normalised(answer) == normalised(truth):
-            matches += 1
+    matches = sum(normalised(answer) == normalised(truth) for answer, truth in pairs)
     scores = {"answers": len(pairs), "loss": loss, "exact_match": matches / len(pairs)}
     if is_table:
         scores |= overlap(pairs)

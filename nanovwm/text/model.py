@@ -21,14 +21,14 @@ from ..devices import checked_device, checked_dtype
 from ..fast import accelerate_in_place, check_can_save, check_quantize
 from ..formats import upload
 from ..formats.pictures import picture_pixels, read_picture, to_bytes
-from ..formats.schema import suggest
+from ..formats.schema import refuse_unknown
 from ..formats.weights import own_weights
 from ..messages import InputError, note
 from ..models.llama import Block
 from . import generation, loading, saving
 from .chat import Conversation, Encoded, Turn
 from .data.records import evenly_spaced
-from .network import Media
+from .network import to_model
 
 BATCH_SIZE = 16  # prompts that are generated together
 MAX_BEAMS = 64
@@ -54,13 +54,10 @@ class Sampling:
         if self.top_k is not None:
             checked_count(self.top_k, "top_k", 1 << 30, least=0)
 
-
-def checked_sampling(options: dict[str, Any]) -> Sampling:
-    names = [field.name for field in fields(Sampling)]
-    for name in options:
-        if name not in names:
-            raise InputError(f"unknown argument {name}. {suggest(name, names)}")
-    return Sampling(**options)
+    @classmethod
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        refuse_unknown(options, [field.name for field in fields(cls)], "argument")
+        return cls(**options)
 
 
 def prepare_for_inference(
@@ -88,19 +85,7 @@ def prepare_for_inference(
         own_weights(model, device, dtype)
 
 
-def move_media(media: Media, model: torch.nn.Module) -> Media:
-    """Return `media` on the model's device, with the pixels in the model's dtype."""
-    parameter = next(model.parameters())
-    moved = []
-    for tensor in media:
-        if tensor.is_floating_point():
-            moved.append(tensor.to(parameter.device, parameter.dtype))
-        else:
-            moved.append(tensor.to(parameter.device))
-    return Media(*moved)
-
-
-def checked_beams(sampling: Sampling, rules: generation.Rules) -> int:
+def checked_beams(sampling: Sampling, rules: generation.GenerationConfig) -> int:
     """Return the number of beams. A temperature turns off the beam search that a model does by default."""
     if sampling.beams:
         beams = sampling.beams
@@ -128,25 +113,13 @@ def checked_max_new_tokens(sampling: Sampling, parts: loading.Parts, rows: Seque
     return min(max_tokens, room)
 
 
-def start_decoding(parts: loading.Parts, rows: Sequence[Encoded], max_new_tokens: int) -> generation.Reader:
-    """Encode the images, and return the decode state: the prompts, ready to prefill, and an empty KV cache."""
-    model = parts.family.model
-    media = move_media(parts.chat.media(rows), model)
-    image_features = None
-    if model.needs_media or any(row.media for row in rows):
-        image_features = model.see(media)
-    ids, padding = generation.left_padded([row.ids for row in rows], 0)  # [B, T], [B]
-    device = media.shown.device
-    return generation.Reader(model, ids.to(device), padding.to(device), image_features, max_new_tokens)
-
-
 @torch.inference_mode()
 def generate_tokens(
-    parts: loading.Parts, asked: Sequence[Conversation], sampling: Sampling, streams: list[np.random.Generator]
+    parts: loading.Parts, asked: Sequence[Conversation], sampling: Sampling, rngs: list[np.random.Generator]
 ) -> Iterator[list[list[int]]]:
     """Yield the token ids of every answer so far, after each decode step. Beam search yields once, at its end.
 
-    `streams` has one RNG per conversation, so that a conversation's random numbers don't depend on its batch.
+    `rngs` has one RNG per conversation, so that a conversation's random numbers don't depend on its batch.
     """
     top_k = int(sampling.top_k or 0)
     beams = checked_beams(sampling, parts.rules)
@@ -154,16 +127,20 @@ def generate_tokens(
     max_new_tokens = checked_max_new_tokens(sampling, parts, rows)
     rules = replace(parts.rules, num_beams=beams, max_new_tokens=max_new_tokens)
 
-    reader = start_decoding(parts, rows, max_new_tokens)
+    model = parts.family.model
+    encoded = None
+    if model.needs_media or any(row.media for row in rows):
+        encoded = model.encode_media(to_model(parts.chat.media(rows), model))
+    state = generation.DecodeState(model, [row.ids for row in rows], encoded, max_new_tokens)
 
     def uniform() -> torch.Tensor:
-        return torch.tensor([rng.random() for rng in streams], device=reader.ids.device)  # [B] in 0..1
+        return torch.tensor([rng.random() for rng in rngs], device=state.ids.device)  # [B] in 0..1
 
     if beams > 1:
-        answers = generation.beam_search(reader, rules)
+        answers = generation.beam_search(state, rules)
         yield answers
     else:
-        for answers in generation.tokens(reader, rules, uniform, sampling.temperature, top_k):
+        for answers in generation.tokens(state, rules, uniform, sampling.temperature, top_k):
             yield answers
 
     if sampling.max_tokens is None and any(len(answer) == max_new_tokens for answer in answers):
@@ -266,7 +243,7 @@ class TextModel:
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""
         check_can_save(self._quantize)
-        save = partial(saving.save, parts=self._parts)
+        save = partial(saving.save_for_upload, parts=self._parts)
         return upload.push(repo_id, save, saving.card(self._parts), private, token)
 
     def generate(
@@ -283,7 +260,7 @@ class TextModel:
         A single `image` goes with every prompt. With one prompt, a list holds that prompt's images. With a list of
         prompts, a list has one entry for each.
         """
-        sampling = checked_sampling(options)
+        sampling = Sampling.from_options(options)
         conversations = self._asked(prompt, image, system)
         return answer_all(self._parts, conversations, sampling, seed)
 
@@ -291,7 +268,7 @@ class TextModel:
         self, prompt: str, image: Any = None, *, system: str | None = None, seed: Any = 0, **options: Any
     ) -> Iterator[str]:
         """Yield the answer to one prompt in pieces, as it is generated. The arguments are those of `generate`."""
-        sampling = checked_sampling(options)
+        sampling = Sampling.from_options(options)
         if not isinstance(prompt, str):
             raise InputError(f"prompt must be one text to stream its answer, not {prompt!r:.60}")
         (conversation,) = self._asked([prompt], [image], system)

@@ -1,7 +1,8 @@
 """The interface that every LLM and VLM (vision-language model) here has, and the layers that several of them share.
 
-A model runs in two stages. `see` encodes a batch's images, once. `decode` then runs the language model, over the whole
-text in training or a step at a time with a KV cache in generation. Images reach the text in one of three ways:
+A model runs in two stages. `encode_media` encodes a batch's images, once. `decode` then runs the language model, over
+the whole text in training or a step at a time with a KV cache in generation. Images reach the text in one of three
+ways:
 
 - Their features replace the embeddings of placeholder tokens: smolvlm.py, fuyu.py.
 - Gated cross-attention layers attend to them, as in Flamingo: otter.py, idefics.py.
@@ -11,13 +12,15 @@ Shapes: B rows, T tokens, W width, N images (or tiles, or patches), U distinct m
 row, H heads, D head size.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.llama import KVCache, LlamaConfig, Transformer, attend_with_mask
+from ..models.llama import KVCache, LlamaConfig, attend_with_mask
+
+Tensors = TypeVar("Tensors", bound=tuple)
 
 
 class Media(NamedTuple):
@@ -32,22 +35,23 @@ class Media(NamedTuple):
     prompts: Tensor  # [B, P] token ids for an encoder, padded with -1. P is 0 for a decoder-only model
 
 
-class Answerer(nn.Module):
-    """The base class of LLMs and VLMs. A subclass implements `decode`, and `see` if it takes images."""
+class LanguageModel(nn.Module):
+    """The base class of LLMs and VLMs. A subclass implements `decode`, and `encode_media` if it takes images."""
 
     config: LlamaConfig  # the decoder's sizes, even where it is not a LLaMA
     table: str  # the name of the token embedding, which differs between checkpoints
     head: str = "lm_head"  # the name of the output head
-    needs_media: bool = False  # whether `decode` needs the result of `see` even for a text with no image
+    needs_media: bool = False  # whether `decode` needs the result of `encode_media` even for a text with no image
 
-    def see(self, media: Media) -> Any:
+    def encode_media(self, media: Media) -> Any:
         """Encode the images, and return whatever `decode` needs of them."""
 
-    def decode(self, ids: Tensor, seen: Any, start: int = 0, cache: KVCache | None = None) -> Tensor:
+    def decode(self, ids: Tensor, encoded: Any, start: int = 0, cache: KVCache | None = None) -> Tensor:
         """Return the hidden states [B, T - start, W] of `ids[:, start:]`.
 
-        `ids` [B, T] is all the text so far, `cache` holds the tokens before `start`, and `seen` comes from `see`.
-        After the prefill, each row may have become several adjacent rows, as in beam search. They share its `seen`.
+        `ids` [B, T] is all the text so far, and `cache` holds the tokens before `start`. `encoded` is the result of
+        `encode_media`. After the prefill, each row may have become several adjacent rows, as in beam search, which
+        share its part of `encoded`.
         """
         raise NotImplementedError
 
@@ -63,28 +67,22 @@ class Answerer(nn.Module):
 
         The head is a large matrix, so training runs it only on the tokens that carry loss.
         """
-        seen = self.see(media)
-        hidden = self.decode(ids, seen)  # [B, T, W]
+        encoded = self.encode_media(media)
+        hidden = self.decode(ids, encoded)  # [B, T, W]
         if scored is not None:
             hidden = hidden.flatten(0, 1)[scored]  # [S, W]
         head = self.get_submodule(self.head)
         return head(hidden)
 
 
-class TextOnly(Answerer):
-    """A LLaMA that takes no images."""
-
-    table = "model.embed_tokens"
-
-    def __init__(self, config: LlamaConfig, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.config = config
-        self.model = Transformer(config, dropout)
-        self.lm_head = make_head(config)
-
-    def decode(self, ids: Tensor, seen: None, start: int = 0, cache: KVCache | None = None) -> Tensor:
-        x, positions = self.embed(ids, start)
-        return self.model(x, positions, cache)
+def to_model(tensors: Tensors, model: nn.Module) -> Tensors:
+    """Return a named tuple of tensors, such as `Media`, on the model's device, with its floats in the model's dtype."""
+    parameter = next(model.parameters())
+    moved = []
+    for tensor in tensors:
+        dtype = parameter.dtype if tensor.is_floating_point() else tensor.dtype
+        moved.append(tensor.to(parameter.device, dtype))
+    return type(tensors)(*moved)
 
 
 def make_head(config: LlamaConfig) -> nn.Linear:
@@ -109,20 +107,20 @@ def fill_placeholders(x: Tensor, placeholders: Tensor, vectors: Tensor) -> Tenso
     return x.masked_scatter(placeholders[..., None], vectors.to(x.dtype))
 
 
-def cross_attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
+def cross_attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """Return the non-causal attention [B·n, T, H·D] of `q` [B·n, T, H, D] over `k` and `v` [B, L, H, D].
 
-    `visible` is a boolean attention mask, [B, n·T, L] or [B, 1, L]. n is 1, except in beam search: there the queries of
+    `mask` is a boolean attention mask, [B, n·T, L] or [B, 1, L]. n is 1, except in beam search: there the queries of
     a prompt's n beams are laid end to end, so that its keys and values need no copying.
     """
     rows, T, H, D = q.shape
     q = q.reshape(len(k), -1, H, D).transpose(1, 2)  # [B, H, n·T, D]
     k = k.transpose(1, 2)
     v = v.transpose(1, 2)
-    if visible is None:
+    if mask is None:
         y = F.scaled_dot_product_attention(q, k, v)  # [B, H, n·T, D]
     else:
-        y = attend_with_mask(q, k, v, visible[:, None])  # the same mask for every head
+        y = attend_with_mask(q, k, v, mask[:, None])  # the same mask for every head
     return y.transpose(1, 2).reshape(rows, T, -1)
 
 
@@ -130,8 +128,8 @@ class CrossAttentionInputs(NamedTuple):
     """What the gated cross-attention layers attend to. It is computed once per forward pass, for all of them."""
 
     latents: Tensor  # [B, M·L, width] the L latents of each of a row's media
-    visible: Tensor  # [B, n·T, M·L] the attention mask
-    sighted: Tensor  # [B·n, T, 1] false for a token with no medium, whose attention output must be zeroed
+    mask: Tensor  # [B, n·T, M·L] the attention mask
+    has_medium: Tensor  # [B·n, T, 1] false for a token with no medium, whose attention output must be zeroed
 
 
 def cross_attention_inputs(latents: Tensor, shown: Tensor, medium: Tensor) -> CrossAttentionInputs:

@@ -8,15 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..formats.weights import read_tensors
-from ..messages import InputError, brief, note
+from ..messages import InputError, note
 from .families import Files
-
-PICKLE_SUFFIXES = (".pt", ".pth", ".bin")
-WRAPPER_KEYS = ("model_state_dict", "state_dict")  # under which a training checkpoint keeps the model's tensors
 
 
 @dataclass(frozen=True)
@@ -50,35 +46,13 @@ def merged_config(config: dict[str, Any], changes: dict[str, Any], name: str = "
     return merged
 
 
-def read_trained_weights(path: Path) -> dict[str, Tensor]:
-    """Return the tensors in a safetensors file, or in a state dict that `torch.save` wrote. No code in it is run."""
-    if not path.is_file():
-        raise InputError(f"model.trained_weights is {path}, which is no file")
-    stored: Any
-    if path.suffix in PICKLE_SUFFIXES:
-        try:
-            stored = torch.load(path, "cpu", weights_only=True)
-        except Exception as error:  # unpickling can raise any kind of exception
-            raise InputError(f"{path} is damaged, or holds more than tensors and numbers: {brief(error)}") from error
-    else:
-        stored = read_tensors(path)
-
-    for key in WRAPPER_KEYS:
-        if isinstance(stored, dict) and isinstance(stored.get(key), dict):
-            stored = stored[key]
-    tensors = {}
-    if isinstance(stored, dict):
-        for name, value in stored.items():
-            if isinstance(value, Tensor):
-                tensors[str(name).removeprefix("module.")] = value  # DDP's wrapper adds that to every name
-    if not tensors:
-        raise InputError(f"{path} holds no tensors by name. Save the model's state_dict(), or a part of it.")
-    return tensors
-
-
 def with_trained_weights(base: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
     """Return the `base` model's tensors, with those in the file `path` in their place."""
-    trained = read_trained_weights(path)
+    if not path.is_file():
+        raise InputError(f"model.trained_weights is {path}, which is no file")
+    trained = {name.removeprefix("module."): tensor for name, tensor in read_tensors(path).items()}  # DDP adds that
+    if not trained:
+        raise InputError(f"{path} holds no tensors by name. Save the model's state_dict(), or a part of it.")
     # A .bin file has a tied weight under each of its names, in shared memory. Replacing one replaces them all.
     by_address = {base[name].data_ptr(): tensor for name, tensor in trained.items() if name in base}
     tensors = {name: by_address.get(tensor.data_ptr(), tensor) for name, tensor in base.items()}

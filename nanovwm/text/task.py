@@ -25,7 +25,7 @@ from ..models.lora import LoRAConfig, Rows, add_lora, merge_lora
 from ..training import task
 from ..training.config import TrainConfig
 from ..training.pretrained import base_name
-from . import loading
+from . import loading, saving
 from .chat import ANSWER_MARKERS, END_OF_CHUNK, Encoded
 from .data.conversations import Batch, ChatDataConfig, Conversations, Examples
 from .loading import PARTS, Metadata, Part, Parts, Split
@@ -278,7 +278,7 @@ class Task(task.Task):
             for conversation, _ in self.examples.read(index, None):
                 if conversation is not None:
                     return
-        max_length = self.examples.most
+        max_length = self.examples.max_length
         raise InputError(f"the first examples were all skipped. Mend them, or raise data.max_length from {max_length}.")
 
     def preview(self, picture: Path) -> None:
@@ -331,7 +331,7 @@ class Task(task.Task):
             if not merge:
                 return
         merge_lora(model, torch.float32)  # under FSDP, the frozen weights still have their file's dtype
-        loading.save(folder / "model", self.parts, model)
+        saving.save(folder / "model", self.parts, model)
 
     def export_adapter(self, model: Any, folder: Path) -> bool:
         """Write what trained to `folder`/adapter if a pretrained model was partly frozen, and return whether it was."""
@@ -340,6 +340,6 @@ class Task(task.Task):
         if self.base is None or not partly_frozen or self.config.model.has_overrides:
             return False
         base = base_name(self.config.model.pretrained or "", self.base)
-        loading.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
+        saving.save_adapter(folder / "adapter", self.parts, model, self.lora, base)
         record_base(folder / "adapter", self.base_hashes)
         return True

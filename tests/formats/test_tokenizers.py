@@ -13,7 +13,7 @@ import transformers
 from sentencepiece import SentencePieceProcessor
 
 from nanovwm.formats.tokenizer import Tokenizer, read_tokenizer
-from nanovwm.image.prompts import PromptEncoder, load_prompts
+from nanovwm.image.prompts import load_prompts
 from nanovwm.messages import InputError
 from tiny_amused import TEXT, clip_tokenizer
 from tiny_families import WORDS, from_hub, train_sentencepiece
@@ -57,7 +57,7 @@ def test_clip_prompts_equal_transformers(pad, files):
         oracle.backend_tokenizer.model.save("t")
         Path("t/tokenizer.json").unlink()
     samples = list(texts(1500))
-    got = PromptEncoder(load_prompts(Path("t")), 77)(samples).tolist()
+    got = load_prompts(Path("t"), 77)(samples).tolist()
     for text, ids, want in zip(
         samples, got, oracle(samples, padding="max_length", truncation=True).input_ids, strict=True
     ):

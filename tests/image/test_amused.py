@@ -23,7 +23,6 @@ from nanovwm.data import shapes
 from nanovwm.formats.schema import build
 from nanovwm.image import amused
 from nanovwm.image.data import ImageDataConfig, Images
-from nanovwm.image.prompts import PromptEncoder
 from nanovwm.image.tasks.amused import Config, Task
 from nanovwm.messages import InputError
 from nanovwm.training.recipe import read_settings
@@ -70,7 +69,7 @@ def their_logits(pipeline, codes, prompts, micro):
 def assert_same_model(parts, pipeline):
     codes, micro = torch.randint(40, (2, 8, 6)), torch.tensor([[512, 300, 7, 0, 6.0], [16, 16, 0, 0, 6]])
     want, text = their_logits(pipeline, codes, PROMPTS, micro)
-    hidden, pooled = parts.text_encoder(PromptEncoder(parts.prompts, 77)(PROMPTS))
+    hidden, pooled = parts.text_encoder(parts.prompts(PROMPTS))
     assert_close((hidden, pooled), (text.hidden_states[-2], text.text_embeds), **CLOSE)
     condition = parts.transformer.condition(hidden, pooled, micro, reuse=True)
     for _ in range(2):  # the second pass takes the text's keys from the first
@@ -285,4 +284,6 @@ def test_the_shapes_recipes_train_from_scratch(steps):
     )
     assert pipeline("red", num_inference_steps=1).images[0].size == (32, 32)
     ids = pipeline.tokenizer(PROMPTS, padding="max_length", truncation=True, return_tensors="pt").input_ids
-    assert_close(model._parts.text_encoder(model._encode(PROMPTS))[1], pipeline.text_encoder(ids).text_embeds, **CLOSE)
+    assert_close(
+        model._parts.text_encoder(model._parts.prompts(PROMPTS))[1], pipeline.text_encoder(ids).text_embeds, **CLOSE
+    )

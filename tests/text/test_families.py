@@ -103,7 +103,7 @@ def test_otter_equals_its_recorded_outputs():
     assert [parts.chat.tokenizer.ids[t] for t in ("<|endofchunk|>", "<image>", "<answer>", "<PAD>")] == [60, 61, 62, 63]
     model, real = parts.family.model, want["attention_mask"].bool()
     media = Media(want["vision_x"].flatten(0, 2), torch.arange(4)[:, None], torch.arange(4).view(2, 2), None)
-    close(model.see(media)[0][:, :4], want["perceiver_first_latents"].flatten(0, 1))
+    close(model.encode_media(media)[0][:, :4], want["perceiver_first_latents"].flatten(0, 1))
     close((logits := model(want["input_ids"], media))[real], want["logits"][real])
     close(F.cross_entropy(logits[:, :-1].mT, want["labels"][:, 1:]), want["loss"])
 
@@ -136,8 +136,8 @@ def test_cached_left_padded_generation_equals_each_row_uncached(kind):
     write_family(kind, Path("m"))
     parts = load("m")
     model, rows = parts.family.model, parts.chat.encode(conversations(kind, answered=False))
-    ids, padding = generation.left_padded([row.ids for row in rows], 0)
-    reader, steps = generation.Reader(model, ids, padding, model.see(parts.chat.media(rows)), 5), []
+    reader = generation.DecodeState(model, [row.ids for row in rows], model.encode_media(parts.chat.media(rows)), 5)
+    steps, padding = [], [reader.ids.shape[1] - len(row.ids) for row in rows]
     for _ in range(5):
         steps.append(reader.logits())
         reader.append(parts.rules.apply(steps[-1], reader.ids, 1).argmax(1))
@@ -160,8 +160,11 @@ def test_a_beam_search_is_the_same_alone_and_in_a_batch(kind):
 
 def test_llamas_beams_and_draws():
     theirs, parts = write_family("llama", Path("m")), load("m")
-    ids, rules = torch.randint(3, 300, (3, 6)), generation.Rules(12, (2, 50, 51, 52), num_beams=4, length_penalty=0.7)
-    got = generation.beam_search(generation.Reader(parts.family.model, ids, torch.zeros(3), None, 12), rules)
+    ids, rules = (
+        torch.randint(3, 300, (3, 6)),
+        generation.GenerationConfig(12, (2, 50, 51, 52), num_beams=4, length_penalty=0.7),
+    )
+    got = generation.beam_search(generation.DecodeState(parts.family.model, ids.tolist(), None, 12), rules)
     options = {"max_new_tokens": 12, "eos_token_id": [2, 50, 51, 52], "num_beams": 4, "length_penalty": 0.7}
     assert got == [theirs.generate(row[None], **options)[0, 6:].tolist() for row in ids]
 
@@ -234,7 +237,7 @@ def test_florence_equals_transformers(naming):
         options = {"num_beams": beams, "early_stopping": early, "no_repeat_ngram_size": gram, "max_new_tokens": 14}
         options |= {"forced_bos_token_id": 0, "forced_eos_token_id": 2}
         rules = replace(parts.rules, **options)
-        reader = generation.Reader(model, batch.ids[:, :1], torch.zeros(3), model.see(batch.media), 14)
+        reader = generation.DecodeState(model, batch.ids[:, :1].tolist(), model.encode_media(batch.media), 14)
         greedy = generation.tokens(reader, rules, lambda: None, 0, None)
         got = generation.beam_search(reader, rules) if beams > 1 else list(greedy)[-1]
         wanted = theirs.generate(**inputs, **options, pad_token_id=1)
@@ -300,7 +303,7 @@ def test_pictures_are_prepared_as_transformers_does(size, tmp_path):
 
     def shown(kind):
         write_family(kind, tmp_path / kind)
-        return load(tmp_path / kind).chat.show([[picture]], None)[1][0]
+        return load(tmp_path / kind).chat.preprocess([[picture]], None)[1][0]
 
     tiles = t.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
     close(shown("smolvlm"), tiles([[picture]], return_tensors="pt").pixel_values[0])

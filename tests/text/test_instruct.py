@@ -182,8 +182,10 @@ def test_a_tables_loss_is_the_mean_of_its_tasks_and_a_picture_is_encoded_once(ro
     rows = [
         {"image": str(root / f"pictures/{name}.png"), "Color": name, "Lighting": ["a"] * len(name)} for name in COLOURS
     ]
-    table, encoded, see = write_lines("t.jsonl", rows), [], Florence.see
-    monkeypatch.setattr(Florence, "see", lambda self, media: encoded.append(len(media.pixels)) or see(self, media))
+    table, encoded, see = write_lines("t.jsonl", rows), [], Florence.encode_media
+    monkeypatch.setattr(
+        Florence, "encode_media", lambda self, media: encoded.append(len(media.pixels)) or see(self, media)
+    )
     perform(
         tune(
             "florence", f"data.path={table}", PROMPTS, "train.micro_batch_size=2", "train.log_every=1", "train.out=run"

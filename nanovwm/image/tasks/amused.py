@@ -244,8 +244,7 @@ class Task(task.Task):
         block_types = (uvit.Layer, uvit.ConvNext, uvit.CrossAttentionBlock, clip.Layer)
         self.blocks = [module for module in self.model.modules() if isinstance(module, block_types)]
 
-        encode = PromptEncoder(parts.prompts, parts.text_encoder.config.max_position_embeddings)
-        self.examples = Examples(images, encode, grid, config.loss)
+        self.examples = Examples(images, parts.prompts, grid, config.loss)
         self.inputs = {
             "pictures": images.fingerprint(),
             "captions or images": content_hash,

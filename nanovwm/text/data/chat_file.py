@@ -21,7 +21,7 @@ from ...formats.tables import read_head, read_json_records
 from ...messages import InputError
 from ..chat import Conversation, Turn
 from .chat_forms import FORM_KEYS, messages_of
-from .records import evenly_spaced, image_key
+from .records import Records, evenly_spaced, image_key
 
 # In a question, a mark says that the record's next image or video belongs to this turn.
 IMAGE_MARK = "<image>"
@@ -95,12 +95,6 @@ def text_and_marks(message: Any) -> tuple[str, list[Mark]]:
         else:
             raise ValueError(f'a message has the part {part!r:.60}, but the types are "text", "image" and "video"')
     return text, marks
-
-
-def content_of(message: Any) -> tuple[str, list[str | None]]:
-    """Return a message's text and its images. Each image is a path, or None for the next of the record's "images"."""
-    text, marks = text_and_marks(message)
-    return text, [mark.source for mark in marks if mark.kind == "image"]
 
 
 def text_only(message: dict[str, Any]) -> str:
@@ -227,7 +221,7 @@ def parse(record: dict[str, Any], line: int, path: Path) -> Record:
     return Record(line, system, turns, untrained)
 
 
-class ChatFile:
+class ChatFile(Records):
     """The `Records` of a chat file, all in one `group`. At most `frames` frames are taken from a video."""
 
     def __init__(self, path: Path, group: str, frames: int) -> None:

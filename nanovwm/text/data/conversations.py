@@ -207,8 +207,8 @@ def truncate(row: Encoded, most: int) -> Encoded:
     while end > 0 and not row.scored[end - 1]:
         end -= 1
     if end == 0:
-        return Encoded(ids=[0], scored=[], media=[], places=[], prompt=row.prompt)
-    answer_starts = [start for start in row.places if start <= end]
+        return Encoded(ids=[0], scored=[], media=[], answer_starts=[], prompt=row.prompt)
+    answer_starts = [start for start in row.answer_starts if start <= end]
     media = row.media[: len(answer_starts)]
     return Encoded(row.ids[:end], row.scored[:end], media, answer_starts, row.prompt)
 
@@ -220,7 +220,7 @@ class Examples:
     data: Conversations
     rows: np.ndarray  # [records, 2], as in `Conversations`
     chat: Chat
-    most: int  # the most tokens in a conversation
+    max_length: int  # of a conversation, in tokens
     training: bool = False
     faults: Counter[str] = field(default_factory=Counter)  # how many conversations were skipped, by cause
 
@@ -256,7 +256,7 @@ class Examples:
         except InputError as error:
             self.skip("unreadable", where, error)
             prompt = [0] if self.chat.format.encoder else []
-            return [(None, Encoded(ids=[0], scored=[], media=[], places=[], prompt=prompt))]
+            return [(None, Encoded(ids=[0], scored=[], media=[], answer_starts=[], prompt=prompt))]
 
         resolution = None
         if rng is not None and self.data.config.random_resolutions:
@@ -268,14 +268,14 @@ class Examples:
 
         result: list[tuple[Conversation | None, Encoded]] = []
         for conversation, full_row in zip(conversations, full_rows, strict=True):
-            row = truncate(full_row, self.most)
+            row = truncate(full_row, self.max_length)
             if row.scored:
                 result.append((conversation, row))
             elif len(conversation.untrained) == len(conversation.turns):
                 self.skip("weight_zero", where, "all of its answers have weight 0")
                 result.append((None, row))
             else:
-                detail = f"none of its answer is in the first {self.most} of its {len(full_row.ids)} tokens"
+                detail = f"none of its answer is in the first {self.max_length} of its {len(full_row.ids)} tokens"
                 self.skip("cut_off", where, detail)
                 result.append((None, row))
         return result

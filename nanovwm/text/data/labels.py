@@ -8,6 +8,7 @@ import ast
 import bisect
 import hashlib
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from ...formats import tables
 from ...formats.pictures import read_picture
 from ...messages import InputError
 from ..chat import Conversation, Turn
-from .records import checked_image_path, image_key
+from .records import Records, image_key
 
 MAX_LIST_TEXT = 10_000  # characters: a longer cell is never parsed as a list
 
@@ -66,7 +67,7 @@ def label_conversations(
     return conversations
 
 
-class Labels:
+class Labels(Records):
     """The `Records` of a table, or of a folder of tables. A record is a row, and a group is a column."""
 
     def __init__(self, root: Path, prompts: dict[str, str], image_column: str) -> None:
@@ -77,7 +78,7 @@ class Labels:
             raise InputError(f"{root} is no table ({', '.join(tables.SUFFIXES)}), nor a data set's folder")
         self.pictures: list[Sequence[Any]] = []  # each table's image column
         self.labels: list[list[list[str]]] = []  # by record, then by prompt
-        self.keys: list[str] = []
+        self.keys = []
         self.starts = [0]  # the index of each table's first record, and then the total
         for table in self.tables:
             self._add_table(table, image_column)
@@ -91,10 +92,13 @@ class Labels:
         for number, (image, *cells) in enumerate(rows, start=1):
             where = f"{table}, row {number}"
             file = picture_file(image, table.parent)
-            if isinstance(file, Path):
-                self.keys.append(image_key(checked_image_path(file, where), table))
-            else:  # the image's bytes are in the table, so it has no name to go by
+            if not isinstance(file, Path):  # the image's bytes are in the table, so it has no name to go by
                 self.keys.append(hashlib.sha1(file.getvalue()).hexdigest())
+            elif os.path.isfile(file):  # unlike Path.is_file, this never raises, even for a name that no file can have
+                self.keys.append(image_key(file, table))
+            else:
+                cause = f"the picture {str(file)!r:.200} is missing"
+                raise InputError(f"{where}: {cause}. Paths start from that file's folder.")
             try:
                 self.labels.append([labels_in(tables.plain_value(cell)) for cell in cells])
             except ValueError as error:

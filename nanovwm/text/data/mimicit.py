@@ -21,7 +21,7 @@ from ...formats.schema import build, require
 from ...formats.weights import read_json
 from ...messages import InputError, brief, import_extra
 from ..chat import Conversation, Turn
-from .records import evenly_spaced
+from .records import Records, evenly_spaced
 
 # From the keys of Otter's YAML to the fields of a `MixtureEntry`.
 YAML_KEYS = {
@@ -119,27 +119,27 @@ def strip_symbols(text: str) -> str:
     return " ".join(kept.split())
 
 
-class MimicIt:
+class MimicIt(Records):
     """The `Records` of one MIMIC-IT dataset. Its instructions and images are held in memory, and checked up front.
 
     At most `frames` images are taken from a record. `related` and `keep_symbols` are the `[data]` keys of those names.
     """
 
-    def __init__(self, part: MixtureEntry, frames: int, related: bool, keep_symbols: bool) -> None:
-        self.part = part
-        self.groups = [part.group]
+    def __init__(self, entry: MixtureEntry, frames: int, related: bool, keep_symbols: bool) -> None:
+        self.entry = entry
+        self.groups = [entry.group]
         self.frames = frames
         self.keep_symbols = keep_symbols
-        self.records: Any = read_json(self.file(part.path)).get("data")
+        self.records: Any = read_json(self.file(entry.path)).get("data")
         if not isinstance(self.records, dict):
-            raise InputError(f'{part.path} has no table of records under "data", and is no chat file\'s list or lines')
+            raise InputError(f'{entry.path} has no table of records under "data", and is no chat file\'s list or lines')
 
-        self.places: dict[str, int] = {}  # from an image's id to its index in `self.images`
-        if part.group != "TEXT_ONLY":
-            if not part.images:
-                raise InputError(f"{part.path} needs its file of images. List both in a data.mixture or a YAML file.")
-            images_file = self.file(part.images)
-            self.places, self.images = read_images(images_file, images_file.stat().st_mtime)
+        self.image_index: dict[str, int] = {}  # from an image's id to its index in `self.images`
+        if entry.group != "TEXT_ONLY":
+            if not entry.images:
+                raise InputError(f"{entry.path} needs its file of images. List both in a data.mixture or a YAML file.")
+            images_file = self.file(entry.images)
+            self.image_index, self.images = read_images(images_file, images_file.stat().st_mtime)
         for name in self.records:
             self.check(name)
 
@@ -152,8 +152,8 @@ class MimicIt:
 
     def _list_examples(self, related: bool) -> list[tuple[str, Any]]:
         """Return each example's record id, with the record ids of its in-context examples."""
-        if self.part.train_config:
-            contexts = read_json(self.file(self.part.train_config))
+        if self.entry.train_config:
+            contexts = read_json(self.file(self.entry.train_config))
         elif related:
             contexts = {name: record.get("rel_ins_ids") or [] for name, record in self.records.items()}
         else:
@@ -167,53 +167,55 @@ class MimicIt:
 
     def _check_example(self, name: str, context: Any) -> None:
         """Raise an error if an example refers to a record that doesn't exist."""
-        source = self.part.train_config or self.part.path
+        source = self.entry.train_config or self.entry.path
         if not isinstance(context, list):
             raise InputError(f"{source}, record {name}: its in-context examples must be a list, not {context!r:.60}")
         for record_id in [name, *context]:
             if not isinstance(record_id, str) or record_id not in self.records:
-                raise InputError(f"{source}, record {name}: {record_id!r:.60} is not a record's id in {self.part.path}")
+                raise InputError(
+                    f"{source}, record {name}: {record_id!r:.60} is not a record's id in {self.entry.path}"
+                )
 
     def file(self, name: str) -> Path:
         """Return the path of one of the dataset's files, which must exist."""
         path = Path(name).expanduser()
         if not path.exists():
-            raise InputError(f"{path}, a file of the data set {self.part.name}, is missing")
+            raise InputError(f"{path}, a file of the data set {self.entry.name}, is missing")
         return path
 
     def pictures(self, name: str) -> list[str]:
         """Return the image ids of the record `name`."""
-        if self.part.group == "TEXT_ONLY":
+        if self.entry.group == "TEXT_ONLY":
             return []
         return self.records[name]["image_ids"]
 
     def check(self, name: str) -> None:
         """Raise an error if the record `name` is malformed, or one of its images is missing."""
         record = self.records[name]
-        where = f"{self.part.path}, record {name}"
+        where = f"{self.entry.path}, record {name}"
         for key in ("instruction", "answer"):
             if not isinstance(record, dict) or not isinstance(record.get(key), str):
                 raise InputError(f'{where}: it needs an "{key}" that is text')
-        if self.part.group == "TEXT_ONLY":
+        if self.entry.group == "TEXT_ONLY":
             return
         image_ids = record.get("image_ids")
         if not isinstance(image_ids, list) or not image_ids:
             raise InputError(f'{where}: it needs a list of "image_ids", unless its group is TEXT_ONLY')
         for image_id in image_ids:
-            if not isinstance(image_id, str) or image_id not in self.places:
-                raise InputError(f"{where}: the image {image_id!r:.60} is missing from {self.part.images}")
+            if not isinstance(image_id, str) or image_id not in self.image_index:
+                raise InputError(f"{where}: the image {image_id!r:.60} is missing from {self.entry.images}")
 
     def picture(self, name: str) -> np.ndarray:
         """Return the image whose id is `name`, as uint8 [H, W, 3]."""
         try:
-            text = tables.plain_value(self.images[self.places[name]])
+            text = tables.plain_value(self.images[self.image_index[name]])
             if isinstance(text, bytes):
                 text = text.decode()
             # This decoder takes both base64 alphabets. The padding may have been left off, and too much is harmless.
             file_bytes = base64.urlsafe_b64decode(text + "==")
             return read_picture(io.BytesIO(file_bytes))
         except (ValueError, TypeError) as error:
-            raise InputError(f"the image {name} in {self.part.images} is damaged: {brief(error)}") from error
+            raise InputError(f"the image {name} in {self.entry.images} is damaged: {brief(error)}") from error
 
     def contents(self) -> Iterator[object]:
         yield from self.examples
@@ -222,17 +224,17 @@ class MimicIt:
             yield name, record["instruction"], record["answer"], self.pictures(name)
             image_ids.update(self.pictures(name))
         for image_id in sorted(image_ids):
-            yield tables.plain_value(self.images[self.places[image_id]])
+            yield tables.plain_value(self.images[self.image_index[image_id]])
 
     def where(self, index: int) -> str:
         name, _ = self.examples[index]
-        return f"{self.part.path}, record {name}"
+        return f"{self.entry.path}, record {name}"
 
     def read(self, index: int, rng: np.random.Generator | None) -> list[Conversation]:
         name, context = self.examples[index]
         turns = []
         for number, record_id in enumerate([*context, name]):
-            if self.part.group == "IMAGE_TEXT_IN_CONTEXT":
+            if self.entry.group == "IMAGE_TEXT_IN_CONTEXT":
                 image_ids = self.pictures(record_id)
             elif number == 0:  # every turn is about the example's own images, which are shown once, at the start
                 image_ids = self.pictures(name)
@@ -240,14 +242,14 @@ class MimicIt:
                 image_ids = []
             turns.append(self._read_turn(record_id, image_ids))
 
-        descriptions = self.part.descriptions
+        descriptions = self.entry.descriptions
         if not descriptions:
             system = None
         elif rng is None:
             system = descriptions[0]
         else:
             system = descriptions[rng.integers(len(descriptions))]
-        return [Conversation(turns, system, self.part.group)]
+        return [Conversation(turns, system, self.entry.group)]
 
     def _read_turn(self, record_id: str, image_ids: list[str]) -> Turn:
         """Return a record's instruction and answer, with the images `image_ids` as the frames of one video."""

@@ -3,12 +3,11 @@
 The questions call the pusher "the disc" and the block "the square". Positions are (x, y) in table widths, with y down.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ...data import pushing
 from ..chat import Conversation, Turn
+from .records import Records
 
 COUNT = 20_000  # records, one per episode
 SIDE = 256  # pixels
@@ -66,15 +65,12 @@ def answers(pusher: np.ndarray, block: np.ndarray, colours: np.ndarray) -> dict[
     return truth
 
 
-class Questions:
+class Questions(Records):
     """The `Records` of `data.path=pushing`. A record is a frame, and a group is a question."""
 
     def __init__(self) -> None:
         self.keys = [str(number) for number in range(COUNT)]
         self.groups = list(QUESTIONS)
-
-    def contents(self) -> Iterator[object]:
-        return iter(())  # they are generated, so there is nothing to edit
 
     def where(self, index: int) -> str:
         return f"the pushing world's episode {index}"

@@ -1,34 +1,32 @@
-"""Dataset readers for instruction tuning: one file for each way that conversations are stored or generated.
+"""`Records`, the base class of the dataset readers: one for each way that conversations are stored or generated.
 
-Each file has a class that follows `Records`. To add a reader, write one and open it in conversations.py.
+To add a reader, write one and open it in conversations.py.
 """
 
-import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from ...data.episodes import evenly
-from ...messages import InputError
 from ..chat import Conversation
 
 T = TypeVar("T")
 
 
-class Records(Protocol):
-    @property
-    def keys(self) -> Sequence[str]:
-        """One key per record. Records that show the same image share a key, and the split never separates them."""
+class Records(ABC):
+    """One dataset."""
 
-    @property
-    def groups(self) -> Sequence[str]:
-        """The names under which the conversations' losses and scores are reported."""
+    keys: list[str]  # one per record. Records of the same image share a key, and the split never separates them
+    groups: list[str]  # the names under which the conversations' losses and scores are reported
 
+    @abstractmethod
     def where(self, index: int) -> str:
         """Return the file and the record, for a message."""
 
+    @abstractmethod
     def read(self, index: int, rng: np.random.Generator | None) -> list[Conversation]:
         """Return a record's conversations: several, if it asks separate questions about one image.
 
@@ -36,19 +34,13 @@ class Records(Protocol):
         """
 
     def contents(self) -> Iterator[object]:
-        """Yield the texts and images that training reads, for `hash_contents`."""
+        """Yield the texts and images that training reads, for `hash_contents`. A generated dataset has none."""
+        return iter(())
 
 
 def evenly_spaced(frames: Sequence[T], most: int) -> list[T]:
     """Return at most `most` of `frames`, evenly spaced."""
     return [frames[index] for index in evenly(len(frames), most)]
-
-
-def checked_image_path(path: Path, where: str) -> Path:
-    """Return `path` if it is a file. Otherwise raise an error that names the record `where`."""
-    if not os.path.isfile(path):  # unlike Path.is_file, this never raises, even for a name that no file can have
-        raise InputError(f"{where}: the picture {str(path)!r:.200} is missing. Paths start from that file's folder.")
-    return path
 
 
 def image_key(picture: Path, listing: Path) -> str:

@@ -3,7 +3,6 @@
 It has the shot categorizer's four columns. As in a real table, some cells hold several labels and some hold none.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...data.shapes import COLOURS, SHAPES, inside
 from ...formats.tables import column
 from ..chat import Conversation
 from .labels import label_conversations
+from .records import Records
 
 COUNT = 20_000  # records
 SIDE = 64  # pixels
@@ -55,7 +55,7 @@ def shot(number: int) -> tuple[np.ndarray, dict[str, list[str]]]:
     return pixels, labels
 
 
-class Shots:
+class Shots(Records):
     """The `Records` of `data.path=shots`. A record is an image, and a group is a column."""
 
     def __init__(self, prompts: dict[str, str]) -> None:
@@ -66,9 +66,6 @@ class Shots:
         # wrong one, just as for a real table.
         header: dict[str, Any] = {name: [name] for name in COLUMNS}
         self.columns = [column(header, name, Path("shots"))[0] for name in prompts.values()]
-
-    def contents(self) -> Iterator[object]:
-        return iter(())  # they are generated, so there is nothing to edit
 
     def where(self, index: int) -> str:
         return f"the generated shot {index}"

@@ -1,13 +1,14 @@
-"""One file per family of LLM or VLM: how to load and save its Hugging Face checkpoints, and preprocess its images.
+"""One file per family of LLM or VLM: its network, its image preprocessor, and its Hugging Face checkpoints.
 
-Each file has two functions, and both may change the `Files` that they are given:
+Each family has two functions, and both may change the `Files` that they are given:
 
 - `read(files, dropout)` builds the model, without loading its weights, and returns a `Family`. It converts the files
   from their published form to ours.
 - `write(files, vocabulary, resolution)` converts them back before they are saved. `vocabulary` is the number of tokens,
   which fine-tuning may have raised.
 
-This file holds those two records, and the helpers that the families share.
+bart.py and davit.py are parts of Florence-2, and mpt.py of Otter. This file holds `Files`, `Family`, and what the
+families' preprocessors and loaders share. The layers that they share are in ../network.py.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,8 +23,8 @@ from torch import Tensor
 from ...formats.pictures import as_floats
 from ...formats.tokenizer import Tokenizer
 from ...messages import InputError
-from ..chat import Show
-from ..network import Answerer
+from ..chat import ImageProcessor
+from ..network import LanguageModel
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -39,7 +40,7 @@ class Files:
     tokenizer: Tokenizer
     processor: dict[str, Any] = field(default_factory=dict)  # preprocessor_config.json
     generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
-    tuned: bool = False  # whether nanovwm fine-tuned this model, or is about to
+    fine_tuned: bool = False  # whether nanovwm fine-tuned this model, or is about to
     has_generation_config: bool = False  # whether there is a generation_config.json, even an empty one
 
 
@@ -47,7 +48,7 @@ class Files:
 class Family:
     """A model, with all that prompting and fine-tuning need to know about its family."""
 
-    model: Answerer
+    model: LanguageModel
     format: str  # the prompt format: a key of chat.FORMATS
     limit: int  # the context length, in tokens
     tied: bool  # whether the output head shares the token embedding's weight
@@ -55,7 +56,7 @@ class Family:
     trained: tuple[str, ...] = ("connector", "language", "embeddings", "head")  # the parts trained by default
     vision: str = MATCH_NOTHING  # a regular expression for the names in the vision encoder
     connector: str = MATCH_NOTHING  # likewise, for the layers between the vision encoder and the language model
-    show: Show | None = None  # the image preprocessor, which returns placeholder tokens and pixels
+    preprocess: ImageProcessor | None = None  # the image preprocessor, which returns placeholder tokens and pixels
     placeholders: tuple[int, ...] = ()  # the token ids that stand for images, and are never generated
     system: str | None = None  # the default system prompt
     rewrite: Callable[[str], str] = str  # applied to an encoder's prompt. `str` leaves it as it is

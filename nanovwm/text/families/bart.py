@@ -49,7 +49,7 @@ class Memory(NamedTuple):
     """The encoder's output, which the decoder cross-attends to."""
 
     states: Tensor  # [B, L, W]
-    visible: Tensor  # [B, 1, L] the attention mask, false at a short prompt's padding
+    mask: Tensor  # [B, 1, L] the attention mask, false at a short prompt's padding
     projected: dict[nn.Module, list[Tensor]]  # the cross-attention KV cache, by layer. It is filled only in generation
 
 
@@ -88,9 +88,9 @@ class Layer(nn.Module):
         y = self.fc2(F.gelu(self.fc1(x)))
         return self.final_layer_norm(x + self.drop(y))
 
-    def forward(self, x: Tensor, visible: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         q, k, v = self.project(self.self_attn, x, "qkv")
-        y = self.self_attn.out_proj(cross_attend(q, k, v, visible))  # self-attention, but not causal
+        y = self.self_attn.out_proj(cross_attend(q, k, v, mask))  # self-attention, but not causal
         x = self.self_attn_layer_norm(x + self.drop(y))
         return self.feed_forward(x)
 
@@ -117,7 +117,7 @@ class DecoderLayer(Layer):
             if cache is not None:
                 memory.projected[self] = [k, v]
         (q,) = self.project(self.encoder_attn, x, "q")
-        y = self.encoder_attn.out_proj(cross_attend(q, k, v, memory.visible))
+        y = self.encoder_attn.out_proj(cross_attend(q, k, v, memory.mask))
         x = self.encoder_attn_layer_norm(x + self.drop(y))
 
         return self.feed_forward(x)

@@ -23,7 +23,7 @@ from ...formats.weights import new_model
 from ...messages import InputError
 from ...models.llama import KVCache, position_info
 from ..chat import Piece
-from ..network import Answerer, Media, group, make_head
+from ..network import LanguageModel, Media, group, make_head
 from . import Family, Files, normalised, refuse_unsupported, resize_to_square
 from .bart import POSITION_OFFSET, BartConfig, DecoderLayer, Layer, Memory, bart_stack
 from .davit import DaViT, DaViTConfig
@@ -59,7 +59,7 @@ class Projector(nn.Module):
         return self.image_proj_norm(self.image_projection(x))
 
 
-class Florence(Answerer):
+class Florence(LanguageModel):
     table = "model.language_model.shared"
 
     def __init__(self, bart: BartConfig, vision: DaViTConfig, dropout: float = 0.0) -> None:
@@ -81,7 +81,7 @@ class Florence(Answerer):
         )
         self.lm_head = make_head(decoder)
 
-    def see(self, media: Media) -> Memory:
+    def encode_media(self, media: Media) -> Memory:
         """Run the vision encoder once per image, and then BART's encoder on each row's image and prompt."""
         bart = self.model.language_model
         grid = self.model.vision_tower(media.pixels)  # [N, h, w, C]
@@ -96,9 +96,9 @@ class Florence(Answerer):
         x = self.drop(bart.encoder.layernorm_embedding(x))
         for layer in bart.encoder.layers:
             x = layer(x, mask)
-        return Memory(states=x, visible=mask, projected={})
+        return Memory(states=x, mask=mask, projected={})
 
-    def decode(self, ids: Tensor, seen: Memory, start: int = 0, cache: KVCache | None = None) -> Tensor:
+    def decode(self, ids: Tensor, encoded: Memory, start: int = 0, cache: KVCache | None = None) -> Tensor:
         decoder = self.model.language_model.decoder
         x, positions = self.embed(ids, start)
         x = x + decoder.embed_positions(positions + POSITION_OFFSET)
@@ -107,7 +107,7 @@ class Florence(Answerer):
         place = position_info(x, no_rope, positions, cache)
         for i, layer in enumerate(decoder.layers):
             layer_cache = None if cache is None else cache.layers[i]
-            x = layer(x, seen, place, layer_cache)
+            x = layer(x, encoded, place, layer_cache)
         return x
 
 
@@ -138,26 +138,19 @@ IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.2
 GENERATION = {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "num_beams": 3, "no_repeat_ngram_size": 3}
 
 
-def tag_pair(name: str) -> str:
-    return f"<{name}> </{name}>"
+def tag_pairs(*names: str) -> list[str]:
+    return [tag for name in names for tag in (f"<{name}>", f"</{name}>")]
 
 
-def extra_tokens() -> list[str]:
-    """Return the tokens that Microsoft's code appends to BART's vocabulary, in its order and with its spelling."""
-    tokens = []
-    for name in ("od", "ocr"):
-        tokens += tag_pair(name).split()
-    tokens += [f"<loc_{n}>" for n in range(1000)]  # coordinates, in thousandths of the image
-    for name in ("cap", "ncap", "dcap", "grounding", "seg"):
-        tokens += tag_pair(name).split()
-    tokens.append("<sep>")
-    for name in ("region_cap", "region_to_desciption", "proposal", "poly"):
-        tokens += tag_pair(name).split()
-    tokens.append("<and>")
-    return tokens
-
-
-TOKENS = extra_tokens()
+# The tokens that Microsoft's code appends to BART's vocabulary, in its order and with its spelling.
+TOKENS = [
+    *tag_pairs("od", "ocr"),
+    *(f"<loc_{n}>" for n in range(1000)),  # coordinates, in thousandths of the image
+    *tag_pairs("cap", "ncap", "dcap", "grounding", "seg"),
+    "<sep>",
+    *tag_pairs("region_cap", "region_to_desciption", "proposal", "poly"),
+    "<and>",
+]
 
 # A task's tag -> its prompt, where {} is the rest of the user's text. The model was trained on exactly these words.
 TASKS = {
@@ -310,7 +303,7 @@ def read(files: Files, dropout: float) -> Family:
         targets=("q_proj", "k_proj", "v_proj", "fc2", "lm_head"),
         vision=r"model\.vision_tower",
         connector=PROJECTOR,
-        show=preprocessor,
+        preprocess=preprocessor,
         rewrite=expand_task_tag,
         rename=rename,
         picture_tokens=preprocessor.vectors,

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from ...models.llama import KVCache, LayerCache, LlamaConfig, PositionInfo, apply_rope, attend, position_info
 from ..chat import Piece
-from ..network import Answerer, Media, features_in_text_order, fill_placeholders, group, make_head
+from ..network import LanguageModel, Media, features_in_text_order, fill_placeholders, group, make_head
 from . import Family, Files, normalised, refuse_unsupported, special_token_id
 
 
@@ -67,16 +67,16 @@ class Block(nn.Module):
         return x + self.mlp.dense_4h_to_h(F.relu(hidden).square())
 
 
-class Fuyu(Answerer):
+class Fuyu(LanguageModel):
     table = "language_model.model.embed_tokens"
     head = "language_model.lm_head"
 
-    def __init__(self, config: LlamaConfig, rotary_share: float, patch: int, image_id: int, dropout: float) -> None:
-        """`rotary_share` is the fraction of each head that RoPE rotates, and `patch` is a patch's side in pixels."""
+    def __init__(self, config: LlamaConfig, rotary_fraction: float, patch: int, image_id: int, dropout: float) -> None:
+        """`rotary_fraction` is the fraction of each head that RoPE rotates, and `patch` is a patch's side in pixels."""
         super().__init__()
         self.config = config
         self.image_id = image_id
-        rotary_dim = int(config.head_size * rotary_share)
+        rotary_dim = int(config.head_size * rotary_fraction)
         self.rotary = replace(config, head_dim=rotary_dim)  # used only for its RoPE frequencies
         self.vision_embed_tokens = nn.Linear(3 * patch**2, config.hidden_size)
         decoder = group(
@@ -86,16 +86,16 @@ class Fuyu(Answerer):
         )
         self.language_model = group(model=decoder, lm_head=make_head(config))
 
-    def see(self, media: Media) -> Tensor:
+    def encode_media(self, media: Media) -> Tensor:
         """Return one vector [K, W] for each placeholder token in the batch. `media.pixels` holds flattened patches."""
         vectors = self.vision_embed_tokens(media.pixels)  # [N, W]
         return features_in_text_order(vectors, media)
 
-    def decode(self, ids: Tensor, seen: Tensor | None, start: int = 0, cache: KVCache | None = None) -> Tensor:
+    def decode(self, ids: Tensor, encoded: Tensor | None, start: int = 0, cache: KVCache | None = None) -> Tensor:
         decoder = self.language_model.model
         x, positions = self.embed(ids, start)
-        if seen is not None and start == 0:  # after the prefill, the images are in the KV cache
-            x = fill_placeholders(x, ids == self.image_id, seen)
+        if encoded is not None and start == 0:  # after the prefill, the images are in the KV cache
+            x = fill_placeholders(x, ids == self.image_id, encoded)
         place = position_info(x, self.rotary.frequencies(x.device), positions, cache)
         for i, layer in enumerate(decoder.layers):
             layer_cache = None if cache is None else cache.layers[i]
@@ -181,12 +181,12 @@ def read(files: Files, dropout: float) -> Family:
     )
     return Family(
         model=Fuyu(sizes, rotary_fraction, patches.patch, patches.image_id, dropout),
-        format="fuyu" if files.tuned else "adept",
+        format="fuyu" if files.fine_tuned else "adept",
         limit=text.get("max_position_embeddings", 16384),
         tied=files.config.get("tie_word_embeddings", False),
         targets=("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h", "lm_head"),
         connector="vision_embed_tokens",
-        show=patches,
+        preprocess=patches,
         placeholders=(patches.image_id,),
         rename=rename,
         any_size=True,

@@ -22,7 +22,7 @@ from ...formats.schema import convert
 from ...models.clip import Vision, VisionConfig
 from ...models.llama import MLP, Block, KVCache, LlamaConfig, position_info
 from ..chat import Piece
-from ..network import Answerer, CrossAttentionInputs, Media, cross_attend, cross_attention_inputs, group, make_head
+from ..network import CrossAttentionInputs, LanguageModel, Media, cross_attend, cross_attention_inputs, group, make_head
 from . import CLIP_MEAN, CLIP_STD, Family, Files, fixed_resolution, normalised, resize_to_square, special_token_id
 
 
@@ -67,12 +67,12 @@ class Attention(nn.Module):
             norms = [nn.Identity(), nn.Identity()]
         self.q_layer_norm, self.k_layer_norm = norms
 
-    def read(self, x: Tensor, source: Tensor, visible: Tensor | None = None) -> Tensor:
-        """Return the attention output [B, T, H·D] of `x` over `source`, under the attention mask `visible`."""
+    def read(self, x: Tensor, source: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the attention output [B, T, H·D] of `x` over `source`, under the attention mask `mask`."""
         q = self.q_proj(x).unflatten(2, (self.heads, -1))  # [B, T, H, D]
         k = self.k_proj(source).unflatten(2, (self.heads, -1))  # [B, keys, H, D]
         v = self.v_proj(source).unflatten(2, (self.heads, -1))
-        return cross_attend(self.q_layer_norm(q), self.k_layer_norm(k), v, visible)
+        return cross_attend(self.q_layer_norm(q), self.k_layer_norm(k), v, mask)
 
 
 class PerceiverAttention(Attention):
@@ -148,14 +148,14 @@ class GatedBlock(nn.Module):
         self.alpha_cross_attn = nn.Parameter(torch.zeros(gate_shape))
         self.alpha_dense = nn.Parameter(torch.zeros(gate_shape))
 
-    def forward(self, x: Tensor, seen: CrossAttentionInputs) -> Tensor:
+    def forward(self, x: Tensor, encoded: CrossAttentionInputs) -> Tensor:
         o_proj = self.cross_attn.get_submodule("o_proj")
-        y = self.cross_attn.read(self.input_layernorm(x), seen.latents, seen.visible)
-        x = x + self.alpha_cross_attn.tanh() * o_proj(y) * seen.sighted
+        y = self.cross_attn.read(self.input_layernorm(x), encoded.latents, encoded.mask)
+        x = x + self.alpha_cross_attn.tanh() * o_proj(y) * encoded.has_medium
         return x + self.alpha_dense.tanh() * self.mlp(self.post_attention_layernorm(x))
 
 
-class Idefics(Answerer):
+class Idefics(LanguageModel):
     table = "model.embed_tokens"
     needs_media = True
 
@@ -175,7 +175,7 @@ class Idefics(Answerer):
         )
         self.lm_head = make_head(text)
 
-    def see(self, media: Media) -> tuple[Tensor, Tensor]:
+    def encode_media(self, media: Media) -> tuple[Tensor, Tensor]:
         """Return each medium's latents [U, L, C], and which media each row shows [B, M]."""
         features = self.model.vision_model(media.pixels)  # [N, P, C]
         latents = self.model.perceiver_resampler(features)  # [N, L, C]
@@ -192,9 +192,11 @@ class Idefics(Answerer):
         latest_image_document = torch.where(is_image, document, 0).cummax(dim=1).values
         return torch.where(latest_image_document == document, latest_image, -1)
 
-    def decode(self, ids: Tensor, seen: tuple[Tensor, Tensor], start: int = 0, cache: KVCache | None = None) -> Tensor:
+    def decode(
+        self, ids: Tensor, encoded: tuple[Tensor, Tensor], start: int = 0, cache: KVCache | None = None
+    ) -> Tensor:
         x, positions = self.embed(ids, start)
-        latents, shown = seen
+        latents, shown = encoded
         medium = self._attended_medium(ids)  # from all the text, so that a decode step still finds its image
         images = cross_attention_inputs(latents, shown, medium[:, start:])
         place = position_info(x, self.config.frequencies(x.device), positions, cache)
@@ -220,7 +222,7 @@ VISION = {"intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_hea
 ADDED = {"model.embed_tokens": "additional_embedding", "lm_head": "additional_fc"}
 
 
-def show(
+def preprocess(
     config: IdeficsConfig, fake: int, media: list[list[Image.Image]], resolution: int | None
 ) -> tuple[list[Piece], list[Tensor]]:
     """Return the tokens that stand for `media`, and each image's pixels [1, 3, side, side].
@@ -263,7 +265,7 @@ def model_config(config: dict[str, Any], files: Files) -> IdeficsConfig:
 
 
 def prompt_format(files: Files) -> str:
-    if files.tuned:
+    if files.fine_tuned:
         return "idefics"
     if "<end_of_utterance>" in files.tokenizer.ids:  # only the instruct models have this token
         return "idefics-instruct"
@@ -284,7 +286,7 @@ def read(files: Files, dropout: float) -> Family:
         trained=("connector", "head"),
         vision=r"model\.vision_model",
         connector="perceiver_resampler|gated_cross_attn_layers",
-        show=partial(show, idefics, fake_id),
+        preprocess=partial(preprocess, idefics, fake_id),
         placeholders=(idefics.image_id,),
     )
 

@@ -1,9 +1,11 @@
-"""Load and save LLaMA 1 to 3, SmolLM2, and other LLMs whose `model_type` is llama."""
+"""LLaMA 1 to 3, SmolLM2, and other LLMs whose `model_type` is llama: models/llama.py with a head."""
 
 import re
 
-from ...models.llama import LlamaConfig
-from ..network import TextOnly
+from torch import Tensor
+
+from ...models.llama import KVCache, LlamaConfig, Transformer
+from ..network import LanguageModel, make_head
 from . import Family, Files
 
 # A model's Jinja chat template is never run. It is recognised by a marker that it contains: marker -> prompt format.
@@ -12,6 +14,22 @@ TEMPLATES = {
     "<|im_start|>": "chatml",
     "[INST]": "llama2-chat",
 }
+
+
+class TextOnly(LanguageModel):
+    """A LLaMA that takes no images."""
+
+    table = "model.embed_tokens"
+
+    def __init__(self, config: LlamaConfig, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Transformer(config, dropout)
+        self.lm_head = make_head(config)
+
+    def decode(self, ids: Tensor, encoded: None, start: int = 0, cache: KVCache | None = None) -> Tensor:
+        x, positions = self.embed(ids, start)
+        return self.model(x, positions, cache)
 
 
 def prompt_format(template: str) -> str:

@@ -24,7 +24,7 @@ from ...models import llama
 from ...models.clip import Vision, VisionConfig
 from ...models.llama import KVCache, LlamaConfig
 from ..chat import Piece
-from ..network import Answerer, CrossAttentionInputs, Media, cross_attend, cross_attention_inputs, group, make_head
+from ..network import CrossAttentionInputs, LanguageModel, Media, cross_attend, cross_attention_inputs, group, make_head
 from . import (
     CLIP_MEAN,
     CLIP_STD,
@@ -73,12 +73,12 @@ class Attention(nn.Module):
         self.to_kv = nn.Linear(source, 2 * HEADS * HEAD_SIZE, bias=False)
         self.to_out = nn.Linear(HEADS * HEAD_SIZE, width, bias=False)
 
-    def read(self, x: Tensor, source: Tensor, visible: Tensor) -> Tensor:
-        """Return the attention output [B, T, width] of `x` over `source`, under the attention mask `visible`."""
+    def read(self, x: Tensor, source: Tensor, mask: Tensor) -> Tensor:
+        """Return the attention output [B, T, width] of `x` over `source`, under the attention mask `mask`."""
         kv = self.to_kv(source).unflatten(2, (2, HEADS, -1))  # [B, keys, 2, H, D]
         k, v = kv.unbind(2)
         q = self.to_q(x).unflatten(2, (HEADS, -1))  # [B, T, H, D]
-        return self.to_out(cross_attend(q, k, v, visible))
+        return self.to_out(cross_attend(q, k, v, mask))
 
 
 class PerceiverLayer(Attention):
@@ -88,11 +88,11 @@ class PerceiverLayer(Attention):
         self.norm_latents = nn.LayerNorm(width)
         self.feed_forward = feed_forward(width)
 
-    def forward(self, latents: Tensor, features: Tensor, visible: Tensor) -> Tensor:
+    def forward(self, latents: Tensor, features: Tensor, mask: Tensor) -> Tensor:
         # The latents attend to the image features and to each other.
         queries = self.norm_latents(latents)  # [U, L, C]
         source = torch.cat([self.norm_media(features), queries], dim=1)  # [U, F·P + L, C]
-        latents = latents + self.read(queries, source, visible)
+        latents = latents + self.read(queries, source, mask)
         return latents + self.feed_forward(latents)
 
 
@@ -130,14 +130,14 @@ class GatedBlock(nn.Module):
         self.attn_gate = nn.Parameter(torch.zeros(1))
         self.ff_gate = nn.Parameter(torch.zeros(1))
 
-    def forward(self, x: Tensor, seen: CrossAttentionInputs) -> Tensor:
+    def forward(self, x: Tensor, encoded: CrossAttentionInputs) -> Tensor:
         norm = self.attn.get_submodule("norm")
-        y = self.attn.read(norm(x), seen.latents, seen.visible)
-        x = x + self.attn_gate.tanh() * y * seen.sighted
+        y = self.attn.read(norm(x), encoded.latents, encoded.mask)
+        x = x + self.attn_gate.tanh() * y * encoded.has_medium
         return x + self.ff_gate.tanh() * self.feed_forward(x)
 
 
-class Otter(Answerer):
+class Otter(LanguageModel):
     head = "lang_encoder.lm_head"
     needs_media = True
 
@@ -168,7 +168,7 @@ class Otter(Answerer):
             self.lang_encoder = group(model=backbone, lm_head=make_head(text))
             self.table = "lang_encoder.model.embed_tokens"
 
-    def see(self, media: Media) -> tuple[Tensor, Tensor]:
+    def encode_media(self, media: Media) -> tuple[Tensor, Tensor]:
         """Return each medium's latents [U, L, C], and which media each row shows [B, M]."""
         features = self.vision_encoder.vision_model(media.pixels)  # [N, 1 + P, C]
         features = features[:, 1:]  # without CLIP's class token
@@ -184,9 +184,11 @@ class Otter(Answerer):
             medium = torch.where(look_ahead & ~is_image, medium + 1, medium)
         return medium
 
-    def decode(self, ids: Tensor, seen: tuple[Tensor, Tensor], start: int = 0, cache: KVCache | None = None) -> Tensor:
+    def decode(
+        self, ids: Tensor, encoded: tuple[Tensor, Tensor], start: int = 0, cache: KVCache | None = None
+    ) -> Tensor:
         x, positions = self.embed(ids, start)
-        latents, shown = seen
+        latents, shown = encoded
         medium = self._attended_medium(ids)  # from all the text, so that a decode step still finds its image
         images = cross_attention_inputs(latents, shown, medium[:, start:])
 
@@ -268,8 +270,8 @@ def centre_crop(picture: Image.Image, side: int) -> Image.Image:
     return picture.resize((side, side), Image.Resampling.BICUBIC, box)
 
 
-def show(
-    otter: OtterConfig, tuned: bool, media: list[list[Image.Image]], resolution: int | None
+def preprocess(
+    otter: OtterConfig, fine_tuned: bool, media: list[list[Image.Image]], resolution: int | None
 ) -> tuple[list[Piece], list[Tensor]]:
     """Return one `<image>` token for each image or video, and the pixels [F, 3, side, side] of each.
 
@@ -283,7 +285,7 @@ def show(
 
     pixels = []
     for medium in media:
-        if tuned:
+        if fine_tuned:
             frames = resize_to_square(medium, side)
             mean = [round(value, 3) for value in CLIP_MEAN]
             std = [round(value, 3) for value in CLIP_STD]
@@ -330,9 +332,6 @@ def read(files: Files, dropout: float) -> Family:
         limit = text.get("max_position_embeddings", 2048)
         targets = ("q_proj", "v_proj")
 
-    placement_augmentation = False
-    if not is_otter:
-        placement_augmentation = config.get("use_media_placement_augmentation", False)
     otter = OtterConfig(
         text=sizes,
         vision=VisionConfig.from_dict(CLIP_BASE | config["vision_config"]),
@@ -340,18 +339,18 @@ def read(files: Files, dropout: float) -> Family:
         image_id=files.tokenizer.ids["<image>"],
         cross_attn_every_n_layers=config.get("cross_attn_every_n_layers", 4),
         max_num_frames=config.get("max_num_frames"),
-        use_media_placement_augmentation=placement_augmentation,
+        use_media_placement_augmentation=not is_otter and config.get("use_media_placement_augmentation", False),
     )
     return Family(
         model=Otter(otter, dropout),
-        format="simple" if files.tuned else config["model_type"],
+        format="simple" if files.fine_tuned else config["model_type"],
         limit=limit,
         tied=mpt,
         targets=targets,
         trained=("connector", "embeddings", "head"),
         vision="vision_encoder",
         connector="perceiver|gated_cross_attn_layer",
-        show=partial(show, otter, files.tuned),
+        preprocess=partial(preprocess, otter, files.fine_tuned),
         placeholders=(otter.image_id,),
     )
 

@@ -21,13 +21,13 @@ from ...messages import InputError
 from ...models.clip import Vision, VisionConfig
 from ...models.llama import KVCache, LlamaConfig, Transformer
 from ..chat import Piece
-from ..network import Answerer, Media, features_in_text_order, fill_placeholders, group, make_head
+from ..network import LanguageModel, Media, features_in_text_order, fill_placeholders, group, make_head
 from . import Family, Files, normalised, special_token_id
 
 TILES_PER_CHUNK = 8
 
 
-class SmolVLM(Answerer):
+class SmolVLM(LanguageModel):
     table = "model.text_model.embed_tokens"
 
     def __init__(self, config: LlamaConfig, vision: VisionConfig, scale: int, image_id: int, dropout: float) -> None:
@@ -43,7 +43,7 @@ class SmolVLM(Answerer):
         )
         self.lm_head = make_head(config)
 
-    def see(self, media: Media) -> Tensor:
+    def encode_media(self, media: Media) -> Tensor:
         """Return one vector [K, W] for each `<image>` token in the batch."""
         vision_model = self.model.vision_model
         # A batch may have hundreds of tiles, so inference encodes a few at a time. Training encodes them together,
@@ -59,10 +59,10 @@ class SmolVLM(Answerer):
         vectors = self.model.connector.modality_projection.proj(squares)  # [N, side, side, W]
         return features_in_text_order(vectors, media)
 
-    def decode(self, ids: Tensor, seen: Tensor | None, start: int = 0, cache: KVCache | None = None) -> Tensor:
+    def decode(self, ids: Tensor, encoded: Tensor | None, start: int = 0, cache: KVCache | None = None) -> Tensor:
         x, positions = self.embed(ids, start)
-        if seen is not None and start == 0:  # after the prefill, the images are in the KV cache
-            x = fill_placeholders(x, ids == self.image_id, seen)
+        if encoded is not None and start == 0:  # after the prefill, the images are in the KV cache
+            x = fill_placeholders(x, ids == self.image_id, encoded)
         return self.model.text_model(x, positions, cache)
 
 
@@ -131,11 +131,14 @@ class Tiles:
         return self.ids.get(name, name)
 
 
-def scaled_short_side(image: Image.Image, long_side: int, is_wide: bool) -> int:
-    """Return the short side that keeps the image's aspect ratio when its long side becomes `long_side`."""
+def scaled(image: Image.Image, long_side: int, multiple: int, resample: int) -> Image.Image:
+    """Return the image scaled to `long_side`, with its short side then stretched up to a `multiple`."""
+    is_wide = image.width >= image.height
     aspect_ratio = image.width / image.height
-    short_side = long_side / aspect_ratio if is_wide else long_side * aspect_ratio
-    return max(1, int(short_side))
+    exact_short_side = long_side / aspect_ratio if is_wide else long_side * aspect_ratio
+    short_side = math.ceil(max(1, int(exact_short_side)) / multiple) * multiple
+    size = (long_side, short_side) if is_wide else (short_side, long_side)
+    return image.resize(size, resample)
 
 
 def split_into_tiles(picture: Image.Image, settings: dict[str, Any], side: int) -> tuple[list[Image.Image], int]:
@@ -143,23 +146,16 @@ def split_into_tiles(picture: Image.Image, settings: dict[str, Any], side: int) 
 
     An image that fits in one tile is returned only once. The sizes are rounded as transformers rounds them.
     """
-    is_wide = picture.width >= picture.height
     resample = settings["resample"]
     if settings["do_resize"]:
         long_side = min(settings["size"]["longest_edge"], MAX_SIDE)
-        short_side = scaled_short_side(picture, long_side, is_wide)
-        short_side += short_side % 2  # up to an even number
-        size = (long_side, short_side) if is_wide else (short_side, long_side)
-        picture = picture.resize(size, resample)
+        picture = scaled(picture, long_side, 2, resample)
 
     tiles = []
     if settings["do_image_splitting"]:
         # Stretch each side up to a whole number of tiles.
         long_side = math.ceil(max(picture.size) / side) * side
-        short_side = scaled_short_side(picture, long_side, is_wide)
-        short_side = math.ceil(short_side / side) * side
-        size = (long_side, short_side) if is_wide else (short_side, long_side)
-        picture = picture.resize(size, resample)
+        picture = scaled(picture, long_side, side, resample)
         if picture.size != (side, side):
             for top in range(0, picture.height, side):
                 for left in range(0, picture.width, side):
@@ -193,7 +189,7 @@ def read(files: Files, dropout: float) -> Family:
         targets=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
         vision=r"model\.vision_model",
         connector=r"model\.connector",
-        show=Tiles(default_settings | files.processor, vision, scale, files.tokenizer.ids),
+        preprocess=Tiles(default_settings | files.processor, vision, scale, files.tokenizer.ids),
         placeholders=(image_id,),
     )
 
