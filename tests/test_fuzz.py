@@ -22,7 +22,7 @@ from nanovwm.formats.tokenizer import read_tokenizer
 from nanovwm.messages import InputError
 from recorded import CASES
 from tiny_chats import PROMPTS, opened, write_mimicit
-from tiny_families import FAMILIES, chat, noise, write_colours, write_family
+from tiny_families import chat, families, noise, write_colours, write_family
 from tiny_runs import ROOT
 
 ODD = [
@@ -131,7 +131,7 @@ def test_pictures_and_episodes(scale):
         assert fuzz(file, lambda episode=episode: read_episode(episode), 100 * scale)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", families("llama", "otter", "florence"))
 def test_each_familys_files(kind, scale):
     write_family(kind, Path("m"))
 
@@ -159,7 +159,7 @@ def test_our_own_saved_files(scale):
         "adapter/adapter": lambda: TextModel.from_pretrained("adapter").generate("a", noise(0), max_tokens=2),
     }
     for folder, read in readers.items():
-        assert sum(fuzz(file, read, 10 * scale) for file in sorted(Path(folder).rglob("*.*")))
+        assert sum(fuzz(file, read, 3 if scale == 1 else 100) for file in sorted(Path(folder).rglob("*.*")))
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,11 @@ DAVIT |= {"patch_size": [7, 3], "patch_stride": [4, 2], "patch_padding": [3, 1],
 COLOURS = {"red": (230, 30, 30), "green": (30, 230, 30), "blue": (30, 30, 230)}
 
 
+def families(*quick):
+    """Every family as a parameter, with all but the `quick` ones marked slow."""
+    return [kind if kind in quick else pytest.param(kind, marks=pytest.mark.slow) for kind in FAMILIES]
+
+
 def from_hub(name, *patterns):
     try:
         return Path(snapshot_download(name, allow_patterns=["*.json", "*.model", "*.txt", *patterns]))

@@ -65,7 +65,12 @@ def test_clip_prompts_equal_transformers(pad, files):
 
 
 @pytest.mark.parametrize(
-    "model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/bart-large-cnn"]
+    "model",
+    [
+        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "facebook/bart-large-cnn",
+    ],
 )
 def test_published_tokenizers_equal_tokenizers(model):
     folder = from_hub(model)

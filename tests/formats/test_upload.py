@@ -22,7 +22,7 @@ from nanovwm import ImageModel, TextModel, WorldModel
 from nanovwm.formats.weights import read_weights
 from nanovwm.messages import InputError
 from recorded import CASES
-from tiny_families import FAMILIES, noise, write_family
+from tiny_families import families, noise, write_family
 
 REPO = "owner/name"
 TOKEN = "hf_mock"
@@ -159,10 +159,7 @@ def test_an_image_model_comes_back_the_same(hub):
     assert run_card(hub, prompt="red")["images"].equal(model.generate("red"))
 
 
-QUICK = ("llama", "otter")
-
-
-@pytest.mark.parametrize("kind", [k if k in QUICK else pytest.param(k, marks=pytest.mark.slow) for k in FAMILIES])
+@pytest.mark.parametrize("kind", families("llama", "otter"))
 def test_a_packed_text_model_comes_back_the_same_without_its_paths(kind, hub, monkeypatch):
     monkeypatch.setattr("nanovwm.fast.language.PACKED_FROM_WIDTH", 0)
     write_family(kind, Path("m"))

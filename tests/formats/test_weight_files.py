@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nanovwm import ImageModel, TextModel, WorldModel
+from nanovwm.data import shapes
 from nanovwm.formats import adapters
 from nanovwm.text import loading
 from nanovwm.training.config import TrainConfig
@@ -90,7 +91,8 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
-def test_an_adapter_says_when_its_base_has_changed(name, capsys):
+def test_an_adapter_says_when_its_base_has_changed(name, capsys, monkeypatch):
+    monkeypatch.setattr("nanovwm.image.tasks.amused.ACCURACY_SAMPLES", len(shapes.PROMPTS))
     loaders, parts = ADAPTERS[name]
     recipe = Path(f"{name}.toml")
     lines = [line for line in recipe.read_text().splitlines() if not line.startswith("tokenizer =")]

@@ -156,9 +156,10 @@ TUNINGS = {
     "lora": (["lora.rank=2", "train.gradient_checkpointing=true"], {"transformer"}),
     "both loras": (["lora.rank=2", "text_lora.rank=3", "text_lora.alpha=5"], {"transformer", "text_encoder"}),
 }
+SLOW_TUNINGS = [pytest.param(name, marks=pytest.mark.slow) for name in ("full", "lora")]
 
 
-@pytest.mark.parametrize("name", TUNINGS)
+@pytest.mark.parametrize("name", [*SLOW_TUNINGS, "text encoder", "both loras"])
 def test_a_tuned_model_resumes_and_loads_in_diffusers(folder, tuning, name):
     options, trained = TUNINGS[name]
     recipe = [*tuning, *options, "loss.condition_dropout=0.3", "model.dropout=0.1"]
@@ -198,7 +199,8 @@ def test_an_adapter_that_diffusers_saved_loads(folder):
         ImageModel.from_pretrained("lora")
 
 
-@pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_ranks_and_accumulation_train_as_one_process_does(tuning, parallel, tmp_path):
     recipe = [*tuning, "model.train_text_encoder=true", "train.lr=1e-3"]
     perform([*recipe, "train.out=one"])
@@ -273,7 +275,9 @@ def test_the_pixel_rule_passes_true_pictures_only():
 
 
 @pytest.mark.parametrize("steps", [20, pytest.param(None, marks=pytest.mark.slow)])
-def test_the_shapes_recipes_train_from_scratch(steps):
+def test_the_shapes_recipes_train_from_scratch(steps, monkeypatch):
+    if steps:
+        monkeypatch.setattr("nanovwm.image.tasks.amused.ACCURACY_SAMPLES", len(shapes.PROMPTS))
     for recipe in ("shapes-tokenizer", "shapes"):
         perform(["--config", recipe, *[f"train.steps={steps}", "train.warmup_steps=2"] * bool(steps)])
         assert logged(f"runs/{recipe}")[-1] < logged(f"runs/{recipe}")[0]

@@ -334,7 +334,8 @@ def test_smollm2_answers_as_transformers_does():
     assert TextModel.from_pretrained(folder).generate(prompts, max_tokens=20) == want
 
 
-@pytest.mark.parametrize("resolution", [256, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("resolution", [256, None])
 def test_smolvlm_answers_as_transformers_does(resolution):
     folder = from_hub("HuggingFaceTB/SmolVLM-256M-Instruct", "model.safetensors")
     picture, prompt, edge = Image.open(ROOT / "docs/shapes.png").convert("RGB"), "Describe it.", {"longest_edge": 256}

@@ -20,7 +20,7 @@ from nanovwm.text.chat import Conversation, Turn
 from nanovwm.text.data.conversations import ChatDataConfig, Conversations, Examples
 from nanovwm.text.families.florence import Florence
 from tiny_chats import batch_of, close, florence_inputs, their_inputs
-from tiny_families import COLOURS, FAMILIES, chat, load, write_colours, write_family, write_lines
+from tiny_families import COLOURS, FAMILIES, chat, families, load, write_colours, write_family, write_lines
 from tiny_runs import SHORT, assert_same_run, logged, on_ranks, perform, torchrun
 
 EVERYTHING = "model.train=vision,connector,language,embeddings,head"
@@ -55,7 +55,7 @@ def logits_of(folder, kind):
     return parts.family.model(batch.ids, batch.media)
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", families("llama", "smolvlm", "idefics", "fuyu", "florence"))
 def test_each_family_overfits_saves_reloads_and_answers(kind, root, tune, run):
     more = ["data.resolution=16"] if kind == "smolvlm" else []
     run("train", *tune(kind, *more, "train.steps=70", "train.lr=6e-3", "train.out=run"))
@@ -207,7 +207,7 @@ def test_a_tables_loss_is_the_mean_of_its_tasks_and_a_picture_is_encoded_once(ro
     assert logged("run")[0] == pytest.approx(sum(losses) / 2, abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["florence", "smolvlm"])
+@pytest.mark.parametrize("kind", [pytest.param("florence", marks=pytest.mark.slow), "smolvlm"])
 def test_labelling_a_picture_and_a_folder(kind, root, tune, run, refusal):
     shutil.copytree(root / "pictures", "p")
     Path("p/t.csv").write_text('image,Color,Lighting\nred.png,red,\ngreen.png,green,"a, b"\nblue.png,blue,a\n')
@@ -263,7 +263,7 @@ def test_mistakes_are_named(command, message, root, tune, refusal):
     assert message in refusal(name, *(tune(kind, *words) if name == "train" else ["--model", root / kind, *words]))
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", families("llama", "otter-mpt", "fuyu"))
 def test_each_family_trains_and_answers_in_bfloat16(kind, root, tune):
     options = [*tune(kind, EVERYTHING, "lora.rank=2", "train.steps=1")]
     for precision in ("fp32", "bf16"):
