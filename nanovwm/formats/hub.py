@@ -1,5 +1,6 @@
 """Tell a Hugging Face Hub id from a local path, and download a Hub repository."""
 
+import difflib
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from ..messages import InputError, brief, import_extra
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?")  # owner/name, or owner/name@revision
+# People name their own folders so, and a path that begins with one is no Hub id even where the folder is missing.
+FOLDER_NAMES = ("runs", "models", "checkpoints", "weights", "outputs", "results", "data", "datasets", "episodes")
 COMMIT = re.compile(r"[0-9a-f]{40}")
 # The cause and the fix, by the class of the client's error. Its own message begins "401 Client Error" for several.
 CAUSES = {
@@ -22,12 +25,25 @@ CAUSES = {
 def is_hub_id(source: str | Path) -> bool:
     """Return whether `source` names a Hub repository.
 
-    A mistyped path such as runs/demo has the same form, so it counts as a path if its first part is a local folder.
+    A mistyped path such as runs/demo has the same form, and sending it would tell the Hub a private name. So it counts
+    as a path if its first part is a folder here, or is nearly one of FOLDER_NAMES or a folder that holds the second.
+    With an @revision, only the first of those tests applies.
     """
     if not HUB_ID.fullmatch(str(source)):
         return False
-    owner = str(source).partition("/")[0]
-    return not Path(owner).is_dir()
+    owner, _, name = str(source).partition("/")
+    if Path(owner).is_dir():
+        return False
+    if "@" in name:
+        return True
+    holders = [path.parent.name.lower() for path in Path().glob(f"*/{name}")]
+    return not any(is_typo(owner.lower(), folder) for folder in (*FOLDER_NAMES, *holders))
+
+
+def is_typo(word: str, meant: str) -> bool:
+    """Return whether `word` is `meant` but for at most one letter: added, missing, wrong, or in the wrong place."""
+    blocks = difflib.SequenceMatcher(None, word, meant).get_matching_blocks()
+    return sum(block.size for block in blocks) >= max(len(word), len(meant)) - 1
 
 
 def download_dataset(source: str, choose_files: Callable[[Path], list[str] | None]) -> Path:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..messages import InputError, brief, import_extra, note
-from .hub import HUB_ID, is_hub_id
+from .hub import HUB_ID
 from .weights import read_json, write_json
 
 CARD = "README.md"
 # transformers records where it loaded a model or a tokenizer from, under keys with these endings.
-PATH_KEYS = ("_path", "_file", "_dir")
+PATH_KEYS = ("_path", "_file", "_dir", "tokenizer_name")
 # Files that loading reads if they are there. One that an earlier model left behind would hide or change the new one.
 MODEL_FILES = (
     "*.safetensors",
@@ -79,23 +79,26 @@ or under which licence it may be used.
 
 
 def without_paths(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a config without the keys, at any depth, that name a local file or folder. A Hub id is kept."""
+    """Return a config without the keys, at any depth, that say where it came from.
+
+    That includes a Hub id, which can't be told from a relative path. An upload is whole, so nothing needs them.
+    """
     kept = {}
     for key, value in config.items():
         if isinstance(value, dict):
             value = without_paths(value)
-        names_a_path = key.endswith(PATH_KEYS) and isinstance(value, str) and not is_hub_id(value)
+        names_a_path = key.endswith(PATH_KEYS) and isinstance(value, str)
         if not names_a_path:
             kept[key] = value
     return kept
 
 
 def with_short_names(datasets: dict[str, Any]) -> dict[str, Any]:
-    """Return a world model's data sets, with each that a mixture named by its full path renamed to the last part."""
+    """Return a world model's data sets, with each that a mixture named by its path renamed to the last part."""
     renamed = {}
     for name, record in datasets.items():
         path = PureWindowsPath(name)  # it takes either kind of slash
-        if path.anchor or name.startswith(("~", ".")):
+        if path.name != name or name.startswith("~"):
             short_name = path.name or "data"
             while short_name in datasets or short_name in renamed:
                 short_name += "_"
@@ -124,7 +127,7 @@ def refuse_leftovers(repo_id: str, present: list[str], uploaded: dict[str, Path]
 
 
 def push(repo_id: str, save: Callable[[Path], None], card: Card, private: bool, token: str | None) -> str:
-    """Upload what `save` writes to a folder, and return the commit's URL. `private` applies to a new repository."""
+    """Upload what `save` writes to a folder, and return the commit's URL. No repository's visibility changes."""
     if not isinstance(repo_id, str) or not HUB_ID.fullmatch(repo_id) or "@" in repo_id:
         raise InputError(f"repo_id must be a Hub id, as in owner/name, not {repo_id!r:.60}")
     if not isinstance(private, bool):
@@ -140,6 +143,9 @@ def push(repo_id: str, save: Callable[[Path], None], card: Card, private: bool, 
         files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
         try:
             api.create_repo(repo_id, private=private, exist_ok=True)
+            if private and not api.repo_info(repo_id).private:
+                fix = "Make it private there, push to a new repository, or give private=False to publish."
+                raise InputError(f"{repo_id} exists and is public, so nothing was uploaded. {fix}")
             present = api.list_repo_files(repo_id)
             refuse_leftovers(repo_id, present, files)
             if CARD in present:  # its owner may have added to it

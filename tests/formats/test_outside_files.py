@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import errors
 
+from nanovwm import ImageModel, TextModel, WorldModel
 from nanovwm.formats import hub, tables
 from nanovwm.messages import InputError
 from nanovwm.text.families import otter
@@ -32,6 +33,22 @@ def test_a_hub_error_keeps_its_cause(kind, cause):
     refusal = mock.patch("huggingface_hub.snapshot_download", side_effect=kind("401 Client Error.\nMore", **options))
     with refusal, pytest.raises(InputError, match=f"owner/name .*{cause}"):
         hub.download("owner/name")
+
+
+@pytest.mark.parametrize("path", ["runs/world", "run/world", "rnus/world", "Data/arm", "lab/typo", "lba/arm"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(path):
+    Path("lab/arm").mkdir(parents=True)
+    with mock.patch("huggingface_hub.snapshot_download") as download:
+        for model_class in (WorldModel, ImageModel, TextModel):
+            with pytest.raises(InputError, match="no such folder"):
+                model_class.from_pretrained(path)
+    download.assert_not_called()
+
+
+def test_hub_ids_are_still_hub_ids_beside_folders_of_their_names():
+    Path("models/ivideogpt-oxe-64-act-free").mkdir(parents=True)
+    ids = ["thuml/ivideogpt-oxe-64-act-free", "amused/amused-256", "lerobot/pusht", "meta-llama/a", "rune/a@main"]
+    assert all(hub.is_hub_id(name) for name in ids)
 
 
 def test_otter_on_mpt_takes_the_tokenizer_that_its_config_names():

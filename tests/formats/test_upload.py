@@ -59,7 +59,8 @@ class MockHub(BaseHTTPRequestHandler):
         elif hub.private is None:
             self.reply({"error": "Repository not found"}, 404)
         else:
-            self.reply({"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in oids]})
+            siblings = [{"rfilename": name} for name in oids]
+            self.reply({"id": REPO, "sha": commit, "private": hub.private, "siblings": siblings})
 
     do_HEAD = do_GET
 
@@ -72,6 +73,8 @@ class MockHub(BaseHTTPRequestHandler):
         body = self.body()
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.reply({"error": "Invalid credentials"}, 401)
+        elif self.path == "/api/repos/create" and hub.private is not None:
+            self.reply({"error": "You already created this model repo", "url": f"{hub.url}/{REPO}"}, 409)
         elif self.path == "/api/repos/create":
             asked = json.loads(body)
             hub.private = asked.get("private") or asked.get("visibility") == "private"
@@ -217,6 +220,36 @@ def test_a_second_push_keeps_the_owners_files_and_no_other_model_is_mixed_in(hub
     with pytest.raises(InputError, match=r"has adapter_config\.json"):
         model.push_to_hub(REPO, token=TOKEN)
     assert hub.commits == 1
+
+
+def test_a_private_push_to_a_public_repository_uploads_nothing(hub):
+    model = WorldModel.from_pretrained(CASES / "v1/dynamics")
+    hub.private = False
+    with pytest.raises(InputError, match=r"is public, so nothing was uploaded.*private=False"):
+        model.push_to_hub(REPO, token=TOKEN)
+    assert (hub.files, hub.blobs) == ({}, {})
+    model.push_to_hub(REPO, private=False, token=TOKEN)
+    hub.private = True
+    model.push_to_hub(REPO, private=False, token=TOKEN)
+    assert hub.private and hub.commits == 2
+
+
+def test_relative_paths_are_not_uploaded(hub):
+    write_family("llama", Path("m"))
+    config = json.loads(Path("m/config.json").read_text())
+    paths = {"_name_or_path": "secret-client/llama", "text_config": {"tokenizer_name": "secret-client/words"}}
+    Path("m/config.json").write_text(json.dumps(config | paths))
+    TextModel.from_pretrained("m").push_to_hub(REPO, token=TOKEN)
+    assert [name for name, content in hub.files.items() if b"secret-client" in content] == []
+
+    hub.files.clear()
+    model = WorldModel.from_pretrained(CASES / "v1/dynamics")
+    record = model.metadata.datasets["pushing"]
+    names = ["secret-client/arm", "a\\secret-client\\leg", "v1.2"]
+    model.metadata = replace(model.metadata, datasets=dict.fromkeys(names, record))
+    model.push_to_hub(REPO, token=TOKEN)
+    assert list(json.loads(hub.files["nanovwm.json"])["datasets"]) == ["arm", "leg", "v1.2"]
+    assert [name for name, content in hub.files.items() if b"secret-client" in content] == []
 
 
 def test_a_wrong_argument_or_token_is_named(hub):
