@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..messages import InputError, note
+from ..messages import InputError
 from ..models.lora import LoRA, LoRAConfig, Rows, merged_weight
 from .schema import build
 from .weights import read_json, read_weights, write_json, write_tensors
@@ -183,18 +183,18 @@ def record_base(folder: Path, hashes: dict[str, str]) -> None:
 
 
 def check_base(folder: Path, base: Path, hash_base: Callable[[], dict[str, str]]) -> None:
-    """Say so if the adapter in `folder` was trained on other weights than `base` has now.
+    """Refuse the adapter in `folder` if it was trained on other weights than `base` has now.
 
     `hash_base` returns the hashes of the parts that are being loaded. It is called only if the adapter has a record.
     """
     if not (folder / BASE_HASHES).exists():
         return
     recorded = read_json(folder / BASE_HASHES)
-    changed = [part for part, current in hash_base().items() if recorded.get(part) != current]
+    changed = [part for part, current in hash_base().items() if recorded.get(part, current) != current]
     if changed:
-        note(
-            f"warning: {folder} was trained on other {' and '.join(changed)} weights than {base} has now, so its "
-            f"results will differ. Restore that base, or use a merged model/. To accept it, delete {BASE_HASHES}."
+        raise InputError(
+            f"{folder} was trained on other {' and '.join(changed)} weights than {base} has now. Restore that base, or "
+            f"use the run's merged model/. To merge it anyway, use a copy of the adapter without its {BASE_HASHES}."
         )
 
 

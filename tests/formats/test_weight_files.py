@@ -1,4 +1,4 @@
-"""In every family: a model doesn't change with its files, and an adapter says when its base has changed."""
+"""In every family: a model doesn't change with its files, and an adapter is refused if its base has changed."""
 
 import shutil
 from pathlib import Path
@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from nanovwm import ImageModel, TextModel, WorldModel
 from nanovwm.data import shapes
 from nanovwm.formats import adapters
+from nanovwm.messages import InputError
 from nanovwm.text import loading
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.parallel import parallelise
@@ -91,7 +92,7 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
-def test_an_adapter_says_when_its_base_has_changed(name, capsys, monkeypatch):
+def test_an_adapter_is_refused_if_its_base_has_changed(name, monkeypatch):
     monkeypatch.setattr("nanovwm.image.tasks.amused.ACCURACY_SAMPLES", len(shapes.PROMPTS))
     loaders, parts = ADAPTERS[name]
     recipe = Path(f"{name}.toml")
@@ -99,20 +100,20 @@ def test_an_adapter_says_when_its_base_has_changed(name, capsys, monkeypatch):
     recipe.write_text("\n".join(lines))
     perform(["--config", str(recipe), f"model.pretrained={name}", "lora.rank=2", "train.steps=1", "train.out=new"])
 
-    def warnings():
-        capsys.readouterr()
+    for part in parts:
         for load in loaders:
             load("new/adapter")
-        return capsys.readouterr().err.count("new/adapter was trained on other")
-
-    for part in parts:
-        assert warnings() == 0
         (file,) = Path(part).glob("*.safetensors")
         original = file.read_bytes()
         train_further(file)
-        assert warnings() == len(loaders)
+        for load in loaders:
+            with pytest.raises(InputError, match=rf"new/adapter was trained on other .* {adapters.BASE_HASHES}"):
+                load("new/adapter")
         file.write_bytes(original)
 
     train_further(file)
-    Path("new/adapter", adapters.BASE_HASHES).unlink()  # as an earlier release saved it
-    assert warnings() == 0
+    if name != "adapter":  # whose recipe writes no merged model
+        loaders[0]("new/model")
+    Path("new/adapter", adapters.BASE_HASHES).unlink()  # as the message says, and as an earlier release saved it
+    for load in loaders:
+        load("new/adapter")
