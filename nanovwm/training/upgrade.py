@@ -15,6 +15,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {  # by task
     "dynamics": _DATA_KEYS | {"model.own_samples": 0, "model.random_codes": 0, "loss.termination": 0},
     "goal": _DATA_KEYS,
     "grpo": _DATA_KEYS | {"loss.termination": 0},
+    "instruct": {"data.keep_symbols": False},
 }
 
 

@@ -1,5 +1,6 @@
 """Prompt formats, what carries loss, and the files that conversations are read from."""
 
+import json
 import random
 from collections import Counter
 from pathlib import Path
@@ -166,7 +167,9 @@ def test_mimicits_groups():
     part = write_mimicit()
 
     def example(index, data=(), **keys):
-        return summary(opened(mixture=[part | keys], **dict(data)).sets[0].read(index, None)[0])
+        return summary(
+            opened(mixture=[part | keys], **{"keep_symbols": False} | dict(data)).sets[0].read(index, None)[0]
+        )
 
     assert example(1) == example(1, images="images.parquet") == [("b é?", "B", [[1]])]
     assert example(1, {"related": True, "keep_symbols": True}) == [("a:  é?", "A", [[1]]), ("b:  é?", "B", [])]
@@ -174,6 +177,14 @@ def test_mimicits_groups():
     assert example(0, group="TEXT_ONLY", images=None) == [("a é?", "A", [])]
     in_context = example(0, group="IMAGE_TEXT_IN_CONTEXT", train_config="train.json")
     assert in_context == [("a é?", "A", [[0]]), ("b é?", "B", [[1]]), ("c é?", "C", [[2, 3, 4, 5]])]
+
+
+def test_mimicits_text_is_read_as_it_was_written():
+    texts = ["3+4=7", "-5", "50% of $8: a/b", "if x:\n    y[0]"]
+    data = {str(number): {"instruction": text, "answer": text} for number, text in enumerate(texts)}
+    Path("ins.json").write_text(json.dumps({"data": data}))
+    (records,) = opened(mixture=[{"name": "x", "path": "ins.json", "group": "TEXT_ONLY"}]).sets
+    assert [records.read(index, None)[0].turns[0][:2] for index in range(4)] == [(text, text) for text in texts]
 
 
 def test_mimicits_list_with_counts_and_descriptions():

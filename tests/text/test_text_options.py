@@ -100,6 +100,12 @@ def test_the_hash_of_each_kind_of_data_covers_what_trains(keys, file, old, new):
     assert after.fingerprint == before.fingerprint and after.content_hash() != before_hash
 
 
+def test_a_run_that_began_without_symbols_resumes_without_them(tune, run):
+    perform([*tune, "data.keep_symbols=false"])  # the default of earlier releases
+    assert "resuming from" in run("train", *tune, "train.steps=2", "--resume")
+    assert json.loads(Path("run/config.json").read_text())["data"]["keep_symbols"] is False
+
+
 def test_a_large_set_is_hashed_from_its_sizes_and_a_bounded_read(monkeypatch):
     files = [Path(f"{number}.png") for number in range(20)]
     for file in files:

@@ -56,7 +56,7 @@ class ChatDataConfig:
     clip_frames: int = 32
 
     # For MIMIC-IT.
-    keep_symbols: bool = False
+    keep_symbols: bool = True
     related: bool = False
     descriptions: bool = True
 
