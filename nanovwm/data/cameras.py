@@ -1,6 +1,6 @@
 """Read several cameras of an episode as one. Every format's reader takes one camera, and is run once for each.
 
-episodes.py stacks the views from top to bottom into one frame, so nothing after it needs to know of cameras.
+convert.py stacks the views from top to bottom into one frame, so nothing after it needs to know of cameras.
 """
 
 from collections.abc import Sequence
