@@ -171,7 +171,7 @@ def test_each_data_set_of_a_mixture_keeps_its_own_actions(scored, mixed, run, re
         WorldModel.from_pretrained("runs/finetune"),
     )
     actions = torch.randn(1, 2, 14)
-    torch.testing.assert_close(after.rollout(context, actions), before.rollout(context, actions))
+    torch.testing.assert_close(tuple(after.rollout(context, actions)), tuple(before.rollout(context, actions)))
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
