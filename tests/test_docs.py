@@ -63,7 +63,10 @@ def set_up(page, monkeypatch):
         nanovwm.train("lerobot", TINY | {"data.path": "DATASET"})
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page",  # the example of robots.md needs a trained model
+    [pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name == "robots.md" else []) for page in PAGES],
+)
 def test_examples_run(page, monkeypatch):
     set_up(page.name, monkeypatch)
     examples = blocks(page.read_text(), "python|py")
