@@ -1,4 +1,4 @@
-"""`make gpu-check`: prove the GPU path in ten minutes, with no network, and print a table for docs/gpu.md.
+"""`make gpu-check`: prove the GPU path in ten minutes, with no network, and print a table. See docs/speed.md.
 
 Each check has a process of its own and a time limit, so a crash or a hang costs only that check. A check is a function
 that yields lines for the table, and raises if it fails. This file imports no torch, so it can say if that is missing.
