@@ -12,15 +12,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
+import scipy
 
 from ... import ranks
 from ...data.episodes import evenly
-from ...messages import progress
 from ..data.clips import Clips
 from ..model import ENDING_THRESHOLD, WorldModel
-from .report import batches_of
-from .scores import Networks, Protocol, Scorer
+from .report import batches_of, in_batches
+from .scores import ClipScores, Networks, Protocol, Scorer
 
 
 def _clips_that_end(clips: Clips, most: int) -> list[int]:
@@ -41,10 +40,8 @@ def summarise(at_endings: np.ndarray, elsewhere: np.ndarray) -> dict[str, Any]:
         scores["false_positive_rate"] = float(np.mean(elsewhere > ENDING_THRESHOLD))
     if len(at_endings) and len(elsewhere):
         # The area under the ROC curve is the chance that an ending outranks another step. A tie counts half.
-        in_order = np.sort(elsewhere)
-        below = in_order.searchsorted(at_endings, side="left")
-        below_or_tied = in_order.searchsorted(at_endings, side="right")
-        scores["auc"] = float(np.mean(below + below_or_tied) / (2 * len(elsewhere)))
+        wins = scipy.stats.mannwhitneyu(at_endings.astype(float), elsewhere, method="asymptotic").statistic
+        scores["auc"] = float(wins / (len(at_endings) * len(elsewhere)))
     return scores
 
 
@@ -57,14 +54,14 @@ def evaluate_endings(
     """
     chosen = sorted({*indices, *_clips_that_end(clips, len(indices))})
     scorer = Scorer(model, clips, chosen, replace(protocol, samples=1), Networks())
-    batches = batches_of(scorer, batch_size, ranks.world_size())[ranks.rank() :: ranks.world_size()]
-    local_probs = torch.zeros(len(chosen), clips.frames - model.context_frames)  # [B, F]; other ranks' rows stay 0
-    for rows in progress(batches, "predicting endings", "batch"):
+
+    def predict(rows: list[int]) -> ClipScores:
         clip = clips.pixels([chosen[row] for row in rows])
         rollout = scorer.one_pass("model", rows, clip, first_sample=0, decode=False)
         assert rollout.terminated is not None
-        local_probs[rows] = rollout.terminated[:, 0].cpu()
+        return {("model", "terminated"): rollout.terminated[:, 0].cpu().numpy()}
 
-    probs = np.sum(ranks.all_gather(local_probs.numpy()), axis=0)
+    batches = batches_of(scorer, batch_size, ranks.world_size())
+    probs = in_batches(predict, batches, "predicting endings", on_all_ranks=True)["model", "terminated"]  # [B, F]
     labels = clips.endings(chosen)[:, model.context_frames - 1 :].numpy()  # [B, F]: 1, 0, or NaN where unknown
     return summarise(probs[labels == 1], probs[labels == 0])

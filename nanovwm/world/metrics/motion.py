@@ -22,6 +22,8 @@ from torch import Tensor
 from ...metrics.frames import rounded
 
 MIN_RANGE = 0.1  # a pixel moves if one of its channels spans more than this over time; a camera's noise is less
+MIN_CHANGE = 0.01  # a whole frame moves if it changes by this much of the pixels' range, or more
+MAX_REPEAT_RATIO = 0.1  # a prediction repeats if it changes by this fraction of the truth's change, or less
 
 
 def motion_sums(predicted: Tensor, truth: Tensor) -> Tensor:
@@ -56,3 +58,23 @@ def motion_score(sums: np.ndarray) -> float | None:
         return None
     numerator, denominator = sums.sum(axis=0)
     return float(numerator / denominator)
+
+
+def _changes(frames: Tensor) -> Tensor:
+    """Return the RMS difference [..., F - 1] of each of `frames` [..., F, 3, H, W] from the one before, in 8 bits."""
+    differences = rounded(frames).diff(dim=-4)
+    return differences.square().mean(dim=(-3, -2, -1)).sqrt()
+
+
+def repeat_sums(predicted: Tensor, truth: Tensor) -> Tensor:
+    """Return [B, S, 2]: at how many frames `predicted` stands still though `truth` moves, and at how many that moves.
+
+    A frame that stands still scores well by PSNR when little moves, so likelihood training can settle on it
+    (RLVR-World, 2025). That paper compares codes. Here pixels are compared, because codes change meaning when a context
+    is renewed, and one flickering code would hide a frozen scene. The first predicted frame is left out: it follows a
+    real frame, and differs from that by the tokenizer's error alone.
+    """
+    true_changes = _changes(truth)[:, None]  # [B, 1, F - 1]
+    stands_still = _changes(predicted) <= MAX_REPEAT_RATIO * true_changes
+    moves = (true_changes >= MIN_CHANGE).expand_as(stands_still)
+    return torch.stack([moves & stands_still, moves], dim=3).sum(dim=2)

@@ -10,8 +10,7 @@ Shapes: B clips, C context frames, F future frames, T scored frames.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -78,7 +77,9 @@ def evaluate(
     checked_count(protocol.samples, "samples", MAX_ROWS)
     scorer = Scorer(model, clips, indices, protocol, networks)
     batches = batches_of(scorer, batch_size, ranks.world_size() if on_all_ranks else 1)
-    clip_scores, moments = _score_all_clips(scorer, batches, on_all_ranks)
+    clip_scores = in_batches(scorer.batch, batches, "evaluating", on_all_ranks)
+    by_rank = ranks.all_gather(scorer.moments) if on_all_ranks else [scorer.moments]
+    moments = {name: sum(own.get(name, 0) for own in by_rank) for name in by_rank[0]}  # a later rank may have no clips
     locations = clips.locate(indices)  # each clip's episode and first frame
     episode_names = [source.name for source, _ in locations]
     _, episodes = np.unique(episode_names, return_inverse=True)
@@ -97,19 +98,19 @@ def evaluate(
     F = clips.frames - C
     first_scored = 1 - C if scorer.paper else 1
     report["curve_frames"] = list(range(first_scored, F + 1))
-    report["moving_frames"] = int(clip_scores["truth", "moves"].sum())
+    report["moving_frames"] = int(clip_scores["model", "repeats"][:, 1].sum())
     report["moving_clips"] = int(has_motion(clip_scores["model", "motion"].sum(axis=1)).sum())
-    report["warnings"] = _diagnose(scorer, clip_scores)
+    report["warnings"] = _diagnose_frames(scorer, clip_scores)
     if model.state_size:
-        report["warnings"] += diagnose_states(
-            clip_scores["model", "state_error"], clip_scores["repeat_last", "state_error"], scorer.window
-        )
+        errors = clip_scores["model", "state_error"], clip_scores["repeat_last", "state_error"]
+        report["warnings"] += diagnose_states(*errors, scorer.window)
 
-    ranking = (-clip_scores["shown", "psnr"].mean(axis=1)).argsort(kind="stable").tolist()
+    ranking = (-clip_scores["shown", "psnr"]).argsort(kind="stable").tolist()
     example_rows = {"best": ranking[0], "median": ranking[len(ranking) // 2], "worst": ranking[-1]}
-    pictures = _pictures(scorer, list(example_rows.values()), batch_size=len(batches[0]))
+    pairs = {row: scorer.picture(row, int(clip_scores["shown", "sample"][row])) for row in set(example_rows.values())}
+    truth, prediction = torch.stack([pairs[row] for row in example_rows.values()], dim=1)
     # Score the very frames that are shown. In another batch, rounding might have sampled another code.
-    shown = score(pictures["prediction"][:, C:], pictures["truth"][:, C:], eight_bit=not scorer.paper)
+    shown = score(prediction[:, C:], truth[:, C:], eight_bit=not scorer.paper)
     report["examples"] = {}
     for (label, row), psnr in zip(example_rows.items(), shown["psnr"], strict=True):
         source, start = locations[row]
@@ -126,7 +127,7 @@ def evaluate(
         "stride": clips.stride,
         "goal": clips.goal,
     }
-    return report, pictures
+    return report, {"truth": truth, "prediction": prediction}
 
 
 def batches_of(scorer: Scorer, batch_size: int | None, world_size: int = 1) -> list[list[int]]:
@@ -151,45 +152,19 @@ def batches_of(scorer: Scorer, batch_size: int | None, world_size: int = 1) -> l
     return [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
 
 
-def _score_all_clips(
-    scorer: Scorer, batches: list[list[int]], on_all_ranks: bool
-) -> tuple[ClipScores, dict[str, np.ndarray]]:
-    """Return the scores of all the clips in order, and FVD's moments summed over the ranks."""
+def in_batches(
+    work: Callable[[list[int]], ClipScores], batches: list[list[int]], label: str, on_all_ranks: bool
+) -> ClipScores:
+    """Return the scores that `work` gives each of `batches`, joined in order. With `on_all_ranks`, they share it."""
+    own = batches[ranks.rank() :: ranks.world_size()] if on_all_ranks else batches
+    done = {rows[0]: work(rows) for rows in progress(own, label, "batch")}
     if on_all_ranks:
-        batches = batches[ranks.rank() :: ranks.world_size()]
-    local_scores = {}  # by a batch's first row
-    for rows in progress(batches, "evaluating", "batch"):
-        local_scores[rows[0]] = scorer.batch(rows)
-
-    results = [(local_scores, scorer.moments)]
-    if on_all_ranks:
-        results = ranks.all_gather((local_scores, scorer.moments))
-    batch_scores = {}
-    moments_by_rank = defaultdict(list)
-    for rank_scores, rank_moments in results:
-        batch_scores.update(rank_scores)
-        for name, sums in rank_moments.items():
-            moments_by_rank[name].append(sums)
-
-    in_order = [batch_scores[first_row] for first_row in sorted(batch_scores)]
-    clip_scores = {}
-    for key in in_order[0]:
-        clip_scores[key] = np.concatenate([scores[key] for scores in in_order])
-    moments = {name: np.sum(sums, axis=0) for name, sums in moments_by_rank.items()}
-    return clip_scores, moments
+        for others in ranks.all_gather(done):
+            done = done | others
+    return {key: np.concatenate([done[rows[0]][key] for rows in batches]) for key in done[0]}
 
 
-def _pictures(scorer: Scorer, rows: list[int], batch_size: int) -> dict[str, Tensor]:
-    """Return `scorer.pictures(rows)`, a batch at a time. A row that is there twice is rolled out once."""
-    distinct = sorted(set(rows))
-    parts = [scorer.pictures(distinct[first : first + batch_size]) for first in range(0, len(distinct), batch_size)]
-    order = [distinct.index(row) for row in rows]
-    return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
-
-
-def _summarise(
-    name: str, clip_scores: ClipScores, moments: dict[str, np.ndarray], episodes: np.ndarray
-) -> dict[str, Any]:
+def _summarise(name: str, clip_scores: ClipScores, moments: dict[str, Any], episodes: np.ndarray) -> dict[str, Any]:
     """Return one predictor's part of metrics.json: each metric's mean and curve by frame, with standard errors."""
     metrics = [*HIGHER_IS_BETTER, "fvd", "reward_error", "state_error", "repeated", "motion"]
     means: dict[str, float | None] = dict.fromkeys(metrics)  # None until computed
@@ -206,14 +181,10 @@ def _summarise(
             curves[metric] = values.mean(axis=0).tolist()
             curve_errors[metric] = standard_error(values, episodes)
 
-    moves = clip_scores["truth", "moves"]  # [B]
-    if moves.any():
-        means["repeated"], standard_errors["repeated"] = _ratio(clip_scores[name, "repeats"], moves, episodes)
-
     by_window = clip_scores[name, "motion"]  # [B, windows, 2]
-    sums = by_window.sum(axis=1)
-    if has_motion(sums).any():
-        means["motion"], standard_errors["motion"] = _ratio(sums[:, 0], sums[:, 1], episodes)
+    for metric, sums in (("repeated", clip_scores[name, "repeats"]), ("motion", by_window.sum(axis=1))):
+        if has_motion(sums).any():
+            means[metric], standard_errors[metric] = _ratio(sums[:, 0], sums[:, 1], episodes)
     motion_by_window = [motion_score(window) for window in by_window.swapaxes(0, 1)]
 
     if moments:
@@ -249,7 +220,7 @@ def _ratio(numerators: np.ndarray, denominators: np.ndarray, episodes: np.ndarra
     return float(ratio), standard_error(residuals, episodes)
 
 
-def _diagnose(scorer: Scorer, clip_scores: ClipScores) -> list[str]:
+def _diagnose_frames(scorer: Scorer, clip_scores: ClipScores) -> list[str]:
     """Return the report's warnings. They judge the first window alone, since even a good model drifts after it."""
     F = scorer.clips.frames - scorer.model.context_frames
 

@@ -28,17 +28,16 @@ from ...models.maskgit import cosine_mask
 from ...models.state import Rollout
 from ..data.clips import Clips
 from ..model import WorldModel
-from . import repeats
-from .motion import motion_sums
+from .motion import motion_sums, repeat_sums
 
 SAMPLES_PER_PASS = 16
 LPIPS_FRAMES_PER_PASS = 16
 HIGHER_IS_BETTER = {"psnr": True, "ssim": True, "mse": False, "lpips": False}
 
-# By predictor and metric, the values of each clip: [B, T] for a metric of frames, and [B] for the loss and for counts.
-# "motion" is [B, windows, 2]; see `motion_by_window`. Three more are of no predictor: ("truth", "moves"),
-# ("truth", "codes") for the first window's future codes, and ("shown", "psnr") for the sample that `pictures` returns.
-# "view_psnr" and "view_ssim" are [B, cameras], and "state_errors" is [B, D].
+# By predictor and metric, the values of each clip: [B, T] for a metric of frames, and [B] for the loss.
+# "repeats" is [B, 2] and "motion" [B, windows, 2]: the two sums of a ratio (motion.py). "view_psnr" and "view_ssim" are
+# [B, cameras], and "state_errors" is [B, D]. Three are of no predictor: ("truth", "codes") for the first window's
+# future codes, and ("shown", "sample") and ("shown", "psnr") for the sample that stands for its clip in the report.
 ClipScores = dict[tuple[str, str], np.ndarray]
 Predicted = tuple[Tensor, Tensor | None, Tensor | None]  # frames [B, some samples, F, 3, H, W], rewards and states
 
@@ -139,7 +138,7 @@ class Scorer:
         for name, passes in predictions.items():
             for future, rewards, states in passes:
                 scores = self.frame_scores(name, future, context, clip)
-                scores["repeats"] = repeats.count_repeats(future, clip[:, C:])
+                scores["repeats"] = repeat_sums(future, clip[:, C:])
                 scores["motion"] = self.motion_by_window(future, clip[:, C:])
                 if rewards is not None and self.rewards is not None:
                     scores["reward_error"] = (rewards.cpu() - self.rewards[rows, None]).abs()
@@ -152,24 +151,20 @@ class Scorer:
 
         clip_scores = {}
         for (name, metric), arrays in by_pass.items():
-            by_sample = np.concatenate(arrays, axis=1)  # [B, S, T], or [B, S] for a count
+            by_sample = np.concatenate(arrays, axis=1)  # [B, S, ...]
             clip_scores[name, metric] = self.over_samples(metric, by_sample)
-        clip_scores["truth", "moves"] = repeats.count_moves(clip[:, C:]).cpu().numpy()
         _, future_codes = model.dynamics.layout.split(ids)
         clip_scores["truth", "codes"] = future_codes[:, : self.window].cpu().numpy().copy()
 
-        psnr = np.concatenate(by_pass["model", "psnr"], axis=1)  # [B, S, T]
-        shown_psnr = self.over_samples("psnr", psnr) if self.paper else psnr[:, 0]
-        clip_scores["shown", "psnr"] = shown_psnr[:, C - self.clips.frames :]  # [B, F]
+        # The report shows a clip's first sample, or its best under the paper's protocol.
+        future_psnr = np.concatenate(by_pass["model", "psnr"], axis=1)[..., C - self.clips.frames :]  # [B, S, F]
+        candidates = future_psnr.mean(axis=2) if self.paper else future_psnr[:, :1].mean(axis=2)
+        clip_scores["shown", "sample"] = candidates.argmax(axis=1)
+        clip_scores["shown", "psnr"] = candidates.max(axis=1)
 
         losses = [self.token_loss(row, clip_ids[None]) for row, clip_ids in zip(rows, ids, strict=True)]
         clip_scores["model", "loss"] = torch.stack(losses).cpu().double().numpy()
         return clip_scores
-
-    def rollouts(self, name: str, rows: list[int], clip: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield the frames [B, some samples, F, 3, H, W] and the rewards of the predictor `name`, a pass at a time."""
-        for frames, rewards, _ in self._passes(name, rows, clip):
-            yield frames, rewards
 
     def _passes(self, name: str, rows: list[int], clip: Tensor) -> Iterator[Predicted]:
         for first_sample in range(0, self.protocol.samples, SAMPLES_PER_PASS):
@@ -280,33 +275,17 @@ class Scorer:
         best = by_sample.argmax(axis=1)
         return values[np.arange(len(values)), best]
 
-    def pictures(self, rows: list[int]) -> dict[str, Tensor]:
-        """Return the true and the predicted frames [B, C + F, 3, H, W] of the clips `rows`.
+    def picture(self, row: int, sample: int) -> Tensor:
+        """Return the true and the predicted frames [2, C + F, 3, H, W] of one sample of a clip.
 
-        Scoring kept no frames, so this rolls them out again, with the same seeds.
+        Scoring kept no frames, so this rolls it out again, with the same seed.
         """
-        C = self.model.context_frames
-        truth = self._pixels(rows)
-        predictions = truth.clone()
-        predictions[:, C:] = self._samples_to_show(rows, truth.to(self.model.device))
-        return {"truth": truth, "prediction": predictions}
-
-    def _samples_to_show(self, rows: list[int], clip: Tensor) -> Tensor:
-        """Return the frames [B, F, 3, H, W] of each clip's first sample, or of its best under the paper's protocol."""
-        passes = self.rollouts("model", rows, clip)
-        if not self.paper:
-            frames, _ = next(passes)
-            return frames[:, 0]
-        true_future = clip[:, self.model.context_frames :]
-        best_frames = true_future.clone()
-        best_psnr = clip.new_full([len(rows)], -torch.inf)
-        for frames, _ in passes:
-            psnr = score(frames, true_future[:, None], eight_bit=False)["psnr"].mean(dim=2)  # [B, some samples]
-            top_psnr, top_sample = psnr.max(dim=1)
-            is_better = top_psnr > best_psnr
-            best_frames[is_better] = frames[is_better, top_sample[is_better]]
-            best_psnr = best_psnr.maximum(top_psnr)
-        return best_frames
+        truth = self._pixels([row])
+        place = sample % SAMPLES_PER_PASS
+        frames = self.one_pass("model", [row], truth.to(self.model.device), sample - place).frames
+        assert frames is not None
+        prediction = torch.cat([truth[:, : self.model.context_frames], frames[:, place].cpu()], dim=1)
+        return torch.cat([truth, prediction])
 
     def _pixels(self, rows: list[int]) -> Tensor:
         return self.clips.pixels([self.indices[row] for row in rows])

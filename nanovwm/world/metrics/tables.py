@@ -14,9 +14,9 @@ COLUMNS = {  # each metric's heading and decimal places
     "reward_error": ("Reward error", 4),
     "state_error": ("State error", 4),
     "repeated": ("Repeated frames", 3),
+    "loss": ("Token loss", 3),  # only the model has one, so it goes below the table
 }
-METRICS_BY_FRAME = ("psnr", "ssim", "lpips")  # a long rollout gets a table of each
-ROUND_FRAMES = (1, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000)  # the frames in those, besides the last
+ROUND_FRAMES = (1, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000)  # in a table by frame, besides the last
 
 
 def predictors(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -28,8 +28,9 @@ def predictors(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return found
 
 
-def cell(scores: dict[str, Any], metric: str, decimals: int) -> str:
+def cell(scores: dict[str, Any], metric: str) -> str:
     """Return a metric as "mean ± standard error", leaving out whichever part wasn't computed."""
+    _, decimals = COLUMNS[metric]
     value = scores.get(metric)
     error = scores["standard_errors"].get(metric)
     if value is None:
@@ -41,15 +42,10 @@ def cell(scores: dict[str, Any], metric: str, decimals: int) -> str:
 
 def table(report: dict[str, Any]) -> list[list[str]]:
     """Return the table of scores: a row of headings, then a row for each predictor."""
-    metrics = [metric for metric in COLUMNS if report.get(metric) is not None]
-    headings = [COLUMNS[metric][0] for metric in metrics]
-    rows = [["", *headings]]
+    metrics = [metric for metric in COLUMNS if metric != "loss" and report[metric] is not None]
+    rows = [["", *(COLUMNS[metric][0] for metric in metrics)]]
     for name, scores in predictors(report).items():
-        row = [name]
-        for metric in metrics:
-            _, decimals = COLUMNS[metric]
-            row.append(cell(scores, metric, decimals))
-        rows.append(row)
+        rows.append([name, *(cell(scores, metric) for metric in metrics)])
     return rows
 
 
@@ -58,9 +54,7 @@ def table_by_view(report: dict[str, Any]) -> list[list[str]]:
     columns = [(camera, metric) for camera in report["views"] for metric in ("psnr", "ssim")]
     rows = [["", *(f"{COLUMNS[metric][0]}, {camera}" for camera, metric in columns)]]
     for name in predictors(report):
-        rows.append(
-            [name, *(cell(report["views"][camera][name], metric, COLUMNS[metric][1]) for camera, metric in columns)]
-        )
+        rows.append([name, *(cell(report["views"][camera][name], metric) for camera, metric in columns)])
     return rows
 
 
@@ -100,23 +94,23 @@ def describe_endings(scores: dict[str, Any]) -> str:
 
 def remarks(report: dict[str, Any]) -> list[str]:
     """Return the lines below the table: the token loss, motion, repeated frames and endings, then any notes."""
-    lines = [f"Token loss {cell(report, 'loss', 3)}, perplexity {report['perplexity']:.2f}. ± is a standard error."]
-    if "moving_clips" in report:
-        lines.append(describe_motion(report))
-    if report.get("moving_frames"):
+    lines = [f"Token loss {cell(report, 'loss')}, perplexity {report['perplexity']:.2f}. ± is a standard error."]
+    lines.append(describe_motion(report))
+    if report["moving_frames"]:
         moving = f"the {report['moving_frames']:,} frames in which the truth moves"
         lines.append(f"Repeated frames: of {moving}, the fraction in which the prediction stands still.")
-    if report.get("state_error") is not None:
+    if report["state_error"] is not None:
         lines.append("State error: the mean absolute error of the robot's predicted state, in the data's own units.")
-    if report.get("endings"):
+    if report["endings"]:
         lines.append(describe_endings(report["endings"]))
     return lines + report["notes"]
 
 
-def is_long(report: dict[str, Any]) -> bool:
-    """Return whether the rollouts go past the model's horizon."""
-    protocol = report["protocol"]
-    return protocol["frames"] > protocol.get("horizon", protocol["frames"])
+def tables_by_frame(report: dict[str, Any]) -> list[list[list[str]]]:
+    """Return a table of each score by frame, if the rollouts go past the model's horizon."""
+    if report["protocol"]["frames"] <= report["protocol"]["horizon"]:
+        return []
+    return [table_by_frame(report, metric) for metric in ("psnr", "ssim", "lpips") if metric in report["curves"]]
 
 
 def table_by_frame(report: dict[str, Any], metric: str) -> list[list[str]]:
@@ -133,9 +127,7 @@ def table_by_frame(report: dict[str, Any], metric: str) -> list[list[str]]:
 
 def aligned(rows: list[list[str]]) -> list[str]:
     """Return a line for each row, with the columns aligned."""
-    widths = []
-    for column in zip(*rows, strict=True):
-        widths.append(max(len(text) for text in column))
+    widths = [max(len(text) for text in column) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
         padded = [text.ljust(width) for text, width in zip(row, widths, strict=True)]
@@ -148,9 +140,8 @@ def as_text(report: dict[str, Any]) -> str:
     lines = [headline(report), *aligned(table(report)), *remarks(report)]
     if "views" in report:
         lines += ["", *aligned(table_by_view(report))]
-    for metric in METRICS_BY_FRAME:
-        if is_long(report) and metric in report["curves"]:
-            lines += ["", *aligned(table_by_frame(report, metric))]
-    for warning in report.get("warnings", []):  # last, where they are seen
+    for rows in tables_by_frame(report):
+        lines += ["", *aligned(rows)]
+    for warning in report["warnings"]:  # last, where they are seen
         lines += ["", f"Warning: {warning}"]
     return "\n".join(lines)

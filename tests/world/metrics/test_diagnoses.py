@@ -1,7 +1,7 @@
 """The motion score, and the warnings of eval.py and of training about a model that is useless."""
 
 import json
-from html import escape
+from html import unescape
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +108,7 @@ def test_eval_warns_in_the_terminal_the_json_and_the_page(run):
     found = json.loads(Path("runs/eval/metrics.json").read_text())
     (warning,) = found["warnings"]
     assert "--config world" in warning and found["baselines"]["tokenizer"]["motion"] == 0 and " Motion " in said
-    assert f"Warning: {warning}" in said and escape(warning) in Path("runs/eval/report.html").read_text()
+    assert f"Warning: {warning}" in said and warning in unescape(Path("runs/eval/report.html").read_text())
 
 
 def test_a_video_that_stands_still_has_no_score_and_no_warning(run):
@@ -120,7 +120,8 @@ def test_a_video_that_stands_still_has_no_score_and_no_warning(run):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "metric"), [("finetune-tokenizer", "val_motion"), ("finetune", "val_tokenizer_motion")]
+    ("recipe", "metric"),
+    [pytest.param("finetune-tokenizer", "val_motion", marks=pytest.mark.slow), ("finetune", "val_tokenizer_motion")],
 )
 def test_training_warns_once_after_its_last_validation(run, recipe, metric):
     broken("encoder").save_pretrained("collapsed")

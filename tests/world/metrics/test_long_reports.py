@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from scipy.stats import mannwhitneyu
 
 from nanovwm import WorldModel, write_episode
 from nanovwm.cli.flags import DEMO_MODEL, make_parser
 from nanovwm.world.cli.eval import find_clips
 from nanovwm.world.data.clips import Clips
 from nanovwm.world.data.sources import pushing_sources
-from nanovwm.world.metrics import endings, page, repeats, report
+from nanovwm.world.metrics import endings, motion, page, report
 
 
 def read_report(folder="runs/eval"):
@@ -28,8 +27,7 @@ def test_a_repeat_is_a_frame_that_stands_still_while_the_truth_moves():
 
     truth = flat(0, 100, 100, 102, 105, 205)  # it changes by 100, 0, 2, 3 and 100; 1% of the range is 2.55
     samples = [truth, flat(7, 7, 7, 7, 7, 7), flat(0, 9, 9, 9, 10, 21), flat(50, 0, 0, 0, 0, 0)]
-    assert repeats.count_moves(truth).tolist() == [3]
-    assert repeats.count_repeats(torch.stack(samples, dim=1), truth).tolist() == [[0, 3, 1, 2]]
+    assert motion.repeat_sums(torch.stack(samples, dim=1), truth).tolist() == [[[0, 3], [3, 3], [1, 3], [2, 3]]]
 
 
 def test_a_long_report_has_scores_by_frame_and_short_pictures(run, monkeypatch):
@@ -91,12 +89,12 @@ def test_the_default_frames_fit_the_episodes_that_are_scored(episode_file):
     assert find_clips(model, args, []).frames == 5
 
 
-def test_ending_scores_match_counting_and_the_rank_test():
+def test_ending_scores_match_counting():
     rng = np.random.default_rng(0)
     at_endings = rng.integers(2, 11, 20) / 10  # with ties, some of them at the threshold
     elsewhere = rng.integers(0, 8, 50) / 10
     got = endings.summarise(at_endings, elsewhere)
-    assert got["auc"] == pytest.approx(mannwhitneyu(at_endings, elsewhere).statistic / (20 * 50))
+    assert got["auc"] == pytest.approx((1 + np.sign(at_endings[:, None] - elsewhere)).mean() / 2)
     assert got["recall"] == sum(at_endings > 0.55) / 20 and got["false_positive_rate"] == sum(elsewhere > 0.55) / 50
     assert endings.summarise(at_endings[:0], elsewhere)["recall"] is None
 

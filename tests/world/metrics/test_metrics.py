@@ -24,7 +24,7 @@ from nanovwm.metrics.frames import score
 from nanovwm.metrics.lpips import load_lpips
 from nanovwm.world.data.clips import Clips
 from nanovwm.world.data.sources import pushing_sources
-from nanovwm.world.metrics import report
+from nanovwm.world.metrics import report, scores
 from tiny_runs import ROOT, torchrun
 
 
@@ -50,7 +50,7 @@ def test_a_perfect_frame_is_capped():
 def test_shuffling_leaves_no_clip_its_own_actions(clips):
     actions = torch.arange(clips)[:, None, None].expand(-1, 4, 2)
     for seed in range(10):
-        mixed = report.shuffled(actions, seed)
+        mixed = scores.shuffled(actions, seed)
         assert (mixed != actions).all() and torch.equal(mixed.sort(0).values, actions)
 
 
@@ -140,8 +140,15 @@ def perplexity_by_transformers(ids, actions, given):
     return llama(inputs_embeds=embeddings, labels=labels).loss.exp().item()
 
 
-@pytest.mark.parametrize(("rows_a_batch", "given"), [(1, 0), (32, 1)])
-@pytest.mark.parametrize("name", ["default", "ivideogpt"])
+@pytest.mark.parametrize(
+    ("name", "rows_a_batch", "given"),
+    [
+        ("default", 1, 0),
+        ("ivideogpt", 32, 1),
+        pytest.param("default", 32, 1, marks=pytest.mark.slow),
+        pytest.param("ivideogpt", 1, 0, marks=pytest.mark.slow),
+    ],
+)
 def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, given, lpips_folder, monkeypatch):
     model, clips = WorldModel.from_pretrained(DEMO_MODEL), Clips(pushing_sources(3, 3, 32, True), 3)
     model.metadata = replace(model.metadata, overlap=3 * given)  # as a renewing model, and as a sliding one
@@ -179,6 +186,13 @@ def test_each_protocol_equals_its_rules_worked_by_hand(name, rows_a_batch, given
         ]
         want = np.mean(np.minimum(still + [50] * (6 - len(still)), 50))
         assert got["baselines"]["repeat_last"]["psnr"] == pytest.approx(want, abs=1e-3)
+
+
+def test_the_best_sample_is_shown_from_whichever_pass_it_is_in(monkeypatch):
+    monkeypatch.setattr(scores, "SAMPLES_PER_PASS", 2)
+    model, clips = WorldModel.from_pretrained(DEMO_MODEL), Clips(pushing_sources(3, 2, 32, True), 2)
+    got, _ = report.evaluate(model, clips, range(3), report.Protocol("ivideogpt", 5, 3.0))
+    assert np.mean([shown["psnr"] for shown in got["examples"].values()]) == pytest.approx(got["curves"]["psnr"][1])
 
 
 def read_report(folder):
