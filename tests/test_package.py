@@ -27,17 +27,8 @@ PACKAGE = ROOT / "nanovwm"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXAMPLES = dict(re.findall(r"## ([^\n]+)\n.*?```python\n(.*?)```", (ROOT / "docs/vendoring.md").read_text(), re.DOTALL))
 COPIED = ["llama.py", "vq.py", "clip.py", "lora.py", "maskgit.py", "The world model"]
-REQUIRED = {
-    "torch",
-    "numpy",
-    "safetensors",
-    "sentencepiece",
-    "PIL",
-    "imageio",
-    "scipy",
-    "tqdm",
-    "jinja2",
-}  # torch brings that
+REQUIRED = {"torch", "numpy", "safetensors", "sentencepiece", "PIL", "imageio", "scipy", "tqdm"}
+REQUIRED |= {"jinja2"}  # by torch
 ORACLES = {"transformers", "accelerate", "diffusers", "peft", "tokenizers"}
 # A file may import from its own folder, and from the layers before its own. Folders of one layer are strangers.
 LAYERS = [

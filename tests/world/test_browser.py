@@ -39,8 +39,14 @@ def pushers(browser):
 
 @pytest.fixture(scope="module")
 def port():
-    with playing("--temperature", 0) as port:
+    with serving(game_for("--temperature", 0)) as port:
         yield port
+
+
+@pytest.mark.slow
+def test_the_command_serves_at_the_address_that_it_prints():
+    with playing() as port:
+        assert post(port, "/reset")["step"] == 0
 
 
 def ask(port, path, body=None, **headers):

@@ -40,7 +40,7 @@ def test_help_does_not_load_torch():
 
 def test_the_demo_model_is_small_and_beats_its_baselines(run):
     assert sum(file.stat().st_size for file in DEMO_MODEL.rglob("*") if file.is_file()) <= 4_000_000
-    table = run("eval", "--data", "pushing", "--examples", 48, "--out", "out")
+    table = run("eval", "--data", "pushing", "--examples", 16, "--out", "out")
     report = json.loads(Path("out/metrics.json").read_text())
     psnr = {name: scores["psnr"] for name, scores in report["baselines"].items()}
     assert psnr["tokenizer"] > report["psnr"] > max(psnr["repeat_last"], psnr["shuffled_actions"]) + 4

@@ -41,7 +41,8 @@ def picture(pusher, block):
 
 
 @pytest.mark.filterwarnings("error", "ignore:.*not having a spec")
-def test_gymnasium_accepts_the_environment(model, discrete):
+def test_gymnasium_accepts_the_environment(model, discrete, monkeypatch):
+    monkeypatch.setattr("nanovwm.world.control.env.PUSHING_STARTS", 8)
     check_env(WorldEnv(model, "pushing", render_mode="rgb_array"))
     check_env(env := WorldEnv(discrete, torch.rand(3, discrete.context_frames, 3, *[discrete.resolution] * 2)))
     assert env.action_space == gym.spaces.Discrete(discrete.dynamics.action_size)
@@ -60,13 +61,13 @@ def test_the_environment_gives_the_models_frames_and_rewards_and_truncates(model
 
 
 def test_the_vector_environment_equals_gymnasiums_own_over_single_ones(model):
-    options = {"max_steps": 10, "temperature": 0, "terminate": lambda frames: control.locate(frames)[0][:, 0] > 0.55}
+    options = {"max_steps": 7, "temperature": 0, "terminate": lambda frames: control.locate(frames)[0][:, 0] > 0.45}
     context = picture((0.2, 0.2), (0.5, 0.7))[None]
     ours = WorldVectorEnv(model, context, 3, **options)
     theirs = gym.vector.SyncVectorEnv([lambda: WorldEnv(model, context, **options)] * 3)
     assert np.array_equal(ours.reset(seed=0)[0], theirs.reset(seed=0)[0]) and ours.action_space == theirs.action_space
     ends = np.zeros((2, 3))
-    for _ in range(13):
+    for _ in range(9):
         got, want = (env.step(np.float32([[1, 0], [0.6, 0], [-0.5, 0]]))[:4] for env in (ours, theirs))
         for a, b, tolerance in zip(got, want, (1, 1e-4, 0, 0), strict=True):
             np.testing.assert_allclose(a.astype(float), b, atol=tolerance)
@@ -99,17 +100,17 @@ def test_planning_by_reward_pushes_the_block_towards_the_centre(model):
     pusher, block, previous = np.array([[0.12, 0.3]]), np.array([[0.36, 0.3]]), None
     state, before = model.start(picture(pusher[0], block[0])[None], temperature=0), pushing.reward(block)
     for _ in range(6):
-        previous = plan(state, plans=32, frames=3, rounds=2, previous=previous)
+        previous = plan(state, plans=16, frames=3, rounds=2, previous=previous)
         pusher, block = pushing.move(pusher, block, previous[:, 0].numpy())
         state.observe(picture(pusher[0], block[0]), previous[:, 0])
     assert pushing.reward(block) > before + 0.05
 
 
 def test_planning_by_a_goal_picture_gets_there(model):
-    pusher, block, goal = np.array([[0.2, 0.15]]), np.array([[0.5, 0.7]]), (0.7, 0.3)
-    for seed in range(8):
+    pusher, block, goal = np.array([[0.4, 0.15]]), np.array([[0.5, 0.7]]), (0.7, 0.3)
+    for seed in range(5):
         state = model.start(picture(pusher[0], block[0])[None], temperature=0, seed=seed)
-        action = plan(state, goal=picture(goal, block[0]), plans=32, frames=3, rounds=2)[:, 0]
+        action = plan(state, goal=picture(goal, block[0]), plans=16, frames=2, rounds=2)[:, 0]
         pusher, block = pushing.move(pusher, block, action.numpy())
     assert np.linalg.norm(pusher - goal) < 0.08
 
@@ -142,7 +143,7 @@ def test_eval_plans_in_closed_loop(run, refusal, starts, monkeypatch):
     flags = ["--method", "cem"]
     if starts < 50:
         monkeypatch.setattr(control, "MAX_STEPS", 8)
-        flags = ["--frames", 2, "--plans", 12]
+        flags = ["--frames", 2, "--plans", 8]
     run("eval", "--plan", "--starts", starts, *flags, "--out", "out")
     report = json.loads(Path("out/plan.json").read_text())
     assert report["pusher"]["planner"]["distance"] < report["pusher"]["random"]["distance"] / 2

@@ -81,16 +81,12 @@ def test_a_test_of_success_must_answer_yes_or_no(answer):
 
 
 def test_the_model_observes_frames_and_joined_actions_at_its_stride():
-    observed = []
-    state = SimpleNamespace(observe=lambda frame, action, _: observed.append((to_bytes(frame).max(), action.tolist())))
-    contexts = []
     model = SimpleNamespace(dataset=SimpleNamespace(stride=2), horizon=8, context_frames=2, state_size=0)
-    model.start = lambda context, **_: contexts.append(to_bytes(context)[0, :, 0, 0, 0].tolist()) or state
+    model.start = lambda frames, past_actions, **_: (to_bytes(frames).flatten().tolist()[::3], past_actions.tolist())
     # One step of lead-in, and six since the start.
     frames = [Step(None, np.full((1, 1, 3), t, np.uint8), None, {}) for t in range(8)]
     trial = Trial(Start(0, [None]), None, frames, [np.array([t]) for t in range(1, 7)])  # action t leads from frame t
-    observed_state(model, [trial], Planner(), seed=0)
-    assert contexts == [[1, 3]] and observed == [(5, [[3, 4]]), (7, [[5, 6]])]
+    assert observed_state(model, [trial], Planner(), seed=0) == ([1, 3, 5, 7], [[[0, 0], [3, 4], [5, 6]]])
 
 
 def test_a_start_fares_the_same_in_any_batch_at_a_stride(tiny):

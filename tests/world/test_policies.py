@@ -13,7 +13,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common import env_checker
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from nanovwm import RealEnv, SB3VecEnv, WorldEnv, WorldModel, WorldVectorEnv, compare_policies, write_episode
+from nanovwm import RealEnv, SB3VecEnv, WorldEnv, WorldModel, WorldVectorEnv, compare_policies, plan, write_episode
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
 from nanovwm.data.environments import EVALUATION_SEEDS
@@ -102,6 +102,17 @@ def test_reset_starts_where_it_is_told(model):
             envs.reset(options=options)
     with pytest.raises(InputError, match="no option 'reset_mask'"):
         env.reset(options={"reset_mask": [True]})
+
+
+def test_starts_and_goals_may_be_uint8_frames_of_any_size(model):
+    large = to_bytes(STARTS).repeat(2, axis=2).repeat(2, axis=3)  # [3, 1, 64, 64, 3]
+    floats = torch.nn.functional.interpolate(as_floats(large)[:, 0], 32, mode="bilinear", antialias=True)
+    envs = WorldVectorEnv(model, large, 3)
+    for start, indices in (([2, 0, 1], [2, 0, 1]), (large, [0, 1, 2]), (large[1], [1, 1, 1])):
+        shown = envs.reset(options={"start": start})[0]
+        np.testing.assert_allclose(shown.astype(int), to_bytes(floats)[indices], atol=1)
+    state, options = model.start(STARTS), {"frames": 1, "plans": 4, "rounds": 2}
+    assert torch.equal(plan(state, goal=large[:, 0], **options), plan(state, goal=model.pixels(large[:, 0]), **options))
 
 
 def test_episodes_of_any_length_are_starts(case_folder):

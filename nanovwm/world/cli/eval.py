@@ -140,7 +140,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
         pushing_episodes=args.examples,
         scored=None if args.all else recorded,
     )
-    sources = in_order(found.test, model.dataset.action_names)
+    sources = in_order(found.test, model.actions.names)
     if found.skipped:
         total = len(sources) + found.skipped
         notes.append(f"{found.skipped} of the {total} episodes were skipped, as unreadable or too short.")
@@ -149,7 +149,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
 
     clips = Clips(sources, clip_frames(found.readable), stride, args.start_before, goal)
     check_actions(model, clips, args.data)
-    check_states_fit(sources, model.state_size, model.dataset.state_names)
+    check_states_fit(sources, model.state_size, model.states.names)
     return clips
 
 

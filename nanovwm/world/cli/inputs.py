@@ -44,14 +44,10 @@ def load_model(source: str | Path, args: argparse.Namespace) -> WorldModel:
 
 def reading_for(model: WorldModel, args: argparse.Namespace) -> Reading:
     """Return how to read episodes: as the model's training data was read, except where a flag says otherwise."""
-    overrides = {}
-    for key in Reading._fields:
-        value = getattr(args, key, None)
-        if value is not None:
-            overrides[key] = value
-    reading = reading_of(model.dataset)._replace(**overrides)
+    flags = {key: getattr(args, key, None) for key in Reading._fields}
+    reading = reading_of(model.dataset)._replace(**{key: value for key, value in flags.items() if value is not None})
     reading = reading._replace(camera=checked_camera(reading.camera))
-    trained_views = view_count(model.dataset.camera)
+    trained_views = model.dataset.views
     if model.metadata.datasets and view_count(reading.camera) != trained_views:
         raise InputError(
             f"--camera names {view_count(reading.camera)}, but the model was trained on {trained_views}:"
@@ -75,8 +71,8 @@ def read_own_episode(model: WorldModel, args: argparse.Namespace) -> Source | No
     source = read_source(entry, reading, (size, size))
     for text in source.notes:
         note(f"{entry.name}: {text}")
-    check_states_fit([source], model.state_size, model.dataset.state_names)
-    return in_order([source], model.dataset.action_names)[0]
+    check_states_fit([source], model.state_size, model.states.names)
+    return in_order([source], model.actions.names)[0]
 
 
 def wants_goal(model: WorldModel, asked: bool) -> bool:
@@ -114,7 +110,7 @@ def check_actions(model: WorldModel, clips: Clips, path: str) -> None:
             f"{path} has {found}, but the model takes actions of size {model.action_size // clips.stride}."
             " Give episodes of the model's robot, or fine-tune it on these."
         )
-    model_choices = model.dataset.action_choices
+    model_choices = model.actions.choices
     if model_choices:
         data_choices = max(source.choices for source in clips.sources)
         if data_choices > model_choices:

@@ -160,22 +160,20 @@ def _clips_at_start(clips: Clips, start: int, path: str) -> list[int]:
 
 def _default_action(model: WorldModel, path: str) -> Tensor:
     """Return the action [A] to use when the episode at `path` has none, and tell the user."""
-    if model.dataset.action_mean:
+    if model.actions.mean:
         note(f"{path} has no actions, so every step gets the mean action")
-        return torch.tensor(model.dataset.action_mean)
+        return torch.tensor(model.actions.mean)
     note(f"{path} has no actions, so every step gets a zero action")
     return torch.zeros(model.action_size)
 
 
 def _write_arrays(out: Path, rollout: Rollout) -> None:
     assert rollout.frames is not None
-    arrays = {"frames": to_bytes(rollout.frames), "codes": rollout.codes.cpu().numpy()}
-    if rollout.rewards is not None:
-        arrays["rewards"] = rollout.rewards.cpu().numpy()
-    if rollout.terminated is not None:
-        arrays["terminated"] = rollout.terminated.cpu().numpy()
-    if rollout.states is not None:
-        arrays["states"] = rollout.states.cpu().numpy()
+    arrays = {"frames": to_bytes(rollout.frames)}
+    for name in ("codes", "rewards", "terminated", "states"):
+        values = getattr(rollout, name)
+        if values is not None:
+            arrays[name] = values.cpu().numpy()
     with out.open("wb") as file:
         np.savez_compressed(file, allow_pickle=False, **arrays)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.goal_cost import GoalCost
-from ...models.spaces import DatasetInfo
+from ...models.spaces import Space
 from ...models.state import Rollout
 
 Score = Callable[[Rollout, Tensor], Tensor]  # from a rollout and its actions to a score [B, P]; higher is better
@@ -51,7 +51,7 @@ def pixel_score(goal: Tensor) -> Score:
     return score
 
 
-def state_score(goal: Tensor, dataset: DatasetInfo) -> Score:
+def state_score(goal: Tensor, space: Space) -> Score:
     """Return a score function that is higher for reaching the states `goal` [B, D] sooner.
 
     Each column is measured in its standard deviations, so that radians and metres count alike.
@@ -59,7 +59,8 @@ def state_score(goal: Tensor, dataset: DatasetInfo) -> Score:
 
     def score(rollout: Rollout, actions: Tensor) -> Tensor:
         assert rollout.states is not None
-        difference = (rollout.states - goal[:, None, None]) / goal.new_tensor(dataset.state_std)  # [B, P, F, D]
+        total = space.columns.stop
+        difference = space.normalise(rollout.states, total) - space.normalise(goal, total)[:, None, None]
         return -difference.norm(dim=3).sum(dim=2)
 
     return score

@@ -55,10 +55,10 @@ def read_starts(model: WorldModel, path: str | Path) -> tuple[Tensor, np.ndarray
             pushing_episodes=PUSHING_STARTS,
             shared=False,
         )
-        check_states_fit(found.test, model.state_size, model.dataset.state_names)
+        check_states_fit(found.test, model.state_size, model.states.names)
         contexts = []
         states = []
-        for source in in_order(found.test, model.dataset.action_names):
+        for source in in_order(found.test, model.actions.names):
             has_ended = source.terminated is not None and source.terminated(slice(length - 1)).any()
             times = [0] * C if source.length < length or has_ended else list(range(0, length, stride))
             contexts.append(source.frames(slice(length))[times])  # a copy: the cache is about to be deleted
@@ -93,7 +93,7 @@ def indexed(observations: Any, index: Any) -> Any:
 
 def action_space(model: WorldModel, bounds: tuple[Any, Any] | None) -> gym.Space:
     low, high = action_bounds(model, bounds)
-    if not model.dataset.action_choices:
+    if not model.actions.choices:
         return gym.spaces.Box(low.numpy(), high.numpy())
     first = low.long().numpy()
     counts = high.long().numpy() - first + 1
@@ -116,8 +116,8 @@ def checked_options(options: dict[str, Any] | None, *known: str) -> dict[str, An
 class WorldVectorEnv(gym.vector.VectorEnv):
     """`num_envs` episodes in one batch. One that has ended starts again at its next step, as Gymnasium's own do.
 
-    An episode begins at a random one of `starts`: contexts [N, C, 3, H, W], or a path to episodes. Contexts
-    need their `states` [N, C, D] too, if the model reads them.
+    An episode begins at a random one of `starts`: a path to episodes, or contexts, as floats [N, C, 3, H, W] or as
+    uint8 [N, C, h, w, 3]. Contexts need their `states` [N, C, D] too, if the model reads them.
     `observation_size` resizes what the policy is shown. The model, `reward` and `terminate` keep the model's size.
     """
 

@@ -5,6 +5,7 @@ For model-predictive control (MPC), take the plan's first action, observe what h
 Shapes: B contexts, P plans, F steps per plan, A action size.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ def plan(
         scores = objective(until_ending(rollout), actions.to(model.device))
         return checked_scores(scores, actions)
 
-    choices = model.dataset.action_choices
+    choices = model.actions.choices
     stride = model.dataset.stride
     if model.action_size % stride:  # then a step's action is not k actions joined
         stride = 1
@@ -94,7 +95,7 @@ def chosen_objective(state: State, score: Score | None, decode: bool, goal: Any,
             parts.append(learned_score(model.goal_cost, state.encode(goal)))
     if goal_state is not None:
         goal_state = checked_states(model, goal_state, "goal_state", B)
-        parts.append(state_score(goal_state, model.dataset))
+        parts.append(state_score(goal_state, model.states))
     if not parts:
         if not model.predicts_rewards:
             raise InputError("this model predicts no rewards. Give a goal= picture or a score= function.")
@@ -132,20 +133,14 @@ def until_ending(rollout: Rollout) -> Rollout:
     last_step = steps.where(ends, steps[-1]).amin(dim=2, keepdim=True)  # [B, P, 1]
     held = steps.minimum(last_step)  # [B, P, F] the step whose frame each step shows
 
-    codes = rollout.codes.take_along_dim(held[..., None], dim=2)
-    frames = rollout.frames
-    if frames is not None:
-        frames = frames.take_along_dim(held[..., None, None, None], dim=2)
-    rewards = rollout.rewards
-    if rewards is not None:
-        rewards = rewards.where(steps <= last_step, 0)
-    stopped = Rollout(frames, codes, rewards)
-    stopped.terminated = rollout.terminated.take_along_dim(held, dim=2)
-    if rollout.hidden is not None:
-        stopped.hidden = rollout.hidden.take_along_dim(held[..., None], dim=2)
-    if rollout.states is not None:
-        stopped.states = rollout.states.take_along_dim(held[..., None], dim=2)
-    return stopped
+    stopped = {}
+    for name, values in vars(rollout).items():
+        if values is not None:
+            index = held.view(*held.shape, *[1] * (values.ndim - 3))
+            stopped[name] = values.take_along_dim(index, dim=2)
+    if rollout.rewards is not None:
+        stopped["rewards"] = rollout.rewards.where(steps <= last_step, 0)
+    return replace(rollout, **stopped)
 
 
 def checked_scores(scores: Any, actions: Tensor) -> Tensor:
@@ -160,9 +155,9 @@ def checked_scores(scores: Any, actions: Tensor) -> Tensor:
 def action_bounds(model: WorldModel, bounds: tuple[Any, Any] | None) -> tuple[Tensor, Tensor]:
     """Return the least and the greatest action [A] that `bounds` allow, or else the model's own range."""
     if bounds is None:
-        return model.action_range
+        return model.actions.bounds()
     low, high = checked_bounds(bounds, model.action_size)
-    choices = model.dataset.action_choices
+    choices = model.actions.choices
     if choices:
         low = low.ceil().clamp(min=0)
         high = high.floor().clamp(max=choices - 1)

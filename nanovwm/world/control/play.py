@@ -79,7 +79,7 @@ class Game:
         self.start_steps = start_steps
         self.name = name
         self.axes = model.action_size // model.dataset.stride  # a model step joins `stride` actions of this size
-        if context is None and (self.axes != 2 or model.dataset.action_choices):
+        if context is None and (self.axes != 2 or model.actions.choices):
             raise InputError("this model doesn't take the pushing world's actions. Give --input EPISODE.")
         self.real: Table | None = None  # the real pushing world, if it runs
         self.reset({"again": True})
@@ -115,13 +115,13 @@ class Game:
     def _setup(self) -> dict[str, Any]:
         """Return what the page needs to explain this model, and to lay out its controls."""
         model = self.model
-        low, high = model.action_range
+        low, high = model.actions.bounds()
         return {
             "size": model.frame_size[0],  # the height
             "width": model.frame_size[1],
             "axes": self.axes,
-            "choices": model.dataset.action_choices,
-            "names": model.dataset.action_names,
+            "choices": model.actions.choices,
+            "names": model.actions.names,
             "low": low[: self.axes].tolist(),
             "high": high[: self.axes].tolist(),
             "has_rewards": model.predicts_rewards,
@@ -137,7 +137,7 @@ class Game:
         if action.shape != (self.axes,):
             raise InputError(f"action must be a list of {self.axes} numbers")
         action = action.repeat(self.model.dataset.stride)  # the action is held for the whole stride
-        if not self.model.dataset.action_choices:
+        if not self.model.actions.choices:
             action = self._to_data_units(action)
 
         step = self.state.step(action[None])
@@ -154,7 +154,7 @@ class Game:
 
     def _to_data_units(self, joystick: Tensor) -> Tensor:
         """Map `joystick` from -1..1 onto the range of the training actions. 0 maps to the action nearest to zero."""
-        low, high = self.model.action_range
+        low, high = self.model.actions.bounds()
         rest = torch.zeros_like(low).clamp(low, high)
         reach = torch.where(joystick > 0, high - rest, rest - low)
         return rest + joystick.clamp(-1, 1) * reach

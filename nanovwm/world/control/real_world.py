@@ -14,7 +14,7 @@ def open_environment(model: WorldModel, env: Any) -> Environment:
     environment = Environment(env, model.frame_size, model.dataset.camera or model.dataset.camera_name)
     actions = environment.actions
     stride = model.dataset.stride
-    choices = model.dataset.action_choices
+    choices = model.actions.choices
     if choices:
         fits = choices <= actions.choices  # the data may never have held the last ones
         wanted = f"{choices} discrete actions"

@@ -148,7 +148,7 @@ def planning(model: WorldModel, planner: Planner) -> Controller:
         actions = trials[0].environment.actions
         low = torch.from_numpy(actions.low).float().repeat(stride)
         high = torch.from_numpy(actions.high).float().repeat(stride)
-        least, greatest = model.action_range
+        least, greatest = model.actions.bounds()
         model_seeds = [seed * 2**32 + len(trials[0].rows) for seed in seeds]  # so a trial doesn't depend on its batch
         plans = plan(
             observed_state(model, trials, planner, model_seeds),
@@ -174,22 +174,19 @@ def observed_state(model: WorldModel, trials: list[Trial], planner: Planner, see
     steps = len(trials[0].rows)
     history = max(0, min(planner.history, steps // stride, model.horizon - planner.search.frames))
 
-    def seen_at(steps_ago: int) -> list[Step]:
-        """Return what each trial showed then. Before its reset, the world stood still."""
-        return [trial.seen[max(0, len(trial.seen) - 1 - steps_ago * stride)] for trial in trials]
+    # Each trial's latest frames, a stride apart. Before its reset, the world stood still.
+    ages = stride * np.arange(model.context_frames + history)[::-1]
+    seen = [[trial.seen[max(0, len(trial.seen) - 1 - age)] for age in ages] for trial in trials]
+    frames = torch.stack([frames_of(own) for own in seen])  # [E, C + history, 3, H, W]
+    states = np.array([robot_states(model, own) for own in seen]) if model.state_size else None
 
-    opening = [seen_at(history + age) for age in reversed(range(model.context_frames))]
-    context = torch.stack([frames_of(seen) for seen in opening], dim=1)
-    states = None
-    if model.state_size:
-        states = np.array([robot_states(model, seen) for seen in opening]).swapaxes(0, 1)  # [E, C, state size]
-    state = model.start(context, temperature=planner.temperature, top_k=planner.top_k, seed=seed, states=states)
-    for steps_ago in reversed(range(history)):
-        end = steps - steps_ago * stride
-        joined = [np.concatenate(trial.rows[end - stride : end]) for trial in trials]
-        seen = seen_at(steps_ago)
-        state.observe(frames_of(seen), np.stack(joined), robot_states(model, seen))
-    return state
+    actions = None
+    if history:
+        taken = np.array([trial.rows[-history * stride :] for trial in trials]).reshape(len(trials), history, -1)
+        actions = np.pad(taken, ((0, 0), (model.context_frames - 1, 0), (0, 0)))  # those within a context aren't read
+    return model.start(
+        frames, temperature=planner.temperature, top_k=planner.top_k, seed=seed, states=states, past_actions=actions
+    )
 
 
 def side_by_side(trials: dict[str, list[Trial]]) -> tuple[dict[str, Tensor], list[int]]:

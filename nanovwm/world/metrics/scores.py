@@ -20,7 +20,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...data.cameras import view_count
 from ...metrics import fvd
 from ...metrics.frames import rounded, score
 from ...metrics.lpips import LPIPS
@@ -220,7 +219,7 @@ class Scorer:
         scores = score(predicted, truth[:, None], eight_bit=not self.paper)
         if self.networks.lpips is not None:
             scores["lpips"] = _lpips_distances(self.networks.lpips, predicted, truth)
-        views = view_count(self.model.dataset.camera)
+        views = self.model.dataset.views
         if views > 1:  # cameras are stacked from top to bottom
             true_views = truth[:, None].unflatten(4, (views, -1)).movedim(4, 2)  # [B, 1, views, T, 3, H / views, W]
             by_view = score(predicted.unflatten(4, (views, -1)).movedim(4, 2), true_views, eight_bit=not self.paper)
