@@ -8,8 +8,8 @@ import torch
 from nanovwm import WorldModel, plan
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.messages import InputError
+from nanovwm.models.windows import Window
 from nanovwm.world.control.search import Search, best_plan, elite_weights, gaussian_noise, gumbel_noise, softmax_weights
-from nanovwm.world.sequence import Sequences
 
 
 def rngs(count=1):
@@ -71,8 +71,8 @@ def test_plan_takes_a_method_and_renews_its_context_once_for_all_rounds(monkeypa
     for _ in range(model.horizon):
         state.observe(torch.rand(1, 3, 32, 32), torch.zeros(1, 2))
     renewals = []
-    renew = Sequences._renew
-    monkeypatch.setattr(Sequences, "_renew", lambda *arguments: renewals.append(renew(*arguments)))
+    renewed = Window.renewed
+    monkeypatch.setattr(Window, "renewed", lambda *arguments: renewals.append(1) or renewed(*arguments))
     options = {"frames": 1, "plans": 32, "decode": False, "method": "mppi", "beta": 2}
     assert plan(state, lambda _, tried: tried.sum((2, 3)), **options).min() > 0.8
     assert len(renewals) == 1
