@@ -72,7 +72,7 @@ def test_examples_run(page, monkeypatch):
     examples = blocks(page.read_text(), "python|py")
     if page.name == "walkthrough.md":  # its examples continue each other
         examples = ["".join(examples)]
-    if page.name == "vendoring.md":  # test_package.py runs these
+    if page.name == "vendoring.md":  # test_package.py and test_simulator.py run these
         examples = []
     for example in examples:
         exec(example, {})

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from safetensors.torch import load_file
 
 import field_cases
 import nanovwm
@@ -25,8 +24,7 @@ from tiny_runs import DYNAMICS, ROOT, TOKENIZER
 
 PACKAGE = ROOT / "nanovwm"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-EXAMPLES = dict(re.findall(r"## ([^\n]+)\n.*?```python\n(.*?)```", (ROOT / "docs/vendoring.md").read_text(), re.DOTALL))
-COPIED = ["llama.py", "vq.py", "clip.py", "lora.py", "maskgit.py", "The world model"]
+EXAMPLES = dict(re.findall(r"### (\S+)\n.*?```python\n(.*?)```", (ROOT / "docs/vendoring.md").read_text(), re.DOTALL))
 REQUIRED = {"torch", "numpy", "safetensors", "sentencepiece", "PIL", "imageio", "scipy", "tqdm"}
 REQUIRED |= {"jinja2"}  # by torch
 ORACLES = {"transformers", "accelerate", "diffusers", "peft", "tokenizers"}
@@ -175,26 +173,24 @@ def test_the_public_names():
     assert all(getattr(nanovwm, name).__name__ == name for name in (*nanovwm.__all__, "WorldEnv", "WorldVectorEnv"))
 
 
-@pytest.mark.parametrize("title", COPIED)
-def test_a_copied_file_runs_alone(title, case_folder):
-    Path("ivideogpt").symlink_to(folder := case_folder("ivideogpt-tiny-action-free"))
-    code = "import sys, torch; sys.modules['nanovwm'] = None; torch.manual_seed(0)\n" + EXAMPLES[title]
-    if "amused/" in code:
-        tiny_pipeline(False).save_pretrained("amused")
-    if title.endswith(".py"):
-        shutil.copy(PACKAGE / "models" / title, title)
-    else:
-        Path("world").mkdir()
-        for name in ("vq", "compressive_vq", "llama", "dynamics"):
-            shutil.copy(PACKAGE / f"models/{name}.py", "world")
-        code += (
-            "import safetensors.torch as s; s.save_file({'context': context, 'frames': torch.cat(frames, 1)}, 'out')"
-        )
+def test_single_files_run_alone(case_folder):
+    assert list(EXAMPLES) == ["llama.py", "vq.py", "clip.py", "lora.py", "maskgit.py"]
+    Path("ivideogpt").symlink_to(case_folder("ivideogpt-tiny-action-free"))
+    tiny_pipeline(False).save_pretrained("amused")
+    for name in EXAMPLES:
+        shutil.copy(PACKAGE / "models" / name, name)
+    code = "import sys, torch; sys.modules['nanovwm'] = None\n"
+    code += f"for example in {list(EXAMPLES.values())}: torch.manual_seed(0); exec(example, {{}})"
     subprocess.run([sys.executable, "-c", code], check=True)
-    if not title.endswith(".py"):
-        made = load_file("out")
-        want = nanovwm.WorldModel.from_pretrained(folder).rollout(made["context"], frames=3, temperature=0)
-        assert made["frames"].clamp(0, 1).allclose(want.frames[:, 0], atol=1e-4)
+
+
+def test_the_networks_need_no_other_file_and_the_core_needs_no_leaf():
+    def needs(names):
+        return set().union(*(imports(name, FILES[name].read_text(), skip_lazy=True)[0] for name in names))
+
+    networks = {f"models.{name}" for name in ("vq", "compressive_vq", "llama", "dynamics")}
+    core = networks | {f"models.{name}" for name in ("simulator", "state", "windows", "context", "spaces")}
+    assert needs(networks) <= networks and needs(core) <= core
 
 
 def with_required_only(folder):
