@@ -4,7 +4,8 @@ A checkpoint's export is kept small. It is only the adapter if the run has one, 
 links to those of the checkpoint before, unless their checksums in .frozen.json show that they were changed.
 
 A run that is resumed after its end exports again, and then deletes only what .exported.json shows that it wrote. The
-user's own files stay in model/ and adapter/. An exported file that the user changed is renamed to NAME.kept-1.
+user's own files stay in model/ and adapter/. An exported file that the user changed is renamed to NAME.kept-1. In a
+run that has no such record, so is every file that differs from its replacement.
 """
 
 import os
