@@ -35,7 +35,7 @@ from .training.task import History
 # Each task's module defines `Config`, a dataclass with a field for each section of the recipe, and a `Task` class.
 # Only the chosen module is imported, so a world model trains without the image and text code.
 TASKS = {
-    "world": "nanovwm.world.tasks.world",  # a whole world model: it has no `Task`, but runs the next three in turn
+    "world": "nanovwm.world.tasks.stages",  # a whole world model: it has no `Task`, but runs the next three in turn
     "tokenizer": "nanovwm.world.tasks.tokenizer",  # a world model's video tokenizer: frames to discrete codes and back
     "dynamics": "nanovwm.world.tasks.dynamics",  # a world model's transformer: predicts the next frame's codes
     "goal": "nanovwm.world.tasks.goal",  # a world model's goal cost for planning: the steps between two frames

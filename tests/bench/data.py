@@ -48,7 +48,7 @@ def loader(folder, augment):
     """What one worker does for a run of the dynamics task."""
     with contextlib.redirect_stderr(io.StringIO()):
         mixture = Mixture(DataConfig(str(folder), augment=augment, cache=str(folder.parent / "cache")), 64)
-    shares = StepDataset(Examples(mixture, {folder.name: DatasetInfo()}, 1, 2), TrainConfig(batch_size=BATCH))
+    shares = StepDataset(Examples(mixture, {folder.name: DatasetInfo(action_size=2)}, 1), TrainConfig(batch_size=BATCH))
     return lambda: [len(shares[step]) for step in range(1, CLIPS // BATCH + 1)]
 
 

@@ -30,8 +30,8 @@ from nanovwm.world.control.costs import balanced
 from nanovwm.world.data.augment import LEVELS, augment_views
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
-from nanovwm.world.data.states import state_statistics
-from nanovwm.world.tasks.world_sizes import nearest_view
+from nanovwm.world.data.statistics import state_space
+from nanovwm.world.tasks.stages import nearest_view
 
 ENV = "robot_env:Robot-v0"
 MEAN, STD, CHANGE = torch.tensor([[100.0, 0, 7], [50, 0.01, 1], [2, 0.001, 0]])
@@ -204,15 +204,15 @@ def test_the_recipe_keeps_the_frames_shape(stored, chosen):
 
 
 def test_state_statistics_are_those_of_all_frames(robot):
-    config = DataConfig(str(robot / "episodes"), camera=CAMERAS, clip_frames=3, augment="weak")
+    config = DataConfig(str(robot / "episodes"), camera=CAMERAS, clip_frames=3, stride=2, augment="weak")
     mixture = Mixture(config, (2 * HEIGHT, WIDTH))
     (dataset,) = mixture.datasets
     assert mixture.clip(dataset, 0, np.random.default_rng(0)).shape == (3, 2 * HEIGHT, WIDTH, 3)
     states = np.array([read_episode(source.name, "front").states for source in dataset.train.sources], float)
-    found = state_statistics(dataset.train.sources, stride=2)
-    assert found["state_mean"] == pytest.approx(states.mean(axis=(0, 1)))
-    assert found["state_std"] == pytest.approx([*states.std(axis=(0, 1))[:2], 1])
-    assert found["state_change"] == pytest.approx(np.sqrt(np.square(states[:, 2:] - states[:, :-2]).mean(axis=(0, 1))))
+    found = state_space(dataset)
+    assert found.mean == pytest.approx(states.mean(axis=(0, 1)))
+    assert found.std == pytest.approx([*states.std(axis=(0, 1))[:2], 1])
+    assert found.change == pytest.approx(np.sqrt(np.square(states[:, 2:] - states[:, :-2]).mean(axis=(0, 1))))
 
 
 def test_the_report_scores_each_view_and_the_learned_state(robot, run):

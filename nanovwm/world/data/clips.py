@@ -167,41 +167,6 @@ class Clips:
             endings[row, endings.shape[1] - len(labels) :] = labels  # the step from a goal has none
         return endings
 
-    def action_statistics(self) -> dict[str, tuple[float, ...]]:
-        """Return the mean, std, minimum and maximum [k * A] of the actions, under the keys that a model saves.
-
-        A constant column gets a std of 1, so that normalising leaves it unscaled.
-        """
-        A = self.action_size // self.stride
-        # Sums are taken around one real action. Around zero, the variance of large values would be lost to rounding.
-        first_source, _ = self.locate([0])[0]
-        origin = first_source.steps(slice(1))[0, :A].astype(float)
-
-        count = 0
-        total = np.zeros(A)
-        total_squares = np.zeros(A)
-        low = origin
-        high = origin
-        for source in self.sources:  # one episode at a time, in constant memory
-            actions = source.steps(slice(None))[:, :A]
-            shifted = actions - origin
-            count += source.length - 1
-            total += shifted.sum(axis=0)
-            total_squares += np.square(shifted).sum(axis=0)
-            low = np.minimum(low, actions.min(axis=0, initial=np.inf))
-            high = np.maximum(high, actions.max(axis=0, initial=-np.inf))
-
-        shifted_mean = total / count
-        variance = total_squares / count - np.square(shifted_mean)
-        std = np.sqrt(np.maximum(variance, 0))
-        statistics = {
-            "action_mean": origin + shifted_mean,
-            "action_std": np.where(std > 1e-8, std, 1),
-            "action_low": low,
-            "action_high": high,
-        }
-        return {key: tuple(np.tile(values, self.stride).tolist()) for key, values in statistics.items()}
-
 
 class SlidingClips(Clips):
     """The same `clips` for a sliding model: each has a context from anywhere in its episode in front of it.

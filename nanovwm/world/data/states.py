@@ -1,11 +1,6 @@
-"""The robot's own states in a set of episodes: check that all have them, and measure their units.
-
-Shapes: T frames, D state size.
-"""
+"""Check that a set of episodes all have the robot's own states, and that those are a model's."""
 
 from collections.abc import Sequence
-
-import numpy as np
 
 from ...data.episodes import NON_FINITE_STATES
 from ...messages import InputError
@@ -14,7 +9,7 @@ from .sources import Source
 
 
 def state_size(sources: Sequence[Source]) -> int:
-    """Return D. Refuse episodes that lack states, or whose states differ in size or in the order of their columns."""
+    """Return the states' size. Refuse episodes that lack them, or that differ in size or in the order of columns."""
     lacking = [source for source in sources if source.states is None]
     if lacking:
         first = lacking[0]
@@ -60,31 +55,3 @@ def check_states_fit(sources: Sequence[Source], size: int, names: Sequence[str])
     if found != size:
         raise InputError(f"{sources[0].name} has states of size {found}, but the model takes states of size {size}")
     check_state_order(sources, names)
-
-
-def state_statistics(sources: Sequence[Source], stride: int) -> dict[str, tuple[float, ...]]:
-    """Return each column's mean, std, range, and RMS change over `stride` steps, under the keys that a model saves.
-
-    A constant column gets a std of 1, so that standardising leaves it unscaled, and a change of 0.
-    """
-    counts = []
-    moments = []  # for each episode, [5, D]
-    for source in sources:  # one episode at a time, in little memory
-        assert source.states is not None
-        states = source.states(slice(None)).astype(float)  # [T, D]
-        changes = states[stride:] - states[:-stride]
-        counts.append((len(states), len(changes)))
-        moments.append([states.mean(0), states.var(0), states.min(0), states.max(0), np.square(changes).sum(0)])
-    frames, steps = np.array(counts).T
-    means, variances, lows, highs, squared_changes = np.array(moments).swapaxes(0, 1)  # each [episodes, D]
-
-    mean = np.average(means, axis=0, weights=frames)
-    std = np.sqrt(np.average(variances + np.square(means - mean), axis=0, weights=frames))
-    statistics = {
-        "state_mean": mean,
-        "state_std": np.where(std > 1e-8, std, 1),
-        "state_low": lows.min(axis=0),
-        "state_high": highs.max(axis=0),
-        "state_change": np.sqrt(squared_changes.sum(axis=0) / steps.sum()),
-    }
-    return {key: tuple(values.tolist()) for key, values in statistics.items()}

@@ -31,7 +31,9 @@ from ..data.config import DataConfig
 from ..data.dataset import Mixture
 from ..data.token_cache import TokenCache, fill_caches
 from ..model import WorldModel
-from .video import VideoTask, check_cameras, load_mixture, validation_clips, write_preview
+from .finetune import check_cameras
+from .validation import validation_clips
+from .video import VideoTask
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,6 @@ def distances(points: Tensor, others: Tensor) -> Tensor:
 
 
 class Task(VideoTask):
-    """Builds the model and the data of a recipe, and computes the loss."""
-
     config: Config
 
     def __init__(self, config: Config, device: torch.device, history: History | None = None) -> None:
@@ -161,11 +161,9 @@ class Task(VideoTask):
 
         # The same clips as the transformer's, so that their tokens are usually in the cache already.
         data = replace(config.data, sliding=metadata.overlap > 0, augment="none")
-        endings = self.world.dynamics.termination_linear is not None
-        self.mixture = load_mixture(data, tokenizer.config, endings, history)
+        self.load_data(data, tokenizer.config, terminations=self.world.dynamics.termination_linear is not None)
         check_cameras(self.mixture, metadata.datasets, config.model.pretrained)
-        self.history = self.mixture.history()
-        self.inputs = {**self.mixture.hashes(), "tokenizer weights": digest(tokenizer.state_dict())}
+        self.inputs["tokenizer weights"] = digest(tokenizer.state_dict())
         caches = fill_caches(self.mixture, tokenizer, self.world.tokenize)
         self.examples = Examples(self.mixture, caches, self.layout, tokenizer.config.code_size, config.loss)
 
@@ -184,16 +182,12 @@ class Task(VideoTask):
         points = model(batch.codes, batch.noise).float()  # [B, 3, T, E]
         return goal_losses(points, batch.offsets, self.config.loss.constraint)
 
-    def preview(self, picture: Path) -> None:
-        write_preview(self.mixture, self.layout.context_frames, picture)
-
     def validate(self, model: GoalCost, picture: Path) -> dict[str, float]:
         """Return the mean cost of one step of the held-out clips, and the rank correlation of the cost with time."""
         costs = []  # each [T - 1]: from a clip's first future frame to each later one
-        for dataset, indices, _ in validation_clips(self.mixture):
-            assert dataset.held
-            for index in indices:
-                _, codes = self.layout.split(self.world.tokenize(dataset.held.pixels([index])))  # [1, T, N]
+        for held in validation_clips(self.mixture):
+            for index in held.indices:
+                _, codes = self.layout.split(self.world.tokenize(held.clips.pixels([index])))  # [1, T, N]
                 costs.append(model.steps_between(codes[0, 1:], codes[0, :1]).cpu())
         if not costs or len(costs[0]) < 2:
             return {}

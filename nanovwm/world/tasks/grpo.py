@@ -47,9 +47,9 @@ from ..data.config import DataConfig, MixtureEntry
 from ..data.loading import reading_of
 from ..data.split import HeldOut
 from ..model import WorldModel
-from . import dynamics, dynamics_data
+from . import dynamics
+from .finetune import fits
 from .validation import ValidationConfig, validation_losses
-from .video import check_cameras
 
 # From predicted and true frames, each [R, F, 3, H, W] in 0..1, to rewards [R], [R, F] or [R, F, H, W].
 RewardFunction = Callable[[Tensor, Tensor], Any]
@@ -151,7 +151,7 @@ def log_probs_of(codes: Tensor, logits: Tensor, temperature: float, top_k: int) 
 
 
 class Batch(NamedTuple):
-    truth: dynamics_data.Batch  # the true clips, as the dynamics task trains on them
+    truth: dynamics.Batch  # the true clips, as the dynamics task trains on them
     actions: Tensor | None  # [B, C + horizon - 1, action size] in the data's units, as `rollout` takes them
     seeds: list[int]  # of each clip's rollouts
 
@@ -160,7 +160,7 @@ class Batch(NamedTuple):
 class Examples:
     """The dynamics task's examples, each with what its rollouts need."""
 
-    truth: dynamics_data.Examples
+    truth: dynamics.Examples
     clips: Clips  # the same ones, without a sliding model's distant context
 
     def __len__(self) -> int:
@@ -181,13 +181,14 @@ class Task(task.Task):
 
     def __init__(self, config: Config, device: torch.device, history: task.History | None = None) -> None:
         super().__init__(config, device, history)
-        self.reward = import_reward(config.grpo.reward) if config.grpo.reward else pixel_reward
+        self.reward: RewardFunction = pixel_reward
+        if config.grpo.reward:
+            self.reward = import_function(config.grpo.reward, "grpo.reward", "rewards:score for rewards.py")
         base, self.dataset_name = load_base(config)
         self.frames = min(config.grpo.frames, base.horizon)
 
         self.supervised = dynamics.Task(supervised_config(config, base, self.dataset_name), device)
-        self.supervised.loss_weights["token_loss"] = config.grpo.likelihood
-        check_cameras(self.supervised.mixture, base.metadata.datasets, config.model.pretrained)
+        self.supervised.loss_weights["token"] = config.grpo.likelihood
         check_episodes(self.supervised, base, config.data.path)
 
         self.model = self.supervised.model
@@ -255,7 +256,7 @@ class Task(task.Task):
     def log_probs(self, model: Any, clips: Tensor, actions: Tensor, codes: Tensor) -> Tensor:
         """Return the log-probabilities of the sampled `codes` [B, G, F, N], from one pass that has gradients.
 
-        `actions` are as in `dynamics_data.Batch`: normalised, and zero for a sliding model's given frames.
+        `actions` are as in `dynamics.Batch`: normalised, and zero for a sliding model's given frames.
         """
         layout = self.supervised.layout
         given = self.supervised.given_frames
@@ -297,11 +298,6 @@ class Task(task.Task):
 
     def export_adapter(self, model: Dynamics, folder: Path) -> bool:
         return self.supervised.export_adapter(model, folder)
-
-
-def import_reward(name: str) -> RewardFunction:
-    """Return the function that MODULE:FUNCTION names. The module may be a file in the working directory."""
-    return import_function(name, "grpo.reward", "rewards:score for rewards.py")
 
 
 def load_base(config: Config) -> tuple[WorldModel, str]:
@@ -360,14 +356,9 @@ def supervised_config(config: Config, base: WorldModel, name: str) -> dynamics.C
 
 def check_episodes(supervised: dynamics.Task, base: WorldModel, path: str | None) -> None:
     """Refuse episodes whose actions aren't those of `base`, and warn of any that it held out but this run won't."""
-    old = base.dynamics.action_linear
-    new = supervised.model.action_linear
-    if old is not None:
-        old_weight = old.weight[:, base.actions.columns]
-        if new is None or not torch.equal(new.weight, old_weight):  # fine-tuning would start this layer afresh
-            raise InputError(
-                f"{path} doesn't have the actions that model.pretrained takes. Fine-tune it on them first."
-            )
+    (info,) = supervised.metadata.datasets.values()
+    if base.action_size and not fits(info.actions, base.actions):
+        raise InputError(f"{path} doesn't have the actions that model.pretrained takes. Fine-tune it on them first.")
 
     held_out = HeldOut.of([base.dataset])
     leaked = sum(1 for source in supervised.mixture.datasets[0].train.sources if held_out.has(source))

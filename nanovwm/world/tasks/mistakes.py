@@ -1,10 +1,10 @@
-"""Train the dynamics model on its own mistakes: corrupt some of its input codes, and keep the targets true.
+"""Scheduled sampling: corrupt some of the dynamics model's input codes, and keep the targets true.
 
 With teacher forcing a model only ever sees true frames, so it has no idea what to do once a rollout has gone slightly
 wrong, and it goes further wrong. Two kinds of corruption teach it to recover:
 
-- Its own samples replace some whole frames, as in scheduled sampling (Bengio et al., 2015). These are the errors that
-  it really makes. They cost one more forward pass, without gradients.
+- Its own samples replace some whole frames (Bengio et al., 2015). These are the errors that it really makes. They
+  cost one more forward pass, without gradients.
 - Random codes replace a few single codes. That teaches it to keep objects whole, but much of it costs accuracy.
 
 Shapes: B clips, F future frames, N codes per frame, L tokens per clip, D the size of the dynamics codebook.
@@ -31,8 +31,7 @@ class Mistakes(NamedTuple):
     def choose(self, rng: np.random.Generator, frames: int) -> Tensor:
         """Return one clip's noise [F, N, 2]: a uniform number for each code that is replaced, and KEEP for the others.
 
-        Channel 0 is for own samples, and channel 1 for random codes. The noise comes with the batch, so that a step is
-        the same however it is split over ranks.
+        Channel 0 is for own samples, and channel 1 for random codes.
         """
         noise = rng.random((frames, self.frame_tokens, 2), np.float32)
         noise[rng.random(frames) >= self.own_samples, :, 0] = KEEP

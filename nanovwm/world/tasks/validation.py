@@ -1,7 +1,7 @@
-"""Validate the dynamics model during training: its losses on held-out clips, and its rollouts' PSNR, SSIM and motion.
+"""Validation on held-out clips: a transformer's losses and rollouts, and a tokenizer's reconstructions.
 
-A recipe's [validation] table adds LPIPS, FVD and the best of several samples. With a mixture, each metric is a
-mean over the data sets, weighted as they are in training.
+Rollouts get PSNR, SSIM and motion. A recipe's [validation] table adds LPIPS, FVD and the best of several samples. With
+a mixture, each score is a mean over the data sets, weighted as they are in training.
 """
 
 from collections import defaultdict
@@ -14,22 +14,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.episodes import evenly
 from ...formats.pictures import with_error, write_pictures
 from ...formats.schema import require
 from ...messages import InputError
 from ...metrics import fvd
+from ...metrics.frames import score
 from ...metrics.lpips import load_lpips
 from ...models.compressive_vq import CompressiveVQ
 from ...models.dynamics import Dynamics
 from ...models.spaces import Metadata
+from ...training.codebooks import usage
 from ...training.config import TrainConfig
 from ..data.clips import Clips
 from ..data.dataset import Mixture
+from ..metrics.diagnoses import diagnose_tokenizer
+from ..metrics.motion import motion_score, motion_sums
 from ..metrics.report import Networks, Protocol, evaluate
 from ..model import WorldModel
-from .video import about_dataset, validation_clips, weighted_means
 
 MAX_BATCH_SIZE = 16  # unless train.micro_batch_size sets another
+SHOWN_RECONSTRUCTIONS = 4
+
+Scores = dict[str, float | None]  # None where a data set can't be given that score
 
 # From a data set's name, its held-out clips, the indices of one batch of them and an RNG, to that batch's losses.
 LossFunction = Callable[[str, Clips, list[int], np.random.Generator], dict[str, Tensor]]
@@ -50,7 +57,7 @@ class ValidationConfig:
 
 
 class Scoring(NamedTuple):
-    """What `validation_rollouts` scores besides PSNR and SSIM."""
+    """What `rollout_scores` scores besides PSNR and SSIM."""
 
     networks: Networks
     best_of: int | None
@@ -79,78 +86,129 @@ def load_scoring(config: ValidationConfig, clip_frames: int, tokenizer: Compress
     return Scoring(Networks(lpips, i3d), config.best_of)
 
 
+class HeldClips(NamedTuple):
+    """The clips of one data set that validation scores."""
+
+    name: str
+    clips: Clips
+    indices: list[int]
+    weight: float  # of its scores
+    label: str  # what a warning about it begins with
+
+
+def validation_clips(mixture: Mixture) -> list[HeldClips]:
+    """Return the clips to score of each data set that has any held out."""
+    count = sum(1 for dataset in mixture.datasets if dataset.held)
+    chosen = []
+    for dataset in mixture.datasets:
+        if dataset.held:
+            indices = evenly(len(dataset.held), max(1, dataset.config.val_examples // count))
+            label = f"[{dataset.name}] " if len(mixture.datasets) > 1 else ""
+            chosen.append(HeldClips(dataset.name, dataset.held, indices, dataset.share, label))
+    return chosen
+
+
+def weighted_means(parts: list[tuple[Scores, float]]) -> dict[str, float]:
+    """Return each score's mean over those of `parts`, pairs of scores and their weight, that have it."""
+    totals: dict[str, float] = defaultdict(float)
+    weights: dict[str, float] = defaultdict(float)
+    for scores, weight in parts:
+        for name, value in scores.items():
+            if value is not None:
+                totals[name] += weight * value
+                weights[name] += weight
+    return {name: totals[name] / weights[name] for name in totals if weights[name]}
+
+
 def validation_losses(losses_of: LossFunction, mixture: Mixture, train: TrainConfig) -> dict[str, float]:
     """Return the mean of each training loss over the validation clips."""
     batch_size = train.micro_batch_size or min(train.batch_size, MAX_BATCH_SIZE)
     rng = np.random.default_rng(0)  # so that MaskGIT's masks are the same at every validation
-    means: dict[str, float] = defaultdict(float)
-    for dataset, indices, weight in validation_clips(mixture):
-        assert dataset.held
-        for first in range(0, len(indices), batch_size):
-            batch_indices = indices[first : first + batch_size]
-            losses = losses_of(dataset.name, dataset.held, batch_indices, rng)
-            for name, loss in losses.items():
-                means[name] += weight * loss.item() * len(batch_indices) / len(indices)
-    return dict(means)
+    parts: list[tuple[Scores, float]] = []
+    for held in validation_clips(mixture):
+        for first in range(0, len(held.indices), batch_size):
+            indices = held.indices[first : first + batch_size]
+            losses = losses_of(held.name, held.clips, indices, rng)
+            weight = held.weight * len(indices) / len(held.indices)
+            parts.append(({name: loss.item() for name, loss in losses.items()}, weight))
+    return weighted_means(parts)
 
 
-def validation_rollouts(
-    tokenizer: CompressiveVQ,
-    model: Dynamics,
-    metadata: Metadata,
-    mixture: Mixture,
-    picture: Path,
-    scoring: Scoring,
-    warnings: list[str] | None = None,
-) -> dict[str, float]:
-    """Return the rollouts' scores and the baselines', and write some rollouts to `picture`.gif.
+def rollout_scores(
+    tokenizer: CompressiveVQ, model: Dynamics, metadata: Metadata, mixture: Mixture, picture: Path, scoring: Scoring
+) -> tuple[dict[str, float], list[str]]:
+    """Return the rollouts' scores and the baselines', and what is wrong with the model. Write some to `picture`.gif."""
+    chosen = validation_clips(mixture)
+    if not chosen:
+        return {}, []
+    baselines = {"repeat_last": ["psnr", "state_error"], "tokenizer": ["psnr", "motion"]}
+    if model.action_size and all(len(held.indices) > 1 for held in chosen):
+        baselines["shuffled_actions"] = ["psnr", "motion"]
 
-    What is wrong with the model, if anything, is added to `warnings`.
-    """
-    selections = validation_clips(mixture)
-    if not selections:
-        return {}
-    scores: dict[str, float] = defaultdict(float)
-    motions = defaultdict(list)  # by metric, each data set's score and weight
+    parts = []
+    warnings = []
     shown = defaultdict(list)  # "truth" and "prediction", each a list of [clips, frames, 3, H, W]
-    for dataset, indices, weight in selections:
-        assert dataset.held
+    for held in chosen:
         # The fast path copies the weights, or compiles on a GPU, and it would have to do so at every validation.
-        world = WorldModel(tokenizer, model, metadata, dataset.name, tuned=False)
-        report, examples = evaluate(world, dataset.held, indices, networks=scoring.networks)
-
-        for metric in ("psnr", "ssim", "lpips", "fvd", "state_error"):
-            if report[metric] is not None:
-                scores[metric] += weight * report[metric]
+        world = WorldModel(tokenizer, model, metadata, held.name, tuned=False)
+        report, examples = evaluate(world, held.clips, held.indices, networks=scoring.networks)
+        scores = {metric: report[metric] for metric in ("psnr", "ssim", "lpips", "fvd", "state_error", "motion")}
+        for name, metrics in baselines.items():
+            baseline = report["baselines"][name] or report  # without actions, shuffling leaves the score as it is
+            scores |= {f"{name}_{metric}": baseline.get(metric) for metric in metrics}
         if scoring.best_of:
             protocol = Protocol("ivideogpt", samples=scoring.best_of)
-            best, _ = evaluate(world, dataset.held, indices, protocol, Networks(lpips=scoring.networks.lpips))
-            for metric in ("psnr", "ssim", "lpips"):
-                if best[metric] is not None:
-                    scores[f"best_{metric}"] += weight * best[metric]
-        if world.state_size:
-            scores["repeat_last_state_error"] += weight * report["baselines"]["repeat_last"]["state_error"]
-        motions["motion"].append((report["motion"], weight))
-        for name, baseline in report["baselines"].items():
-            if baseline is None:  # this data set has no actions, so shuffling them would leave the score as it is
-                baseline = report
-            scores[f"{name}_psnr"] += weight * baseline["psnr"]
-            if name != "repeat_last":  # which is always 0
-                motions[f"{name}_motion"].append((baseline["motion"], weight))
-        if warnings is not None:
-            warnings += about_dataset(report["warnings"], dataset.name, mixture)
-        if len(selections) > 1:
-            scores[f"psnr/{dataset.name}"] = report["psnr"]
-
+            best, _ = evaluate(world, held.clips, held.indices, protocol, Networks(lpips=scoring.networks.lpips))
+            scores |= {f"best_{metric}": best[metric] for metric in ("psnr", "ssim", "lpips")}
+        if len(chosen) > 1:
+            scores[f"psnr/{held.name}"] = report["psnr"]
+        parts.append((scores, held.weight))
+        warnings += [held.label + warning for warning in report["warnings"]]
         for name, clips in examples.items():  # the best, the median and the worst clip
-            if len(selections) > 1:
-                clips = clips[1:2]  # a mixture shows only the median of each data set
-            shown[name].append(clips)
+            shown[name].append(clips if len(chosen) == 1 else clips[1:2])
 
-    if not model.action_size or any(len(indices) == 1 for _, indices, _ in selections):  # nothing was shuffled
-        del scores["shuffled_actions_psnr"]
-        del motions["shuffled_actions_motion"]
-    scores |= weighted_means(motions)
     videos = {name: torch.cat(clips) for name, clips in shown.items()}
     write_pictures(picture.with_suffix(".gif"), with_error(videos), model.layout.context_frames)
-    return dict(scores)
+    return weighted_means(parts), warnings
+
+
+def reconstruction_scores(
+    tokenizer: CompressiveVQ, mixture: Mixture, picture: Path, device: torch.device
+) -> tuple[dict[str, float], list[str]]:
+    """Return the reconstructions' scores and the codebooks' usage, and what is wrong. Write some to `picture`.gif."""
+    chosen = validation_clips(mixture)
+    if not chosen:
+        return {}, []
+    config = tokenizer.config
+    C = config.context_length
+    every_clip = [(held.name, index) for held in chosen for index in held.indices]
+    to_show = {every_clip[number] for number in evenly(len(every_clip), SHOWN_RECONSTRUCTIONS)}
+
+    parts: list[tuple[Scores, float]] = []
+    warnings = []
+    shown = defaultdict(list)  # "truth" and "decoded", each a list of [1, C + F, 3, H, W]
+    context_uses = torch.zeros(config.num_vq_embeddings)
+    future_uses = torch.zeros(config.num_dyn_embeddings)
+    for held in chosen:
+        sums = []  # each clip's two sums of the motion score
+        future_codes = []  # each clip's [F, codes per frame]
+        for index in held.indices:
+            clip = held.clips.pixels([index]).to(device)  # [1, C + F, 3, H, W]
+            out = tokenizer(clip)
+            (psnr,) = score(out.frames, clip)["psnr"]  # [C + F]
+            scores: Scores = {"psnr": psnr[C:].mean().item(), "context_psnr": psnr[:C].mean().item()}
+            parts.append((scores, held.weight / len(held.indices)))
+            sums.append(motion_sums(out.frames[:, None, C:], clip[:, C:])[0, 0].tolist())
+            future_codes.append(out.future.codes[0].tolist())
+            context_uses += out.context.codes.flatten().bincount(minlength=len(context_uses)).cpu()
+            future_uses += out.future.codes.flatten().bincount(minlength=len(future_uses)).cpu()
+            if (held.name, index) in to_show:
+                shown["truth"].append(clip)
+                shown["decoded"].append(out.frames.clamp(0, 1))
+        parts.append(({"motion": motion_score(np.array(sums))}, held.weight))
+        found = diagnose_tokenizer(np.array(sums), np.array(future_codes), len(future_uses))
+        warnings += [held.label + warning for warning in found]
+
+    videos = {name: torch.cat(clips) for name, clips in shown.items()}
+    write_pictures(picture.with_suffix(".gif"), with_error(videos), C)
+    return weighted_means(parts) | usage(context_uses, "context_") | usage(future_uses, "future_"), warnings

@@ -9,12 +9,13 @@ import torch
 
 import forms
 from nanovwm import WorldModel
+from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.messages import InputError
-from nanovwm.models.spaces import DatasetInfo
+from nanovwm.models.spaces import DatasetInfo, Metadata
 from nanovwm.world.control.env import read_starts
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
-from nanovwm.world.tasks.heads import action_spaces
+from nanovwm.world.tasks.finetune import Base
 
 RNG = np.random.default_rng(0)
 FRAMES = RNG.integers(0, 256, (2, 5, 32, 32, 3), np.uint8)
@@ -60,10 +61,13 @@ def test_the_commands_and_the_environment_follow_the_models_order(dynamics, run,
 
 def test_fine_tuning_keeps_the_weights_only_of_columns_that_match():
     old = DatasetInfo(action_size=2, action_names=("action_x", "action_y"))
+    base = Base(str(DEMO_MODEL), None, None)
+    base.metadata = Metadata(datasets={"old": old})
 
     def tuned_on(header):
         mixture = Mixture(DataConfig(write(header, header), clip_frames=3), 16)
-        records, _, kept = action_spaces(mixture, True, {"old": old}, 2)
+        records = base.describe(mixture, actions=True, states=False)
+        kept = base.kept_columns(records, "action", True)
         (dataset,) = mixture.datasets
         (record,) = records.values()
         return (dataset.train.steps([0]), dataset.held.steps([0])), record, kept
@@ -72,10 +76,10 @@ def test_fine_tuning_keeps_the_weights_only_of_columns_that_match():
     got, record, kept = tuned_on("action_y action_x")
     torch.testing.assert_close(got, want, atol=0, rtol=0)
     assert (record.action_names, record.action_low) == (old.action_names, want_record.action_low)
-    assert kept == [(slice(0, 2), slice(0, 2))]
+    assert kept == ([0, 1], [0, 1])
 
     _, record, kept = tuned_on("action_y action_z")
-    assert (record.action_names, kept) == (("action_y", "action_z"), [])
+    assert (record.action_names, kept) == (("action_y", "action_z"), ([], []))
 
 
 def test_episodes_that_share_a_column_in_different_places_are_not_trained_on_together():

@@ -84,8 +84,8 @@ def test_given_frames_carry_no_loss_and_the_targets_stay_true(dynamics, decoding
     task, seen = Task(config, torch.device("cpu")), []
     batch, _ = task.examples.load([0, 1], [np.random.default_rng(seed) for seed in (0, 1)])
 
-    def model(ids, actions, masked=None):
-        seen.append((ids, task.model(ids, actions, masked)))
+    def model(ids, *others):
+        seen.append((ids, task.model(ids, *others)))
         return seen[-1][1]
 
     loss, (inputs, out) = task.losses(model, batch)["token_loss"], seen[-1]
@@ -108,8 +108,9 @@ def test_a_model_records_that_it_slides_and_fine_tuning_keeps_or_changes_that(ba
     Path("tune.toml").write_text('task = "dynamics"\n[data]\npath = "pushing"\nclip_frames = 9\nmax_episodes = 2')
     runs = {"kept": (base / "dynamics", [], 3), "off": ("kept", ["data.sliding=false"], 0), "old": ("off", [], 0)}
     for name, (start, keys, overlap) in (runs | {"new": ("old", ["data.sliding=true"], 3)}).items():
-        short = ["train.steps=1", "train.batch_size=1", "data.val_examples=1"]
-        perform(["--config", "tune.toml", f"model.pretrained={start}", f"train.out={name}", *short, *keys])
+        _, config = load_config("tune.toml", [f"model.pretrained={start}", "data.cache_tokens=false", *keys])
+        task = Task(config, torch.device("cpu"))
+        task.export(task.model, Path(name))
         assert WorldModel.from_pretrained(name).metadata.overlap == overlap
 
 
@@ -151,6 +152,8 @@ def write_cliff(folder, count):
 def test_a_termination_head_is_trained_saved_and_used(steps):
     write_cliff(Path("cliff"), 12 + 2 * steps)
     sizes = [f"train.steps={steps}", "train.lr=2e-3", "train.warmup_steps=1", "data.val_examples=2"]
+    if steps == 2:
+        sizes.append("train.batch_size=2")
     start = [f"model.pretrained={DEMO_MODEL}", f"model.tokenizer={DEMO_MODEL}"]
     perform(["--config", "demo", "data.path=cliff", "data.clip_frames=5", *start, *sizes])
     model = WorldModel.from_pretrained("runs/demo")

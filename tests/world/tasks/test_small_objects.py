@@ -14,9 +14,8 @@ from nanovwm.training.recipe import read_settings
 from nanovwm.world import files
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
-from nanovwm.world.tasks.heads import action_spaces
-from nanovwm.world.tasks.tokenizer import focused
-from nanovwm.world.tasks.tokenizer_data import Examples
+from nanovwm.world.data.statistics import describe
+from nanovwm.world.tasks.tokenizer import Examples, focused
 from tiny_runs import logged
 
 ROOM = np.full((32, 32, 3), 255, np.uint8)
@@ -71,8 +70,8 @@ def test_focus_weighs_one_large_error_above_many_small_ones_whatever_the_other_c
 def test_a_batch_has_the_actions_between_its_own_future_frames():
     write_dot_episodes(2)
     mixture = Mixture(DataConfig("episodes", clip_frames=6, sliding=True, holdout=0), 32)
-    datasets, inputs, _ = action_spaces(mixture, True, {}, 0)
-    batch, _ = Examples(mixture, 1, 3, inputs, datasets).load([0, 7, 30], [np.random.default_rng(0)] * 3)
+    datasets = describe(mixture, actions=True)
+    batch, _ = Examples(mixture, 1, 3, datasets).load([0, 7, 30], [np.random.default_rng(0)] * 3)
     is_red = (batch.clips[:, 1:] == torch.tensor([255, 0, 0])).all(dim=-1)
     places = is_red.nonzero()[::4, 2:].view(3, 3, 2)
     info = datasets["episodes"]

@@ -5,7 +5,7 @@ import pytest
 
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
-from nanovwm.world.tasks.sparse_rewards import reward_weight
+from nanovwm.world.data.statistics import reward_weight
 
 ONCE = np.arange(40) == 39
 

@@ -42,8 +42,15 @@ def test_every_loss_of_the_dynamics_task_falls(dynamics):
         assert all(value > 0 for value in logged("run", name))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("task", ["tokenizer", "dynamics"])
+@pytest.mark.parametrize(
+    ("task", "precision"),
+    [
+        ("tokenizer", "bf16"),
+        ("dynamics", "fp16"),
+        pytest.param("tokenizer", "fp16", marks=pytest.mark.slow),
+        pytest.param("dynamics", "bf16", marks=pytest.mark.slow),
+    ],
+)
 def test_half_precision_follows_float32(base, dynamics, task, precision, monkeypatch):
     monkeypatch.setattr(trainer, "Progress", lambda: Progress(loss_scale=256.0))  # so that no step overflows
     perform([*(dynamics if task == "dynamics" else TOKENIZER), f"train.precision={precision}", "train.out=run"])
@@ -137,7 +144,7 @@ def test_a_pretrained_action_layer_keeps_its_units_or_starts_afresh(base, episod
         assert torch.equal(new.dynamics.action_linear.weight, old.dynamics.action_linear.weight) == (size == 2)
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_both_stages_fine_tune_with_a_shorter_context(case_folder, rank):
     folder = case_folder("ivideogpt-tiny-action-free")
     options = [f"model.pretrained={folder}", *ONE_STEP, f"lora.rank={rank}", "train.warmup_steps=0", "train.lr=1e-3"]
@@ -188,7 +195,7 @@ def test_the_lpips_loss_is_weighted_in_and_needs_its_weights(base, lpips_folder,
 @pytest.mark.parametrize(
     "recipe",
     [
-        pytest.param(name, marks=[pytest.mark.slow] if "256" in name else [])
+        pytest.param(name, marks=[] if name in ("demo", "robot") else [pytest.mark.slow])
         for name in bundled()
         if read_settings(name, [])["task"] == "dynamics"
     ],

@@ -18,7 +18,7 @@ from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.survey import choose_stride, measure
 from nanovwm.world.files import load_metadata
-from nanovwm.world.tasks.world_config import choose, completed, stage_configs
+from nanovwm.world.tasks.stages import choose, completed, stage_configs
 from tiny_runs import logged, on_ranks, terminate, weights
 
 TINY = {

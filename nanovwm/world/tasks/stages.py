@@ -1,0 +1,398 @@
+"""The task `world`: train a tokenizer, a transformer and a goal cost, one after another, as one run.
+
+    config.json          the recipe, with all that was chosen from the episodes
+    stages/tokenizer/    an ordinary run of each task, with its own logs, samples and checkpoints
+    stages/dynamics/
+    stages/goal/
+    model/               a copy of the last stage's
+
+The run keeps no count of its stages. It resumes each in turn, and a finished one has no step left.
+
+`choose` takes the frame size and the stride from the episodes, and `sizes` gives the sizes, batches and steps that
+follow. A resumed run takes them all from its config.json. A view is one camera's frame. The tokenizer cuts it into
+square patches, and gives each one code.
+"""
+
+import itertools
+import math
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ... import ranks
+from ...data.cameras import view_count, view_size
+from ...data.episodes import Camera
+from ...data.frame_arrays import Size, height_and_width, side_or_pair
+from ...formats.runs import checkpoints_of
+from ...formats.schema import build, require
+from ...formats.weights import read_json, write_json
+from ...messages import InputError, note
+from ...models.compressive_vq import CompressiveVQConfig
+from ...models.llama import LlamaConfig
+from ...training import checkpoints, exports, run_folder
+from ...training.config import TrainConfig
+from ...training.logs import check_extras
+from ...training.loop import Stopped
+from ...training.recipe import as_json, dotted, read_settings
+from .. import files
+from ..data.config import DataConfig
+from ..data.dataset import Mixture
+from ..data.states import state_size
+from ..data.survey import choose_stride, survey
+from . import dynamics, goal, tokenizer
+from .validation import ValidationConfig
+
+# api.train_task: from a task's name, its config, what to resume and an earlier `Task.history`, to a late signal.
+TrainTask = Callable[[str, Any, str | None, dict[str, Any] | None], int]
+# The tables that a stage's checkpoints depend on, besides [data].
+TABLES = {"tokenizer": ["tokenizer"], "dynamics": ["model", "loss", "train"], "goal": ["goal"]}
+TRANSFORMER_RECORD = ".transformer.json"  # in the goal stage's folder: the transformer's checkpoint that it builds on
+# The keys of [train] that the tokenizer and the goal cost take too, unless their own tables set them.
+SHARED_KEYS = (
+    *("seed", "device", "parallel", "precision", "tf32", "compile", "gradient_checkpointing", "workers"),
+    *("micro_batch_size", "log_every", "log_to", "validate_every", "validate_first_step"),
+    *("save_every", "save_model", "keep_checkpoints", "max_skipped_steps"),
+)
+
+CODES = 16  # of a view, as nearly as its shape allows
+CHOSEN_CODES = range(12, 33)  # a frame size that is chosen from the episodes has so many
+MAX_CODES = 64
+MIN_FRAME_SIZE = 16
+MAX_CHOSEN_FRAME_SIZE = 64  # larger frames are shrunk to this, unless the recipe sets frame_size
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """The [tokenizer] or [goal] table. Its tables have the keys of that task, and are checked in `stage_configs`."""
+
+    model: dict[str, Any] = field(default_factory=dict)
+    loss: dict[str, Any] = field(default_factory=dict)
+    train: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if "out" in self.train:
+            raise ValueError("train.out can't be set: each stage has a folder in the run's. Set train.out.")
+
+
+@dataclass(frozen=True)
+class Config:
+    """A whole recipe. `model`, `loss`, `train` and `validation` are the transformer's."""
+
+    data: DataConfig
+    model: dict[str, Any] = field(default_factory=dict)
+    loss: dynamics.LossConfig = field(default_factory=dynamics.LossConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    tokenizer: StageConfig = field(default_factory=StageConfig)
+    goal: StageConfig = field(default_factory=StageConfig)
+    scale: int = 1
+    frame_size: Size | None = None  # of each camera's view: a side, or the height and the width
+
+    def __post_init__(self) -> None:
+        require(self, 1, "scale", maximum=16)
+        if self.frame_size is not None:
+            _check_frame_size(self.frame_size)
+        if self.model.get("pretrained"):
+            raise ValueError("model.pretrained is set, but this task trains from nothing. Use the recipe finetune.")
+        if "pretrained" in self.goal.model:
+            raise ValueError("goal.model.pretrained can't be set: it is the model that this run trains")
+        if self.data.goal:
+            raise ValueError("data.goal is set, but this task learns a goal cost instead. Use the task dynamics.")
+
+
+def run(config: Config, settings: dict[str, Any], resume: str | None, train_task: TrainTask) -> None:
+    """Train every stage that is left. `settings` are the recipe's keys that `config` was built from."""
+    out = Path(config.train.out)
+    if resume not in (None, run_folder.LATEST) and Path(resume).expanduser().resolve() != out.resolve():
+        raise InputError(f"a world run goes on only from its own newest checkpoints, not {resume}. Use --resume alone.")
+
+    with ExitStack() as cleanup:
+        config = ranks.on_rank0(lambda: _begin(config, settings, resume, cleanup))
+        stages = stage_configs(config)
+
+        def train_stage(stage: str, number: int, previous: str | None) -> None:
+            note(f"stage {number} of 3: {stage}")
+            history = ranks.on_rank0(lambda: _split_of(config, previous))
+            has_begun = ranks.on_rank0(lambda: run_folder.is_used(stage_folder(config, stage)))
+            late_signal = train_task(stage, stages[stage], run_folder.LATEST if has_begun else None, history)
+            if late_signal:
+                note(f"stopped after the {stage} stage. To go on, run the same command with --resume.")
+                raise Stopped(128 + late_signal)
+
+        # Once the transformer has learned the codes, the tokenizer must stay as it is.
+        if config.model.get("tokenizer") or ranks.on_rank0(lambda: _newest(config, "dynamics")):
+            note(f"stage 1 of 3: the tokenizer in {stages['dynamics'].model.tokenizer} stays as it is")
+        else:
+            if stages["dynamics"].model.states:
+                _check_states(stages["tokenizer"])
+            train_stage("tokenizer", 1, previous=None)
+
+        train_stage("dynamics", 2, previous="tokenizer")
+        model = stage_folder(config, "dynamics") / "model"
+
+        if any(dataset.action_size for dataset in files.load_metadata(model).datasets.values()):
+            ranks.on_rank0(lambda: _drop_outdated_goal_stage(config))
+            train_stage("goal", 3, previous="dynamics")
+            model = stage_folder(config, "goal") / "model"
+        else:
+            note("stage 3 of 3: no goal cost is trained, as there are no actions to plan")
+
+        def export(folder: Path) -> None:
+            shutil.copytree(model, folder / "model")
+
+        ranks.on_rank0(lambda: exports.publish(out, export))
+
+
+def stage_folder(config: Config, stage: str) -> Path:
+    return Path(config.train.out, "stages", stage)
+
+
+def stage_configs(config: Config) -> dict[str, Any]:
+    """Return each stage's `Config` by the name of its task. All are checked now, so that none fails after hours."""
+    data = asdict(config.data)
+    shared = {key: getattr(config.train, key) for key in SHARED_KEYS}
+
+    def tables_of(stage: str, own: StageConfig, model: dict[str, Any]) -> dict[str, Any]:
+        train = shared | own.train | {"out": str(stage_folder(config, stage))}
+        # `read_settings` lets text be a list, as in tokenizer.train.betas=0.9,0.95.
+        return {"data": data} | read_settings({"model": own.model | model, "loss": own.loss, "train": train}, [])
+
+    tokenizer_config = build(tokenizer.Config, tables_of("tokenizer", config.tokenizer, {}), "tokenizer")
+    vq = build(CompressiveVQConfig, tokenizer_config.model.vq, "tokenizer.model.vq")
+    if config.frame_size and view_size(vq.frame_size, _most_cameras(config.data)) != height_and_width(
+        config.frame_size
+    ):
+        raise InputError(f"tokenizer.model.vq.resolution is {vq.resolution}. Remove the key, and set frame_size.")
+
+    model = config.model | {"tokenizer": str(config.model.get("tokenizer") or stage_folder(config, "tokenizer"))}
+    train = asdict(config.train) | {"out": str(stage_folder(config, "dynamics"))}
+    tables = {"data": data, "model": model, "loss": asdict(config.loss), "train": train}
+    dynamics_config = build(dynamics.Config, tables | {"validation": asdict(config.validation)})
+    build(LlamaConfig, dynamics_config.model.llama | {"vocab_size": 1}, "model.llama")
+
+    goal_tables = tables_of("goal", config.goal, {"pretrained": str(stage_folder(config, "dynamics"))})
+    goal_config = build(goal.Config, goal_tables, "goal")
+    return {"tokenizer": tokenizer_config, "dynamics": dynamics_config, "goal": goal_config}
+
+
+def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a new run's defaults, by their dotted keys. `settings` are the keys that were set to make `config`."""
+    camera = _most_cameras(config.data)
+    view = None if config.frame_size is None else height_and_width(config.frame_size)
+    if config.model.get("tokenizer"):
+        given = files.load_tokenizer(files.find(str(config.model["tokenizer"]))).config
+        own_view = view_size(given.frame_size, camera)
+        if view not in (None, own_view):
+            own = side_or_pair(own_view)
+            raise InputError(f"frame_size is {config.frame_size}, but model.tokenizer has {own}. Remove one.")
+        view = own_view
+        try:
+            _check_frame_size(view)
+        except ValueError as error:
+            raise InputError(f"model.tokenizer doesn't suit this recipe: {error}") from error
+    has_stride = "stride" in settings["data"]
+    surveys = []
+    if view is None or not has_stride:
+        surveys = survey(config.data, MAX_CHOSEN_FRAME_SIZE)
+
+    if view is None:
+        view = nearest_view(max((episode.size for episode in surveys), key=math.prod))
+        shown = view[0] if view[0] == view[1] else f"{view[0]},{view[1]}"
+        note(f"frame_size={shown}: the nearest to the episodes' own, up to {MAX_CHOSEN_FRAME_SIZE}")
+    stride = config.data.stride
+    if not has_stride:
+        stride, reason = choose_stride(surveys, config.data.clip_frames)
+        note(f"data.stride={stride}: {reason}")
+    chosen = {"frame_size": side_or_pair(view), "data.stride": stride}
+    return chosen | sizes(view, view_count(camera), config.scale, config.train.steps)
+
+
+def chosen_before(recorded: dict[str, Any]) -> dict[str, Any]:
+    """Return a resumed run's defaults, from its config.json. Neither new episodes nor a new release changes them."""
+    prefixes = ("model.", "tokenizer.", "goal.")
+    keys = {
+        "data.stride",
+        "train.epochs",
+        "frame_size",
+        *sizes((MIN_FRAME_SIZE, MIN_FRAME_SIZE), views=1, scale=1, steps=None),
+    }
+    return {key: value for key, value in dotted(recorded) if key in keys or key.startswith(prefixes)}
+
+
+def completed(config: Config, settings: dict[str, Any], defaults: dict[str, Any]) -> Config:
+    """Return `config` with `defaults` for the keys that `settings`, which it was made from, leaves open."""
+    overrides = [(key, value) for key, value in dotted(settings) if value is not None or key not in defaults]
+    overrides.append(("train.out", config.train.out))
+    table = read_settings(defaults, overrides)
+    del table["task"]
+    return build(Config, table)
+
+
+def sizes(view: tuple[int, int], views: int, scale: int, steps: int | None) -> dict[str, Any]:
+    """Return default values by their dotted keys. `steps` is the transformer's, if the recipe sets them."""
+    steps = steps or 3000 * scale
+    height, width = view
+    patch = patch_side(view)
+    assert patch is not None
+    return {
+        "tokenizer.model.vq.resolution": side_or_pair((views * height, width)),
+        "tokenizer.model.vq.stem_stride": patch // 2,  # its one downsampling does the rest
+        "tokenizer.model.vq.max_att_resolution": min(views * height, width) // patch,  # only on the grid of codes
+        "tokenizer.model.vq.block_out_channels": [32 * scale, 48 * scale],
+        "tokenizer.train.batch_size": 8 * scale,
+        "tokenizer.train.steps": max(1, round(0.5 * steps)),
+        "model.llama.hidden_size": 64 * scale,
+        "model.llama.intermediate_size": 128 * scale,
+        "model.llama.num_hidden_layers": 2 + scale,
+        "model.llama.num_attention_heads": max(4, scale),
+        "train.batch_size": 12 * scale,
+        "train.steps": steps,
+        "goal.train.batch_size": 32 * scale,
+        "goal.train.steps": max(1, round(0.5 * steps)),
+    }
+
+
+def patch_side(view: tuple[int, int]) -> int | None:
+    """Return the side of the patches that cut `view` into about CODES, if any do. The tokenizer needs an even one."""
+    height, width = view
+    sides = [side for side in range(2, min(view) + 1, 2) if height % side == 0 and width % side == 0]
+    codes = {side: height * width // side**2 for side in sides}
+    fitting = [side for side in sides if CODES // 2 <= codes[side] <= MAX_CODES]
+    return min(fitting, key=lambda side: abs(math.log(codes[side] / CODES)), default=None)
+
+
+def nearest_view(size: tuple[int, int]) -> tuple[int, int]:
+    """Return the height and width, in whole patches, that are most like `size` once it is shrunk to the limit."""
+    shrink = min(1, MAX_CHOSEN_FRAME_SIZE / max(size))
+    height, width = (side * shrink for side in size)
+
+    def misfit(view: tuple[int, int]) -> float:
+        height_error = math.log(view[0] / height)
+        width_error = math.log(view[1] / width)
+        return abs(height_error) + abs(width_error) + 2 * abs(height_error - width_error)  # the shape counts most
+
+    views = []
+    lengths = range(MIN_FRAME_SIZE, MAX_CHOSEN_FRAME_SIZE + 1, 2)
+    for view in itertools.product(lengths, lengths):
+        side = patch_side(view)
+        if side is not None and math.prod(view) // side**2 in CHOSEN_CODES:
+            views.append(view)
+    return min(views, key=misfit)
+
+
+def _check_frame_size(size: Size) -> None:
+    if not isinstance(size, int) and len(size) != 2:
+        raise ValueError(f"frame_size must be one side, or a height and a width, not {list(size)}")
+    view = height_and_width(size)
+    if min(view) < MIN_FRAME_SIZE or max(view) > 1024:
+        raise ValueError(f"frame_size must be from {MIN_FRAME_SIZE} to 1024, not {size}")
+    if patch_side(view) is None:
+        raise ValueError(
+            f"frame_size {size} can't be cut into 8 to 64 square patches of an even side."
+            " For a square, use a multiple of 8. Otherwise try 48,64 or 36,60, or a multiple of those."
+        )
+
+
+def _most_cameras(data: DataConfig) -> Camera:
+    """Return the cameras of the data set that has most. The others' frames are stretched to its shape."""
+    return max((part.camera for _, part in data.parts().values()), key=view_count)
+
+
+def _check_states(tokenizer_config: Any) -> None:
+    """Refuse episodes without usable states now, and not after the tokenizer's stage. It reuses what this decodes."""
+    size = tokenizer_config.model.vq["resolution"]
+    for dataset in Mixture(tokenizer_config.data, size).datasets:
+        state_size(dataset.sources)
+
+
+def _begin(config: Config, settings: dict[str, Any], resume: str | None, cleanup: ExitStack) -> Config:
+    """Check that the run can start, lock its folder until `cleanup` ends, and return and record the complete config."""
+    out = Path(config.train.out)
+    recorded = _recorded(config, resume)
+    if recorded is None:
+        config = completed(config, settings, choose(config, settings))
+    else:
+        config = completed(config, settings, chosen_before(recorded))
+        _check_same_run(config, recorded)
+    for stage_config in stage_configs(config).values():
+        check_extras(stage_config.train.log_to)
+
+    cleanup.enter_context(run_folder.locked(out))
+    if _recorded(config, resume) != recorded:
+        raise InputError(f"another run has just written to {out}. Try again, or set train.out.")
+    newest = _newest(config, "dynamics")
+    step = checkpoints.read_state(newest)["progress"]["step"] if newest else 0
+    run_folder.record(out, as_json("world", config), step)
+    return config
+
+
+def _recorded(config: Config, resume: str | None) -> dict[str, Any] | None:
+    """Return the recipe of the run to resume, or None to begin one. Raises if that would overwrite other work."""
+    out = Path(config.train.out)
+    if not run_folder.is_used(out):
+        return None
+    recorded = read_json(out / "config.json") if (out / "config.json").is_file() else {}
+    if recorded.get("task") != "world" or "origin" not in recorded:
+        raise InputError(f"{out} already exists, and is no run of the task world. Set train.out=FOLDER.")
+    if not (out / "model").exists() and not any(out.glob("stages/*/config.json")):
+        return None  # it failed before its first step, as on a mistake in [data], so there is nothing to keep
+    if resume is None:
+        raise run_folder.already_exists(out)
+    if (out / "model").exists() and not _newest(config, "dynamics"):
+        raise InputError(f"{out} has no checkpoint to resume. Set train.out=FOLDER for a new run.")
+
+    transformer_recipe = stage_folder(config, "dynamics") / "config.json"
+    if transformer_recipe.is_file():  # it has the length that was last accepted, and not merely asked for
+        accepted = read_json(transformer_recipe)["train"]
+        recorded["train"] |= {"steps": accepted["steps"], "epochs": accepted["epochs"]}
+    return recorded
+
+
+def _check_same_run(config: Config, recorded: dict[str, Any]) -> None:
+    """Raise if `config` changes what a stage has already trained with. A stage that hasn't begun may change freely."""
+    out = Path(config.train.out)
+    recipe = as_json("world", config)
+    names = ["scale", "frame_size", "data"]
+    for stage, tables in TABLES.items():
+        if run_folder.is_used(stage_folder(config, stage)):
+            names += tables
+    run_folder.changes({name: recorded.get(name) for name in names}, {name: recipe[name] for name in names}, out)
+
+    if _newest(config, "dynamics"):
+        for key in ("steps", "epochs"):
+            if recorded["tokenizer"]["train"].get(key) != config.tokenizer.train.get(key):
+                raise InputError(
+                    f"tokenizer.train.{key} can't change, as the transformer in {out} has learned this tokenizer's"
+                    " codes. Remove the key, or set a new train.out."
+                )
+
+
+def _newest(config: Config, stage: str) -> Path | None:
+    """Return a stage's newest checkpoint, if it has any."""
+    found = checkpoints_of(stage_folder(config, stage))
+    return found[-1] if found else None
+
+
+def _split_of(config: Config, stage: str | None) -> dict[str, Any] | None:
+    """Return which episodes a stage trained on and held out, for the next one to keep to."""
+    newest = _newest(config, stage) if stage else None
+    if newest is None:
+        return None
+    return {"splits": checkpoints.read_state(newest)["history"]["splits"]}
+
+
+def _drop_outdated_goal_stage(config: Config) -> None:
+    """Delete the goal stage if the transformer has trained further since it began, so that it is trained again."""
+    folder = stage_folder(config, "goal")
+    record = folder / TRANSFORMER_RECORD
+    newest = _newest(config, "dynamics")
+    assert newest is not None
+    current = {"checkpoint": newest.name, "checksums": checkpoints.read_state(newest)["checksums"]}
+    if record.is_file() and read_json(record) == current:
+        return
+    if folder.exists():
+        shutil.rmtree(folder)
+    write_json(record, current)
