@@ -28,7 +28,7 @@ ACTION_KEYS = ("action", "actions", "act", "acts")
 REWARD_KEYS = ("reward", "rewards", "rew", "next.reward")
 HELD_OUT_SPLITS = ("val", "valid", "validation", "test")
 # Arrays with such names are images, but are used as the camera only when asked for or when there is no other.
-NO_CAMERA = re.compile(r"depth|segment|(^|[_.])seg($|[_.])|mask|^next|goal", re.IGNORECASE)
+NO_CAMERA = re.compile(r"depth|segment|(^|[_.])seg($|[_.])|mask|flow($|[_.])|^next|goal", re.IGNORECASE)
 Alignment = Literal["leads_from", "led_to"]  # whether row t of the actions leads from frame t, or led to it
 Camera = str | tuple[str, ...] | None  # several are stacked from top to bottom; None is the only one that there is
 Sides = tuple[Size, Size]  # the least and the greatest size that a camera's frames are resized to

@@ -1,7 +1,9 @@
-"""Tell whether an array holds frames, and convert any such array to uint8 RGB at another size.
+"""Tell whether an array holds frames, and convert any such array to uint8 RGB. Files and environments share this rule.
 
-Shapes: T frames, H height, W width.
+Shapes: T frames, H height, W width, C channels.
 """
+
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,6 +12,9 @@ from ..formats.pictures import without_alpha
 from ..messages import InputError
 from ..models.spaces import resized
 
+MIN_SIDE = 8  # a narrower array is more likely a table of numbers
+MAX_STACK = 16  # frames
+STACK_VOTES = 5  # steps that are looked at. One alone might be a reset
 Size = int | tuple[int, ...]  # of a frame: the side of a square, or the height and the width
 
 
@@ -26,49 +31,80 @@ def side_or_pair(size: Size) -> Size:
 
 def is_pictures(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     """Return whether an array of this shape and dtype looks like a sequence of images."""
-    if dtype.kind not in "uif":
+    if dtype.kind not in "uif" or len(shape) not in (3, 4, 5):
         return False
     if len(shape) == 3:  # grey [T, H, W]
-        return min(shape[1:]) >= 8
-    if len(shape) == 4:
-        channels_last = shape[3] in (1, 3, 4)
-        channels_first = shape[1] in (1, 4) or shape[1] in range(3, 49, 3)  # up to 16 stacked RGB frames
-        return channels_last or channels_first or _is_stacked_last(shape)
-    return False
+        return min(shape[1:]) >= MIN_SIDE
+    *sides, channels = (*shape[-2:], shape[-3]) if _has_channels_first(shape) else shape[-3:]
+    if len(shape) == 5:  # a stack of k images at each step
+        return shape[1] <= MAX_STACK and channels in (1, 3) and min(sides) >= MIN_SIDE
+    if channels in (1, 3, 4):
+        return True
+    is_stack = channels in range(2, MAX_STACK + 1) or channels in range(3, 3 * MAX_STACK + 1, 3)
+    return is_stack and min(sides) >= MIN_SIDE
 
 
-def _is_stacked_last(shape: tuple[int, ...]) -> bool:
-    """Return whether this is [T, H, W, 3k], a stack of RGB frames. The channels are shorter than the height."""
-    _, H, W, channels = shape
-    return channels in range(6, 49, 3) and channels < H and min(H, W) >= 8
+def _has_channels_first(shape: tuple[int, ...]) -> bool:
+    """Return whether images are [C, H, W], and not [H, W, C]. Channels are the shorter axis, or the odd one out."""
+    first, middle, last = shape[-3:]
+    return last not in (1, 3, 4) and (first < last or middle == last)
 
 
 def as_rgb(array: np.ndarray) -> np.ndarray:
-    """Convert images in any form that `is_pictures` accepts to uint8 [T, H, W, 3]."""
+    """Convert consecutive images, in any form that `is_pictures` accepts, to uint8 [T, H, W, 3].
+
+    A frame stack gives its newest frame. Any other image is in the first three channels, or the first if there are
+    fewer. The rest may be an alpha, a depth, or a picture of something else, as in Powderworld.
+
+    A stack is known by how it moves, so pass a whole episode, or an observation together with the one before it.
+    """
     if array.size == 0:
         raise InputError(f"its array of frames is empty: the shape is {list(array.shape)}")
+    if array.ndim == 5:
+        array = array[:, -1]
     if array.ndim == 3:
         array = array[..., None]
-    elif array.shape[3] not in (1, 3, 4) and not _is_stacked_last(array.shape):  # channels first
+    channels_first = _has_channels_first(array.shape)
+    if channels_first:
         array = array.transpose(0, 2, 3, 1)
 
-    if array.shape[3] == 4:
-        # Four channels are RGBA, or Atari's stack of four grey frames, which shifts by one channel at every step.
-        is_frame_stack = len(array) > 1 and np.array_equal(array[1:, ..., :3], array[:-1, ..., 1:])
-        if is_frame_stack:
-            array = array[..., 3:]
-        elif array[..., :3].any():  # the fourth channel may be a depth, so it is dropped unless it is all that shows
-            array = array[..., :3]
-        else:
-            array = without_alpha(_as_uint8(array))
-    array = array[..., -3:]  # in a stack of RGB frames, the newest is last
+    C = array.shape[3]
+    if _is_stack(array, frame_channels=1):
+        array = array[..., -1:]
+    elif (channels_first and C % 3 == 0) or _is_stack(array, frame_channels=3):  # DrQ's [3k, H, W] is always one
+        array = array[..., -3:]
+    elif C == 4 and not array[..., :3].any():  # only the alpha shows anything
+        array = without_alpha(as_uint8(array))
+    else:
+        array = array[..., : 3 if C >= 3 else 1]
 
-    array = _as_uint8(array)  # [T, H, W, 1 or 3]
-    rgb = np.broadcast_to(array, (*array.shape[:3], 3))
+    rgb = np.broadcast_to(as_uint8(array), (*array.shape[:3], 3))
     return np.ascontiguousarray(rgb)
 
 
-def _as_uint8(pixels: np.ndarray) -> np.ndarray:
+def _is_stack(images: np.ndarray, frame_channels: int) -> bool:
+    """Return whether `images` [T, H, W, C] are stacks of frames: each step drops the first frame, and adds a last.
+
+    An image whose frames are all alike shows nothing, but then either answer gives the same picture. So the episodes
+    of one data set can't be read in two ways.
+    """
+    C = images.shape[3]
+    if frame_channels == C or C % frame_channels != 0:
+        return False
+    if len(images) == 1:  # after a reset, a stack is filled up with copies of its frame, or with zeros
+        return C != 3 and not images[..., :-frame_channels].any()
+
+    votes = []
+    for before, after in pairwise(images):
+        older = after[..., :-frame_channels]
+        if not np.array_equal(older, after[..., frame_channels:]):
+            votes.append(np.array_equal(older, before[..., frame_channels:]))
+        if len(votes) == STACK_VOTES:
+            break
+    return 2 * sum(votes) > len(votes)
+
+
+def as_uint8(pixels: np.ndarray) -> np.ndarray:
     """Convert values in 0..255, or floats in 0..1, to uint8. Any other range is refused."""
     if pixels.dtype == np.uint8:
         return pixels
