@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 from pathlib import Path
@@ -15,6 +16,7 @@ from tiny_runs import DYNAMICS, TOKENIZER, perform
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
+_load_once = functools.cache(WorldModel.from_pretrained)
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +69,12 @@ def run(capsys):
         return printed.out + printed.err
 
     return run
+
+
+@pytest.fixture
+def models_loaded_once(monkeypatch):
+    """Commands share the models that they load, for tests that load only the bundled one and leave it as it is."""
+    monkeypatch.setattr(WorldModel, "from_pretrained", _load_once)
 
 
 @pytest.fixture

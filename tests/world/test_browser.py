@@ -91,6 +91,7 @@ def test_a_busy_port_is_named(port, refusal):
     assert f"--port {port} can't be used" in refusal("sample", "--play", "--port", port)
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_new_starts_go_through_an_episode_of_ones_own(episode_file):
     path = episode_file(frames=20)
     game = game_for("--input", path, "--start", 15)
@@ -102,6 +103,7 @@ def test_new_starts_go_through_an_episode_of_ones_own(episode_file):
     assert game.reset({"again": True})["start"] == view["start"]
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_the_block_starts_in_the_open_unless_an_episode_and_a_step_are_chosen():
     game = game_for()
     firsts = set()
@@ -121,11 +123,13 @@ def test_the_block_starts_in_the_open_unless_an_episode_and_a_step_are_chosen():
 @pytest.mark.parametrize(
     "flags", ["--out x.gif", "--frames 3", "--samples 2", "--goal", "--camera top", "--no-center-crop", "--start 1001"]
 )
+@pytest.mark.usefixtures("models_loaded_once")
 def test_flags_that_play_cant_use_are_refused(refusal, port, flags):
     said = refusal("sample", "--play", "--port", port, *flags.split())  # a busy port, so that it could never serve
     assert flags.split()[0].replace("--no-", "--") in said
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_each_tab_has_a_game_and_the_longest_idle_is_dropped(monkeypatch):
     monkeypatch.setattr(play, "MAX_TABS", 2)
     with serving(game_for()) as port:

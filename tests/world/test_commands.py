@@ -13,6 +13,7 @@ from PIL import Image
 
 from nanovwm import WorldModel
 from nanovwm.cli.flags import DEMO_MODEL
+from nanovwm.cli.main import main
 from nanovwm.data import pushing
 from tiny_runs import ROOT
 
@@ -21,9 +22,13 @@ def script(name, *argv):
     return subprocess.run([sys.executable, ROOT / name, *map(str, argv)], capture_output=True, text=True)
 
 
-def test_a_bare_sample_writes_an_enlarged_gif():
-    done = script("sample.py")
-    assert done.returncode == 0 and not done.stdout, done.stderr
+@pytest.mark.parametrize("as_script", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_bare_sample_writes_an_enlarged_gif(as_script, capsys):
+    if as_script:
+        done = script("sample.py")
+        assert done.returncode == 0 and not done.stdout, done.stderr
+    else:
+        assert main("sample", []) == 0 and not capsys.readouterr().out
     with Image.open("rollout.gif") as gif:
         assert gif.n_frames == 9 and gif.height >= 128
 
@@ -38,6 +43,7 @@ def test_help_does_not_load_torch():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_the_demo_model_is_small_and_beats_its_baselines(run):
     assert sum(file.stat().st_size for file in DEMO_MODEL.rglob("*") if file.is_file()) <= 4_000_000
     table = run("eval", "--data", "pushing", "--examples", 16, "--out", "out")
@@ -48,6 +54,7 @@ def test_the_demo_model_is_small_and_beats_its_baselines(run):
 
 
 @pytest.mark.parametrize("direction", [(1, 0), (-1, 0), (0, 1), (0, -1)])
+@pytest.mark.usefixtures("models_loaded_once")
 def test_in_the_demo_model_the_pusher_obeys_and_pushes_the_block(direction):
     action, colours = (
         np.array([direction], np.float32),
@@ -64,6 +71,7 @@ def test_in_the_demo_model_the_pusher_obeys_and_pushes_the_block(direction):
         assert centre.numpy() == pytest.approx(want[0], abs=0.06)  # they moved by 0.3 and 0.25
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_every_kind_of_output(run, episode_file):
     for suffix in ("png", "mp4", "npz"):
         run("sample", "--input", episode_file(), "--frames", 10, "--samples", 2, "--out", f"new/x.{suffix}")
@@ -95,6 +103,7 @@ def test_eval_scores_only_what_training_held_out(run, dynamics, episode_file):
         ({"wrist": np.zeros((12, 4, 4, 3))}, [], "several cameras: image, wrist"),
     ],
 )
+@pytest.mark.usefixtures("models_loaded_once")
 def test_a_bad_episode_gets_a_short_error(refusal, episode_file, command, episode, flags, message):
     said = refusal(*command, path := episode_file(**episode), *flags)
     assert message in said and str(path) in said
@@ -110,6 +119,7 @@ def test_a_bad_episode_gets_a_short_error(refusal, episode_file, command, episod
         (["--input", "gone.npz"], "no such file"),
     ],
 )
+@pytest.mark.usefixtures("models_loaded_once")
 def test_a_bad_flag_gets_a_short_error(refusal, flags, message):
     assert message in refusal("sample", *flags)
 

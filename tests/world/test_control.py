@@ -139,6 +139,7 @@ def test_the_tasks_are_as_stated_and_pixels_give_positions(task):
 
 
 @pytest.mark.parametrize("starts", [2, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("models_loaded_once")
 def test_eval_plans_in_closed_loop(run, refusal, starts, monkeypatch):
     flags = ["--method", "cem"]
     if starts < 50:

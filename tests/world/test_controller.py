@@ -116,6 +116,7 @@ def test_intervals_and_verdicts():
     assert report["better_than_random"] and not compare_returns(random, planner)["better_than_random"]
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_the_command_runs_both_tasks(run):
     hooks = ["--success", "pushing_env:pusher_is_near", "--policy", "pushing_env:go_down"]
     printed = run("eval", "--plan", "--env", PUSHING, *TINY, *hooks, "--goal-steps", 3, "--method", "cem", "--out", "o")
@@ -142,6 +143,7 @@ def test_the_command_runs_both_tasks(run):
         ),
     ],
 )
+@pytest.mark.usefixtures("models_loaded_once")
 def test_mistakes_are_named(refusal, flags, message):
     assert message in refusal("eval", *flags.split())
 

@@ -91,7 +91,7 @@ def broken(fault):
     [
         (None, []),
         ("encoder", ["collapsed: it uses 1 of its 128"]),
-        ("decoder", ["tokenizer loses what moves"]),
+        pytest.param("decoder", ["tokenizer loses what moves"], marks=pytest.mark.slow),
         ("actions", ["rollouts lose what moves", "ignores its actions"]),
     ],
 )
@@ -111,6 +111,7 @@ def test_eval_warns_in_the_terminal_the_json_and_the_page(run):
     assert f"Warning: {warning}" in said and warning in unescape(Path("runs/eval/report.html").read_text())
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_a_video_that_stands_still_has_no_score_and_no_warning(run):
     write_episode("still.npz", np.full((10, 32, 32, 3), 99, np.uint8), np.random.default_rng(0).normal(size=(9, 2)))
     said = run("eval", "--data", "still.npz", "--frames", 2)

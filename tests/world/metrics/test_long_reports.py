@@ -30,6 +30,7 @@ def test_a_repeat_is_a_frame_that_stands_still_while_the_truth_moves():
     assert motion.repeat_sums(torch.stack(samples, dim=1), truth).tolist() == [[[0, 3], [3, 3], [1, 3], [2, 3]]]
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_a_long_report_has_scores_by_frame_and_short_pictures(run, monkeypatch):
     monkeypatch.setattr(page, "GIF_FRAMES", 6)
     monkeypatch.setattr(page, "SHEET_FRAMES", 4)
@@ -46,6 +47,7 @@ def test_a_long_report_has_scores_by_frame_and_short_pictures(run, monkeypatch):
 
     html = Path("runs/eval/report.html").read_text()
     assert [f"<figcaption>+{frame}<" in html for frame in (2, 3, 6, 9, 11)] == [False, True, True, True, True]
+    assert "<th>PSNR at frame" in html and "<th>SSIM at frame" in html
     with Image.open("runs/eval/rollouts.gif") as gif:
         assert gif.n_frames == 7  # the context, every second frame, and the last
     # One clip has no other's actions to take, and is shown once.
@@ -53,6 +55,7 @@ def test_a_long_report_has_scores_by_frame_and_short_pictures(run, monkeypatch):
     assert html.count(" rollout: ") == 1
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_the_batch_size_changes_no_score(run, monkeypatch):
     sizes = []
     batch = report.Scorer.batch
@@ -127,6 +130,7 @@ def test_each_ending_is_scored_at_its_own_step(run, monkeypatch):
         assert "50% of 2 are predicted at their step, and 16.7% of 6 other steps" in where
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_sample_writes_over_no_input_file(run, refusal, episode_file):
     for number in range(2):
         episode_file(f"eps/ep{number}.npz", seed=number)
@@ -153,6 +157,7 @@ def write_gif(name):
     return Path(name).read_bytes()
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_eval_writes_over_no_input_file(run, refusal, episode_file):
     episode_file("data/a.npz", frames=2)
     mine = write_gif("data/rollouts.gif")

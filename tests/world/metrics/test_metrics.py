@@ -199,12 +199,14 @@ def read_report(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_the_papers_protocol_takes_100_samples_from_frame_0(run, episode_file):
     run("eval", "--data", episode_file(), "--protocol", "ivideogpt", "--frames", 1, "--out", "out")
     found = read_report("out")
     assert (found["protocol"]["samples"], found["protocol"]["clips"], len(found["curves"]["psnr"])) == (100, 1, 2)
 
 
+@pytest.mark.usefixtures("models_loaded_once")
 def test_missing_metric_weights_are_said_and_the_rest_is_reported(run, refusal, episode_file, i3d):
     command = ["eval", "--data", episode_file("<b>&.npz"), "--examples", 2, "--out", "out"]
     said, found = run(*command), read_report("out")
