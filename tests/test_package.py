@@ -256,7 +256,8 @@ def test_it_works_installed_with_only_the_required_packages(source, tmp_path):
     call(command, "sample")
     assert Path("rollout.gif").exists() and Path("runs/eval/report.html").exists()
 
-    for name in ("a.hdf5", "a.mp4", "a.parquet", "a.yaml"):
+    Path("a.lance/_versions").mkdir(parents=True)
+    for name in ("a.hdf5", "a.mp4", "a.parquet", "a.yaml", "a.lance/_versions/1.manifest"):
         Path(name).touch()
     for name in ("rlds", "umi_zarr_zip"):
         field_cases.write(name, Path())
@@ -267,6 +268,7 @@ def test_it_works_installed_with_only_the_required_packages(source, tmp_path):
         "sample --input a.hdf5": "h5py",
         "sample --input rlds": "protobuf",
         "sample --input umi_zarr_zip": "zarr",
+        "sample --input a.lance": "pylance",
         "train --config shots data.path=a.parquet": "pyarrow",
         "train --config otter data.path=a.yaml": "PyYAML",
         "train --config shots train.log_to=wandb": "wandb",

@@ -15,11 +15,22 @@ from ..messages import InputError, SetupError, brief, note
 from .cameras import checked_camera, joined_entries
 from .convert import Converted, convert
 from .episodes import Alignment, Camera, Entry, Episode, Reading, Sides, failed_entry, natural_sort_key
-from .layouts import calvin, ctrl_world, dino_wm, hdf5, lerobot, npz_streams, rlds, videos, zarr_buffer
+from .layouts import (
+    calvin,
+    ctrl_world,
+    dino_wm,
+    hdf5,
+    lerobot,
+    npz_streams,
+    rlds,
+    stable_worldmodel,
+    videos,
+    zarr_buffer,
+)
 from .outputs import drop_outputs
 
 SIGNATURES = {b"PK\x03\x04": ".npz", b"\x89HDF": ".hdf5", b"GIF8": ".gif"}  # a file's first four bytes
-KINDS = ".npz, HDF5, LeRobot, RLDS, zarr, DINO-WM, Ctrl-World, videos, GIFs or folders of numbered pictures"
+KINDS = ".npz, HDF5, LeRobot, RLDS, zarr, DINO-WM, Ctrl-World, stable-worldmodel, videos, GIFs or numbered pictures"
 Lister = Callable[[Path, str | None], list[Entry]]  # from a path and a camera to the episodes there
 Result = TypeVar("Result")
 
@@ -68,6 +79,10 @@ def folder_lister(folder: Path) -> Lister | None:
         return dino_wm.list_episodes
     if ctrl_world.is_data_set(folder):
         return ctrl_world.list_episodes
+    if stable_worldmodel.is_folder(folder):
+        return stable_worldmodel.list_folder
+    if stable_worldmodel.is_lance(folder):
+        return stable_worldmodel.list_lance
     return None
 
 
@@ -91,7 +106,7 @@ def entries_in_file(file: Path, suffix: str, camera: str | None) -> list[Entry]:
     if suffix == ".npz":
         return entries_in_container(file, npz_streams.list_episodes, camera)
     if suffix in hdf5.SUFFIXES:
-        return entries_in_container(file, hdf5.list_episodes, camera)
+        return entries_in_container(file, stable_worldmodel.list_hdf5, camera)
     return []
 
 
