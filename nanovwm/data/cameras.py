@@ -49,7 +49,8 @@ def joined_entries(cameras: Sequence[str], listings: Sequence[list[Entry]]) -> l
             view = found.get(entry.name) or found.get(str(entry.path))
             views.append(view or entry._replace(open=partial(_lacks, camera)))
         files = tuple(dict.fromkeys(file for view in views for file in view.files))
-        joined.append(entry._replace(files=files, open=partial(_open_views, cameras, views)))
+        settings = "".join(view.settings for view in views)
+        joined.append(entry._replace(files=files, open=partial(_open_views, cameras, views), settings=settings))
     return joined
 
 

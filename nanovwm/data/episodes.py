@@ -88,10 +88,12 @@ class Entry(NamedTuple):
 
     path: Path
     layout: str  # the name of its format
-    files: tuple[Path, ...]  # every file that it is read from
+    files: tuple[Path, ...]  # every file that it is read from, but for those that only list the episodes
     open: Callable[[], Stored]
     part: str = ""  # which episode it is, if `path` holds several
     held_out: bool | None = None  # set if the data set has its own validation split
+    settings: str = ""  # all else that decides what `open` returns. It is part of the cache key
+    sequential: bool = False  # whether reaching it means reading all that comes before it in its file
 
     @property
     def name(self) -> str:

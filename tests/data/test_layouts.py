@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import h5py
@@ -83,13 +85,36 @@ def test_lerobot_frames_are_exact_across_borders_and_decoded_once(version, codec
         episode = read_episode("set", ("top", "wrist")[number % 2], episode=number)
         assert forms.numbers(episode.frames) == forms.numbers(frames) and np.array_equal(episode.actions, actions)
 
-    monkeypatch.setattr(lerobot, "decode_video", lambda path: decoded.append(path) or decode(path))
+    monkeypatch.setattr(lerobot, "decode_video", lambda *args: decoded.append(args) or decode(*args))
     for _ in range(2):
         (dataset,) = Mixture(DataConfig("set", clip_frames=2, camera="top", holdout=0.4), 80).datasets
         sources = dataset.train.sources + dataset.held.sources
         seen = [number for source in sources for number in forms.numbers(source.frames(slice(None)))]
         assert sorted(seen) == list(range(sum(len(frames) for frames, _, _ in episodes)))
-    assert sorted(decoded) == sorted(Path("set").glob("videos/**/*top/**/*.mp4"))
+    assert len(decoded) == len(set(decoded)) == len(episodes)
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        "libx264 -g 40 -bf 3 -x264-params open-gop=1",
+        pytest.param("libx264 -g 2", marks=pytest.mark.slow),
+        pytest.param("libx265 -g 50", marks=pytest.mark.slow),
+        pytest.param("libaom-av1 -g 2 -cpu-used 8", marks=pytest.mark.slow),
+    ],
+)
+def test_seeking_in_a_long_video_gives_the_frames_of_decoding_it_all(encoding):
+    video, rate = Path("long.mp4"), 30000 / 1001
+    source = ["-f", "lavfi", "-i", "testsrc2=size=64x48:rate=30000/1001", "-frames:v", "400"]
+    ffmpeg = pytest.importorskip("imageio_ffmpeg").get_ffmpeg_exe()
+    subprocess.run([ffmpeg, "-v", "error", *source, "-c:v", *encoding.split(), video], check=True)
+    whole = np.concatenate(list(lerobot.decode_video(video)))
+    for first, stop in pairwise([0, 1, 79, 159, 241, 399, 400]):
+        start, end = np.float32([first / rate, stop / rate]).tolist()
+        times = lerobot.frame_times(video, start, end)
+        numbers = lerobot._frames_of_rows(times, np.zeros(stop - first), start, end, video)
+        assert len(times) < 300
+        assert np.array_equal(np.concatenate(list(lerobot._decode_frames(video, times, numbers))), whole[first:stop])
 
 
 def test_a_lerobot_template_stays_in_its_folder():

@@ -9,7 +9,7 @@ import io
 import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from ...formats.tables import read_json_records
 from ...formats.weights import read_json
 from ...messages import InputError, brief, import_extra
 from ..episodes import HELD_OUT_SPLITS, Entry, Stored, choose_camera
+from ..identity import hash_of
 from . import lerobot_features
 from .videos import decode_video, frame_times
 
@@ -40,11 +41,7 @@ class Place(NamedTuple):
 
 
 class Reader:
-    """Reads one camera of a data set.
-
-    It keeps the current parquet file and its position in the current video, so that reading the episodes in order
-    decodes each file only once.
-    """
+    """Reads one camera of a data set. An episode is sought in its video, so they can be read in any order."""
 
     def __init__(self, root: Path, camera: str | None) -> None:
         self.root = root
@@ -56,13 +53,10 @@ class Reader:
         self.camera = choose_camera([key for key in listed if self._has_files(key)] or listed, camera)
         self.in_video = features[self.camera]["dtype"] == "video"
         self.keys = lerobot_features.find_keys(features)
+        self.features_hash = hash_of(ascii((self.info["codebase_version"], features, self.camera)))
         self.held_out = _held_out_ranges(self.info)
 
         self.table: tuple[Path, Any] | None = None  # the latest parquet file, and its contents
-        self.times: tuple[Path, np.ndarray] | None = None  # the latest video, and the times of its frames
-        self.video: Path | None = None  # the video that is being decoded
-        self.frames: Iterator[np.ndarray] = iter(())  # the rest of that video
-        self.position = 0  # the number of the frame that `frames` yields next
 
     def _has_files(self, camera: str) -> bool:
         if self.info["features"][camera]["dtype"] == "image":
@@ -81,21 +75,22 @@ class Reader:
 
         return self.root / _inside(PLACEHOLDER.sub(fill, self.info[template]), template)
 
-    def entry(self, place: Place, record: dict[str, Any], listing: Path) -> Entry:
-        """Return the Entry of an episode, which has this `record` in the file `listing`."""
-        frames_file = place.video or place.data  # first, since episodes with the same first file go to one rank
+    def entry(self, place: Place, record: dict[str, Any]) -> Entry:
+        """Return the Entry of an episode, which has this `record` in meta/."""
+        instruction = _instruction(record)
         return Entry(
             self.root,
             layout=f"LeRobot {self.info['codebase_version']}",
-            files=(frames_file, place.data, self.root / INFO, listing),
-            open=partial(self.open, place, _instruction(record)),
+            files=(place.video, place.data) if place.video else (place.data,),
+            open=partial(self.open, place, instruction),
+            # The files in meta/ change whenever an episode is added, and what they say of this one doesn't.
+            settings=ascii((self.features_hash, place.start, place.end, instruction)),
             part=f"episode {place.number}",
             held_out=any(place.number in numbers for numbers in self.held_out) if self.held_out else None,
         )
 
     def list_v2(self) -> Iterator[Entry]:
-        path = self.root / "meta/episodes.jsonl"
-        _, records = read_json_records(path)
+        _, records = read_json_records(self.root / "meta/episodes.jsonl")
         for _, record in records:
             number = record["episode_index"]
             chunk = number // self.info["chunks_size"]
@@ -103,7 +98,7 @@ class Reader:
             if self.in_video:
                 video = self.file("video_path", video_key=self.camera, episode_index=number, episode_chunk=chunk)
             data = self.file("data_path", episode_index=number, episode_chunk=chunk)
-            yield self.entry(Place(number, data, video), record, path)
+            yield self.entry(Place(number, data, video), record)
 
     def list_v3(self) -> Iterator[Entry]:
         paths = sorted(self.root.glob("meta/episodes/*/[!.]*.parquet"))
@@ -132,7 +127,7 @@ class Reader:
                     )
                     end = row.get(f"{prefix}/to_timestamp", math.inf)
                     place = Place(number, data, video, row[f"{prefix}/from_timestamp"], end)
-                yield self.entry(place, row, path)
+                yield self.entry(place, row)
 
     def _data_files_by_episode(self) -> dict[int, list[Path]]:
         """Return the data files whose `episode_index` column has each episode."""
@@ -158,11 +153,10 @@ class Reader:
         if video is None:
             frames = _decode_images(rows[self.camera])
         else:
-            if self.times is None or self.times[0] != video:
-                self.times = (video, frame_times(video))
+            times = frame_times(video, start, end)
+            origin = times[0] if start == 0 else 0  # a video of one episode may begin at any time
             timestamps = rows["timestamp"].to_numpy().astype(float)
-            frame_numbers = _frames_of_rows(self.times[1], timestamps, start, end, video)
-            frames = (self.frame(video, frame_number) for frame_number in frame_numbers)
+            frames = _decode_frames(video, times, _frames_of_rows(times - origin, timestamps, start, end, video))
 
         notes: list[str] = []
         terminated = lerobot_features.join_if_sound(rows, self.keys.done, notes)
@@ -212,17 +206,19 @@ class Reader:
             raise InputError(f"its frame_index in {name} goes from {before} to {after}, so a row is missing or doubled")
         return rows
 
-    def frame(self, video: Path, number: int) -> np.ndarray:
-        """Return frame `number` of `video` as [1, H, W, 3]. Going backwards decodes the video again from its start."""
-        if video != self.video or number < self.position:
-            self.video = video
-            self.frames = decode_video(video)
-            self.position = 0
-        for frame in self.frames:
-            self.position += 1
-            if self.position > number:
-                return frame
-        raise InputError(f"needs frame {number} of {video}, which is damaged after {self.position} frames")
+
+def _decode_frames(video: Path, times: np.ndarray, numbers: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield [1, H, W, 3] for the frames that are shown at `times[numbers]`, which rise."""
+    first = numbers[0]
+    start = (times[first - 1] + times[first]) / 2 if first else 0.0
+    wanted = set(numbers.tolist())
+    with closing(decode_video(video, start)) as frames:
+        for number in range(first, numbers[-1] + 1):
+            frame = next(frames, None)
+            if frame is None:
+                raise InputError(f"needs the frame at {times[number]:.2f} s of {video}, which is damaged before that")
+            if number in wanted:
+                yield frame
 
 
 def _frames_of_rows(times: np.ndarray, timestamps: np.ndarray, start: float, end: float, video: Path) -> np.ndarray:

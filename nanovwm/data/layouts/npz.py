@@ -6,6 +6,7 @@ pickled or oversized array beside them does no harm. npz_streams.py finds the ep
 
 import functools
 import math
+import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -104,7 +105,8 @@ class Archive:
         dtype = self.dtypes[key]
         check_array(key, (len(rows), *row_shape), dtype)
         stat = self.path.stat()
-        file, start, column_major = _open_member(self.path.absolute(), key, (stat.st_size, stat.st_ctime_ns))
+        version = (stat.st_size, stat.st_ctime_ns, os.getpid())
+        file, start, column_major = _open_member(self.path.absolute(), key, version)
         if column_major:  # a row is then spread over the whole array
             return self.load(key)[rows.start : rows.stop]
         row_bytes = math.prod(row_shape) * dtype.itemsize
@@ -134,11 +136,11 @@ class Archive:
 
 
 @functools.lru_cache(maxsize=16)
-def _open_member(path: Path, key: str, version: tuple[int, int]) -> tuple[IO[bytes], int, bool]:
+def _open_member(path: Path, key: str, version: tuple[int, ...]) -> tuple[IO[bytes], int, bool]:
     """Return an open array of an archive, the offset of its values, and whether they are in column-major order.
 
     A compressed array can only be read forwards, so it is kept open for the next episode: reading them all in order
-    then takes linear time. `version` is only there to tell an edited file from the one that is open.
+    then takes linear time. With another `version`, the file has been edited, or a forked process needs its own offset.
     """
     with zipfile.ZipFile(path) as archive:
         file = archive.open(f"{key}.npy")  # it outlives the archive

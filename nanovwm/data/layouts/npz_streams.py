@@ -37,7 +37,7 @@ def list_episodes(path: Path, camera: str | None) -> list[Entry]:
     entries = []
     for number, rows in enumerate(episodes):
         read = partial(npz.open_pieces, [Piece(archive, rows)], form, camera)
-        entries.append(Entry(path, form.name, (path,), open=read, part=f"episode {number}"))
+        entries.append(Entry(path, form.name, (path,), open=read, part=f"episode {number}", sequential=True))
     return entries
 
 

@@ -4,6 +4,7 @@ Each may have an action table with the same stem: run7.csv goes with run7.mp4, o
 """
 
 import itertools
+import math
 import re
 import subprocess
 import tempfile
@@ -25,26 +26,31 @@ from . import action_table
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif")
 NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")  # the text before a name's last number, that number, and the text after it
 DISCARD_FLAG = 4  # of a packet that is decoded but not shown, as before the start of a trimmed MP4
+TIME_MARGIN = 2.0  # seconds: frames are stored out of order, so those nearest to a seek or a cut may be lost
 NO_TIME = -(2**63)  # ffmpeg's pts of a packet that has none, as in an AVI
 
 
-def _ffmpeg_input(path: Path) -> list[str]:
-    """Return the start of an ffmpeg command that reads the first video stream of `path`."""
+def _ffmpeg_input(path: Path, start: float) -> list[str]:
+    """Return the start of an ffmpeg command that reads the first video stream of `path`, from `start` seconds on."""
     ffmpeg = import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"reading {path}").get_ffmpeg_exe()
     command = [ffmpeg, "-v", "error", "-nostdin"]
+    if start > 0:
+        command += ["-ss", f"{start:.6f}"]
     # Allow only these containers. Otherwise a playlist named .mp4 could make ffmpeg open other files and URLs.
     command += ["-format_whitelist", "mov,matroska,avi", "-i", f"file:{path}", "-map", "0:v:0"]
     return command
 
 
-def decode_video(path: Path) -> Generator[np.ndarray, None, None]:
-    """Yield each stored frame of a video exactly once, as uint8 [1, H, W, 3]."""
-    command = [*_ffmpeg_input(path), "-xerror"]
+def decode_video(path: Path, start: float = 0.0) -> Generator[np.ndarray, None, None]:
+    """Yield each stored frame of a video from `start` seconds on, exactly once, as uint8 [1, H, W, 3]."""
+    sought = max(start - TIME_MARGIN, 0)
+    trim = f"trim=start={start - sought:.6f}," if start else ""
+    command = [*_ffmpeg_input(path, sought), "-xerror"]
     # By default ffmpeg repeats and drops frames to keep a steady rate, which would misalign them with the actions.
     command += ["-fps_mode", "passthrough"]
     # At a variable rate two frames may round to one output time, which ffmpeg reports as an error. So renumber them.
     command += ["-bsf:v", "setts=ts=N"]
-    command += ["-f", "image2pipe", "-c:v", "pam", "-vf", "format=rgb24|rgba", "-"]
+    command += ["-f", "image2pipe", "-c:v", "pam", "-vf", f"{trim}format=rgb24|rgba", "-"]
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process:
         stream = process.stdout
         assert stream
@@ -65,9 +71,13 @@ def decode_video(path: Path) -> Generator[np.ndarray, None, None]:
             raise _damaged(path, first_error)
 
 
-def frame_times(path: Path) -> np.ndarray:
-    """Return the time of each frame that `decode_video` yields, in seconds from the first. Nothing is decoded."""
-    result = subprocess.run([*_ffmpeg_input(path), "-c", "copy", "-f", "framecrc", "-"], capture_output=True)
+def frame_times(path: Path, start: float = 0.0, end: float = math.inf) -> np.ndarray:
+    """Return the times of a video's frames from `start` to `end` seconds, and of some around them, without decoding."""
+    start = max(start - TIME_MARGIN, 0)
+    command = _ffmpeg_input(path, start)
+    if end < math.inf:
+        command += ["-t", f"{end + TIME_MARGIN - start:.6f}"]
+    result = subprocess.run([*command, "-c", "copy", "-f", "framecrc", "-"], capture_output=True)
     time_base = 0.0  # seconds per tick
     ticks = []
     # After the comments, each line is a packet: "stream, dts, pts, duration, size, checksum", and perhaps its flags.
@@ -83,7 +93,7 @@ def frame_times(path: Path) -> np.ndarray:
         ticks.append(dts if pts == NO_TIME else pts)
     if not ticks:
         raise _damaged(path, result.stderr.partition(b"\n")[0])
-    return (np.sort(ticks) - min(ticks)) * time_base
+    return start + np.sort(ticks) * time_base
 
 
 def _damaged(path: Path, ffmpeg_error: bytes) -> InputError:

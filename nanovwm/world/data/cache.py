@@ -115,7 +115,7 @@ class Cache(NamedTuple):
         with blaming(entry.name):
             versions = [tuple(version_of(file)) for file in entry.files]
         sizes = tuple(side_or_pair(size) for size in sides)
-        key = hash_of((VERSION, versions, entry.part, tuple(self.reading), sizes), digits=26)
+        key = hash_of((VERSION, versions, entry.part, tuple(self.reading), sizes), entry.settings, digits=26)
         return self.folder / "episodes" / key[:2] / key[2:]
 
 
