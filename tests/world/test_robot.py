@@ -376,7 +376,7 @@ def test_a_lerobot_data_set_becomes_a_model_that_plays(run, refusal):
     names = [f"joint_{index}" for index in range(len(view["state"]))]
     info["features"]["observation.state"]["names"] = names[::-1]
     Path("d/meta/info.json").write_text(json.dumps(info))
-    game.model.dataset = replace(game.model.dataset, state_names=tuple(names))
+    game.model.states = replace(game.model.states, names=tuple(names))
     with pytest.raises(ValueError, match="Put them in the same order"):
         make_game(game.model, args)
 
