@@ -79,7 +79,10 @@ def inputs_for(model, rows, frames):
     return context, torch.randn(rows, frames, 2), states
 
 
-@pytest.mark.parametrize(("size", "tuned", "rows"), [((8, 24), True, 1), ((24, 8), True, 40), ((8, 16), False, 2)])
+@pytest.mark.parametrize(
+    ("size", "tuned", "rows"),
+    [((8, 24), True, 1), pytest.param((24, 8), True, 40, marks=pytest.mark.slow), ((8, 16), False, 2)],
+)
 @torch.no_grad()
 def test_cached_decoding_gives_what_one_uncached_pass_does(size, tuned, rows):
     model = random_model(size, tuned=tuned)
@@ -362,6 +365,7 @@ def test_a_lerobot_data_set_becomes_a_model_that_plays(run, refusal):
         assert np.abs(episode.frames - np.concatenate([255 - want.frames, want.frames], axis=1).astype(int)).mean() < 5
 
     command = ["train", "--config", "lerobot", "data.path=d", "data.clip_frames=3", "train.steps=1", "frame_size=16,24"]
+    command += ["data.val_examples=1", "tokenizer.train.batch_size=2", "goal.train.batch_size=2"]
     assert "has no camera 'side'" in refusal(*command, "data.camera=top,side")
     run(*command, "data.camera=top,wrist", "train.batch_size=2", "train.device=cpu")
     args = make_parser("sample", None).parse_args(

@@ -137,16 +137,14 @@ class Task(VideoTask):
         self.goal_cost = base.goal_cost if base else None
         parts = [files.TRANSFORMER] if config.model.tokenizer else [files.TRANSFORMER, files.TOKENIZER]
         base_folder = base.folder if base else None
-        self.adapter = add_adapter(
-            self.model.llm, config.lora, LORA_TARGETS, config.model.pretrained, base_folder, parts
-        )
+        self.adapter = add_adapter(self.model.llm, config, LORA_TARGETS, base_folder, parts)
         self.blocks = list(self.model.llm.model.layers)
 
         # 4. What `losses` needs.
         self.fast_tokenizer = accelerate(self.tokenizer.to(device))
         self.distances = token_distances(self.tokenizer, self.layout) if config.loss.code_distance else None
         self.termination_weight = termination_weight(self.mixture)
-        self.loss_weights = {"token": 1.0, **vars(config.loss)}
+        self.loss_weights = {"token": 1.0, **vars(config.loss)}  # by a term's name, without "_loss"
         if config.loss.sparse_rewards:
             self.loss_weights["reward"] *= reward_weight(self.mixture)
         self.examples = self._examples()
@@ -212,9 +210,8 @@ class Task(VideoTask):
             return self.losses(model, moved(batch, self.device))
 
         losses = validation_losses(losses_of, self.mixture, self.config.train)
-        scores, self.warnings = rollout_scores(
-            self.tokenizer, model, self.metadata, self.mixture, picture, self.scoring
-        )
+        scores, warnings = rollout_scores(self.tokenizer, model, self.metadata, self.mixture, picture, self.scoring)
+        self.warnings = warnings
         return losses | scores
 
     def export(self, model: Dynamics, folder: Path) -> None:

@@ -172,19 +172,14 @@ class Adapter:
 
 
 def add_adapter(
-    model: nn.Module,
-    config: LoRAConfig,
-    targets: tuple[str, ...],
-    source: str | None,
-    folder: Path | None,
-    parts: list[str],
+    model: nn.Module, config: Any, targets: tuple[str, ...], base: Path | None, parts: list[str]
 ) -> Adapter | None:
-    """Freeze `model` and add LoRA to it, unless the rank is 0. It builds on the files `parts` in `folder`."""
-    config = adapt(model, config, targets, source, is_adapter(folder))
-    if not config.rank:
+    """Freeze `model` and add LoRA, if a task's `config` asks. The adapter builds on the files `parts` in `base`."""
+    lora = adapt(model, config.lora, targets, config.model.pretrained, is_adapter(base))
+    if not lora.rank:
         return None
-    assert source and folder  # or `adapt` has refused
+    assert base is not None  # or `adapt` has refused
     hashes: dict[str, str] = {}
     for part in parts:
-        hashes |= files.base_hashes(folder, part)
-    return Adapter(config, base_name(source, folder), hashes)
+        hashes |= files.base_hashes(base, part)
+    return Adapter(lora, base_name(config.model.pretrained, base), hashes)

@@ -162,9 +162,8 @@ def stage_configs(config: Config) -> dict[str, Any]:
 
     tokenizer_config = build(tokenizer.Config, tables_of("tokenizer", config.tokenizer, {}), "tokenizer")
     vq = build(CompressiveVQConfig, tokenizer_config.model.vq, "tokenizer.model.vq")
-    if config.frame_size and view_size(vq.frame_size, _most_cameras(config.data)) != height_and_width(
-        config.frame_size
-    ):
+    view = view_size(vq.frame_size, _most_cameras(config.data))
+    if config.frame_size and view != height_and_width(config.frame_size):
         raise InputError(f"tokenizer.model.vq.resolution is {vq.resolution}. Remove the key, and set frame_size.")
 
     model = config.model | {"tokenizer": str(config.model.get("tokenizer") or stage_folder(config, "tokenizer"))}
@@ -213,12 +212,7 @@ def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
 def chosen_before(recorded: dict[str, Any]) -> dict[str, Any]:
     """Return a resumed run's defaults, from its config.json. Neither new episodes nor a new release changes them."""
     prefixes = ("model.", "tokenizer.", "goal.")
-    keys = {
-        "data.stride",
-        "train.epochs",
-        "frame_size",
-        *sizes((MIN_FRAME_SIZE, MIN_FRAME_SIZE), views=1, scale=1, steps=None),
-    }
+    keys = ("frame_size", "data.stride", "train.steps", "train.epochs", "train.batch_size")
     return {key: value for key, value in dotted(recorded) if key in keys or key.startswith(prefixes)}
 
 

@@ -101,9 +101,7 @@ class Task(VideoTask):
         self.state = self.codebooks.uses  # checkpointed, so that a resumed run restarts the same dead codes
         if any(target.endswith("embedding") for target in config.lora.targets):
             raise InputError("lora.targets can't name a codebook: codes are found by searching its weights")
-        self.adapter = add_adapter(
-            self.tokenizer, config.lora, LORA_TARGETS, config.model.pretrained, self.base, [files.TOKENIZER]
-        )
+        self.adapter = add_adapter(self.tokenizer, config, LORA_TARGETS, self.base, [files.TOKENIZER])
         self.tokenizer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.blocks = [module for module in self.tokenizer.modules() if isinstance(module, ResnetBlock)]
         self.lpips = self._load_lpips()

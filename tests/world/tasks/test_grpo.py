@@ -21,7 +21,7 @@ from nanovwm.world import files
 from nanovwm.world.tasks.grpo import Task, advantages_of, log_probs_of, rewards_by_code
 from tiny_runs import assert_same_run, logged, on_ranks, perform, weights
 
-SMALL = ["data.max_episodes=6", "data.val_examples=2", "grpo.samples=3", "grpo.frames=2", "train.device=cpu"]
+SMALL = ["data.max_episodes=6", "data.val_examples=1", "grpo.samples=3", "grpo.frames=2", "train.device=cpu"]
 SHORT = ["train.steps=3", "train.batch_size=3", "train.warmup_steps=0", "train.eps=1e-4", "train.log_every=1"]
 NO_HEADS = ["loss.reward=0", "loss.action_recon=0"]
 
@@ -92,7 +92,8 @@ def logits_by_hand(world, context, actions, codes):
 
 
 @pytest.mark.parametrize(
-    "kind", ["sliding", "renewing", "lora", "no actions", pytest.param("goal", marks=pytest.mark.slow)]
+    "kind",
+    ["sliding", "renewing", "lora", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("no actions", "goal"))],
 )
 def test_the_gradient_is_that_of_the_distribution_that_was_sampled(kind, base, case_folder, monkeypatch):
     model, overrides = base / "dynamics", []

@@ -116,6 +116,7 @@ def test_a_model_records_that_it_slides_and_fine_tuning_keeps_or_changes_that(ba
 
 def test_a_run_from_before_sliding_resumes_as_it_began(dynamics, refusal):
     before = ["data.sliding=false", "model.own_samples=0", "model.random_codes=0", "loss.termination=0"]
+    dynamics = [*dynamics, "data.val_examples=1"]
     perform([*dynamics, *before, "train.out=whole"])
     perform([*dynamics, *before, "train.out=old"], stop_at=2)
     state = json.loads((file := Path("old/checkpoints/step-000002/state.json")).read_text())

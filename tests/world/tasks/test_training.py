@@ -13,6 +13,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nanovwm import WorldModel
+from nanovwm.api import load_config
 from nanovwm.training import trainer
 from nanovwm.training.recipe import bundled, read_settings
 from nanovwm.training.trainer import Progress
@@ -21,7 +22,7 @@ from nanovwm.world.tasks import tokenizer
 from nanovwm.world.tasks.dynamics import Task
 from tiny_runs import DATA, TOKENIZER, assert_same_run, logged, perform, weights
 
-ONE_STEP = ["data.path=pushing", *DATA, "train.steps=1", "train.batch_size=2"]
+ONE_STEP = ["data.path=pushing", *DATA, "data.val_examples=1", "train.steps=1", "train.batch_size=2"]
 
 
 @pytest.mark.slow
@@ -35,7 +36,7 @@ def test_the_tokenizer_learns_and_keeps_its_codebooks_in_use():
 
 
 def test_every_loss_of_the_dynamics_task_falls(dynamics):
-    perform([*dynamics, "train.steps=100", "train.log_every=10", "train.out=run"])
+    perform([*dynamics, "train.steps=100", "train.log_every=10", "data.val_examples=1", "train.out=run"])
     for name in ("token_loss", "reward_loss", "action_recon_loss"):
         assert logged("run", name)[-1] < logged("run", name)[0] / 2
     for name in ("lr", "grad_norm", "examples_per_second", "data_wait_seconds", "peak_memory_gb"):
@@ -69,7 +70,7 @@ def test_fp16_lowers_its_loss_scale_until_gradients_fit(dynamics):
 
 
 def test_the_average_is_what_is_validated_and_exported(dynamics):
-    steady = [*dynamics, "train.schedule=constant"]
+    steady = [*dynamics, "train.schedule=constant", "data.val_examples=1"]
     for steps in (1, 2):
         perform([*steady, f"train.steps={steps}", f"train.out=after-{steps}"])
     perform([*steady, "train.steps=1", "train.lr=0", "train.out=after-0"])
@@ -100,21 +101,26 @@ def test_the_token_cache_changes_nothing_and_is_never_stale(base, dynamics, epis
         perform([*dynamics, "data.path=data", f"train.out={out}", *options])
         return sum(tokenized)
 
+    def clips_cached(*options):
+        tokenized.clear()
+        Task(load_config(dynamics[1], [*dynamics[2:], "data.path=data", *options])[1], torch.device("cpu"))
+        return sum(tokenized)
+
     episode_file("data/only.npz")
     assert clips_tokenized("plain", "data.cache_tokens=false") == 30 and not list(Path().glob("runs/cache/tokens*"))
-    assert clips_tokenized("cold") == 10
+    assert clips_cached() == 10
     assert clips_tokenized("warm") == 0
     assert_same_run("warm", "plain")
     os.truncate(next(Path("runs/cache").glob("tokens*/*")), 99)
-    assert clips_tokenized("cut") == 10
+    assert clips_cached() == 10
 
     frames = np.load("data/only.npz")["image"]
     frames[3, 5, 5, 0] ^= 1
     episode_file("data/only.npz", image=frames)
-    assert clips_tokenized("one-pixel") == 10
-    assert clips_tokenized("stride", "data.stride=2") == 8
+    assert clips_cached() == 10
+    assert clips_cached("data.stride=2") == 8
     perform([*TOKENIZER, "train.out=other", "train.steps=1"])
-    assert clips_tokenized("tokenizer", "model.tokenizer=other") == 10
+    assert clips_cached("model.tokenizer=other") == 10
 
 
 def test_adding_actions_and_rewards_starts_from_the_published_model(case_folder):
@@ -145,9 +151,11 @@ def test_a_pretrained_action_layer_keeps_its_units_or_starts_afresh(base, episod
 
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 2])
-def test_both_stages_fine_tune_with_a_shorter_context(case_folder, rank):
+def test_both_stages_fine_tune_with_a_shorter_context(case_folder, episode_file, rank):
     folder = case_folder("ivideogpt-tiny-action-free")
     options = [f"model.pretrained={folder}", *ONE_STEP, f"lora.rank={rank}", "train.warmup_steps=0", "train.lr=1e-3"]
+    if rank:  # one episode has none to hold out, which saves the validation
+        options.append(f"data.path={episode_file()}")
     perform(["--config", "finetune-tokenizer", *options, "loss.lpips=0", "model.context_frames=1"])
     old, new = files.load_tokenizer(folder), files.load_tokenizer(Path("runs/finetune-tokenizer/model"))
     assert (old.config.context_length, new.config.context_length) == (2, 1)
@@ -195,7 +203,7 @@ def test_the_lpips_loss_is_weighted_in_and_needs_its_weights(base, lpips_folder,
 @pytest.mark.parametrize(
     "recipe",
     [
-        pytest.param(name, marks=[] if name in ("demo", "robot") else [pytest.mark.slow])
+        pytest.param(name, marks=[] if name == "demo" else [pytest.mark.slow])
         for name in bundled()
         if read_settings(name, [])["task"] == "dynamics"
     ],
