@@ -100,12 +100,12 @@ def test_lerobot_frames_are_exact_across_borders_and_decoded_once(version, codec
         "libx264 -g 40 -bf 3 -x264-params open-gop=1",
         pytest.param("libx264 -g 2", marks=pytest.mark.slow),
         pytest.param("libx265 -g 50", marks=pytest.mark.slow),
-        pytest.param("libaom-av1 -g 2 -cpu-used 8", marks=pytest.mark.slow),
+        pytest.param("libsvtav1 -g 2", marks=pytest.mark.slow),
     ],
 )
 def test_seeking_in_a_long_video_gives_the_frames_of_decoding_it_all(encoding):
     video, rate = Path("long.mp4"), 30000 / 1001
-    source = ["-f", "lavfi", "-i", "testsrc2=size=64x48:rate=30000/1001", "-frames:v", "400"]
+    source = ["-f", "lavfi", "-i", "testsrc2=size=64x64:rate=30000/1001", "-frames:v", "400"]
     ffmpeg = pytest.importorskip("imageio_ffmpeg").get_ffmpeg_exe()
     subprocess.run([ffmpeg, "-v", "error", *source, "-c:v", *encoding.split(), video], check=True)
     whole = np.concatenate(list(lerobot.decode_video(video)))
