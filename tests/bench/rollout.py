@@ -1,7 +1,7 @@
 """Rollouts at the published 64 px size, beside transformers' LLaMA and diffusers' decoder.
 
 Our time is all of `rollout`, so it includes encoding the context frame. The peers are handed its tokens.
-With the argument `quick`, it only sets int8 and float32 beside the first release, in about three minutes.
+With the argument `quick`, it only sets int8 and float32 beside `tuned=False`.
 """
 
 import sys
@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 
-from bench import released
 from bench.precision import PRECISIONS
 from bench.timing import header, peak_gigabytes, race, row, transformers_llama
 from nanovwm import WorldModel
@@ -139,19 +138,18 @@ def in_turns(models, samples, frames, decode):
     return seconds
 
 
-def beside_first_release(folder, precisions, frames_with_pixels):
+def beside_reference(folder, precisions, frames_with_pixels):
     models = {name: WorldModel.from_pretrained(folder, **PRECISIONS[name]) for name in precisions}
-    models["released"] = released.package().WorldModel.from_pretrained(folder)
+    models["reference"] = WorldModel.from_pretrained(folder, tuned=False)
     in_turns(models, 1, 1, decode=True)  # packs the weights
-    for what, samples, frames, decode, int8_target in [
-        ("of codes, 1 sample", 1, FRAMES, False, 2.5),
-        ("of codes, 16 samples", 16, FRAMES, False, 2),
-        ("with pixels, 16 samples", 16, frames_with_pixels, True, 2),
+    for what, samples, frames, decode in [
+        ("of codes, 1 sample", 1, FRAMES, False),
+        ("of codes, 16 samples", 16, FRAMES, False),
+        ("with pixels, 16 samples", 16, frames_with_pixels, True),
     ]:
         seconds = in_turns(models, samples, frames, decode)
         for name in precisions:
-            target = {"int8": int8_target, "float32": 1}.get(name)
-            row(f"{frames} frames {what}, {name}", seconds[name], released.COMMIT, seconds["released"], target)
+            row(f"{frames} frames {what}, {name}", seconds[name], "`tuned=False`", seconds["reference"], None)
 
 
 def full_state_with_pixels(folder, precision):
@@ -173,7 +171,7 @@ def quick():
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_case("ivideogpt-64", Path(scratch))
         header()
-        beside_first_release(folder, ["float32", "int8"], frames_with_pixels=4)
+        beside_reference(folder, ["float32", "int8"], frames_with_pixels=4)
         memory_by_precision(folder, ["float32", "int8"])
 
 
@@ -189,7 +187,7 @@ def main():
         masked(model, 16, 0)
         plans(model)
         decoding(model)
-        beside_first_release(folder, list(PRECISIONS), FRAMES)
+        beside_reference(folder, list(PRECISIONS), FRAMES)
         memory_floor(model)
         memory_by_precision(folder, list(PRECISIONS))
         peak = peak_gigabytes(rollout_with_pixels, folder)

@@ -1,4 +1,4 @@
-"""Small models: the first release's bundled model against that release's code, and today's against `tuned=False`."""
+"""The bundled model's fast path against `tuned=False`."""
 
 import statistics
 import time
@@ -6,7 +6,6 @@ import time
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import released
 from bench.timing import header, race, row
 from nanovwm import WorldModel
 from nanovwm.cli.flags import DEMO_MODEL
@@ -47,7 +46,7 @@ def planning(model):
         yield branches.step(ACTIONS[:64, t].expand(8, -1, -1), decode=False).codes
 
 
-def compare(what, work, ours, theirs, peer, target=None, rounds=ROUNDS):
+def compare(what, work, ours, theirs, rounds=ROUNDS):
     """Print a row of the table. Return the seconds of both, and the share of frames whose codes are all the same."""
     times = ([], [])
     codes = [None, None]
@@ -59,7 +58,7 @@ def compare(what, work, ours, theirs, peer, target=None, rounds=ROUNDS):
             codes[i] = torch.stack(list(steps))
             times[i].append(time.perf_counter() - began)
     our_time, their_time = map(statistics.median, times)
-    row(what, our_time, peer, their_time, target)
+    row(what, our_time, "`tuned=False`", their_time, None)
     return our_time, their_time, (codes[0] == codes[1]).all(dim=-1).float().mean().item()
 
 
@@ -91,23 +90,19 @@ def untrained(model):
 
 
 def main():
-    folder = released.folder() / "demo_model"
-    loaders = (WorldModel.from_pretrained, released.package().WorldModel.from_pretrained)
-    first = [*(load(folder) for load in loaders), released.COMMIT]
-    random = [*(untrained(load(folder)) for load in loaders), released.COMMIT]
-    today = [*(WorldModel.from_pretrained(DEMO_MODEL, tuned=tuned) for tuned in (True, False)), "`tuned=False`"]
+    def both(prepare=lambda model: model):
+        return [prepare(WorldModel.from_pretrained(DEMO_MODEL, tuned=tuned)) for tuned in (True, False)]
 
+    models = both()
     header()
-    one = compare("8 steps of 1 row, with pixels", stepping(1, 8, True), *first, target=2.5, rounds=7)
-    many = compare(f"8 steps of {ROWS} rows, without", stepping(ROWS, 8, False), *first, target=3)
+    one = compare(f"{FRAMES} steps of 1 row, with pixels", stepping(1, FRAMES, True), *models, rounds=7)
+    many = compare(f"{FRAMES} steps of {ROWS} rows, without", stepping(ROWS, FRAMES, False), *models)
     results = [
         one,
         many,
-        compare("8 contexts forked into 64 plans of 5 steps", planning, *first),
-        compare("8 steps of 64 rows with pixels, 4 reset at each", stepping(64, 8, True, resets=4), *first),
-        compare("An untrained transformer: 8 steps of 1 row", stepping(1, 8, False), *random),
-        compare(f"The sliding model: {FRAMES} steps of 1 row, with pixels", stepping(1, FRAMES, True), *today),
-        compare(f"The sliding model: {FRAMES} steps of {ROWS} rows", stepping(ROWS, FRAMES, False), *today, rounds=1),
+        compare("8 contexts forked into 64 plans of 5 steps", planning, *models),
+        compare("8 steps of 64 rows with pixels, 4 reset at each", stepping(64, 8, True, resets=4), *models),
+        compare("An untrained transformer: 8 steps of 1 row", stepping(1, 8, False), *both(untrained)),
     ]
     print("\nFrames with the same codes, row by row: " + ", ".join(f"{same:.2%}" for _, _, same in results))
 
@@ -115,12 +110,12 @@ def main():
     peak = 2 * 1024**3 / race(product=lambda: square @ square)["product"]
     print(f"A large matrix product reaches {peak / 1e9:.0f} GFLOP/s.")
     for name, rows, decode, (ours, theirs, _) in (("1 row", 1, True, one), (f"{ROWS} rows", ROWS, False, many)):
-        frames = 8 * rows
-        flops = flops_per_frame(first[0], decode)
+        frames = FRAMES * rows
+        flops = flops_per_frame(models[0], decode)
         at_peak = frames * flops / peak
         print(
             f"{name}: {frames / ours:.0f} frames a second of {flops / 1e6:.1f} MFLOP, {at_peak / ours:.1%} of that. "
-            f"{released.COMMIT}: {frames / theirs:.0f}, {at_peak / theirs:.1%}."
+            f"`tuned=False`: {frames / theirs:.0f}, {at_peak / theirs:.1%}."
         )
 
 
