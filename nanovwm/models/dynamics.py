@@ -263,9 +263,11 @@ class Dynamics(nn.Module):
         """Return the unweighted training losses of `out = self(ids, actions)`, by name.
 
         A head has a loss if its targets are given: `rewards` and `endings` (1 or 0) are [B, F], and `state_changes` is
-        [B, F, state_size]. A target that is NaN is unknown, and adds nothing. The tokens of the first `given_frames`
-        future frames don't count, since a sliding model (windows.py) is given those. `distances` [vocab_size,
-        vocab_size] between tokens adds a loss on the expected distance from the true one.
+        [B, F, state_size]. A target that is NaN is unknown, and counts as an error of 0.
+
+        A sliding model (windows.py) is given its first `given_frames` future frames, so their tokens don't count.
+        They are among the F frames, and their heads' targets should be NaN. `distances` [vocab_size, vocab_size]
+        between tokens adds a loss on the expected distance from the true one.
         """
         targets = self.layout.targets(ids)  # [B, P]
         scored = out.scored
@@ -312,7 +314,7 @@ def mean_where(scored: Tensor | None, values: Tensor) -> Tensor:
 
 
 def head_loss(loss: Callable[..., Tensor], predicted: Tensor, targets: Tensor) -> Tensor:
-    """Return the mean of one of torch's losses in float32, in which each target that is NaN counts as 0."""
+    """Return the mean of one of torch's losses in float32, in which a NaN target's term is 0."""
     losses = loss(predicted.float(), targets.nan_to_num(), reduction="none")
     return losses.where(~targets.isnan(), 0).mean()
 

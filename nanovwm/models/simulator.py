@@ -12,8 +12,7 @@ This folder needs only torch, numpy and safetensors, so it can be copied alone. 
 A frame is [3, H, W] floats in 0..1 at the model's size. It may also be given as uint8 [h, w, 3] at any size, as the
 episodes hold it, and is then prepared as the training data was.
 
-Shapes: B contexts, S samples of each, C context frames, F future frames, T frames in all, A action size, D the size of
-the robot's own state.
+Shapes: B contexts, S samples of each, C context frames, F future frames, T frames in all, A action size.
 """
 
 import json
@@ -60,6 +59,10 @@ class Simulator:
         self.horizon = self.metadata.horizon or max(PUBLISHED_CLIP_FRAMES - self.context_frames, 1)
 
         records = self.metadata.datasets
+        has_own_inputs = dynamics.action_linear is not None or any(info.views > 1 for info in records.values())
+        must_choose = len(records) > 1 and has_own_inputs
+        if dataset not in records and (dataset is not None or must_choose):
+            raise ValueError(f"choose the model's data set, from {list(records)}. It is {dataset!r}")
         if dataset is None and len(records) == 1:
             (dataset,) = records
         self.dataset = DatasetInfo() if dataset is None else records[dataset]
@@ -68,7 +71,7 @@ class Simulator:
             self.actions = replace(self.actions, size=dynamics.action_size)
         self.states = self.dataset.states
         self.action_size = self.actions.size  # A, or 0 if the model takes no actions
-        self.state_size = self.states.size  # D, or 0 if the model doesn't read the robot's state
+        self.state_size = self.states.size  # 0 if the model doesn't read the robot's state
 
     @classmethod
     def load(cls, folder: str | Path, device: str | torch.device = "cpu", dataset: str | None = None) -> Self:
@@ -114,7 +117,7 @@ class Simulator:
         `temperature=0` is greedy. `top_k` keeps only that many of the likeliest codes, and None or 0 keeps all.
         `seed` is one integer, or one per context; then a context's samples don't depend on the rest of the batch.
         `goal` [B, 3, H, W] is for a goal-conditioned model. It counts as the first of the C frames, and stays there.
-        `states` [B, T, D] are the robot's own at those frames, for a model that reads them.
+        `states` [B, T, state_size] are the robot's own at those frames, for a model that reads them.
         `frames` is how far the state will go, if that is known. It then takes only that much memory.
         """
         tokenizer, _ = self.networks()
@@ -164,7 +167,7 @@ class Simulator:
         """Return the log-probability [B, T - C], in nats, of each of `frames` [B, T, 3, H, W] after the first C.
 
         It is minus the training loss's cross-entropy, summed over the frame's codes, given the earlier frames and
-        `actions` [B, T - 1, A]. So a surprising frame has a low one. `goal` and `states` [B, T, D] are as in `start`.
+        `actions` [B, T - 1, A]. So a surprising frame has a low one. `goal` and `states` are as in `start`.
 
         An episode longer than a training clip is cut into clips that overlap by half, each with a new context. A frame
         is scored in the first clip that holds it, and so with at least half a horizon of frames in view.
@@ -228,7 +231,7 @@ class Simulator:
         return self.floats(frames)
 
     def action_inputs(self, leading: tuple[int, ...], actions: Tensor | None, states: Tensor | None) -> Tensor:
-        """Return the action layer's inputs for any `actions` [*leading, A] and any `states` [*leading, D]."""
+        """Return the action layer's inputs for any `actions` [*leading, A] and any `states` [*leading, ...]."""
         nothing = torch.zeros(*leading, 0, device=self.device)
         action_part = self.actions.normalise(nothing if actions is None else actions, self.dynamics.action_size)
         state_part = self.states.normalise(nothing if states is None else states, self.dynamics.state_size)

@@ -6,11 +6,11 @@ tokenizer decode them to pixels. `observe` adds a real frame instead, `fork` bra
 
 A state has two parts that change. `past` (dynamics.py) is the transformer's KV cache, and holds at most the horizon's
 frames. `window` (windows.py) has the context and the latest frames, from which to begin a new cache when that is full.
-Both are replaced, never changed in place, so a shallow copy of a state is a safe fork. The one exception is the unused
-end of the KV cache, which no fork reads.
+Both are replaced at each step, so forks can share them. Only the KV cache's empty end is written in place, and `fork`
+gives each branch an end of its own.
 
 Shapes: B contexts, S samples of each, R = B·S rows (a context's samples are adjacent), C context frames, N codes per
-frame, A action size, D the size of the robot's own state, [3, H, W] a frame.
+frame, A action size, [3, H, W] a frame.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Step:
     codes: Tensor  # [B, S, N] indices into the tokenizer's codebook for future frames
     rewards: Tensor | None  # [B, S]
     terminated: Tensor | None = None  # [B, S] the probability that this step ended the task
-    states: Tensor | None = None  # [B, S, D] the robot's state at the new frame
+    states: Tensor | None = None  # [B, S, state_size] the robot's state at the new frame
     hidden: Tensor | None = None  # [B, S, width] the transformer's state after the new frame, which the heads read
 
     def __getitem__(self, index: int | slice) -> Any:
@@ -63,7 +63,7 @@ Rollout = Step  # what `Step.stack` returns
 
 
 class State:
-    """Made by `Simulator.start`. `rngs` has one RNG for each context. `states` [B, D] are the robot's, if any."""
+    """Made by `Simulator.start`. `rngs` has an RNG for each context, and `states` the robot's state in each, if any."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class State:
         self.window = window
         _, sampler = model.networks()
         self.past = window.prefill(sampler)
-        self.robot_states = None if states is None else states.repeat_interleave(window.samples, dim=0)  # [R, D]
+        self.robot_states = None if states is None else states.repeat_interleave(window.samples, dim=0)
         self.temperature = temperature
         self.top_k = top_k
         self.rngs = rngs
@@ -110,7 +110,7 @@ class State:
     def observe(self, frame: Any, action: Any = None, states: Any = None) -> Step:
         """Advance to the real `frame` that `action` led to: [B, S, 3, H, W], or [B, 3, H, W] for all samples alike.
 
-        `states` are the robot's at that frame, for a model that reads them: [B, S, D] or [B, D], as `frame` is.
+        `states` are the robot's at that frame, for a model that reads them: [B, S, ...] or [B, ...], as `frame` is.
         """
         tokenizer, sampler = self.model.networks()
         inputs = self._inputs(action)
@@ -143,7 +143,10 @@ class State:
 
     @torch.no_grad()
     def with_room(self, frames: int) -> Self:
-        """Return a copy to fork from, which has begun its next window if `frames` more would cross the horizon."""
+        """Return a view of this state that has begun its next window, if `frames` more would cross the horizon.
+
+        It may share this state's empty slots, so only `fork` it. Never step it.
+        """
         child = copy.copy(self)
         child._next_windows(min(frames, self.window.horizon))
         return child
@@ -236,12 +239,12 @@ class State:
         )
 
 
-def row_rngs(seed: int | Sequence[int], rows: int) -> list[np.random.Generator]:
+def row_rngs(seed: Any, rows: int) -> list[np.random.Generator]:
     """Return an RNG for each of `rows` batch elements. They run on the CPU, so a seed means the same on any device.
 
     `seed` is one integer for the whole batch, or a sequence with one per element. An element that has its own seed
     gets the RNG that it would get alone in a batch of one, wherever it stands in this batch.
     """
-    if isinstance(seed, Sequence):
-        return [np.random.default_rng([0, own_seed]) for own_seed in seed]
-    return [np.random.default_rng([row, seed]) for row in range(rows)]
+    if np.ndim(seed):
+        return [np.random.default_rng([0, int(own_seed)]) for own_seed in seed]
+    return [np.random.default_rng([row, int(seed)]) for row in range(rows)]

@@ -8,16 +8,18 @@ pixels and encoded again, so errors compound, and after some tens of frames obje
 
 Slide: keep the real context, and carry the latest frames over as codes. The model must have been trained for it, with
 contexts from anywhere in the episode. It then takes only their looks from the context: colours, textures, background.
-Where things are now, it reads from the first frames after the context, which are given, not predicted:
+Where things are now, it reads from the first C frames after the context. Those are given, not predicted, and get a zero
+action. With C = 1, a horizon of 8 and an overlap of 3:
 
-    first window    [context] [0] 1 2 3 4 5 6 7 8        [0] is the context frame again, as dynamics codes
-    second window   [context] [6] [7] [8] 9 10 ... 14    the last `overlap` = 3 frames are carried over
-    third window    [context] [12] [13] [14] 15 ...
+                     context   given   the horizon's 8 frames
+    first window       [0]      [0]     1   2   3  4 ...  8      frame 0 is in both, as two kinds of codes
+    second window      [0]      [6]    [7] [8]  9 10 ... 14      the last 3 frames are carried over
+    age                          0      1   2   3  4 ...  8
 
-The first C given frames get a zero action, as in training. A sliding model still renews when its latest frames are
-real ones, which bring no errors. That is how it follows a moving camera.
+A window's age is how many of the horizon's frames it holds, so after sliding it starts at overlap - C. A sliding model
+still renews when its latest frames are real ones, which bring no errors. That is how it follows a moving camera.
 
-Contexts can be reset one by one, so each has a window of its own age. A set of them is `chosen`, an array of indices.
+Contexts can be reset one by one, so each has an age of its own. `chosen` is always an array of contexts' indices.
 
 Shapes: B contexts, S samples of each, R = B·S rows (a context's samples are adjacent), C context frames, K frames that
 are remembered, N codes per frame, A inputs of the action layer. Rows that are still alike share one entry of a tensor,

@@ -57,8 +57,10 @@ class WorldModel(Simulator):
         dataset: str | None = None,
         tuned: bool = True,
     ) -> None:
-        check_dataset_name(metadata, dataset, dynamics)
-        super().__init__(tokenizer, dynamics, metadata, dataset)
+        try:
+            super().__init__(tokenizer, dynamics, metadata, dataset)
+        except ValueError as error:
+            raise InputError(f"{error}. Give --dataset or dataset=.") from error
         self._check_record()
         self.goal_cost: GoalCost | None = None  # if it has one, `plan(goal=)` uses it in place of pixel differences
         self.tuned = tuned
@@ -282,15 +284,6 @@ class WorldModel(Simulator):
             raise InputError(f"nanovwm.json's states don't fit the model's state head, of size {state_inputs}")
         if 0 < self.metadata.overlap < self.context_frames:
             raise InputError(f"nanovwm.json's overlap must be 0, or at least the {self.context_frames} context frames")
-
-
-def check_dataset_name(metadata: Metadata, name: str | None, dynamics: Dynamics) -> None:
-    """Refuse an unknown data set, and a model of several whose inputs differ unless one is named."""
-    names = list(metadata.datasets)
-    has_own_inputs = any(info.states.size or info.views > 1 for info in metadata.datasets.values())
-    must_choose = len(names) > 1 and (dynamics.action_size > 0 or has_own_inputs)
-    if name not in names and (name is not None or must_choose):
-        raise InputError(f"choose the model's data set with --dataset or dataset=, from {names}. It is {name!r}.")
 
 
 def refuse_training(module: nn.Module, inputs: Any) -> None:

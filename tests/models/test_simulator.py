@@ -19,8 +19,9 @@ from nanovwm import WorldModel, read_episode, write_episode
 from nanovwm.data.episodes import Reading
 from nanovwm.formats.pictures import as_floats
 from nanovwm.messages import InputError
+from nanovwm.models.simulator import Simulator
 from nanovwm.models.spaces import DatasetInfo, Metadata
-from nanovwm.models.state import State
+from nanovwm.models.state import State, row_rngs
 from nanovwm.world.data.clips import Clips
 from nanovwm.world.data.loading import sources_at
 from nanovwm.world.data.sources import pushing_sources
@@ -90,6 +91,7 @@ def test_a_copy_of_the_folder_gives_world_models_rollouts(case_folder):
 def test_the_training_example(steps):
     printed = run_alone(TRAINING.replace("STEPS = 400", f"STEPS = {steps}"))
     error, standing_still, reward_error = map(float, re.findall(r"\d+\.\d+", printed))
+    assert WorldModel.from_pretrained("square").predicts_rewards
     assert steps == 2 or (error < standing_still / 10 and reward_error < 0.1)
 
 
@@ -207,6 +209,12 @@ def test_uint8_frames_are_prepared_as_trainings_are(bundled, options):
         return seen.codes, state.step(torch.ones(1, 2)).codes, model.tokenize(frames)
 
     assert_close(session(raw), session(trained_on))
+
+
+def test_the_core_takes_any_sequence_of_seeds_and_needs_a_mixtures_data_set(bundled):
+    assert row_rngs(np.array([1, 2]), 2)[1].random() == row_rngs([1, 2], 2)[1].random() == row_rngs(2, 1)[0].random()
+    with pytest.raises(ValueError, match=r"from \['a', 'b'\]"):
+        Simulator(bundled.tokenizer, bundled.dynamics, Metadata(datasets=dict.fromkeys("ab", bundled.dataset)))
 
 
 def test_each_cameras_view_is_prepared_by_itself():

@@ -6,12 +6,16 @@ import torch
 from nanovwm import WorldModel
 from recorded import CASES, expected
 
+NAMES = sorted(case.name for case in CASES.glob("ivideogpt-*"))
+
 
 def close(got, want):
     torch.testing.assert_close(got, want, atol=2e-4, rtol=0, check_dtype=False)
 
 
-@pytest.fixture(scope="module", params=sorted(case.name for case in CASES.glob("ivideogpt-*")))
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[] if "tiny" in name else [pytest.mark.slow]) for name in NAMES]
+)
 def case(request, case_folder):
     model, (want, thinned) = WorldModel.from_pretrained(case_folder(request.param)), expected(request.param)
     actions = want["actions"][:, model.context_frames - 1 : -1] if "actions" in want else None

@@ -16,11 +16,17 @@ from nanovwm.models.masked_dynamics import MaskedDynamics
 
 KINDS = ["rewards", "no rewards", "two context frames", "plain", "masked", "masked, no rewards"]
 KINDS += ["sliding", "sliding, no rewards", "sliding, two context frames", "sliding, masked"]
-QUICK = ["rewards", "masked, no rewards", "two context frames", "sliding"]  # the others wait for `make test-all`
-MOSTLY_SLOW = [pytest.param(kind, marks=[] if kind in QUICK else [pytest.mark.slow]) for kind in KINDS]
 
 
-@pytest.fixture(params=KINDS)
+def kinds(quick, keep=lambda kind: True):
+    """All but the `quick` kinds wait for `make test-all`."""
+    return [pytest.param(kind, marks=[] if kind in quick else [pytest.mark.slow]) for kind in KINDS if keep(kind)]
+
+
+MOSTLY_SLOW = kinds(["masked, no rewards", "sliding"])
+
+
+@pytest.fixture(params=kinds(["rewards", "masked", "sliding, two context frames"]))
 def model(request, tiny, case_folder):
     """With a horizon of 3."""
     if "two context frames" in request.param:
@@ -57,7 +63,7 @@ def codes(model, context, plan):
 
 
 @pytest.mark.parametrize("model", MOSTLY_SLOW, indirect=True)
-@pytest.mark.parametrize("before", [pytest.param(0, marks=pytest.mark.slow), 2, 3])
+@pytest.mark.parametrize("before", [*(pytest.param(n, marks=pytest.mark.slow) for n in (0, 3)), 2])
 def test_each_branch_goes_as_a_rollout_of_its_own_would(model, before):
     context, past, futures = contexts(model, 2), actions(model, 2, before), actions(model, 2, 4, 2)
     state = model.start(context, temperature=0)
@@ -100,7 +106,7 @@ def test_a_sliding_fork_that_would_pass_the_horizon_slides_at_once(model):
     assert torch.equal(got, codes(model, context, plan)[:, 2])
 
 
-@pytest.mark.parametrize("model", [kind for kind in KINDS if "sliding" not in kind], indirect=True)
+@pytest.mark.parametrize("model", kinds(["two context frames"], lambda kind: "sliding" not in kind), indirect=True)
 def test_a_fork_that_would_pass_the_horizon_gets_its_context_once(model):
     context, plan = contexts(model, 1), actions(model, 1, 4)
     state = model.start(context, temperature=0)
@@ -207,7 +213,7 @@ def test_a_bad_call_is_named_and_changes_nothing(tiny, call, message):
     assert torch.equal(state.step(plan[:, 0]).codes, tiny.rollout(context, plan).codes[:, :, 0])
 
 
-@pytest.mark.parametrize("model", [kind for kind in KINDS if "sliding" in kind and "masked" not in kind], indirect=True)
+@pytest.mark.parametrize("model", kinds(["sliding"], lambda k: "sliding" in k and "masked" not in k), indirect=True)
 @pytest.mark.parametrize("samples", [1, 2])
 @torch.no_grad()
 def test_a_sliding_rollout_equals_uncached_passes_over_each_window(model, samples):
@@ -239,7 +245,9 @@ def test_sliding_touches_no_pixels_and_prefills_the_context_once(model, monkeypa
     assert [step(state, action).frames for action in plan.unbind(1)] == [None] * 9
 
 
-@pytest.mark.parametrize("model", ["sliding", "sliding, two context frames"], indirect=True)
+@pytest.mark.parametrize(
+    "model", ["sliding", pytest.param("sliding, two context frames", marks=pytest.mark.slow)], indirect=True
+)
 def test_observing_and_forking_rows_that_are_out_of_step_equals_each_row_alone(model):
     size = (3, model.resolution, model.resolution)
     first, fresh, plan, real = contexts(model, 2), contexts(model, 1), actions(model, 2, 10), torch.rand(2, 10, *size)
