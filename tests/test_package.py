@@ -243,16 +243,19 @@ def test_it_works_installed_with_only_the_required_packages(source, tmp_path):
 
     command, python = scripts / "nanovwm", scripts / "python"
     assert "demo-tokenizer" in call(command, "train", "--help")
-    call(command, "train", *TOKENIZER, "train.steps=2")
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        "--rdzv_backend=c10d",
-        "--rdzv_endpoint=127.0.0.1:0",
-    ]
-    call(python, *torchrun, "--local_addr=127.0.0.1", "-m", "nanovwm", "train", *DYNAMICS, "train.steps=2")
-    assert "No LPIPS" in call(command, "eval", "--model", "runs/demo", "--data", "pushing", "--examples", 2)
+    model = "nanovwm/demo_model"
+    if source == "git":
+        call(command, "train", *TOKENIZER, "train.steps=2")
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc_per_node=2",
+            "--rdzv_backend=c10d",
+            "--rdzv_endpoint=127.0.0.1:0",
+        ]
+        call(python, *torchrun, "--local_addr=127.0.0.1", "-m", "nanovwm", "train", *DYNAMICS, "train.steps=2")
+        model = "runs/demo"
+    assert "No LPIPS" in call(command, "eval", "--model", model, "--data", "pushing", "--examples", 2)
     call(command, "sample")
     assert Path("rollout.gif").exists() and Path("runs/eval/report.html").exists()
 
