@@ -16,7 +16,7 @@ torchrun starts one process (a rank) per GPU, and every rank runs all of this fi
 import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -151,6 +151,12 @@ def own_torch_state() -> Iterator[None]:
         restore.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         if torch.cuda.is_available():  # the trainer sets these only for a GPU
-            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            restore.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+            backends: Any = torch.backends
+            for kernels in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+                restore.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+            # torch's older flags can't be read once `fp32_precision` contradicts them, and then they mean nothing.
+            with suppress(RuntimeError):
+                restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            with suppress(RuntimeError):
+                restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
         yield

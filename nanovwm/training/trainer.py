@@ -71,8 +71,7 @@ class Trainer:
         # The dtype is that of autocast. The weights and their gradients stay in float32.
         self.dtype = DTYPES[config.precision] if config.precision else fastest_dtype(device)
         if device.type == "cuda":
-            torch.backends.cuda.matmul.allow_tf32 = config.tf32
-            torch.backends.cudnn.allow_tf32 = config.tf32
+            set_tf32(config.tf32)
 
         self.stays_sharded = is_sharded(config) and task.held_out is not None  # it may not fit in one rank's memory
         self.copier = Copier(task.model, spill_folder=Path(config.out) if self.stays_sharded else None)
@@ -274,3 +273,12 @@ def moved(batch: Any, device: torch.device) -> Any:
             value = value.to(device, non_blocking=True)
         values.append(value)
     return type(batch)(*values)
+
+
+def set_tf32(allowed: bool) -> None:
+    """Choose TF32 on a GPU through both of torch's interfaces: torch.compile reads the older, and they must agree."""
+    backends: Any = torch.backends
+    backends.cuda.matmul.allow_tf32 = allowed
+    backends.cudnn.allow_tf32 = allowed
+    for kernels in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+        kernels.fp32_precision = "tf32" if allowed else "ieee"

@@ -11,7 +11,9 @@ import pytest
 import torch
 
 import nanovwm
+from nanovwm.api import own_torch_state
 from nanovwm.formats.runs import checkpoints_of
+from nanovwm.training.trainer import set_tf32
 from tiny_runs import assert_same_run, at_step, logged, perform, text_task
 
 RECIPE = {"task": "text", "train": {"steps": 3, "batch_size": 2, "log_every": 1, "device": "cpu"}}
@@ -93,3 +95,43 @@ def test_a_mistake_is_a_value_error(arguments, message):
 def test_the_last_override_wins_wherever_resume_stands(words):
     perform(["--config", "text.json", *words.split()])
     assert logged("runs/text", "step") == [1, 2]
+
+
+def precisions():
+    """Each of torch's settings of TF32, or None for an older one that the newer contradict."""
+    backends = torch.backends
+    kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+    found = [each.fp32_precision for each in kernels]
+    for read in (torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32):
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append(None)
+    return found
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "backends.cuda.matmul.fp32_precision = 'tf32'",
+        "backends.cudnn.conv.fp32_precision = 'ieee'",
+        "backends.cudnn.fp32_precision = 'tf32'",
+        "torch.set_float32_matmul_precision('medium'); backends.cudnn.allow_tf32 = False",
+    ],
+)
+def test_the_callers_choice_of_tf32_is_set_aside_and_kept_in_either_interface(monkeypatch, setting, tf32):
+    backends = torch.backends
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with own_torch_state():  # so that other tests keep torch's defaults
+        try:
+            exec(setting)
+            before = precisions()
+            with own_torch_state():
+                set_tf32(tf32)
+                assert precisions()[:3] == ["tf32" if tf32 else "ieee"] * 3
+                assert backends.cuda.matmul.allow_tf32 == backends.cudnn.allow_tf32 == tf32
+            for was, now in zip(before, precisions(), strict=True):
+                assert was in (now, None)
+        finally:
+            backends.cudnn.fp32_precision = "none"
