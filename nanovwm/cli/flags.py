@@ -186,6 +186,8 @@ def add_world_flags(parser: Parser, command: str) -> None:
         add("--episode", type=integer(0, 10**9), metavar="N", help="which one, from 0, if the input holds several")
         add("--start", type=integer(0, 10**9), default=0, metavar="STEP", help="the first context frame (default: 0)")
         add("--goal", nargs="?", const="", metavar="IMAGE", help="the frame to reach (default: the clip's last frame)")
+        add("--fps", type=float, metavar="X", help="frames a second of a .gif or an .mp4 (default: 6)")
+        add("--scale", type=integer(1, 8), metavar="N", help="draw the picture N times as large (default: 1)")
         add("--play", action="store_true", help="steer the model yourself, in a browser")
         add("--port", type=integer(0, 65535), default=0, help="for --play, on 127.0.0.1 (default: any free one)")
     add("--frames", type=COUNT, metavar="F", help="frames to predict (default: the trained horizon)")

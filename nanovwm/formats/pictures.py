@@ -10,7 +10,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import imageio.v2 as imageio
 import numpy as np
@@ -29,6 +29,8 @@ NEARLY_WHITE = 240
 # Writing previews. Sizes are in pixels.
 SUFFIXES = (".gif", ".mp4", ".png")
 FPS = 6
+MAX_GIF_FPS = 50  # viewers slow down a GIF whose frames are any shorter
+LINGER = 0.5  # seconds, where a GIF's loop joins
 PANEL = 128  # a frame is enlarged by a whole factor to at least this size
 SHEET_PANEL = 96  # likewise, on a contact sheet of clips
 GAP = 4
@@ -104,18 +106,20 @@ def save_picture(path: Path, image: Image.Image) -> None:
     image.save(path, quality=95)
 
 
-def _blank_page(columns: int, rows: int, width: int, height: int) -> Image.Image:
-    """Return an empty page with room for a grid of captioned panels, each `width` by `height`."""
-    page_width = GAP + columns * (width + GAP)
-    page_height = rows * (height + CAPTION + GAP)
-    return Image.new("RGB", (page_width, page_height), PAPER)
+class Grid(NamedTuple):
+    """The layout of captioned panels, each `width` by `height`. `scale` enlarges the gaps and the captions."""
 
+    width: int
+    height: int
+    scale: int = 1
 
-def _corner(column: int, row: int, width: int, height: int) -> tuple[int, int]:
-    """Return the top left (x, y) of a cell in that grid. The caption starts there, and the panel is below it."""
-    x = GAP + column * (width + GAP)
-    y = row * (height + CAPTION + GAP)
-    return x, y
+    def corner(self, column: int, row: int) -> tuple[int, int]:
+        """Return the top left (x, y) of a cell. The caption starts there, and the panel is below it."""
+        gap = GAP * self.scale
+        return gap + column * (self.width + gap), row * (self.height + CAPTION * self.scale + gap)
+
+    def blank_page(self, columns: int, rows: int) -> Image.Image:
+        return Image.new("RGB", self.corner(columns, rows), PAPER)
 
 
 def _enlarged(pixels: np.ndarray, width: int, height: int) -> Image.Image:
@@ -130,7 +134,8 @@ def write_sheet(path: Path, pictures: Tensor, captions: Sequence[str] = (), acro
     zoom = math.ceil(PANEL / H)
     width = W * zoom
     height = H * zoom
-    page = _blank_page(min(B, across), math.ceil(B / across), width, height)
+    grid = Grid(width, height)
+    page = grid.blank_page(min(B, across), math.ceil(B / across))
     for index, pixels in enumerate(to_bytes(pictures)):
         cell = Image.new("RGB", (width, CAPTION + height), PAPER)  # drawn apart, so that it crops a long caption
         if captions:
@@ -138,7 +143,7 @@ def write_sheet(path: Path, pictures: Tensor, captions: Sequence[str] = (), acro
             ImageDraw.Draw(cell).text((0, 2), one_line, INK, font)
         cell.paste(_enlarged(pixels, width, height), (0, CAPTION))
         row, column = divmod(index, across)
-        page.paste(cell, _corner(column, row, width, height))
+        page.paste(cell, grid.corner(column, row))
     save_picture(path, page)
 
 
@@ -161,8 +166,8 @@ def draw_action(action: np.ndarray | None, size: int) -> Image.Image:
     reach = size * 0.38  # how far from the middle an action of 1 is drawn
     if len(action) == 2:
         tip = tuple((middle + reach * action).tolist())
-        draw.line([(middle, middle), tip], INK, width=3)
-        draw.circle((middle, middle), 3, INK)
+        draw.line([(middle, middle), tip], INK, width=size // 40)
+        draw.circle((middle, middle), size // 40, INK)
         draw.circle(tip, size / 16, ACCENT)
         return image
     edges = np.linspace(6, size - 6, len(action) + 1).tolist()
@@ -191,35 +196,44 @@ def _animation_columns(panels_per_clip: int) -> int:
     return clips_per_row * panels_per_clip
 
 
-def _write_animation(path: Path, pages: list[Image.Image]) -> None:
+def _write_animation(path: Path, pages: list[Image.Image], fps: float) -> None:
     """Write one page per frame, as a looping GIF or else as a video."""
     if path.suffix.lower() == ".gif":
-        milliseconds = [1000 // FPS] * len(pages)
-        for end in (0, -1):  # linger where the loop joins
-            milliseconds[end] = 3000 // FPS
+        # A GIF counts in hundredths of a second. Rounding the times, not the durations, keeps the mean rate.
+        times = np.round(100 * np.arange(len(pages) + 1) / fps)
+        milliseconds = (10 * np.diff(times)).tolist()
+        for end in (0, -1):
+            milliseconds[end] = max(milliseconds[end], 1000 * LINGER)
         pages[0].save(path, save_all=True, append_images=pages[1:], duration=milliseconds, loop=0)
     else:
         import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"writing {path}")
-        imageio.mimwrite(path, [np.asarray(page) for page in pages], fps=FPS, macro_block_size=2)
+        imageio.mimwrite(path, [np.asarray(page) for page in pages], fps=fps, macro_block_size=2)
 
 
 def write_pictures(
-    path: Path, clips: dict[str, Tensor], context: int, actions: Tensor | None = None, times: Sequence[int] = ()
+    path: Path,
+    clips: dict[str, Tensor],
+    context: int,
+    actions: Tensor | None = None,
+    times: Sequence[int] = (),
+    fps: float = FPS,
+    scale: int = 1,
 ) -> None:
     """Write a preview of `clips`, which maps each label to frames [B, T, 3, H, W] in 0..1.
 
     A .png is a contact sheet with one row per clip and label. A .gif or .mp4 plays them side by side. The first
     `context` frames are marked as given. `actions` [B, T - 1, A] get a panel of their own. If the frames were picked
-    from longer clips, `times` are their indices there.
+    from longer clips, `times` are their indices there. `scale` makes everything that many times as large.
     """
     is_sheet = path.suffix.lower() == ".png"
     pixels = {label: to_bytes(frames) for label, frames in clips.items()}  # each [B, T, H, W, 3]
     labels = list(pixels)
     B, T, H, W, _ = pixels[labels[0]].shape
     min_width = SHEET_PANEL if is_sheet else PANEL  # a caption has to fit
-    zoom = math.ceil(min_width / W)
+    zoom = math.ceil(min_width / W) * scale
     width = W * zoom
     height = H * zoom
+    grid = Grid(width, height, scale)
 
     scaled_actions = None
     if actions is not None:
@@ -228,8 +242,9 @@ def write_pictures(
         scaled_actions = (actions / largest).cpu().numpy()
     tracks = list(itertools.product(range(B), labels))  # a track is the T panels of one clip and label
     if len(tracks) * T * width * height > MAX_PIXELS:
-        raise InputError(f"{path}: {len(tracks)} clips of {T} frames are too many to draw. Write an .npz instead.")
-    font = ImageFont.load_default(12)
+        fix = "Lower --scale" if scale > 1 else "Write an .npz instead"
+        raise InputError(f"{path}: {len(tracks)} clips of {T} frames are too many to draw. {fix}.")
+    font = ImageFont.load_default(12 * scale)
 
     def draw_panel(page: Image.Image, column: int, row: int, b: int, label: str, t: int) -> None:
         if label in pixels:
@@ -238,20 +253,20 @@ def write_pictures(
             panel = draw_action(scaled_actions[b, t - 1], min(width, height))  # the action that led to this frame
         else:
             panel = draw_action(None, min(width, height))
-        x, y = _corner(column, row, width, height)
-        page.paste(panel, (x, y + CAPTION))
+        x, y = grid.corner(column, row)
+        page.paste(panel, (x, y + CAPTION * scale))
 
         time_label = _time_label(times[t] if times else t, context, is_clip=label in pixels)
         caption = f"{label} {time_label}"
         if is_sheet and t > 0:  # only the first panel of a row has the label
             caption = time_label
-            if font.getlength(f"{label} (given)") > t * (width + GAP):
+            if font.getlength(f"{label} (given)") > t * (width + GAP * scale):
                 return  # a long label runs on over this panel
-        ImageDraw.Draw(page).text((x, y + 2), caption, INK, font)
+        ImageDraw.Draw(page).text((x, y + 2 * scale), caption, INK, font)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     if is_sheet:
-        page = _blank_page(T, len(tracks), width, height)
+        page = grid.blank_page(T, len(tracks))
         for row, (b, label) in enumerate(tracks):
             for t in range(T):
                 draw_panel(page, t, row, b, label, t)
@@ -262,9 +277,9 @@ def write_pictures(
     rows = math.ceil(len(tracks) / columns)
     pages = []
     for t in range(T):
-        page = _blank_page(columns, rows, width, height)
+        page = grid.blank_page(columns, rows)
         for index, (b, label) in enumerate(tracks):
             row, column = divmod(index, columns)
             draw_panel(page, column, row, b, label, t)
         pages.append(page)
-    _write_animation(path, pages)
+    _write_animation(path, pages, fps)

@@ -9,7 +9,7 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from nanovwm import WorldModel
 from nanovwm.cli.flags import DEMO_MODEL
@@ -130,3 +130,24 @@ def test_real_episodes_roll_out_at_the_published_size(run, real_episodes, case_f
         path, model = real_episodes / f"{episode}.npz", case_folder("ivideogpt-64")
         run("sample", "--model", model, "--input", path, *flags, "--frames", 2, "--out", "x.npz")
         assert np.load("x.npz")["frames"].shape == (1, 1, 2, 64, 64, 3)
+
+
+@pytest.mark.usefixtures("models_loaded_once")
+def test_a_video_has_the_rate_and_the_size_that_are_asked_for(run):
+    run("sample", "--episode", 0, "--frames", 4, "--out", "plain.gif")
+    run("sample", "--episode", 0, "--frames", 4, "--out", "talk.gif", "--fps", 30, "--scale", 2)
+    run("sample", "--episode", 0, "--frames", 4, "--out", "talk.mp4", "--fps", 7.5, "--scale", 2)
+    with Image.open("plain.gif") as plain, Image.open("talk.gif") as gif, imageio.get_reader("talk.mp4") as video:
+        about = video.get_meta_data()
+        assert about["size"] == gif.size == (2 * plain.width, 2 * plain.height) and about["fps"] == 7.5
+        halved = np.array(gif.convert("RGB"))[::2, ::2]
+        assert np.array_equal(halved[18:], np.array(plain.convert("RGB"))[18:])  # below the captions
+        durations = [frame.info["duration"] for frame in ImageSequence.Iterator(gif)]
+        assert sum(durations[1:4]) == 100
+
+
+@pytest.mark.parametrize(
+    "flags", ["--fps 0", "--fps nan", "--fps 60", "--fps 6 --out a.png", "--scale 2 --out a.npz", "--scale 9"]
+)
+def test_a_rate_or_a_size_that_the_file_cant_have_is_refused(refusal, flags):
+    assert flags.split()[0] in refusal("sample", *flags.split())

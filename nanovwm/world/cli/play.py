@@ -15,6 +15,8 @@ STARTS_PER_EPISODE = 10  # "New start" goes through the user's episode in this m
 MAX_PUSHING_START = 1000  # every reset runs the real world up to --start
 UNUSED_FLAGS = {
     "out": "it writes no file",
+    "fps": "it writes no file",
+    "scale": "it writes no file",
     "frames": "it goes on for as long as you steer",
     "samples": "it shows one rollout",
     "goal": "you steer, and not a goal",

@@ -15,17 +15,27 @@ from torch import Tensor
 from ...data.convert import convert
 from ...data.episodes import Stored
 from ...data.pushing import PUSHING
-from ...formats.pictures import SUFFIXES, as_floats, read_picture, to_bytes, write_pictures
+from ...formats.pictures import FPS, MAX_GIF_FPS, SUFFIXES, as_floats, read_picture, to_bytes, write_pictures
 from ...messages import InputError, import_extra, note
 from ...models.state import Rollout
 from ..data.clips import Clips, span
 from ..data.sources import Source, pushing_sources
 from ..model import WorldModel
-from .inputs import check_actions, frames_to_predict, load_model, read_own_episode, reading_for, wants_goal
+from .inputs import (
+    check_actions,
+    frames_to_predict,
+    load_model,
+    read_own_episode,
+    reading_for,
+    refuse_flags,
+    wants_goal,
+)
 from .outputs import check_not_an_episode, check_not_one_of
 from .play import check_flags, play
 
 PUSHING_CLIPS = 4  # how many episodes of the built-in world to roll out, unless --episode picks one
+MIN_FPS = 0.1
+MAX_FPS = 240
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,19 +47,27 @@ def run(args: argparse.Namespace) -> None:
 
     if not args.out:
         args.out = Path("rollout.gif")
-    _check_output(args.out)
+    _check_output(args)
     if args.goal:
         check_not_one_of(args.out, [Path(args.goal)])
     _sample(load_model(args.model, args), args)
 
 
-def _check_output(out: Path) -> None:
-    """Fail before the work if the result could not be written to `out`."""
+def _check_output(args: argparse.Namespace) -> None:
+    """Fail before the work if the result could not be written as the flags ask."""
+    out = args.out
     suffix = out.suffix.lower()
     if suffix not in (*SUFFIXES, ".npz") or out.is_dir():
         raise InputError(f"--out {out} must be a file that ends in {', '.join(SUFFIXES)} or .npz")
     if suffix == ".mp4":
         import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"writing {out}")
+    if suffix in (".png", ".npz"):
+        refuse_flags(args, ["fps"], f"is for a .gif or an .mp4, not {out}")
+    if suffix == ".npz":
+        refuse_flags(args, ["scale"], f"is for a picture, and {out} holds the frames at the model's size")
+    most_fps = MAX_GIF_FPS if suffix == ".gif" else MAX_FPS
+    if args.fps is not None and not MIN_FPS <= args.fps <= most_fps:
+        raise InputError(f"--fps must be from {MIN_FPS} to {most_fps} for a {suffix} file, not {args.fps:g}")
 
 
 def _sample(model: WorldModel, args: argparse.Namespace) -> None:
@@ -113,7 +131,7 @@ def _sample(model: WorldModel, args: argparse.Namespace) -> None:
         videos |= _sample_videos(context, rollout)
         if goal is not None:
             videos["goal"] = goal[:, None].expand(-1, C + future_frames, -1, -1, -1)
-        write_pictures(args.out, videos, C, episode_actions)
+        write_pictures(args.out, videos, C, episode_actions, fps=args.fps or FPS, scale=args.scale or 1)
     note(f"wrote {args.out}: {future_frames} frames from {C}")
 
 
