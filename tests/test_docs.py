@@ -56,10 +56,10 @@ def set_up(page, monkeypatch):
         Path("my_envs.py").touch()
         monkeypatch.syspath_prepend(Path.cwd())
         monkeypatch.setitem(gym.registry, "Maze-v0", gym.envs.registration.EnvSpec("Maze-v0", Pushing))
-        nanovwm.collect("my_envs:Maze-v0", "episodes", 2, size=32, max_steps=3, workers=1)
+        nanovwm.collect("my_envs:Maze-v0", "episodes", 2, size=32, max_steps=3, seed=0, workers=1)
         shutil.copytree(ROOT / "nanovwm/demo_model", "runs/world/model")
     if page == "robots.md":
-        nanovwm.collect("robot_env:Robot-v0", "DATASET", 3, size=(HEIGHT, WIDTH), camera=CAMERAS, workers=1)
+        nanovwm.collect("robot_env:Robot-v0", "DATASET", 3, size=(HEIGHT, WIDTH), camera=CAMERAS, seed=0, workers=1)
         nanovwm.train("lerobot", TINY | {"data.path": "DATASET"})
 
 

@@ -61,7 +61,7 @@ def test_a_saved_run_goes_on():
 if __name__ == "__main__":
     SAVED.mkdir()
     os.chdir(SAVED)
-    nanovwm.collect("robot_env:Robot-v0", "episodes", 4, size=(HEIGHT, WIDTH), camera=CAMERAS, workers=1)
+    nanovwm.collect("robot_env:Robot-v0", "episodes", 4, size=(HEIGHT, WIDTH), camera=CAMERAS, seed=0, workers=1)
     small = {"train.steps": 3, "train.eps": 1e-4, "train.save_model": False, "train.keep_checkpoints": 1}
     nanovwm.train("world", TINY | small | {"data.path": "episodes", "train.out": "world", "model.own_samples": 0})
     data = {"path": "episodes", "camera": CAMERAS, "clip_frames": 5, "val_examples": 1}

@@ -22,4 +22,5 @@ def run(args: argparse.Namespace) -> None:
         max_steps=args.max_steps,
         workers=args.workers,
         camera=args.camera,
+        env_kwargs=args.env_kwargs,
     )

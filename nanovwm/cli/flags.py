@@ -5,7 +5,10 @@ added through `Parser.flags_for`, so that main.py can refuse it for the others.
 """
 
 import argparse
+import ast
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -72,6 +75,29 @@ class Size(argparse.Action):
         setattr(namespace, self.dest, values[0] if len(values) == 1 else tuple(values))
 
 
+class Keywords(argparse.Action):
+    """Adds words of the form KEY=VALUE to a dict."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        keywords = dict(getattr(namespace, self.dest) or {})
+        for word in values:
+            key, equals, text = word.partition("=")
+            if not equals or not key.isidentifier() or key in keywords:
+                raise argparse.ArgumentError(self, f"takes KEY=VALUE, with each key once, not {word!r}")
+            keywords[key] = literal(text)
+        setattr(namespace, self.dest, keywords)
+
+
+def literal(text: str) -> Any:
+    """Return the value that `text` is in JSON or in Python, such as false or (64, 64), or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError):
+            value = parse(text)
+            json.dumps(value)  # it is recorded as JSON, which has no sets or complex numbers
+            return value
+    return text
+
+
 def refuse_quantize(text: str) -> NoReturn:
     raise argparse.ArgumentTypeError("a quantised model can't be trained. Give this flag to sample.py or eval.py")
 
@@ -117,6 +143,7 @@ def add_collect_flags(parser: Parser) -> None:
     add = parser.add_argument
     many = integer(1, 10**9)
     add("--env", required=True, metavar="ID", help="what gymnasium.make takes, such as Pendulum-v1 or MODULE:Name-v0")
+    add("--env-kwargs", action=Keywords, nargs="+", metavar="KEY=VALUE", help="for gymnasium.make, such as g=9.8")
     add("--out", required=True, type=Path, metavar="FOLDER", help="the episodes are added to it")
     add("--episodes", type=many, metavar="N", help="stop after this many episodes")
     add(
@@ -134,7 +161,7 @@ def add_collect_flags(parser: Parser) -> None:
         metavar="PX",
         help="of each camera's frames: a side, or the height and then the width (default: 64)",
     )
-    add("--seed", type=integer(0, 2**32 - 1), default=0)
+    add("--seed", type=integer(0, 2**32 - 1), help="the same seed gives the same episodes (default: a new one)")
     add("--workers", type=integer(1, 256), metavar="N", help="processes (default: one per core)")
 
 
@@ -208,6 +235,7 @@ def add_controller_flags(parser: Parser) -> None:
 
     add = parser.flags_for("world models, with --plan --env", "world")
     add("--env", metavar="ID", help="the real environment: whatever gymnasium.make takes")
+    add("--env-kwargs", action=Keywords, nargs="+", metavar="KEY=VALUE", help="for gymnasium.make, such as g=9.8")
     add("--task", choices=("goal", "reward"), help="plan to goal pictures, or by reward (default: each that applies)")
     add("--goal-steps", type=integer(1, 1000), metavar="N", help="from a start to its goal (default: 25)")
     add("--budget", type=integer(1, 10_000), metavar="N", help="steps (default: twice --goal-steps; by reward, 100)")

@@ -8,8 +8,10 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ..messages import InputError
+from .convert import Converted
 from .environments import Actions, Environment
 from .episodes import NO_CAMERA, Episode, Reading
 from .find import blaming, entries_under, read_entry
@@ -17,7 +19,15 @@ from .layouts.npz import Archive
 from .write import DEFAULT_CAMERA
 
 FILE_NAME = re.compile(r"episode-(\d+)-seed\d+\.npz")
-RECORD = "collect.json"  # holds what the episodes can't show: the action space
+RECORD = "collect.json"  # describes the action space
+
+
+class Earlier(NamedTuple):
+    """What new episodes take over from those in the folder, so that a run on the folder can go on with both."""
+
+    actions: tuple[str, ...]  # descriptions: of the rows, and then of the space if it is known
+    state_columns: tuple[str, ...]  # empty if they have no names
+    has_choices: bool  # whether they record the number of discrete actions
 
 
 def next_number(folder: Path) -> int:
@@ -25,18 +35,23 @@ def next_number(folder: Path) -> int:
     return max((int(match[1]) + 1 for match in matches if match), default=0)
 
 
-def check_folder(folder: Path, size: tuple[int, int], cameras: tuple[str, ...]) -> tuple[str, ...]:
-    """Refuse a folder with other cameras or another size. Return what is known of its actions: rows, then space."""
+def check_folder(folder: Path, size: tuple[int, int], cameras: tuple[str, ...]) -> Earlier | None:
+    """Refuse a folder with other cameras or another size. Return None if it has no episodes."""
     _check_cameras(folder, cameras)
-    episode = _first_episode(folder, cameras[0] if cameras else None)
-    if episode is None:
-        return ()
-    height, width = episode.frames.shape[1:3]
+    first = _first_episode(folder, cameras[0] if cameras else None)
+    if first is None:
+        return None
+    height, width = first.episode.frames.shape[1:3]
     if (height, width) != size:
         raise InputError(
             f"{folder} has frames of {width}×{height}, not {size[1]}×{size[0]}."
             f" Use --size {height} {width} (height, width), or another folder."
         )
+    actions = _folder_actions(folder, first.episode)
+    return Earlier(actions, tuple(first.stored.state_columns.split()), first.stored.choices > 0)
+
+
+def _folder_actions(folder: Path, episode: Episode) -> tuple[str, ...]:
     if episode.actions is None:
         return ("no actions",)
     kind = _describe_rows(episode.actions.shape[1], is_discrete=episode.actions.dtype.kind != "f")
@@ -83,11 +98,11 @@ def _first_cameras(folder: Path) -> tuple[Path | None, list[str]]:
     return None, []
 
 
-def _first_episode(folder: Path, camera: str | None) -> Episode | None:
+def _first_episode(folder: Path, camera: str | None) -> Converted | None:
     """Return the first episode that can be read. Training skips damaged ones too."""
     for entry in entries_under(folder, camera):
         with suppress(InputError):
-            return read_entry(entry, Reading()).episode
+            return read_entry(entry, Reading())
     return None
 
 

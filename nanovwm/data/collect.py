@@ -5,11 +5,15 @@ folder, and the main process moves finished files into the data set in order. Wh
 set gets every finished episode, and no partial file.
 """
 
+import json
 import multiprocessing
 import pickle
 import random
+import secrets
+import signal
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +25,12 @@ import torch
 from ..arguments import MAX_SEED, checked_count, import_function
 from ..formats.weights import write_json
 from ..messages import InputError, note, progress
-from .appending import RECORD, check_actions, check_folder, describe_space, next_number
-from .environments import EVALUATION_SEEDS, MIN_SIDE, Actions, Environment, Step, reporting
+from .appending import RECORD, Earlier, check_actions, check_folder, describe_space, next_number
+from .environments import EVALUATION_SEEDS, Actions, Environment, Registered, Step, reporting, with_kwargs
 from .episodes import MAX_BYTES, MAX_FRAMES, natural_sort_key
-from .find import read_episode
-from .layouts.npz import Archive
+from .frame_arrays import MIN_SIDE
+from .layouts.npz import COLLECT_PREFIX, Archive
+from .observations import ROOT
 from .workers import in_workers, usable_cores
 from .write import DEFAULT_CAMERA, check_camera_names, write_episode
 
@@ -42,18 +47,19 @@ def collect(
     episodes: int | None = None,
     policy: Policy | str | None = None,
     size: int | tuple[int, int] = 64,
-    seed: int = 0,
+    seed: int | None = None,
     *,
     steps: int | None = None,
     max_steps: int = 200,
     workers: int | None = None,
     camera: str | Sequence[str] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Add episodes of `env`, a Gymnasium environment or its ID, to `folder`, and return the folder.
+    """Add episodes of `env`, a Gymnasium environment or its ID with any `env_kwargs`, to `folder`, and return that.
 
     It stops after `episodes` episodes or `steps` steps in all, whichever comes first. With neither, it collects 100
     episodes. `policy(observation)` returns an action, in the environment's own spaces; None explores at random.
-    An episode is cut after `max_steps`. `workers` defaults to the usable cores.
+    An episode is cut after `max_steps`. `workers` defaults to the usable cores, and `seed` to a new one.
 
     `size` is a side, or (height, width). `camera` names one or several images of a Dict or Tuple observation, and each
     is stored under that name, at `size`. None stores the observation's first camera, or else `render()`.
@@ -66,6 +72,9 @@ def collect(
         episodes = min(episodes, steps)
     height, width = _checked_size(size)
     cameras = _checked_cameras(camera)
+    env = with_kwargs(env, env_kwargs)
+    if seed is None:  # with a fixed default, a folder collected for testing would repeat the training episodes
+        seed = secrets.randbits(32)
     seed = checked_count(seed, "seed", MAX_SEED, least=0)
     frame_bytes = height * width * 3 * max(len(cameras), 1)
     most_frames = min(MAX_FRAMES, MAX_BYTES // frame_bytes)
@@ -84,17 +93,35 @@ def collect(
         raise InputError(f"{folder} is a file. Give a folder for the episodes.")
     folder.mkdir(parents=True, exist_ok=True)
     size = (height, width)
-    folder_actions = check_folder(folder, size, cameras)
+    earlier = check_folder(folder, size, cameras)
     first = next_number(folder)
     numbers = range(first, first + episodes)
 
-    with tempfile.TemporaryDirectory(prefix=".collecting-", dir=folder) as staging:
-        job = Job(env, policy, size, cameras, seed, max_steps, steps, folder, folder_actions, Path(staging).absolute())
+    with _sigterm_as_ctrl_c(), tempfile.TemporaryDirectory(prefix=".collecting-", dir=folder) as staging:
+        job = Job(env, policy, size, cameras, seed, max_steps, steps, folder, earlier, Path(staging).absolute())
         if workers > 1 and _can_use_workers(env, policy):
             _gather(job, in_workers(job.run, numbers, workers), episodes)
         else:
             _gather(job, job.run(numbers), episodes)
     return folder
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Raise KeyboardInterrupt at the first SIGTERM, which is how a scheduler ends a job."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one would stop the episodes from being moved
+        raise KeyboardInterrupt
+
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield
+        return
+    old_handler = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, old_handler)
 
 
 def _checked_size(size: Any) -> tuple[int, int]:
@@ -130,6 +157,7 @@ class Recorded(NamedTuple):
     steps: int
     changes: int  # how many of its steps change the frame
     lost_states: bool
+    ended: bool  # whether the environment ended it, and not a limit on its steps
 
 
 @dataclass(frozen=True)
@@ -144,16 +172,15 @@ class Job:
     max_steps: int  # of an episode
     steps: int | None  # in all
     folder: Path
-    folder_actions: tuple[str, ...]  # descriptions of the actions that are already in the folder
+    earlier: Earlier | None  # None if the folder has no episodes yet
     staging: Path
 
     def run(self, numbers: range) -> Generator[Recorded, None, None]:
         """Record these episodes into the staging folder."""
         steps_left = self.steps or MAX_COUNT
-        names = self.cameras or (DEFAULT_CAMERA,)
         height, width = self.size
-        with Environment(self.env, (len(names) * height, width), self.cameras or None) as environment:
-            check_actions(self.folder, self.folder_actions, environment)
+        with Environment(self.env, (max(len(self.cameras), 1) * height, width), self.cameras or None) as environment:
+            check_actions(self.folder, self.earlier.actions if self.earlier else (), environment)
             write_json(self.staging / RECORD, {"actions": describe_space(environment.actions)})
             for number in numbers:
                 seed = reset_seed(self.seed, number)
@@ -164,19 +191,49 @@ class Job:
                 except InputError as error:
                     raise InputError(f"episode {number}, reset with seed {seed}: {error}") from error
 
-                frames = np.stack([step.frame for step in history])  # [T, cameras · height, width, 3]
-                views = dict(zip(names, np.split(frames, len(names), axis=1), strict=True))
-                states = _stack_states(history)
-                rewards = [step.reward for step in history[1:]]
-                terminated = [step.terminated for step in history[1:]]
-                write_episode(file, views, np.stack(rows), rewards, terminated, states)
-                changed = (frames[1:] != frames[:-1]).any(axis=(1, 2, 3))  # [T - 1]
-                lost_states = states is None and history[0].state is not None
-                yield Recorded(file, environment.source, len(rows), int(changed.sum()), lost_states)
+                yield self.write(file, environment, history, rows)
 
                 steps_left -= len(rows)
                 if steps_left == 0:
                     return
+
+    def write(self, file: Path, environment: Environment, history: list[Step], rows: list[np.ndarray]) -> Recorded:
+        cameras = self.cameras or (DEFAULT_CAMERA,)
+        frames = np.stack([step.frame for step in history])  # [T, cameras · height, width, 3]
+        views = dict(zip(cameras, np.split(frames, len(cameras), axis=1), strict=True))
+        rewards = [step.reward for step in history[1:]]
+        terminated = [step.terminated for step in history[1:]]
+
+        last = history[-1]
+        names = self.state_names(last)
+        unnamed = last.state.unnamed_order if last.state else ()
+        states = _stack_states(history, names or unnamed)
+        is_reordered = names and names != unnamed and set(names) >= set(unnamed)
+        has_choices = self.earlier is None or self.earlier.has_choices
+        kwargs = self.env.kwargs if isinstance(self.env, Registered) else {}
+        about = {
+            "env": json.dumps({"id": environment.name, "kwargs": kwargs}, default=repr, skipkeys=True),
+            "choices": environment.actions.choices if has_choices else 0,
+            "state_columns": np.frombuffer(" ".join(names).encode(), np.uint8),
+            "unnamed_order": np.int64([names.index(name) for name in unnamed] if is_reordered else []),
+        }
+        extras = {COLLECT_PREFIX + key: value for key, value in about.items()}
+        write_episode(file, views, np.stack(rows), rewards, terminated, states, extras=extras)
+
+        changed = (frames[1:] != frames[:-1]).any(axis=(1, 2, 3))  # [T - 1]
+        lost_states = states is None and history[0].state is not None and bool(names or unnamed)
+        ended = last.terminated or last.truncated
+        return Recorded(file, environment.source, len(rows), int(changed.sum()), lost_states, ended)
+
+    def state_names(self, step: Step) -> tuple[str, ...]:
+        """Return the state's columns in the order to store them in, or nothing to store them without names."""
+        state = step.state
+        if state is None or (self.earlier and not self.earlier.state_columns):
+            return ()
+        if self.earlier and set(self.earlier.state_columns) == set(state.columns):
+            return self.earlier.state_columns
+        is_lone_vector = state.unnamed_order and all(name.partition("[")[0] == ROOT for name in state.columns)
+        return () if is_lone_vector else state.columns
 
 
 def run_episode(
@@ -229,20 +286,20 @@ def seeded_globally(seed: int) -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
-def _stack_states(history: list[Step]) -> np.ndarray | None:
-    """Return the states [T, S], or None unless every frame has one, finite and of the same size."""
-    states = [step.state for step in history if step.state is not None and np.isfinite(step.state).all()]
-    sizes = {len(state) for state in states}
-    if len(states) < len(history) or len(sizes) > 1:
+def _stack_states(history: list[Step], columns: Sequence[str]) -> np.ndarray | None:
+    """Return the states [T, S], or None unless every frame has the same columns, and they are finite."""
+    states = [step.state for step in history if step.state is not None]
+    if not columns or len(states) < len(history) or len({frozenset(state.columns) for state in states}) > 1:
         return None
-    return np.stack(states)
+    rows = np.array([state.take(columns) for state in states])
+    return rows if np.isfinite(rows).all() else None
 
 
 def _can_use_workers(env: Any, policy: Policy | None) -> bool:
-    if not isinstance(env, str) or multiprocessing.current_process().daemon:  # a daemon may start no process
+    if not isinstance(env, Registered) or multiprocessing.current_process().daemon:  # a daemon may start no process
         return False
     try:
-        pickle.dumps(policy)
+        pickle.dumps((env, policy))
     except Exception:  # a lambda, a closure, or an object that holds a file or a lock
         return False
     return True
@@ -263,12 +320,12 @@ def _gather(job: Job, results: Generator[Recorded, None, None], episodes: int) -
                 if added.is_full:
                     break
     finally:
-        # After Ctrl-C or an error, these are the episodes that were finished and still waited for their turn.
+        # After a signal or an error, these are the episodes that were finished and still waited for their turn.
         for file in sorted(job.staging.glob("episode-*.npz"), key=lambda file: natural_sort_key(file.name)):
             if not added.is_full:
                 added.add(file)
         if added.episodes:
-            note(f"added {added.episodes:,} episodes, {added.steps:,} steps, to {job.folder}")
+            note(f"added {added.episodes:,} episodes, {added.steps:,} steps, to {job.folder}, with seed {job.seed}")
 
     changes = sum(result.changes for result in recorded)
     fraction = changes / sum(result.steps for result in recorded)
@@ -278,6 +335,12 @@ def _gather(job: Job, results: Generator[Recorded, None, None], episodes: int) -
         note(
             "warning: the frames never change within an episode, so a model can learn nothing from them."
             " Check that they show the scene, that the actions move something, and that the size is large enough."
+        )
+    cut = sum(result.steps == job.max_steps and not result.ended for result in recorded)
+    if cut:
+        note(
+            f"--max-steps cut {cut:,} of the {len(recorded):,} episodes at {job.max_steps:,} steps."
+            " Raise it if the model must see what happens later."
         )
     if any(result.lost_states for result in recorded):
         note("warning: some episodes have no states, as theirs were NaN or infinite, or changed in size")
@@ -315,9 +378,9 @@ class Added:
 
 
 def _cut(file: Path, steps: int) -> None:
-    archive = Archive(file)
-    views = {camera: archive.load(camera)[: steps + 1] for camera in archive.cameras()}
-    episode = read_episode(file, archive.cameras()[0])
-    assert episode.actions is not None and episode.rewards is not None and episode.terminated is not None
-    states = None if episode.states is None else episode.states[: steps + 1]
-    write_episode(file, views, episode.actions[:steps], episode.rewards[:steps], episode.terminated[:steps], states)
+    with np.load(file) as archive:
+        arrays = dict(archive)
+    views = {camera: arrays.pop(camera)[: steps + 1] for camera in Archive(file).cameras()}
+    actions, rewards, terminated = (arrays.pop(key)[:steps] for key in ("action", "reward", "terminated"))
+    states = arrays.pop("state")[: steps + 1] if "state" in arrays else None
+    write_episode(file, views, actions, rewards, terminated, states, extras=arrays)

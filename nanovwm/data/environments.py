@@ -3,7 +3,7 @@
 Collecting episodes and running a model's controller both go through `Environment`, so a model is shown the same frames
 as it was trained on, and its actions mean the same.
 
-Shapes: H height, W width, A action size, S state size.
+Shapes: H height, W width, A action size.
 """
 
 import math
@@ -14,20 +14,41 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 
 from ..arguments import allow_local_imports
 from ..messages import InputError, brief, import_extra
 from .episodes import MAX_CHOICES, NO_CAMERA
-from .frame_arrays import as_rgb, resize
+from .frame_arrays import MIN_SIDE, as_rgb, resize
+from .observations import ROOT, State, as_numbers, best_matches, pictures, state_of
 from .write import DEFAULT_CAMERA
 
 MIN_CAMERA_SIDE = 32  # a smaller array is more often a grid of symbols than pixels, so render() is preferred to it
-MIN_SIDE = 8
 EVALUATION_SEEDS = range(1 << 30, 1 << 31)  # collection resets only with seeds below these
 MAX_CORRELATION_STEPS = 30
 UNBOUNDED = 1e9  # a Box often has the largest number of its dtype in place of infinity
 HOLD_EXPONENT = 2.5  # of the Zipf distribution of how long a discrete action is held: 1 step in 3 of 4 draws
+ATARI_ID = re.compile(r"ALE/|\w+NoFrameskip-v\d+$")
+
+
+class Registered(NamedTuple):
+    """An environment by its ID, with the keyword arguments for `gymnasium.make`."""
+
+    id: str
+    kwargs: dict[str, Any]
+
+    def __str__(self) -> str:
+        return self.id
+
+
+def with_kwargs(env: Any, kwargs: Mapping[str, Any] | None) -> Any:
+    """Return an ID together with its arguments, and an environment that is made already as it is."""
+    if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
+        raise InputError(f"env_kwargs must be a dict of keyword arguments, not {kwargs!r:.60}")
+    if isinstance(env, str):
+        return Registered(env, dict(kwargs or {}))
+    if kwargs:
+        raise InputError("env_kwargs are for an environment's ID, but env is made already. Make it with them.")
+    return env
 
 
 class Step(NamedTuple):
@@ -35,7 +56,7 @@ class Step(NamedTuple):
 
     observation: Any  # the environment's own
     frame: np.ndarray  # uint8 [H, W, 3]. Several cameras' views are stacked from top to bottom
-    state: np.ndarray | None  # float32 [S]: the observation's numbers and vectors, joined. None if it has none
+    state: State | None  # None if the observation has no numbers or vectors
     info: dict[str, Any]
     reward: float = 0.0
     terminated: bool = False
@@ -81,7 +102,7 @@ class Actions:
 
     def to_row(self, action: Any) -> np.ndarray:
         """Return the row [A] of an action. One outside a Box is clipped to it."""
-        values = _as_numbers(action)
+        values = as_numbers(action)
         count = len(self._counts) if self.choices else self.size
         if values is None or values.size != count or not np.isfinite(values).all():
             raise InputError(f"{action!r:.100} is not an action of {self.space!s:.200}")
@@ -96,7 +117,7 @@ class Actions:
 
     def from_row(self, row: Any) -> Any:
         """Return the environment's action for a row [A], which is first clipped to the space."""
-        values = np.clip(_as_numbers(row), self.low, self.high)  # type: ignore[arg-type]
+        values = np.clip(as_numbers(row), self.low, self.high)  # type: ignore[arg-type]
         if not self.choices:
             if self.space.dtype.kind != "f":
                 values = np.rint(values)
@@ -162,9 +183,10 @@ class Environment:
                 )
 
         gym = import_extra("gymnasium", "gymnasium", "a Gymnasium environment")
-        self._opened_here = isinstance(env, str)
-        if isinstance(env, str):
-            self.name = env
+        env = with_kwargs(env, None)
+        self._opened_here = isinstance(env, Registered)
+        if isinstance(env, Registered):
+            self.name = env.id
             env = _make(gym, env)
         elif isinstance(env, gym.Env):
             self.name = type(env.unwrapped).__name__
@@ -173,6 +195,7 @@ class Environment:
         self.env = env
         self.step_limit: int | None = getattr(env.spec, "max_episode_steps", None)
         self.source = ""  # where the frames come from, in words. It is known after the first reset
+        self._last_views: dict[str, np.ndarray] = {}
         try:
             self.actions = Actions(env.action_space)
         except InputError as error:
@@ -182,7 +205,8 @@ class Environment:
     def reset(self, seed: int | None, options: dict[str, Any] | None = None) -> Step:
         with reporting(f"{self.name}'s reset"):
             observation, info = self.env.reset(seed=None if seed is None else int(seed), options=options)
-        return Step(observation, self._frame(observation), _state(observation), info)
+        self._last_views = {}
+        return Step(observation, self._frame(observation), self._state(observation), info)
 
     def step(self, row: Any) -> Step:
         """Take the action of a row [A]. For an action in the environment's own space, pass `actions.to_row(action)`."""
@@ -190,7 +214,7 @@ class Environment:
         with reporting(f"{self.name}'s step"):
             observation, reward, terminated, truncated, info = self.env.step(action)
             outcome = (float(reward.item() if hasattr(reward, "item") else reward), bool(terminated), bool(truncated))
-        return Step(observation, self._frame(observation), _state(observation), info, *outcome)
+        return Step(observation, self._frame(observation), self._state(observation), info, *outcome)
 
     def close(self) -> None:
         if self._opened_here:
@@ -202,6 +226,9 @@ class Environment:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _state(self, observation: Any) -> State | None:
+        return state_of(observation, getattr(self.env, "observation_space", None))
+
     def _frame(self, observation: Any) -> np.ndarray:
         if self.camera is None or isinstance(self.camera, str):
             views = self._single_view(observation, self.camera)
@@ -212,32 +239,35 @@ class Environment:
         height, width = self.frame_size
         resized = []
         for source, picture in views.items():
+            last = self._last_views.get(source)  # a frame stack is known by how it moves
+            recent = [last, picture] if last is not None and last.shape == picture.shape else [picture]
+            self._last_views[source] = picture.copy()  # an environment may draw into the same array again
             try:
-                frames = as_rgb(picture[None])
+                frames = as_rgb(np.stack(recent))[-1:]
             except InputError as error:
                 raise InputError(f"{self.name}, {source}: {error}") from error
             resized.append(resize(frames, height // len(views), width)[0])
-        return np.concatenate(resized)  # always a copy: an environment may draw into the same array again
+        return np.concatenate(resized)
 
     def _named_views(self, observation: Any, cameras: Sequence[str]) -> dict[str, np.ndarray]:
         """Return the image of each of `cameras`, in their order, by its name in the observation."""
-        pictures = _pictures(observation, MIN_SIDE)
-        if not pictures:
+        images = pictures(observation, MIN_SIDE)
+        if not images:
             raise InputError(
                 f"{self.name} has no camera {cameras[0]!r}: its observations have no pixels."
                 " Add them with a gymnasium.ObservationWrapper, or name no camera to use render()."
             )
         views = {}
         for camera in cameras:
-            found = _best_matches(camera, list(pictures))
+            found = best_matches(camera, list(images))
             if len(found) != 1:
                 problem = "several cameras that match" if found else "no camera"
-                names = ", ".join(name.removeprefix("observation.") for name in found or pictures)
+                names = ", ".join(name.removeprefix("observation.") for name in found or images)
                 raise InputError(f"{self.name} has {problem} {camera!r}. Choose from {names}.")
             name = found[0]
             if name in views:
                 raise InputError(f"two of the cameras {', '.join(cameras)} are {self.name}'s {name}. Name it once.")
-            views[name] = pictures[name]
+            views[name] = images[name]
         return views
 
     def _single_view(self, observation: Any, camera: str | None) -> dict[str, np.ndarray]:
@@ -246,27 +276,27 @@ class Environment:
         min_side = MIN_CAMERA_SIDE if can_render else MIN_SIDE
         if camera is not None:
             # Frames from render() are stored as "image", which is also what MiniGrid calls its grid of symbols.
-            pictures = _pictures(observation, min_side if camera == DEFAULT_CAMERA else MIN_SIDE)
-            found = _best_matches(camera, list(pictures))
+            images = pictures(observation, min_side if camera == DEFAULT_CAMERA else MIN_SIDE)
+            found = best_matches(camera, list(images))
             if found:
-                return {found[0]: pictures[found[0]]}
-            names = [name.removeprefix("observation.") for name in pictures if not NO_CAMERA.search(name)]
+                return {found[0]: images[found[0]]}
+            names = [name.removeprefix("observation.") for name in images if not NO_CAMERA.search(name)]
             if camera != DEFAULT_CAMERA and len(names) > 1:  # with one, it can only be that under another name
                 raise InputError(f"{self.name} has no camera {camera!r}, which the model takes, but {', '.join(names)}")
 
-        for name, pixels in _pictures(observation, min_side).items():
+        for name, pixels in pictures(observation, min_side).items():
             if not NO_CAMERA.search(name):  # pass over depths, masks and goals
                 return {name: pixels}
-        picture = None
+        rendered = {}
         if can_render:
             with reporting(f"{self.name}'s render"):
-                picture = _as_picture(_as_numbers(self.env.render()), min_side=1)
-        if picture is None:
+                rendered = pictures(as_numbers(self.env.render()), min_side=1)
+        if not rendered:
             raise InputError(
                 f"{self.name} shows no frames: its observations have no pixels, and render() gives no image."
                 " It must be made with render_mode='rgb_array', and then return uint8 [H, W, 3] from render()."
             )
-        return {"render()": picture}
+        return {"render()": rendered[ROOT]}
 
 
 @contextmanager
@@ -281,95 +311,17 @@ def reporting(what: str) -> Iterator[None]:
         ) from error
 
 
-def _make(gym: Any, name: str) -> Any:
+def _make(gym: Any, env: Registered) -> Any:
     allow_local_imports()
+    if ATARI_ID.match(env.id):
+        import_extra("ale_py", "ale-py", env.id)  # importing it registers the games
     try:
-        return gym.make(name, render_mode="rgb_array")
+        return gym.make(env.id, **{"render_mode": "rgb_array", **env.kwargs})
     except (gym.error.UnregisteredEnv, ModuleNotFoundError) as error:
         raise InputError(
-            f"can't open {name}: {brief(error)} An ID that a package or a file of yours registers is written"
+            f"can't open {env}: {brief(error)} An ID that a package or a file of yours registers is written"
             " MODULE:Name-v0, and the module must be installed or in the working directory."
         ) from error
     except Exception:  # one whose observations are pixels may take no render_mode
-        with reporting(f"opening {name}"):
-            return gym.make(name)
-
-
-def _as_numbers(value: Any) -> np.ndarray | None:
-    """Return a number, an array or a tensor as an array, and anything else as None."""
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        if value.dtype == torch.bfloat16:  # NumPy has no such type
-            value = value.float()
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError):
-        return None
-    return array if array.dtype.kind in "buif" else None
-
-
-def _arrays(observation: Any, name: str = "observation") -> Iterator[tuple[str, np.ndarray]]:
-    """Yield the name and value of each array in an observation, through any Dicts and Tuples."""
-    if isinstance(observation, Mapping):
-        for key, part in observation.items():
-            yield from _arrays(part, f"{name}.{key}")
-    elif isinstance(observation, tuple):
-        for index, part in enumerate(observation):
-            yield from _arrays(part, f"{name}.{index}")
-    else:
-        array = _as_numbers(observation)
-        if array is not None:
-            yield name, array
-
-
-def _state(observation: Any) -> np.ndarray | None:
-    vectors = [array.ravel() for _, array in _arrays(observation) if array.ndim <= 1 and array.size > 0]
-    if not vectors:
-        return None
-    return np.concatenate(vectors, dtype=np.float32)
-
-
-def _pictures(observation: Any, min_side: int) -> dict[str, np.ndarray]:
-    """Return every image of an observation, by name."""
-    pictures = {name: _as_picture(array, min_side) for name, array in _arrays(observation)}
-    return {name: picture for name, picture in pictures.items() if picture is not None}
-
-
-def _best_matches(camera: str, names: list[str]) -> list[str]:
-    """Return those `names` that end in the most of `camera`'s dotted parts, in any letter case. The last must match.
-
-    So "observation.images.wrist" finds "observation.wrist", and "hand.rgb" tells "hand.rgb" from "base.rgb". A depth,
-    a mask or a goal is found only by a name that says so: "rgb" doesn't find "goal.rgb".
-    """
-    if not NO_CAMERA.search(camera):
-        names = [name for name in names if not NO_CAMERA.search(name)]
-    wanted = _parts(camera)
-    # A key of the observation itself comes before a nested one of the same name.
-    found = [name for name in names if _parts(name)[1:] == wanted]
-    while wanted and not found:
-        found = [name for name in names if _parts(name)[-len(wanted) :] == wanted]
-        wanted = wanted[1:]
-    return found
-
-
-def _parts(name: str) -> list[str]:
-    return re.split(r"[./]", name.lower())
-
-
-def _as_picture(array: np.ndarray | None, min_side: int) -> np.ndarray | None:
-    """Return an image as [H, W, 1, 3 or 4], or None if the array is none. Of a stack of frames, take the newest."""
-    if array is None or array.ndim not in (2, 3, 4) or array.size == 0 or array.dtype.kind == "b":
-        return None
-    if array.ndim == 4:
-        array = array[-1]
-    if array.ndim == 2:
-        array = array[..., None]
-    elif array.shape[2] not in (1, 3, 4) and array.shape[0] < array.shape[2]:  # channels first
-        is_rgb = len(array) % 3 == 0
-        newest = array[-3:] if is_rgb else array[-1:]
-        array = newest.transpose(1, 2, 0)
-    elif array.shape[2] % 3 == 0:
-        array = array[..., -3:]
-    if array.shape[2] not in (1, 3, 4) or min(array.shape[:2]) < min_side:
-        return None
-    return array
+        with reporting(f"opening {env}"):
+            return gym.make(env.id, **env.kwargs)

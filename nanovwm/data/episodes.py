@@ -81,6 +81,8 @@ class Stored(NamedTuple):
     notes: tuple[str, ...] = ()  # what the user should know. Name no file, so that a run can count equal notes
     other_views: tuple["Stored", ...] = ()  # the same episode from more cameras, to stack below this one
     state_columns: str = ""  # joined by spaces: a name for each column of the states, if the format has them
+    unnamed_order: tuple[int, ...] = ()  # which of them an episode without names has, in its order, if that differs
+    choices: int = 0  # the number of discrete actions, if the file says
 
 
 class Entry(NamedTuple):

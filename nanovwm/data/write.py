@@ -13,7 +13,7 @@ from ..formats.atomic import replacing
 from ..messages import InputError, brief
 from .convert import convert
 from .episodes import ACTION_KEYS, REWARD_KEYS, Reading, Stored, check_array
-from .layouts.npz import AGENT_PREFIXES, FLAT_KEYS, INSTRUCTION_KEYS, STATE_KEYS, TERMINAL_KEYS
+from .layouts.npz import AGENT_PREFIXES, COLLECT_PREFIX, FLAT_KEYS, INSTRUCTION_KEYS, STATE_KEYS, TERMINAL_KEYS
 from .layouts.npz_streams import LASTING_KEYS
 
 DEFAULT_CAMERA = "image"  # the key of frames that were given no name
@@ -41,6 +41,8 @@ def write_episode(
     terminated: ArrayLike | None = None,
     states: ArrayLike | None = None,
     instruction: str | None = None,
+    *,
+    extras: Mapping[str, ArrayLike] | None = None,
 ) -> None:
     """Write an episode to the .npz `file`, so that `read_episode` gives it back unchanged. The file is replaced whole.
 
@@ -49,6 +51,7 @@ def write_episode(
     a discrete action. All other numbers are kept as float32.
 
     For several cameras, `frames` is a dict from each one's name to its frames. `read_episode(file, name)` reads one.
+    `extras` are further arrays, which are saved unchecked.
     """
     path = Path(file).expanduser()
     if not isinstance(frames, Mapping):
@@ -69,7 +72,7 @@ def write_episode(
     if instruction is not None:
         arrays["instruction"] = np.array(instruction)
     with replacing(path) as temporary, temporary.open("wb") as stream:
-        np.savez_compressed(stream, allow_pickle=False, **views, **arrays)
+        np.savez_compressed(stream, allow_pickle=False, **views, **arrays, **(extras or {}))
 
 
 def check_camera_names(cameras: Collection[str]) -> None:
@@ -80,7 +83,7 @@ def check_camera_names(cameras: Collection[str]) -> None:
     for camera in cameras:
         if not isinstance(camera, str) or not camera or not camera.isprintable():
             raise InputError(f"a camera's name must be a printable str, such as 'wrist' or '0', not {camera!r:.60}")
-        if camera.lower() in RESERVED_KEYS or camera.startswith(AGENT_PREFIXES):
+        if camera.lower() in RESERVED_KEYS or camera.startswith((*AGENT_PREFIXES, COLLECT_PREFIX)):
             raise InputError(
                 f"a camera can't be named {camera!r}, which has another meaning in an .npz episode."
                 f" Use another name, such as 'observation.{camera}'."

@@ -112,7 +112,7 @@ def trained(world, out, overrides):
     if not episodes.exists():
         partial = episodes.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
-        collect(world.env, partial, policy=world.policy, steps=world.steps).rename(episodes)
+        collect(world.env, partial, policy=world.policy, seed=0, steps=world.steps).rename(episodes)
     began = time.perf_counter()
     partial = run.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)

@@ -91,7 +91,7 @@ def learn(envs, steps, args, file):
 def run_collect(args):
     if not args.episodes.exists():
         partial = args.episodes.with_name(args.episodes.name + f"-{time.time_ns()}")  # never taken for finished
-        collect(ENV, partial, steps=REAL_STEPS, workers=1).rename(args.episodes)
+        collect(ENV, partial, seed=0, steps=REAL_STEPS, workers=1).rename(args.episodes)
 
 
 def run_train(args):

@@ -1,6 +1,7 @@
 """Collecting episodes from Gymnasium environments."""
 
 import itertools
+import json
 import multiprocessing
 import os
 import signal
@@ -8,23 +9,40 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from scipy import stats
-from toy_envs import Dot, fail, noisy, two_cameras
+from toy_envs import Dot, Scrambled, fail, noisy, two_cameras
 
-from nanovwm import collect, read_episode, read_episodes, write_episode
-from nanovwm.cli.flags import make_parser
+import nanovwm
+from nanovwm import RealEnv, WorldModel, read_episode, read_episodes, write_episode
+from nanovwm.cli.flags import DEMO_MODEL, make_parser
 from nanovwm.data.environments import EVALUATION_SEEDS, Actions, Environment
+from nanovwm.data.episodes import Reading
+from nanovwm.data.find import find_episodes
+from nanovwm.models.spaces import Space
+from nanovwm.world.control.real_world import robot_states
+from nanovwm.world.data.sources import read_source
+from nanovwm.world.data.states import in_state_order, state_names, state_size
 from tiny_runs import ROOT, TOKENIZER
 
 DOT = "toy_envs:Dot-v0"
 CAMERAS = "toy_envs:Cameras-v0"
 RGB = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
 GREY = RGB[..., [0, 0, 0]]
+
+
+def collect(*arguments, seed=0, **options):
+    return nanovwm.collect(*arguments, seed=seed, **options)
+
+
+def sources(folder):
+    return [read_source(entry, Reading(), (16, 16)) for entry in find_episodes(folder, None)[1]]
 
 
 def contents(folder, camera=None):
@@ -155,7 +173,7 @@ def test_frames_and_states_are_found_in_any_observation(observation, frame, stat
     env = Dot(observe=lambda _: observation)
     step = Environment(env, 16 if frame is None else 32).reset(0)
     assert np.array_equal(step.frame, env.render() if frame is None else frame)
-    assert state == (None if step.state is None else step.state.tolist())
+    assert state == (None if step.state is None else step.state.values.tolist())
 
 
 @pytest.mark.parametrize(
@@ -170,6 +188,8 @@ def test_frames_and_states_are_found_in_any_observation(observation, frame, stat
         (Dot(), {"policy": lambda _: fail()}, r"policy raised RuntimeError.*toy_envs.py, line \d+"),
         (Dot(), {"policy": "toy_envs.py"}, "MODULE:FUNCTION"),
         (Dot(), {"steps": 0}, "steps must be an integer"),
+        (Dot(), {"env_kwargs": {"mass": 1}}, "made already"),
+        (DOT, {"env_kwargs": ["mass"]}, "must be a dict"),
         (Dot, {}, "one gymnasium.Env or its ID"),
     ],
 )
@@ -194,23 +214,171 @@ def test_the_command_reports_a_fault_and_keeps_finished_episodes(name, workers, 
     assert len(list(Path("out").glob("*.npz"))) == kept and is_clean("out")
 
 
-def test_ctrl_c_keeps_finished_episodes():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_finished_episodes(number):
+    handler = signal.getsignal(number)
     with pytest.raises(KeyboardInterrupt):
-        collect(Dot(fault=lambda: signal.raise_signal(signal.SIGINT)), "out", size=16)
+        collect(Dot(fault=lambda: signal.raise_signal(number)), "out", size=16)
     assert contents("out") == contents(collect(Dot(), "two", 2, size=16)) and is_clean("out")
+    assert signal.getsignal(number) == handler
 
 
 @pytest.mark.slow
-def test_ctrl_c_stops_workers_that_hang():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_stops_a_worker_that_hangs_and_keeps_the_episodes_that_wait_for_it(send, number):
     words = [sys.executable, "-m", "nanovwm", "collect", "--env", "toy_envs:Hangs-v0", "--out", "out", "--workers", "2"]
     variables = os.environ | {"PYTHONPATH": f"{ROOT}:{Path(__file__).parent}"}
     with subprocess.Popen(words, env=variables, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         while len(list(Path().glob("hung-*"))) < 2 and process.poll() is None:
             time.sleep(0.1)
-        os.killpg(process.pid, signal.SIGINT)
+        send(process.pid, number)
         printed = process.communicate(timeout=60)[1]
     assert process.returncode == 130 and "added 4 episodes" in printed and "Traceback" not in printed
     assert len(contents("out")) == 4 and is_clean("out")
+
+
+def test_each_collection_is_new_unless_it_is_given_a_seed(run):
+    words = ["collect", "--env", DOT, "--episodes", 2, "--size", 16, "--workers", 1, "--out"]
+    seed = run(*words, "train").partition("with seed ")[2].split()[0]
+    run(*words, "test")
+    nanovwm.collect(Dot(), "python", 2, size=16)
+    run(*words, "again", "--seed", seed)
+    assert len({tuple(episode) for folder in ("train", "test", "python") for episode in contents(folder)}) == 6
+    assert contents("again") == contents("train")
+
+
+def test_episodes_that_max_steps_cut_are_counted(capsys):
+    episodes = list(read_episodes(collect(Dot(), "out", 6, size=16, max_steps=5)))
+    cut = sum(not episode.terminated[-1] for episode in episodes)
+    assert f"--max-steps cut {cut} of the 6 episodes at 5 steps" in capsys.readouterr().err
+    collect(gym.wrappers.TimeLimit(Dot(), 2), "out", 2, size=16, max_steps=2)
+    collect(Dot(), "out", size=16, steps=2)
+    assert "--max-steps" not in capsys.readouterr().err
+
+
+def grey_frame(env):
+    return np.roll(RGB[..., 0], env.time, axis=1)
+
+
+@pytest.mark.parametrize(("depth", "axis"), [(4, 2), (4, 0), (3, 0), (3, 2), (2, 0)])
+def test_a_stack_of_grey_frames_gives_the_newest(depth, axis):
+    stacked = gym.wrappers.FrameStackObservation(Grey(observe=grey_frame), depth)
+    env = gym.wrappers.TransformObservation(stacked, lambda stack: np.moveaxis(stack, 0, axis), None)
+    for episode in read_episodes(collect(env, "out", 2, size=32)):
+        assert np.array_equal(episode.frames, [np.roll(GREY, t, axis=1) for t in range(len(episode.frames))])
+
+
+class Grey(Dot):
+    observation_space = spaces.Box(0, 255, (32, 32), np.uint8)
+
+
+def test_the_state_is_in_the_spaces_order_also_in_an_episode_that_is_cut():
+    env = Scrambled()
+    collect(env, "out", size=16, steps=10)
+    for seed, source in zip(env.seeds, sources("out"), strict=True):
+        replay = Scrambled()
+        observations = [replay.reset(seed=seed)[0], *(replay.step(row[:1])[0] for row in source.steps(slice(None)))]
+        assert np.array_equal(
+            source.states(slice(None)), [spaces.flatten(env.observation_space, x) for x in observations]
+        )
+        assert source.state_columns == "at[0] at[1] joints[0] joints[1] speed"
+
+
+def test_a_batch_of_one_is_a_frame_and_a_state():
+    observation = {"rgb": torch.tensor(RGB)[None], "state": torch.arange(9.0)[None]}
+    episode = read_episode(collect(Dot(observe=lambda _: observation), "out", 1, size=32))
+    assert (episode.frames == RGB).all() and (episode.states == np.arange(9)).all()
+
+
+def write_unnamed(folder):
+    """An episode of Scrambled, as it was collected before states had names: speed, and then at."""
+    states = [[50 + t, 5, -1] for t in range(3)]
+    write_episode(f"{folder}/episode-000000-seed0.npz", np.stack([RGB[:16, :16]] * 3), [[0.5]] * 2, states=states)
+
+
+def test_a_folder_of_states_without_names_keeps_its_order():
+    write_unnamed("old")
+    collect(Scrambled(), "old", 2, size=16)
+    for episode in read_episodes("old"):
+        assert np.array_equal(episode.states[:, [0, 2]], [[50 + t, -1] for t in range(len(episode.frames))])
+    assert state_size(sources("old")) == 3 and state_names(sources("old")) == ()
+
+
+def test_a_model_gets_states_in_the_order_that_it_was_trained_on():
+    (source,) = sources(collect(Scrambled(), "new", 1, size=16))
+    environment = Environment(Scrambled(), 16)
+    environment.reset(0)
+    step = environment.step([0])
+    x = step.observation["at"][0]
+    for names, wanted in [((), [51, x, -1]), (state_names([source]), [x, -1, 7, 8, 51])]:
+        space = Space(size=len(wanted), names=names)
+        assert robot_states(SimpleNamespace(state_size=space.size, states=space), [step]).tolist() == [wanted]
+        (ordered,) = in_state_order([source], space)
+        assert np.array_equal(ordered.states(slice(1, 2))[0] == wanted, np.not_equal(wanted, x))  # another start
+
+
+def test_folders_of_two_orders_are_not_one_data_set():
+    write_unnamed("all/old")
+    collect(Dot(observe=lambda env: {"speed": 50, "at": np.ones(2)}), "all/own", 1, size=16)
+    assert state_size(sources("all")) == 3  # its space has no keys, so the order is the same
+    env = Scrambled()
+    env.observe = lambda _: {"speed": 50, "at": np.ones(2)}
+    collect(env, "all/new", 1, size=16)
+    with pytest.raises(ValueError, match="order of the observation space"):
+        state_size(sources("all"))
+
+
+def test_the_number_of_discrete_actions_is_the_spaces():
+    env = Dot(space=spaces.Discrete(5))
+    assert [source.choices for source in sources(collect(env, "new", 2, lambda _: 1, size=16))] == [5, 5]
+    # A run on a folder that doesn't say has 2 actions, and must be able to go on.
+    write_episode("old/0.npz", np.stack([RGB[:16, :16]] * 3), [0, 1])
+    assert [source.choices for source in sources(collect(env, "old", 1, lambda _: 1, size=16))] == [2, 2]
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_when_the_last_action_is_first_taken():
+    keys = {"model.pretrained": str(DEMO_MODEL), "data.path": "out", "data.clip_frames": 3, "data.holdout": 0}
+    keys |= {"data.add_episodes": True, "train.steps": 1, "train.batch_size": 1}
+    for action in (1, 4):
+        collect(Dot(space=spaces.Discrete(5)), "out", 2, lambda _, action=action: action, size=32)
+        assert WorldModel.from_pretrained(nanovwm.train("finetune", keys, resume=True)).actions.choices == 5
+
+
+def test_arguments_reach_the_environment_and_are_recorded(run, refusal):
+    words = ["collect", "--env", "toy_envs:Options-v0", "--out", "out", "--episodes", 2, "--workers", 2]
+    run(*words, "--env-kwargs", "mass=2.5", "sizes=(3, 4)", "--env-kwargs", "sticky=false", "name=a=b")
+    collect("toy_envs:Options-v0", "out", 1, env_kwargs={"mass": 7})
+    assert [episode.states[0].tolist() for episode in read_episodes("out")] == [[2.5, 3, 4, 0, 3]] * 2 + [
+        [7, 0, 0, 1, 0]
+    ]
+    recorded = [json.loads(np.load(file)["collect/env"].item()) for file in sorted(Path("out").glob("*.npz"))]
+    assert recorded[0]["kwargs"] == {"mass": 2.5, "sizes": [3, 4], "sticky": False, "name": "a=b"}
+    assert recorded[2] == {"id": "toy_envs:Options-v0", "kwargs": {"mass": 7}}
+    assert "unexpected keyword argument 'weight'" in refusal(*words, "--env-kwargs", "weight=1")
+    with pytest.raises(SystemExit):
+        make_parser("collect", None).parse_args([*map(str, words[1:]), "--env-kwargs", "mass"])
+
+
+def test_arguments_reach_a_real_environment_of_a_model(refusal):
+    real = RealEnv("toy_envs:Options-v0", WorldModel.from_pretrained(DEMO_MODEL), env_kwargs={"mass": 3})
+    assert real.env.reset()[0][0] == 3
+    words = ["eval", "--model", DEMO_MODEL, "--plan", "--env-kwargs", "weight=1"]
+    assert "unexpected keyword argument 'weight'" in refusal(*words, "--env", "toy_envs:Options-v0")
+    assert "is for --plan --env" in refusal(*words)
+
+
+def test_atari_is_imported_for_its_ids(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="pip install ale-py"):
+        patch.setitem(sys.modules, "ale_py", None)
+        collect("ALE/Dot-v5", "out", 1)
+    Path("ale_py.py").write_text("import gymnasium, toy_envs\ngymnasium.register('ALE/Dot-v5', toy_envs.Dot)")
+    monkeypatch.syspath_prepend(Path.cwd())
+    try:
+        assert len(contents(collect("ALE/Dot-v5", "out", 1, size=16))) == 1
+    finally:
+        del sys.modules["ale_py"], gym.registry["ALE/Dot-v5"]
 
 
 def test_still_frames_and_bad_states_are_warned_of(capsys):
@@ -223,13 +391,14 @@ def test_still_frames_and_bad_states_are_warned_of(capsys):
 
 def test_the_command_collects_a_folder_that_trains(run, monkeypatch):
     monkeypatch.setattr("nanovwm.cli.collect.DEFAULT_STEPS", 60)
-    printed = run("collect", "--env", DOT, "--out", "out", "--size", 32, "--workers", 1)
+    printed = run("collect", "--env", DOT, "--out", "out", "--seed", 0, "--size", 32, "--workers", 1)
     assert ", 60 steps" in printed and "warning" not in printed
     run("train", *TOKENIZER, "data.path=out", "train.steps=1")
 
 
 def test_each_camera_is_stored_under_its_name_also_in_an_episode_that_is_cut(run):
     words = ["--camera", "wrist", "front", "--size", 8, 16, "--steps", 13, "--max-steps", 2, "--workers", 2]
+    words += ["--seed", 0]
     assert "16×8, from observation.pixels.Wrist and observation.front" in run(
         "collect", "--env", CAMERAS, "--out", "out", *words
     )

@@ -64,3 +64,29 @@ def two_cameras(env):
 
 
 gym.register("Cameras-v0", Dot, disable_env_checker=True, kwargs={"observe": two_cameras})
+
+
+def scrambled(env):
+    """Its dicts are in another order than its space's, and in yet another after a reset."""
+    parts = {"speed": np.float32([50 + env.time]), "at": np.float32([env.x, -1]), "joints": np.float32([[7, 8]])}
+    return parts if env.time else dict(reversed(parts.items()))
+
+
+class Scrambled(Dot):
+    observation_space = gym.spaces.Dict(
+        {name: gym.spaces.Box(-99, 99, shape) for name, shape in (("at", (2,)), ("joints", (1, 2)), ("speed", (1,)))}
+    )
+
+    def __init__(self, **options):
+        super().__init__(observe=scrambled, **options)
+
+
+class Options(Dot):
+    """It shows its arguments as its state."""
+
+    def __init__(self, render_mode=None, mass=1.0, sizes=(0, 0), sticky=True, name=""):
+        state = np.float32([mass, *sizes, sticky, len(name)])
+        super().__init__(render_mode, gym.spaces.Box(-1, 1, (2,)), observe=lambda _: state)
+
+
+gym.register("Options-v0", Options, disable_env_checker=True)

@@ -41,7 +41,7 @@ MEAN, STD, CHANGE = torch.tensor([[100.0, 0, 7], [50, 0.01, 1], [2, 0.001, 0]])
 def robot(tmp_path_factory):
     """A folder with episodes/ and a run/ whose transformer has learned the state, though not the pixels."""
     root = tmp_path_factory.mktemp("robot")
-    nanovwm.collect(ENV, root / "episodes", 12, size=(HEIGHT, WIDTH), camera=CAMERAS, workers=1)
+    nanovwm.collect(ENV, root / "episodes", 12, size=(HEIGHT, WIDTH), camera=CAMERAS, seed=0, workers=1)
     paths = {"data.path": str(root / "episodes"), "data.cache": str(root / "cache"), "train.out": str(root / "run")}
     learns = {"train.steps": 120, "train.batch_size": 6, "train.log_every": 60, "model.own_samples": 0, "loss.state": 5}
     nanovwm.train("world", TINY | paths | learns)
@@ -326,7 +326,7 @@ def test_too_few_cameras_are_refused(robot, refusal):
 
 
 def test_a_model_of_one_camera_finds_it_in_the_real_environment():
-    nanovwm.collect(ENV, "wrist", 2, size=(HEIGHT, WIDTH), camera="wrist", workers=1)
+    nanovwm.collect(ENV, "wrist", 2, size=(HEIGHT, WIDTH), camera="wrist", seed=0, workers=1)
     model = WorldModel.from_pretrained(nanovwm.train("world", TINY | {"data.path": "wrist", "data.camera": None}))
     real = RealEnv(ENV, model)
     assert np.array_equal(real.reset(seed=0)[0]["pixels"], real.unwrapped.observe()["wrist"])

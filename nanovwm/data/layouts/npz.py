@@ -34,6 +34,7 @@ INSTRUCTION_KEYS = ("instruction", "language_instruction", "natural_language_ins
 TERMINAL_KEYS = ("terminals", "terminal", "terminated", "terminations")
 FLAT_KEYS = ("terminals", "timeouts", "dones")  # each marks the last row of an episode
 AGENT_PREFIXES = ("dyn/", "enc/", "dec/")  # DreamerV3's latents, which have the shape of grey images
+COLLECT_PREFIX = "collect/"  # of what `collect` knows of the environment, beyond the episode
 
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -205,7 +206,18 @@ class Piece(NamedTuple):
 def open_npz(path: Path, camera: str | None) -> Stored:
     """Load one camera of a file that is one episode, with its other arrays."""
     archive = Archive(path)
-    return open_pieces([Piece(archive)], form_of(archive), camera)
+    return _with_spaces(open_pieces([Piece(archive)], form_of(archive), camera), archive)
+
+
+def _with_spaces(stored: Stored, archive: Archive) -> Stored:
+    """Add what `collect` has recorded of the environment's spaces."""
+    if f"{COLLECT_PREFIX}choices" not in archive.shapes:
+        return stored
+    return stored._replace(
+        choices=int(archive.load(f"{COLLECT_PREFIX}choices")),
+        state_columns=archive.load(f"{COLLECT_PREFIX}state_columns").tobytes().decode(),
+        unnamed_order=tuple(archive.load(f"{COLLECT_PREFIX}unnamed_order").tolist()),
+    )
 
 
 def open_pieces(pieces: Sequence[Piece], form: Form, camera: str | None) -> Stored:

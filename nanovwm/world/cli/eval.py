@@ -22,7 +22,7 @@ from ..data.columns import in_order
 from ..data.loading import sources_at, without_previews
 from ..data.sources import Source
 from ..data.split import HeldOut
-from ..data.states import check_states_fit
+from ..data.states import check_states_fit, in_state_order
 from ..metrics import page, tables
 from ..metrics.endings import evaluate_endings
 from ..metrics.report import evaluate
@@ -140,7 +140,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
         pushing_episodes=args.examples,
         scored=None if args.all else recorded,
     )
-    sources = in_order(found.test, model.actions.names)
+    sources = in_state_order(in_order(found.test, model.actions.names), model.states)
     if found.skipped:
         total = len(sources) + found.skipped
         notes.append(f"{found.skipped} of the {total} episodes were skipped, as unreadable or too short.")

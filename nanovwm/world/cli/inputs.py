@@ -14,7 +14,7 @@ from ..data.clips import Clips
 from ..data.columns import in_order
 from ..data.loading import reading_of
 from ..data.sources import Source, read_source
-from ..data.states import check_states_fit
+from ..data.states import check_states_fit, in_state_order
 from ..model import WorldModel
 
 
@@ -71,6 +71,7 @@ def read_own_episode(model: WorldModel, args: argparse.Namespace) -> Source | No
     source = read_source(entry, reading, (size, size))
     for text in source.notes:
         note(f"{entry.name}: {text}")
+    (source,) = in_state_order([source], model.states)
     check_states_fit([source], model.state_size, model.states.names)
     return in_order([source], model.actions.names)[0]
 
@@ -111,7 +112,8 @@ def check_actions(model: WorldModel, clips: Clips, path: str) -> None:
             " Give episodes of the model's robot, or fine-tune it on these."
         )
     model_choices = model.actions.choices
-    if model_choices:
-        data_choices = max(source.choices for source in clips.sources)
-        if data_choices > model_choices:
-            raise InputError(f"{path} has the action {data_choices - 1}, but the model's are 0 to {model_choices - 1}")
+    for source in clips.sources:
+        if model_choices and source.choices > model_choices:  # its space has more, but it may not have taken them
+            largest = source.steps(slice(None))[:, 0].max(initial=0)
+            if largest >= model_choices:
+                raise InputError(f"{path} has the action {largest:g}, but the model's are 0 to {model_choices - 1}")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...arguments import import_function
+from ...data.environments import with_kwargs
 from ...data.pushing import PUSHING
 from ...formats.weights import write_json
 from ...messages import InputError, note
@@ -31,7 +32,7 @@ def check_flags(args: argparse.Namespace) -> None:
     elif args.temperature is None:
         args.temperature = 0.0
     if args.env is None:
-        refuse_flags(args, ("task", "budget", *GOAL_FLAGS), "is for --plan --env ID")
+        refuse_flags(args, ("env_kwargs", "task", "budget", *GOAL_FLAGS), "is for --plan --env ID")
     else:
         refuse_flags(args, ("data",), "has no use with --env, whose own runs give the starts")
     if args.task == "reward":
@@ -83,9 +84,11 @@ def _in_environment(model: WorldModel, planner: Planner, report: dict[str, Any],
         policy=import_function(args.policy, "--policy") if args.policy else None,
         success=import_function(args.success, "--success", "task:solved for task.py") if args.success else None,
     )
+    env = with_kwargs(args.env, args.env_kwargs)
     options = {"starts": args.starts, "budget": args.budget, "seed": args.seed, "batch_size": args.batch_size}
     report["protocol"] |= {
         "env": args.env,
+        "env_kwargs": env.kwargs,
         "stride": model.dataset.stride,
         "policy": args.policy,
         "success": args.success,
@@ -97,10 +100,10 @@ def _in_environment(model: WorldModel, planner: Planner, report: dict[str, Any],
     for task in [args.task] if args.task else ["goal", "reward"]:
         try:
             if task == "goal":
-                result = score_goals(model, args.env, goals, planner, **options)
+                result = score_goals(model, env, goals, planner, **options)
                 print_goals(result, args.starts)
             else:
-                result = score_rewards(model, args.env, planner, only_if_rewarded=not args.task, **options)
+                result = score_rewards(model, env, planner, only_if_rewarded=not args.task, **options)
                 print_rewards(result)
         except (NoGoals, NoRewards) as error:
             if args.task:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy  # it loads a submodule on first use, so other commands start no slower
 
-from ...data.environments import Environment
+from ...data.environments import Environment, Registered
 from ...formats.pictures import write_pictures
 from ...messages import InputError
 from ..model import WorldModel
@@ -42,7 +42,7 @@ class NoRewards(InputError):
 
 def score_goals(
     model: WorldModel,
-    env: str,
+    env: Registered | str,
     goals: Goals,
     planner: Planner,
     starts: int = 50,
@@ -75,7 +75,7 @@ def score_goals(
 
 def score_rewards(
     model: WorldModel,
-    env: str,
+    env: Registered | str,
     planner: Planner,
     starts: int = 50,
     budget: int | None = None,
@@ -109,7 +109,7 @@ def score_rewards(
 
 @contextmanager
 def _copies(
-    model: WorldModel, env: str, planner: Planner, starts: int, batch_size: int | None
+    model: WorldModel, env: Registered | str, planner: Planner, starts: int, batch_size: int | None
 ) -> Iterator[list[Environment]]:
     """Open a copy of `env` for each start of a batch."""
     batch_size = batch_size or max(1, min(ROLLOUTS_PER_BATCH // planner.search.plans, MAX_BATCH_SIZE))

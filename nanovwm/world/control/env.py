@@ -23,7 +23,7 @@ from ..checks import MAX_ROWS, checked_frames, checked_states, checked_temperatu
 from ..data.clips import span
 from ..data.columns import in_order
 from ..data.loading import reading_of, sources_at
-from ..data.states import check_states_fit
+from ..data.states import check_states_fit, in_state_order
 from ..model import ENDING_THRESHOLD, WorldModel
 from .plan import action_bounds
 
@@ -55,10 +55,11 @@ def read_starts(model: WorldModel, path: str | Path) -> tuple[Tensor, np.ndarray
             pushing_episodes=PUSHING_STARTS,
             shared=False,
         )
-        check_states_fit(found.test, model.state_size, model.states.names)
+        sources = in_state_order(found.test, model.states)
+        check_states_fit(sources, model.state_size, model.states.names)
         contexts = []
         states = []
-        for source in in_order(found.test, model.actions.names):
+        for source in in_order(sources, model.actions.names):
             has_ended = source.terminated is not None and source.terminated(slice(length - 1)).any()
             times = [0] * C if source.length < length or has_ended else list(range(0, length, stride))
             contexts.append(source.frames(slice(length))[times])  # a copy: the cache is about to be deleted

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import stats
 
 from ...arguments import as_tensor, checked_count
-from ...data.environments import EVALUATION_SEEDS
+from ...data.environments import EVALUATION_SEEDS, with_kwargs
 from ...data.frame_arrays import Size
 from ...formats.pictures import as_floats
 from ...messages import InputError, progress
@@ -65,6 +65,7 @@ def compare_policies(
     max_steps: int = 50,
     seed: int = 0,
     observation_size: Size | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Comparison:
     """Run each of `policies` from the same `starts`, in `model` and in `env`, a Gymnasium environment or its ID.
@@ -80,7 +81,7 @@ def compare_policies(
     seeds = EVALUATION_SEEDS[seed : seed + starts]
     stride = model.dataset.stride
 
-    with open_environment(model, env) as environment:
+    with open_environment(model, with_kwargs(env, env_kwargs)) as environment:
         real = RealEnv(environment.env, model, observation_size=observation_size)
         if environment.step_limit is not None:
             max_steps = min(max_steps, max(environment.step_limit // stride, 1))

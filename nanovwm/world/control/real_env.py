@@ -5,12 +5,13 @@ A policy that was trained inside the model runs here unchanged, and one that was
 Shapes: k the model's stride, A the size of one of the environment's own actions.
 """
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...arguments import as_tensor
-from ...data.environments import Step
+from ...data.environments import Step, with_kwargs
 from ...data.frame_arrays import Size, resize
 from ...messages import import_extra
 from ..checks import checked_actions
@@ -25,7 +26,7 @@ else:
 
 
 class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
-    """`env` is a Gymnasium environment or its ID. `bounds` and `observation_size` are as in `WorldEnv`.
+    """`env` is a Gymnasium environment or its ID with any `env_kwargs`. The other options are as in `WorldEnv`.
 
     Observations are the frames, and any states, that `collect` would store. One step takes the k joined actions of the
     model's stride, sums their rewards, and stops early if the episode does.
@@ -38,6 +39,7 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
         *,
         bounds: tuple[Any, Any] | None = None,
         observation_size: Size | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         # Gymnasium remakes a wrapped environment from these.
         gym.utils.RecordConstructorArgs.__init__(
@@ -45,7 +47,7 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
         )
         observations = observation_space(model, observation_size)
         actions = action_space(model, bounds)
-        self.environment = open_environment(model, env)
+        self.environment = open_environment(model, with_kwargs(env, env_kwargs))
 
         gym.Wrapper.__init__(self, self.environment.env)
         self.observation_space = observations

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...data.environments import Environment, Step
+from ...data.observations import State
 from ...messages import InputError
 from ..model import WorldModel
 
@@ -36,11 +37,20 @@ def robot_states(model: WorldModel, steps: list[Step]) -> np.ndarray | None:
         return None
     states = []
     for step in steps:
-        if step.state is None or len(step.state) != model.state_size:
-            found = "no numbers" if step.state is None else f"{len(step.state)} numbers"
+        state = _in_order(step.state, model.states.names)
+        if state is None or len(state) != model.state_size:
+            found = "no numbers" if state is None else f"{len(state)} numbers"
             raise InputError(
                 f"the environment's observation has {found}, but this model reads a state of {model.state_size}."
                 " Give the environment that its episodes came from."
             )
-        states.append(step.state)
+        states.append(state)
     return np.stack(states)
+
+
+def _in_order(state: State | None, names: tuple[str, ...]) -> np.ndarray | None:
+    """Return the columns that a model `names`. Its episodes may have named none, or not as the environment does."""
+    if state is None:
+        return None
+    named = state.take(names)
+    return state.take(state.unnamed_order or state.columns) if named is None else named

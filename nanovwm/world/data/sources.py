@@ -1,6 +1,6 @@
 """Sources: episodes that can be read a clip at a time, from memory, from the pushing world or from the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Source(NamedTuple):
     steps: Callable[[slice], np.ndarray]  # float32 [t, A], with one more column for the reward if there is one
     length: int  # in frames
     action_size: int  # A, or 0 without actions
-    choices: int  # its largest action + 1 if its actions are discrete, or else 0
+    choices: int  # of discrete actions: as many as its file says, or else its largest + 1. 0 if they are continuous
     has_rewards: bool
     cache_key: str  # a hash of the frames and steps that it gives, for the token cache
     identity: Identity = Identity()
@@ -36,18 +36,22 @@ class Source(NamedTuple):
     notes: tuple[str, ...] = ()  # for the summary
     camera: str | None = None  # the file's name for its first camera
     state_columns: str = ""
+    unnamed_order: Sequence[int] = ()  # as in `Stored`
 
 
 def read_source(entry: Entry, reading: Reading, sides: Sides) -> Source:
     """Decode an episode into memory."""
     converted = read_entry(entry, reading, sides)
-    return in_memory(entry.name, converted.episode)._replace(
+    source = in_memory(entry.name, converted.episode)
+    return source._replace(
+        choices=source.choices and max(source.choices, converted.stored.choices),
         identity=converted.identity,
         about=f"{entry.layout}, {converted.about}",
         notes=converted.notes,
         action_names=converted.stored.action_names,
         camera=converted.stored.camera,
         state_columns=converted.stored.state_columns,
+        unnamed_order=converted.stored.unnamed_order,
     )
 
 

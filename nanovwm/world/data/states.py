@@ -1,9 +1,13 @@
 """Check that a set of episodes all have the robot's own states, and that those are a model's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
 
 from ...data.episodes import NON_FINITE_STATES
 from ...messages import InputError
+from ...models.spaces import Space
 from .columns import are_misplaced
 from .sources import Source
 
@@ -29,12 +33,34 @@ def state_size(sources: Sequence[Source]) -> int:
         found = "; ".join(f"{name} has {size}" for size, name in sizes.items())
         raise InputError(f"the episodes' states differ in size: {found:.400}. Keep them apart, as data sets.")
     check_state_order(sources, state_names(sources))
+    unnamed = [source.name for source in sources if not source.state_columns]
+    reordered = [source.name for source in sources if source.unnamed_order]
+    if unnamed and reordered:
+        raise InputError(
+            f"{reordered[0]} has its state in the order of the observation space, and {unnamed[0]} may not."
+            " Keep them apart, as data sets, or collect into the older folder, which keeps its order."
+        )
     return next(iter(sizes))
 
 
 def state_names(sources: Sequence[Source]) -> tuple[str, ...]:
     """Return the names of the state's columns in the first episode that has any."""
     return tuple(next((source.state_columns for source in sources if source.state_columns), "").split())
+
+
+def in_state_order(sources: Sequence[Source], model: Space) -> list[Source]:
+    """Return `collect`'s episodes as a `model` must get them that was trained on states without names."""
+    ordered = []
+    for source in sources:
+        if source.states and source.unnamed_order and len(source.unnamed_order) == model.size and not model.names:
+            states = partial(_some_columns, source.states, source.unnamed_order)
+            source = source._replace(states=states, state_columns="", unnamed_order=())
+        ordered.append(source)
+    return ordered
+
+
+def _some_columns(read: Callable[[slice], np.ndarray], columns: Sequence[int], rows: slice) -> np.ndarray:
+    return read(rows).take(columns, axis=1)
 
 
 def check_state_order(sources: Sequence[Source], names: Sequence[str]) -> None:

@@ -22,7 +22,7 @@ from ...training.pretrained import adapt, base_name, check_architecture
 from .. import files
 from ..data.columns import are_misplaced, in_order, shared_names
 from ..data.dataset import Mixture
-from ..data.states import check_state_order
+from ..data.states import check_state_order, in_state_order
 from ..data.statistics import Records, describe, side_by_side
 
 
@@ -74,6 +74,8 @@ class Base:
             if actions and names and set(shared_names(dataset.train.sources)) == set(names):  # perhaps in another order
                 for clips in filter(None, (dataset.train, dataset.held)):
                     clips.sources = in_order(clips.sources, names)
+            for clips in filter(None, (dataset.train, dataset.held)):
+                clips.sources = in_state_order(clips.sources, old.states)
 
         records = describe(mixture, actions, states)
         for dataset, old in zip(mixture.datasets, counterparts, strict=True):
