@@ -255,6 +255,8 @@ def run_episode(
             raise InputError(
                 f"{environment.name} gave the reward {step.reward} at step {len(rows)}. It must be finite."
             )
+        if not rows:  # one image alone may not show that it is a frame stack
+            history[0] = history[0]._replace(frame=environment.recent_frame(0))
         history.append(step._replace(observation=None, info={}))  # these may hold images at full size
         rows.append(row)
     return history, rows

@@ -27,6 +27,7 @@ EVALUATION_SEEDS = range(1 << 30, 1 << 31)  # collection resets only with seeds 
 MAX_CORRELATION_STEPS = 30
 UNBOUNDED = 1e9  # a Box often has the largest number of its dtype in place of infinity
 HOLD_EXPONENT = 2.5  # of the Zipf distribution of how long a discrete action is held: 1 step in 3 of 4 draws
+RENDER = "render()"  # as a source of frames
 ATARI_ID = re.compile(r"ALE/|\w+NoFrameskip-v\d+$")
 
 
@@ -195,7 +196,7 @@ class Environment:
         self.env = env
         self.step_limit: int | None = getattr(env.spec, "max_episode_steps", None)
         self.source = ""  # where the frames come from, in words. It is known after the first reset
-        self._last_views: dict[str, np.ndarray] = {}
+        self._recent: dict[str, list[np.ndarray]] = {}  # by source: its latest image, after any one before that
         try:
             self.actions = Actions(env.action_space)
         except InputError as error:
@@ -205,7 +206,7 @@ class Environment:
     def reset(self, seed: int | None, options: dict[str, Any] | None = None) -> Step:
         with reporting(f"{self.name}'s reset"):
             observation, info = self.env.reset(seed=None if seed is None else int(seed), options=options)
-        self._last_views = {}
+        self._recent = {}
         return Step(observation, self._frame(observation), self._state(observation), info)
 
     def step(self, row: Any) -> Step:
@@ -236,17 +237,26 @@ class Environment:
             views = self._named_views(observation, self.camera)
         self.source = " and ".join(views)
 
+        recent = {}
+        for source, image in views.items():  # a frame stack is known by how it moves, so keep the image before
+            before = [last for last in self._recent.get(source, [])[-1:] if last.shape == image.shape]
+            recent[source] = [*before, image.copy()]  # an environment may draw into the same array again
+        self._recent = recent
+        return self.recent_frame(-1)
+
+    def recent_frame(self, index: int) -> np.ndarray:
+        """Return the latest frame for the index -1. For 0 it is the one before, read again beside the latest."""
         height, width = self.frame_size
         resized = []
-        for source, picture in views.items():
-            last = self._last_views.get(source)  # a frame stack is known by how it moves
-            recent = [last, picture] if last is not None and last.shape == picture.shape else [picture]
-            self._last_views[source] = picture.copy()  # an environment may draw into the same array again
+        for source, images in self._recent.items():
             try:
-                frames = as_rgb(np.stack(recent))[-1:]
+                if source == RENDER:  # never a stack, and often large
+                    frames = as_rgb(images[index][None])
+                else:
+                    frames = as_rgb(np.stack(images))[[index]]
             except InputError as error:
                 raise InputError(f"{self.name}, {source}: {error}") from error
-            resized.append(resize(frames, height // len(views), width)[0])
+            resized.append(resize(frames, height // len(self._recent), width)[0])
         return np.concatenate(resized)
 
     def _named_views(self, observation: Any, cameras: Sequence[str]) -> dict[str, np.ndarray]:
@@ -296,7 +306,7 @@ class Environment:
                 f"{self.name} shows no frames: its observations have no pixels, and render() gives no image."
                 " It must be made with render_mode='rgb_array', and then return uint8 [H, W, 3] from render()."
             )
-        return {"render()": rendered[ROOT]}
+        return {RENDER: rendered[ROOT]}
 
 
 @contextmanager

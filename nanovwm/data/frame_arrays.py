@@ -69,7 +69,9 @@ def as_rgb(array: np.ndarray) -> np.ndarray:
         array = array.transpose(0, 2, 3, 1)
 
     C = array.shape[3]
-    if _is_stack(array, frame_channels=1):
+    # A reset may take steps, as to press Atari's FIRE. Its stack then begins with copies, and no motion shows.
+    is_reset = len(array) == 1 and channels_first and C == 4 and np.array_equal(array[..., 0], array[..., 1])
+    if is_reset or _is_stack(array, frame_channels=1):
         array = array[..., -1:]
     elif (channels_first and C % 3 == 0) or _is_stack(array, frame_channels=3):  # DrQ's [3k, H, W] is always one
         array = array[..., -3:]
@@ -91,8 +93,6 @@ def _is_stack(images: np.ndarray, frame_channels: int) -> bool:
     C = images.shape[3]
     if frame_channels == C or C % frame_channels != 0:
         return False
-    if len(images) == 1:  # after a reset, a stack is filled up with copies of its frame, or with zeros
-        return C != 3 and not images[..., :-frame_channels].any()
 
     votes = []
     for before, after in pairwise(images):
@@ -101,6 +101,8 @@ def _is_stack(images: np.ndarray, frame_channels: int) -> bool:
             votes.append(np.array_equal(older, before[..., frame_channels:]))
         if len(votes) == STACK_VOTES:
             break
+    if not votes:  # after a reset, a stack is filled up with copies of its frame, or with zeros
+        return C != 3 and not images[0, ..., :-frame_channels].any()
     return 2 * sum(votes) > len(votes)
 
 

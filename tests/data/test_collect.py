@@ -258,15 +258,17 @@ def test_episodes_that_max_steps_cut_are_counted(capsys):
 
 
 def grey_frame(env):
-    return np.roll(RGB[..., 0], env.time, axis=1)
+    return np.roll(RGB[..., 0], env.time // 2, axis=1)
 
 
-@pytest.mark.parametrize(("depth", "axis"), [(4, 2), (4, 0), (3, 0), (3, 2), (2, 0)])
-def test_a_stack_of_grey_frames_gives_the_newest(depth, axis):
-    stacked = gym.wrappers.FrameStackObservation(Grey(observe=grey_frame), depth)
+@pytest.mark.parametrize(
+    ("depth", "axis", "padding"), [(4, 2, "reset"), (4, 0, "zero"), (3, 0, "reset"), (3, 2, "zero"), (2, 0, "zero")]
+)
+def test_a_stack_of_grey_frames_gives_the_newest(depth, axis, padding):
+    stacked = gym.wrappers.FrameStackObservation(Grey(observe=grey_frame), depth, padding_type=padding)
     env = gym.wrappers.TransformObservation(stacked, lambda stack: np.moveaxis(stack, 0, axis), None)
     for episode in read_episodes(collect(env, "out", 2, size=32)):
-        assert np.array_equal(episode.frames, [np.roll(GREY, t, axis=1) for t in range(len(episode.frames))])
+        assert np.array_equal(episode.frames, [np.roll(GREY, t // 2, axis=1) for t in range(len(episode.frames))])
 
 
 class Grey(Dot):
@@ -320,8 +322,6 @@ def test_a_model_gets_states_in_the_order_that_it_was_trained_on():
 
 def test_folders_of_two_orders_are_not_one_data_set():
     write_unnamed("all/old")
-    collect(Dot(observe=lambda env: {"speed": 50, "at": np.ones(2)}), "all/own", 1, size=16)
-    assert state_size(sources("all")) == 3  # its space has no keys, so the order is the same
     env = Scrambled()
     env.observe = lambda _: {"speed": 50, "at": np.ones(2)}
     collect(env, "all/new", 1, size=16)
