@@ -211,11 +211,11 @@ class Job:
         is_reordered = names and names != unnamed and set(names) >= set(unnamed)
         has_choices = self.earlier is None or self.earlier.has_choices
         kwargs = self.env.kwargs if isinstance(self.env, Registered) else {}
-        about = {
+        about: dict[str, Any] = {
             "env": json.dumps({"id": environment.name, "kwargs": kwargs}, default=repr, skipkeys=True),
             "choices": environment.actions.choices if has_choices else 0,
             "state_columns": np.frombuffer(" ".join(names).encode(), np.uint8),
-            "unnamed_order": np.int64([names.index(name) for name in unnamed] if is_reordered else []),
+            "unnamed_order": np.array([names.index(name) for name in unnamed] if is_reordered else [], int),
         }
         extras = {COLLECT_PREFIX + key: value for key, value in about.items()}
         write_episode(file, views, np.stack(rows), rewards, terminated, states, extras=extras)

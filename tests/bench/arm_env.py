@@ -5,7 +5,7 @@ steps. The puck's start follows from the reset seed, and the goal is fixed and n
 to 2 cm along x, y and z, and closes the gripper. Without a display, set MUJOCO_GL=osmesa (Debian's libosmesa6).
 
     python -m nanovwm collect --env bench.arm_env:Arm-v0 --policy bench.arm_env:explore --camera front wrist \
-        --size 48 64 --out arm
+        --size 48 64 --seed 0 --out arm
 """
 
 import gymnasium as gym
