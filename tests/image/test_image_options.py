@@ -169,6 +169,15 @@ def test_an_image_with_several_captions_stays_on_one_side(tuning):
     assert (len(images), len(sides[0]), len(sides[1])) == (18, 6, 2) and not sides[0] & sides[1]
 
 
+def test_no_validation_score_is_of_training_images(tuning, run):
+    assert "no picture is held out" in run("train", *tuning, "train.steps=1")
+    assert logged("run", "val_loss") == [None] and list(Path("run/samples").iterdir())
+    vq = ["model.vq.block_out_channels=[32]", "data.resolution=16", "train.steps=1", "train.batch_size=1"]
+    for out, holdout in (("all", 0), ("held", 0.25)):
+        perform(["--config", "shapes-tokenizer", "data.path=d", *vq, f"data.holdout={holdout}", f"train.out={out}"])
+    assert logged("all", "val_psnr") == [None] and logged("held", "val_psnr")[0] > 0
+
+
 def test_eval_scores_the_images_that_training_held_out(folder, tuning, run, refusal):
     def report(model, *flags):
         run("eval", "--model", model, "--out", "scores", "--steps", 1, *flags)

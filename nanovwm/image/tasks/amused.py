@@ -285,7 +285,7 @@ class Task(task.Task):
         return self.parts._replace(transformer=model.transformer, text_encoder=model.text_encoder)
 
     def validate(self, model: TrainableParts, picture: Path) -> dict[str, float]:
-        """Sample the validation prompts to `picture`, and return the loss by masking rate and the shapes' accuracy."""
+        """Sample the validation prompts to `picture`, and return the held-out losses and the shapes' accuracy."""
         parts = self.with_weights(model)
         pipeline = ImageModel(parts)
         is_shapes = self.examples.images.generated
@@ -298,8 +298,8 @@ class Task(task.Task):
         write_sheet(picture.with_suffix(".png"), pipeline.generate(prompts), prompts)
 
         images = self.examples.images.held_out()
-        if len(images) == 0:
-            images = self.examples.images
+        if len(images) == 0:  # a loss on training images would go on falling as the model overfits
+            return {}
         scores = masked_losses(parts, images.spread(VALIDATION_IMAGES))
         if is_shapes:
             scores["accuracy"] = self._shapes_accuracy(pipeline)

@@ -128,10 +128,9 @@ class Task(task.Task):
         return {"loss": loss, "pixel_loss": pixel_loss, "vq_loss": quantized.loss}
 
     def validate(self, model: VQModel, picture: Path) -> dict[str, float]:
-        """Return the PSNR and the codebook usage: on held-out images if `data.holdout` is set, or on training ones."""
-        examples = self.examples
-        if self.config.data.holdout:
-            examples = Examples(examples.images.held_out())
+        """Return the PSNR of held-out images, and the codebook usage. Without any, only the usage, on training ones."""
+        held_out = self.examples.images.held_out()
+        examples = Examples(held_out) if held_out else self.examples
         originals = examples.some(VALIDATION_IMAGES, np.random.default_rng(0)).to(self.device)
         decoded_batches = []
         code_batches = []
@@ -145,9 +144,9 @@ class Task(task.Task):
         sheet = torch.cat([originals[:PREVIEW_IMAGES], reconstructions[:PREVIEW_IMAGES]])
         write_sheet(picture.with_suffix(".png"), sheet, across=PREVIEW_IMAGES)
 
-        psnr = score(reconstructions, originals)["psnr"].mean().item()
+        scores = {"psnr": score(reconstructions, originals)["psnr"].mean().item()} if held_out else {}
         code_counts = torch.cat(code_batches).bincount(minlength=model.config.num_vq_embeddings)
-        return {"psnr": psnr} | usage(code_counts)
+        return scores | usage(code_counts)
 
     def export(self, model: VQModel, folder: Path) -> None:
         amused.save_vq(folder / "model", model)
