@@ -122,6 +122,15 @@ def evenly(count: int, most: int) -> list[int]:
     return positions.round().astype(int).tolist()
 
 
+def at_random(count: int, most: int) -> list[int]:
+    """Return at most `most` random indices of range(count), in order, and the same ones every time.
+
+    This is for choosing what to score. Evenly spaced clips fall into step with episodes of equal length, and then all
+    show the same moment, such as the still frames before a serve.
+    """
+    return sorted(np.random.default_rng(0).choice(count, min(count, most), replace=False).tolist())
+
+
 def find_key(keys: Iterable[str], names: Sequence[str]) -> str | None:
     """Return the key that matches one of the lower-case `names` in any letter case, or None."""
     found = [key for key in keys if key.lower() in names]

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..data import shapes
 from ..data.contents import hash_contents
-from ..data.episodes import evenly
+from ..data.episodes import at_random
 from ..data.picture_files import find_root, find_tables, picture_column, picture_file, visible_files
 from ..formats import tables
 from ..formats.pictures import PICTURES, as_floats, read_picture
@@ -149,6 +149,8 @@ class Images:
             raise InputError(f"data.holdout leaves no picture of {self.config.path} to train on. Lower it.")
         if self.held_out_rows:
             self.held_out()._read_skipping_damaged(0)
+        else:
+            note("no picture is held out, so validation only draws samples. For scores, set data.holdout.")
 
     def _view(self, rows: Sequence[int]) -> Self:
         view = copy.copy(self)
@@ -162,10 +164,10 @@ class Images:
         return self._view(range(SHAPES_COUNT if self.generated else len(self.prompts)))
 
     def spread(self, most: int) -> Self:
-        """Return at most `most` of these images, evenly spaced. Shapes take their prompts in turn, so use the first."""
+        """Return at most `most` of these images, at random. Shapes take their prompts in turn, so use the first."""
         if self.generated:
             return self._view(self.rows[:most])
-        return self._view([self.rows[index] for index in evenly(len(self), most)])
+        return self._view([self.rows[index] for index in at_random(len(self), most)])
 
     def __len__(self) -> int:
         return len(self.rows)

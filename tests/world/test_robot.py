@@ -224,6 +224,8 @@ def test_the_report_scores_each_view_and_the_learned_state(robot, run):
     )
     report = json.loads(Path("e/metrics.json").read_text())
     assert "PSNR, wrist" in printed and "PSNR, wrist" in Path("e/report.html").read_text()
+    assert report["protocol"]["cameras"] == list(CAMERAS)
+    assert f"Each has the camera {CAMERAS[0]} above wrist" in Path("e/report.html").read_text()
     errors = np.array(report["state_error_by_column"])
     repeated = np.array(report["baselines"]["repeat_last"]["state_error_by_column"])
     assert (errors[:2] < 0.5 * repeated[:2]).all() and errors[2] == 0

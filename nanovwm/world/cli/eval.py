@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import ranks
-from ...data.episodes import evenly
+from ...data.episodes import Camera, at_random
 from ...data.pushing import PUSHING
 from ...formats.atomic import replacing
 from ...formats.weights import write_json
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         networks, network_hashes = load_networks(model, args, clips.frames, notes)
         default_samples = PAPER_SAMPLES if args.protocol == "ivideogpt" else 1
         protocol = Protocol(args.protocol, args.samples or default_samples, args.temperature, args.top_k, args.seed)
-        indices = evenly(len(clips), args.examples)
+        indices = at_random(len(clips), args.examples)
         report, pictures = evaluate(
             model, clips, indices, protocol, networks, on_all_ranks=True, batch_size=args.batch_size
         )
@@ -67,6 +67,9 @@ def run(args: argparse.Namespace) -> None:
             return
 
     report["protocol"] |= _settings(model, args)
+    cameras = report["protocol"]["cameras"] = _cameras(reading_for(model, args).camera, clips.sources)
+    if "views" in report:  # --camera may name others than the model was trained on
+        report["views"] = dict(zip(cameras, report["views"].values(), strict=True))
     report["sha256"] = {"model": model_hashes, **network_hashes}
     if model.metadata.decoding == "maskgit":
         notes.append("The loss is of masked codes, so it can't be set beside an autoregressive model's.")
@@ -109,6 +112,14 @@ def _settings(model: WorldModel, args: argparse.Namespace) -> dict[str, Any]:
         settings["passes"] = model.metadata.passes
         settings["confidence_noise"] = model.metadata.confidence_noise
     return settings
+
+
+def _cameras(camera: Camera, sources: Sequence[Source]) -> list[str]:
+    """Return the names of a frame's cameras from top to bottom, or none if the episodes don't agree on one."""
+    if camera:
+        return [camera] if isinstance(camera, str) else list(camera)
+    names = {source.camera for source in sources}
+    return [name for name in names if name and len(names) == 1]
 
 
 def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) -> Clips:

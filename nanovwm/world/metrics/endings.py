@@ -1,8 +1,8 @@
 """Score the termination head: how well a rollout tells the step that ends the task from the steps that don't.
 
-An ending is an episode's last step, so only one clip of an episode holds it, and clips that are spread evenly over the
-data hold few. The last clip of each episode that ended is therefore rolled out too. That makes endings more common
-than they are, so every score here is one that doesn't depend on how common they are.
+An ending is an episode's last step, so only one clip of an episode holds it, and random clips hold few. The last clip
+of each episode that ended is therefore rolled out too. That makes endings more common than they are, so every score
+here is one that doesn't depend on how common they are.
 
 Shapes: B clips, F future frames.
 """
@@ -15,7 +15,7 @@ import numpy as np
 import scipy
 
 from ... import ranks
-from ...data.episodes import evenly
+from ...data.episodes import at_random
 from ..data.clips import Clips
 from ..model import ENDING_THRESHOLD, WorldModel
 from .report import batches_of, in_batches
@@ -27,7 +27,7 @@ def _clips_that_end(clips: Clips, most: int) -> list[int]:
     last_clips = np.unique(clips.offsets[clips.offsets > 0]) - 1
     ends = (clips.endings(last_clips.tolist()) == 1).any(dim=1)
     ending_clips = last_clips[ends.numpy()]
-    return ending_clips[evenly(len(ending_clips), most)].tolist()
+    return ending_clips[at_random(len(ending_clips), most)].tolist()
 
 
 def summarise(at_endings: np.ndarray, elsewhere: np.ndarray) -> dict[str, Any]:

@@ -89,7 +89,11 @@ def evaluate(
     report["baselines"] = dict.fromkeys(BASELINES)
     for name in BASELINES:
         if (name, "psnr") in clip_scores:  # shuffled_actions needs actions, and two clips
-            report["baselines"][name] = _summarise(name, clip_scores, moments, episodes)
+            # The lead is taken clip by clip, since a clip that is hard for one predictor is hard for the other.
+            leads = (clip_scores["model", "psnr"] - clip_scores[name, "psnr"]).mean(axis=1)  # [B] in dB
+            scores = report["baselines"][name] = _summarise(name, clip_scores, moments, episodes)
+            scores["lead"] = float(leads.mean())
+            scores["standard_errors"]["lead"] = standard_error(leads, episodes)
 
     if isinstance(model.dataset.camera, tuple):
         report["views"] = _summarise_views(model.dataset.camera, clip_scores, episodes)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import scipy
+
 from ..model import ENDING_THRESHOLD
 
 COLUMNS = {  # each metric's heading and decimal places
@@ -16,6 +18,7 @@ COLUMNS = {  # each metric's heading and decimal places
     "repeated": ("Repeated frames", 3),
     "loss": ("Token loss", 3),  # only the model has one, so it goes below the table
 }
+RIVALS = {"repeat_last": "repeating the last frame", "shuffled_actions": "its own rollouts with the wrong actions"}
 ROUND_FRAMES = (1, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000)  # in a table by frame, besides the last
 
 
@@ -58,13 +61,43 @@ def table_by_view(report: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def verdict(report: dict[str, Any]) -> str:
+    """Return the report's first sentence: whether the model beat the baselines that it should beat, by PSNR."""
+    clauses = []
+    for name, rival in RIVALS.items():
+        scores = report["baselines"][name]
+        if scores is None:
+            continue
+        lead = scores["lead"]
+        error = scores["standard_errors"]["lead"]
+        if abs(lead) < 0.05:
+            clauses.append(f"ties with {rival}")
+            continue
+        clause = f"{'beats' if lead > 0 else 'loses to'} {rival} by {abs(lead):.1f}"
+        if error is None:
+            clause += " dB in this one episode"
+        else:
+            clause += f" ± {error:.1f} dB"
+            if abs(lead) < error * scipy.special.stdtrit(report["protocol"]["episodes"] - 1, 0.975):  # a t-test at 5%
+                clause += " (which may be chance)"
+        clauses.append(clause)
+    sentence = f"The model {', and '.join(clauses)}."
+    if report["warnings"]:  # PSNR alone can flatter a model that erases what moves
+        sentence += " See the warnings below."
+    return sentence
+
+
 def headline(report: dict[str, Any]) -> str:
     """Return the line above the table, which says what was scored."""
     template = (
         "Protocol {name}: {clips} clips of {episodes} episodes, {frames} frames from {context_frames},"
         " samples: {samples}, temperature {temperature:g}"
     )
-    return template.format(**report["protocol"])
+    line = template.format(**report["protocol"])
+    cameras = report["protocol"]["cameras"]
+    if cameras:
+        line += f", camera {' above '.join(cameras)}"
+    return line
 
 
 def describe_motion(report: dict[str, Any]) -> str:
@@ -137,7 +170,7 @@ def aligned(rows: list[list[str]]) -> list[str]:
 
 def as_text(report: dict[str, Any]) -> str:
     """Return the report as plain text."""
-    lines = [headline(report), *aligned(table(report)), *remarks(report)]
+    lines = [verdict(report), headline(report), *aligned(table(report)), *remarks(report)]
     if "views" in report:
         lines += ["", *aligned(table_by_view(report))]
     for rows in tables_by_frame(report):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.episodes import evenly
+from ...data.episodes import at_random, evenly
 from ...formats.pictures import with_error, write_pictures
 from ...formats.schema import require
 from ...messages import InputError
@@ -102,7 +102,7 @@ def validation_clips(mixture: Mixture) -> list[HeldClips]:
     chosen = []
     for dataset in mixture.datasets:
         if dataset.held:
-            indices = evenly(len(dataset.held), max(1, dataset.config.val_examples // count))
+            indices = at_random(len(dataset.held), max(1, dataset.config.val_examples // count))
             label = f"[{dataset.name}] " if len(mixture.datasets) > 1 else ""
             chosen.append(HeldClips(dataset.name, dataset.held, indices, dataset.share, label))
     return chosen

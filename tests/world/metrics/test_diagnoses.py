@@ -64,7 +64,8 @@ def test_a_collapse_is_told_from_a_sparse_scene():
     assert "collapsed: it uses 2 of its 8192" in diagnose_tokenizer(sums(0.6), sparse > 0, 8192)[0]
     assert "change in 0% of" in diagnose_tokenizer(sums(0), by_position, 8192)[0]
     assert "loses what moves" in diagnose_tokenizer(sums(0.3), sparse, 8192)[0]
-    assert diagnose_tokenizer(sums(0, clips=7), by_position[1:], 8192) == []
+    assert "may be chance" not in diagnose_tokenizer(sums(0), by_position, 8192)[0]
+    assert "only 7 of the clips, so it may be chance" in diagnose_tokenizer(sums(0, clips=7), by_position[1:], 8192)[0]
 
 
 def test_either_score_can_show_that_actions_matter():
@@ -104,9 +105,10 @@ def test_each_fault_gets_its_own_warning(fault, said):
 
 def test_eval_warns_in_the_terminal_the_json_and_the_page(run):
     broken("encoder").save_pretrained("collapsed")
-    said = run("eval", "--model", "collapsed", "--data", "pushing", "--examples", 10, "--frames", 2)
+    said = run("eval", "--model", "collapsed", "--data", "pushing", "--examples", 3, "--frames", 2)
     found = json.loads(Path("runs/eval/metrics.json").read_text())
     (warning,) = found["warnings"]
+    assert "only 3 of the clips" in warning and "See the warnings below." in said.splitlines()[0]
     assert "--config world" in warning and found["baselines"]["tokenizer"]["motion"] == 0 and " Motion " in said
     assert f"Warning: {warning}" in said and warning in unescape(Path("runs/eval/report.html").read_text())
 

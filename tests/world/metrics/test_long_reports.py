@@ -122,7 +122,8 @@ def test_each_ending_is_scored_at_its_own_step(run, monkeypatch):
         actions = np.array([[0.1, 0]] * 4 + [[last_action, 0]])
         write_episode(f"data/{number}.npz", frames, actions, terminated=np.array([False] * 4 + [ends]))
 
-    # The two even clips are the first and the last of all. Neither ends, so two more are added.
+    # Neither the first clip of all nor the last one ends, so two more are added.
+    monkeypatch.setattr("nanovwm.world.cli.eval.at_random", lambda count, most: [0, count - 1])
     said = run("eval", "--data", "data", "--frames", 2, "--examples", 2)
     want = {"endings": 2, "other_steps": 6, "recall": 1 / 2, "false_positive_rate": 1 / 6, "auc": 11 / 12}
     assert read_report()["endings"] == pytest.approx(want)

@@ -1,6 +1,7 @@
 """The scores against their oracles, and the report that eval.py makes of them."""
 
 import json
+import re
 import shutil
 import warnings
 from dataclasses import replace
@@ -17,14 +18,18 @@ from skimage.metrics import mean_squared_error, peak_signal_noise_ratio, structu
 import metric_cases
 from nanovwm import WorldModel
 from nanovwm.cli.flags import DEMO_MODEL
+from nanovwm.data.episodes import at_random, evenly
 from nanovwm.formats.weights import sha256
 from nanovwm.messages import InputError
 from nanovwm.metrics import fvd
 from nanovwm.metrics.frames import score
 from nanovwm.metrics.lpips import load_lpips
 from nanovwm.world.data.clips import Clips
+from nanovwm.world.data.config import DataConfig
+from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.sources import pushing_sources
-from nanovwm.world.metrics import report, scores
+from nanovwm.world.metrics import report, scores, tables
+from nanovwm.world.tasks.validation import validation_clips
 from tiny_runs import ROOT, torchrun
 
 
@@ -218,6 +223,80 @@ def test_missing_metric_weights_are_said_and_the_rest_is_reported(run, refusal, 
     assert page.count("src=") == page.count('src="data:') > 0 and "://" not in page
     assert "no such file" in refusal(*command, "--fvd", "gone.pt")
     assert "9 frames or more" in refusal(*command, "--fvd", i3d, "--frames", 7)
+
+
+@pytest.mark.usefixtures("models_loaded_once")
+def test_the_page_opens_with_a_verdict_and_explains_every_score(run, episode_file, lpips_folder, i3d):
+    for number in range(2):
+        episode_file(f"data/{number}.npz", frames=9, seed=number)
+    said = run("eval", "--data", "data", "--lpips", lpips_folder, "--fvd", i3d, "--out", "out")
+    found, page = read_report("out"), Path("out/report.html").read_text()
+    repeat_last = found["baselines"]["repeat_last"]
+    assert repeat_last["lead"] == pytest.approx(found["psnr"] - repeat_last["psnr"])
+    assert (
+        f"the last frame by {abs(repeat_last['lead']):.1f} ±"
+        in said.splitlines()[0]
+        == re.findall(r"<p.*>(.*)</p>", page)[0]
+    )
+    assert "camera image" in said and "camera image" in page
+    assert all(f"<p>{heading}: how" in page for heading in ("PSNR", "SSIM", "LPIPS", "FVD"))
+
+    for heading, decimals in (("LPIPS", 4), ("FVD", 1)):
+        row = page.split(f"<tr><th>{heading}<small>lower is better")[1].split("<tr>")[0]
+        values = [scores[heading.lower()] for scores in (found, *found["baselines"].values())]
+        assert re.findall(r"<td>([\d.]+)", row) == [f"{value:.{decimals}f}" for value in values] and min(values) > 0
+    charts = re.findall(r"<svg.*?</svg>", page, re.DOTALL)
+    assert any("LPIPS by frame" in chart for chart in charts)
+    assert {re.findall(r'class="(\w+)"', chart)[-1] for chart in charts} == {"model"}  # the last drawn is on top
+
+
+@pytest.mark.parametrize(
+    ("lead", "error", "episodes", "said"),
+    [
+        (5.0, 0.2, 30, "beats repeating the last frame by 5.0 ± 0.2 dB."),
+        (-9.1, None, 1, "loses to repeating the last frame by 9.1 dB in this one episode."),
+        (0.3, 0.2, 30, "beats repeating the last frame by 0.3 ± 0.2 dB (which may be chance)."),
+        (2.0, 0.2, 2, "beats repeating the last frame by 2.0 ± 0.2 dB (which may be chance)."),  # t is 12.7
+        (0.0, 0.0, 30, "ties with repeating the last frame."),
+    ],
+)
+def test_the_verdict_claims_no_more_than_the_scores_show(lead, error, episodes, said):
+    baselines = {"repeat_last": {"lead": lead, "standard_errors": {"lead": error}}, "shuffled_actions": None}
+    found = {"baselines": baselines, "protocol": {"episodes": episodes}, "warnings": []}
+    assert tables.verdict(found) == f"The model {said}"
+
+
+def test_the_number_of_clips_moves_a_score_only_by_its_standard_error():
+    """Each of 20 episodes has 100 clips, and stands still at its start and end, where repeat_last gets 50 dB."""
+    psnr = np.random.default_rng(0).normal(20, 1, (20, 100))
+    psnr[:, :15] += 30
+    psnr[:, -15:] += 30
+
+    def deviations(choose):
+        for count in range(16, 301):
+            chosen = np.array(choose(psnr.size, count))
+            episodes = np.unique(chosen // 100, return_inverse=True)[1]
+            yield (psnr.flat[chosen].mean() - psnr.mean()) / report.standard_error(psnr.flat[chosen], episodes)
+
+    found = np.array(list(deviations(at_random)))
+    assert np.abs(found).max() < 4 and np.sqrt(np.square(found).mean()) < 1.5
+    assert max(np.abs(list(deviations(evenly)))) > 8  # so these episodes do trap even spacing
+    assert at_random(5, 9) == [0, 1, 2, 3, 4] and len(set(at_random(10**9, 300))) == 300
+
+
+@pytest.mark.usefixtures("models_loaded_once")
+def test_eval_and_validation_score_every_moment_of_equal_episodes(run, episode_file, monkeypatch):
+    for number in range(10):  # 9 clips each, so 10 even steps over the first 82 would all be an episode's first
+        episode_file(f"data/{number}.npz", frames=10 if number < 9 else 2, seed=number)
+    starts = []
+    locate = Clips.locate
+    monkeypatch.setattr(Clips, "locate", lambda *args: starts.extend(s for _, s in locate(*args)) or locate(*args))
+    run("eval", "--data", "data", "--frames", 1, "--examples", 10)
+    assert len(set(starts)) > 3
+
+    config = DataConfig("data", clip_frames=2, holdout=0.9, split="last", val_examples=9)
+    (held,) = validation_clips(Mixture(config, 32))
+    assert len({start for _, start in held.clips.locate(held.indices)}) > 3
 
 
 @pytest.mark.slow
