@@ -135,12 +135,20 @@ def test_frames_that_are_not_bytes_are_a_column_of_a_folder():
     assert np.array_equal(read_episode("pictures", episode=1).frames, pixels)
 
 
-def test_appending_to_a_lance_table_leaves_the_files_of_earlier_episodes():
-    save("set.lance", [recorded(0, 6), recorded(1, 6)])
-    before = [entry.files for entry in find_episodes("set.lance", None)[1]]
-    append_lance("set.lance", 2, recorded(2, 6))
-    after = [entry.files for entry in find_episodes("set.lance", None)[1]]
-    assert after[:2] == before and len({file for files in after for file in files}) == 6
+def cache_keys(form):
+    entries = find_episodes(form, None)[1]
+    return [(entry.files, entry.settings, [file.read_bytes() for file in entry.files]) for entry in entries]
+
+
+def test_appending_changes_nothing_that_earlier_episodes_are_cached_by():
+    episodes = [recorded(number, 6, goal=None) for number in range(3)]
+    table, pictures = (cache_keys(save(form, episodes[:2])) for form in ("set.lance", "pictures"))
+    append_lance("set.lance", 2, episodes[2])
+    assert cache_keys("set.lance")[:2] == table and len({file for files, *_ in table for file in files}) == 4
+    assert cache_keys(save("pictures", episodes))[:2] == pictures
+    episodes[1]["action"][2] = 9
+    first, second, _ = cache_keys(save("pictures", episodes))
+    assert first == pictures[0] and second != pictures[1]
 
 
 @pytest.mark.parametrize(

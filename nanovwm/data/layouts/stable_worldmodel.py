@@ -12,6 +12,7 @@ Shapes: N rows in all, T frames of an episode.
 
 import io
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
@@ -24,6 +25,7 @@ from ...formats.pictures import read_picture
 from ...messages import InputError, import_extra
 from ..episodes import MAX_FRAMES, Entry, Stored, check_array, choose_camera, cut_stream, failed_entry
 from ..frame_arrays import is_pictures
+from ..identity import hash_of
 from . import hdf5
 from .npz import Archive
 from .videos import decode_video
@@ -48,7 +50,8 @@ class Table(NamedTuple):
 
     def entry(self, number: int, rows: range, files: Iterable[Path], decode: Decode | None = None) -> Entry:
         """Without `decode`, the frames are a column like the others."""
-        return Entry(self.path, self.layout, tuple(files), partial(self.open, rows, decode), f"ep_{number}")
+        read = partial(self.open, rows, decode)
+        return Entry(self.path, self.layout, tuple(files), read, f"ep_{number}", settings=str(self.discrete))
 
     def open(self, rows: range, decode: Decode | None) -> Stored:
         T = len(rows)
@@ -152,35 +155,46 @@ def list_folder(root: Path, camera: str | None) -> list[Entry]:
     cameras = [name for name in arrays.keys() - STEP_COLUMNS if arrays[name].cameras()]
     cameras += [folder.name for folder in root.glob("[!.]*/") if any(folder.glob("ep_*"))]
     camera = _choose_camera(cameras, camera)
-    columns = _choose_columns(arrays.keys() - cameras)
-    table = Table(root, "stable-worldmodel folder", camera, columns, partial(_load_npz, arrays))
-    shared_files = [archives[name].path for name in (*INDEX, *columns)]
-    episodes = enumerate(_episode_rows(*(archives[name].load(NPZ_KEY) for name in INDEX)))
-    if camera in arrays:
-        return [table.entry(number, rows, [arrays[camera].path, *shared_files]) for number, rows in episodes]
+    columns = {name: arrays[name].load(NPZ_KEY) for name in _choose_columns(arrays.keys() - cameras)}
+    table = Table(root, "stable-worldmodel folder", camera, list(columns), partial(_slice_columns, columns))
 
     found: dict[int, dict[int, Path]] = defaultdict(dict)  # by episode and step. A video is step 0
-    for file in (root / camera).iterdir():
+    for file in (root / camera).glob("ep_*"):
         match = FRAME_FILE.fullmatch(file.name)
         if match:
             found[int(match[1])][int(match[2] or 0)] = file
+
     entries = []
-    for number, rows in episodes:
-        is_video = any(file.suffix == ".mp4" for file in found[number].values())
-        steps = range(1 if is_video else len(rows))
-        missing = next((step for step in steps if step not in found[number]), None)
-        if missing is not None:
-            error = InputError(f"lacks frame {missing} in {camera}/. Copy or download it again.")
-            entries.append(failed_entry(root, error, f"ep_{number}"))
-            continue
-        files = [found[number][step] for step in steps]
-        decode = partial(decode_video, files[0]) if is_video else partial(_decode_pictures, files)
-        entries.append(table.entry(number, rows, [*files, *shared_files], decode))
+    for number, rows in enumerate(_episode_rows(*(archives[name].load(NPZ_KEY) for name in INDEX))):
+        if camera in arrays:
+            entry = table.entry(number, rows, [arrays[camera].path], partial(_load_frames, arrays[camera], rows))
+            entry = entry._replace(sequential=True)
+        else:
+            entry = _entry_of_files(table, number, rows, found[number])
+        # Appending an episode rewrites every .npz, so the cache goes by this one's own rows and not by those files.
+        own_rows = table.load(table.columns, rows)
+        forms = [(name, column.dtype, column.shape) for name, column in zip(columns, own_rows, strict=True)]
+        entries.append(entry._replace(settings=hash_of(rows, forms, *own_rows)))
     return entries
 
 
-def _load_npz(archives: dict[str, Archive], names: list[str], rows: range) -> list[np.ndarray]:
-    return [archives[name].load(NPZ_KEY, rows) for name in names]
+def _entry_of_files(table: Table, number: int, rows: range, by_step: dict[int, Path]) -> Entry:
+    if 0 in by_step and by_step[0].suffix == ".mp4":
+        return table.entry(number, rows, [by_step[0]], partial(decode_video, by_step[0]))
+    missing = next((step for step in range(len(rows)) if step not in by_step), None)
+    if missing is not None:
+        error = InputError(f"lacks frame {missing} in {table.camera}/. Copy or download it again.")
+        return failed_entry(table.path, error, f"ep_{number}")
+    files = [by_step[step] for step in range(len(rows))]
+    return table.entry(number, rows, files, partial(_decode_pictures, files))
+
+
+def _slice_columns(columns: dict[str, np.ndarray], names: list[str], rows: range) -> list[np.ndarray]:
+    return [columns[name][rows.start : rows.stop] for name in names]
+
+
+def _load_frames(archive: Archive, rows: range) -> list[np.ndarray]:
+    return [archive.load(NPZ_KEY, rows)]
 
 
 def _decode_pictures(files: Iterable[Path | io.BytesIO]) -> Iterator[np.ndarray]:
@@ -235,6 +249,8 @@ def list_lance(root: Path, camera: str | None) -> list[Entry]:
 
 
 def _open_lance(root: Path, version: int | None = None) -> Any:
+    # It warns at every fork, as for a loader's workers. A child that opens the table anew gets threads of its own.
+    warnings.filterwarnings("ignore", "lance is not fork-safe")
     return import_extra("lance", "pylance", "reading a Lance table").dataset(str(root.absolute()), version=version)
 
 
