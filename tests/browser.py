@@ -17,22 +17,23 @@ from tiny_runs import ROOT
 
 @contextmanager
 def playing(*flags):
-    """Yields the port of a running `sample.py --play`."""
+    """Yields the address of a running `sample.py --play`."""
     command = [sys.executable, ROOT / "sample.py", "--play", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield int(re.search(r"http://127\.0\.0\.1:(\d+)/", process.stdout.readline())[1])
+            yield re.search(r"http://127\.0\.0\.1:\S+", process.stdout.readline())[0]
         finally:
             process.terminate()
 
 
 @contextmanager
 def serving(game):
-    """Yields the port on which this process serves `game`."""
-    with make_server(game, 0) as server:
+    """Yields the address at which this process serves `game`."""
+    server, address = make_server(game, 0)
+    with server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            yield server.server_port
+            yield address
         finally:
             server.shutdown()
 
@@ -51,9 +52,9 @@ def chromium():
         yield browser
 
 
-def emulate(browser, width, theme):
+def emulate(browser, width, theme, height=800):
     """Gives the page a screen of `width` pixels, and a reader who prefers the "light" or the "dark" `theme`."""
-    screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
     preference = {"name": "prefers-color-scheme", "value": theme}
     browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [preference]})

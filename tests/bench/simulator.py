@@ -53,8 +53,8 @@ def lasting(model):
 
 
 def play():
-    with playing() as port, chromium() as browser:
-        browser.get(f"http://127.0.0.1:{port}/")
+    with playing() as address, chromium() as browser:
+        browser.get(address)
         time.sleep(1)
         began, first = time.perf_counter(), steps(browser)
         keys = webdriver.ActionChains(browser, duration=0).key_down(Keys.SPACE)

@@ -4,10 +4,15 @@ import argparse
 import math
 from functools import partial
 
+import numpy as np
+import torch
+
 from ...data.pushing import PUSHING
 from ...messages import InputError
-from ..control.play import Game, make_server, next_open_episode
-from ..data.clips import Clips
+from ..control.joystick import tracked_axes
+from ..control.play import Game, Starts, make_server, next_open_episode
+from ..data.clips import Clips, span
+from ..data.sources import Source
 from ..model import WorldModel
 from .inputs import read_own_episode, refuse_flags
 
@@ -50,11 +55,25 @@ def make_game(model: WorldModel, args: argparse.Namespace) -> Game:
     jump = math.ceil(len(clips) / STARTS_PER_EPISODE)
     steps = [*range(args.start, len(clips), jump), *range(0, args.start, jump)]  # on to the end, then from step 0
     states = clips.states(steps) if model.state_size else None
-    return Game(model, start, clips.pixels(steps), start_steps=steps, name=source.name, states=states)
+    starts = Starts(clips.pixels(steps), source.name, states)
+    return Game(model, start, with_actions(starts, model, source, steps), start_steps=steps)
+
+
+def with_actions(starts: Starts, model: WorldModel, source: Source, steps: list[int]) -> Starts:
+    """Add what the episode's own actions tell of the `starts` at `steps`, if they are of the model's size."""
+    stride = model.dataset.stride
+    if source.action_size * stride != model.action_size or source.length < 2:
+        return starts
+    actions = source.steps(slice(None))[:, : source.action_size]  # [T - 1, axes]
+    last_frames = np.array(steps) + span(model.context_frames, stride) - 1  # of the contexts
+    latest = actions[np.maximum(last_frames - 1, 0)]  # those that led there, or at the very start, the first
+    tracked = tracked_axes(actions, source.states(slice(None))) if source.states else None
+    return starts._replace(actions=torch.from_numpy(latest), tracked=tracked)
 
 
 def play(model: WorldModel, args: argparse.Namespace) -> None:
     """Serve the page on which the user steers the model, until Ctrl-C."""
-    with make_server(make_game(model, args), args.port) as server:
-        print(f"Open http://127.0.0.1:{server.server_port}/ to play. Ctrl-C stops.", flush=True)
+    server, address = make_server(make_game(model, args), args.port)
+    with server:
+        print(f"Open {address} to play. Ctrl-C stops.", flush=True)
         server.serve_forever()

@@ -3,22 +3,23 @@
 A standard-library HTTP server serves play.html. The page posts each action to /step, and gets the next frame back.
 Each browser tab names itself in its requests, and has a game of its own.
 
-The server listens on 127.0.0.1 only. Any site that the user has open could still send requests there, either directly
-(CSRF) or through a name of its own that resolves to that address (DNS rebinding). So a request's Host and Origin
-headers must both be the server's.
+The server listens on 127.0.0.1 only. The machine's other users can still connect there, so every request needs the
+secret token in the server's address. Any site that the user has open could send requests too, either directly (CSRF) or
+through a name of its own that resolves to that address (DNS rebinding), so Host and Origin must both be the server's.
 """
 
 import base64
 import copy
 import itertools
 import json
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from ...formats.pictures import as_floats, to_bytes
 from ...messages import InputError
 from ...models.state import State
 from ..model import ENDING_THRESHOLD, WorldModel
+from .joystick import Joystick
 from .pushing import Table
 
 MAX_REQUEST_BYTES = 4096
@@ -48,13 +50,22 @@ def next_open_episode(first: int) -> int:
     return number
 
 
+class Starts(NamedTuple):
+    """N places in the user's episode to play from."""
+
+    contexts: Tensor  # [N, C, 3, H, W]
+    name: str = "the episode"
+    states: Tensor | None = None  # [N, C, D] the robot's, for a model that reads them
+    actions: Tensor | None = None  # [N, axes] the episode's own there, at which positions begin
+    tracked: Tensor | None = None  # [axes] those that the episode shows to be positions
+
+
 class Game:
     """One rollout that the user steers. `reset`, `step` and `view` return the JSON that the page draws.
 
-    `start` makes a State from a context. If there is a `context` [N, C, 3, H, W], new starts go round those N, which
-    are from the `start_steps` of the episode `name`. Otherwise the game starts at step `start_steps[0]` of episode
-    `first` of the pushing world, and the real world runs beside the model with the same actions.
-    `states` [N, C, D] are the robot's in those contexts, for a model that reads them.
+    `start` makes a State from a context. If there are `starts`, new starts go round them, and they are from their
+    episode's `start_steps`. Otherwise the game starts at step `start_steps[0]` of episode `first` of the pushing world,
+    and the real world runs beside the model with the same actions.
 
     `reset` replaces all that changes in a game, so a shallow copy that is then reset is a game of its own.
     """
@@ -63,24 +74,22 @@ class Game:
         self,
         model: WorldModel,
         start: Callable[..., State],
-        context: Tensor | None,
+        starts: Starts | None,
         first: int = 0,
         start_steps: Sequence[int] = (0,),
-        name: str = "the episode",
-        states: Tensor | None = None,
     ) -> None:
         if not model.action_size:
             raise InputError("this model takes no actions, so there is nothing to steer")
         self.model = model
         self.start = start
-        self.context = context
-        self.states = states
-        self.episode = first  # with a `context`, this counts through its rows
+        self.starts = starts
+        self.episode = first  # with `starts`, this counts through them
         self.start_steps = start_steps
-        self.name = name
         self.axes = model.action_size // model.dataset.stride  # a model step joins `stride` actions of this size
-        if context is None and (self.axes != 2 or model.actions.choices):
+        if starts is None and (self.axes != 2 or model.actions.choices):
             raise InputError("this model doesn't take the pushing world's actions. Give --input EPISODE.")
+        low, high = model.actions.bounds()
+        self.joystick = Joystick(low[: self.axes], high[: self.axes], starts.tracked if starts else None)
         self.real: Table | None = None  # the real pushing world, if it runs
         self.reset({"again": True})
 
@@ -89,7 +98,8 @@ class Game:
         model = self.model
         moves_on = not request.get("again")
         states = None
-        if self.context is None:
+        self.action = (self.joystick.low + self.joystick.high) / 2  # the last one, which positions go on from
+        if self.starts is None:
             if moves_on:
                 self.episode = next_open_episode(self.episode + 1)
             step = self.start_steps[0]
@@ -100,14 +110,18 @@ class Game:
         else:
             if moves_on:
                 self.episode += 1
-            row = self.episode % len(self.context)
+            row = self.episode % len(self.starts.contexts)
             step = self.start_steps[row]
-            context = self.context[row, None]
-            if self.states is not None:
-                states = self.states[row, None]
-            name = self.name
+            context = self.starts.contexts[row, None]
+            if self.starts.states is not None:
+                states = self.starts.states[row, None]
+            if self.starts.actions is not None:
+                self.action = self.starts.actions[row]
+            name = self.starts.name
 
+        self.action = self.joystick.action(torch.zeros(self.axes), self.action)
         self.steps = 0
+        self.has_ended = False
         self.state = self.start(context, states=states)
         view = self.view(context[0, -1], None, robot_state=None if states is None else states[0, -1])
         return view | self._setup() | {"start": f"step {step} of {name}"}
@@ -115,17 +129,18 @@ class Game:
     def _setup(self) -> dict[str, Any]:
         """Return what the page needs to explain this model, and to lay out its controls."""
         model = self.model
-        low, high = model.actions.bounds()
         return {
             "size": model.frame_size[0],  # the height
             "width": model.frame_size[1],
             "axes": self.axes,
             "choices": model.actions.choices,
             "names": model.actions.names,
-            "low": low[: self.axes].tolist(),
-            "high": high[: self.axes].tolist(),
+            "low": self.joystick.low.tolist(),
+            "high": self.joystick.high.tolist(),
+            "is_position": self.joystick.is_position.tolist(),
+            "state_names": model.states.names,
             "has_rewards": model.predicts_rewards,
-            "ending_threshold": ENDING_THRESHOLD if model.predicts_termination else None,
+            "has_endings": model.predicts_termination,
         }
 
     def step(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -133,31 +148,28 @@ class Game:
 
         The action is a discrete choice, or else how far each axis is pushed towards its minimum (-1) or maximum (1).
         """
+        if self.has_ended:
+            raise InputError("the task has ended. Post to /reset.")
         action = torch.tensor(request["action"], dtype=torch.float32)
         if action.shape != (self.axes,):
             raise InputError(f"action must be a list of {self.axes} numbers")
-        action = action.repeat(self.model.dataset.stride)  # the action is held for the whole stride
         if not self.model.actions.choices:
-            action = self._to_data_units(action)
+            action = self.joystick.action(action, self.action)
+        held = action.repeat(self.model.dataset.stride, 1)  # for the whole stride
 
-        step = self.state.step(action[None])
+        step = self.state.step(held.view(1, -1))
+        self.action = action
         self.steps += 1
         if self.real is not None:
-            for move in action.view(-1, self.axes).numpy():
+            for move in held.numpy():
                 self.real.step(move)
 
         assert step.frames is not None
         reward = None if step.rewards is None else step.rewards.item()
         terminated = None if step.terminated is None else step.terminated.item()
+        self.has_ended = terminated is not None and terminated > ENDING_THRESHOLD
         robot_state = None if step.states is None else step.states[0, 0]
         return self.view(step.frames[0, 0], reward, terminated, robot_state)
-
-    def _to_data_units(self, joystick: Tensor) -> Tensor:
-        """Map `joystick` from -1..1 onto the range of the training actions. 0 maps to the action nearest to zero."""
-        low, high = self.model.actions.bounds()
-        rest = torch.zeros_like(low).clamp(low, high)
-        reach = torch.where(joystick > 0, high - rest, rest - low)
-        return rest + joystick.clamp(-1, 1) * reach
 
     def view(
         self, frame: Tensor, reward: float | None, terminated: float | None = None, robot_state: Tensor | None = None
@@ -170,10 +182,15 @@ class Game:
         if self.real is not None:
             seen = self.real.view()
             real = _screen(seen.frame, seen.reward)
-        view = {"step": self.steps, "model": _screen(to_bytes(frame), reward), "real": real, "terminated": terminated}
-        if robot_state is not None:
-            view["state"] = robot_state.tolist()
-        return view
+        return {
+            "step": self.steps,
+            "action": self.action.tolist(),
+            "model": _screen(to_bytes(frame), reward),
+            "real": real,
+            "terminated": terminated,
+            "has_ended": self.has_ended,
+            "state": [] if robot_state is None else robot_state.tolist(),
+        }
 
 
 def _screen(pixels: np.ndarray, reward: float | None) -> dict[str, Any]:
@@ -202,8 +219,9 @@ class Tabs:
         return game
 
 
-def make_server(game: Game, port: int) -> ThreadingHTTPServer:
-    """Return a server for `game` that listens on `port`, or on any free port for 0. The caller runs and closes it."""
+def make_server(game: Game, port: int) -> tuple[ThreadingHTTPServer, str]:
+    """Return a server for `game` on `port`, or on any free port for 0, and its address. Run it, and then close it."""
+    query = f"token={secrets.token_urlsafe(24)}"
     page = Path(__file__).with_name("play.html").read_bytes()
     tabs = Tabs(game)
     lock = threading.Lock()  # each connection has its own thread, and they share one model
@@ -227,7 +245,7 @@ def make_server(game: Game, port: int) -> ThreadingHTTPServer:
             if len(length) > 9 or int(length) > MAX_REQUEST_BYTES:  # int() raises an error on thousands of digits
                 self.send_error(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
                 return
-            is_reset = self.path == "/reset"
+            is_reset = self.path.startswith("/reset")
             try:
                 request = json.loads(self.rfile.read(int(length)))
                 with lock:
@@ -246,10 +264,12 @@ def make_server(game: Game, port: int) -> ThreadingHTTPServer:
             host = self.headers["Host"]
             is_our_host = host in (f"127.0.0.1:{server.server_port}", f"localhost:{server.server_port}")
             is_our_origin = self.headers["Origin"] in (None, f"http://{host}")
-            if not (is_our_host and is_our_origin):
-                self.send_error(HTTPStatus.FORBIDDEN, explain=f"Open http://127.0.0.1:{server.server_port}/")
+            path, _, given = self.path.partition("?")
+            has_token = secrets.compare_digest(given.encode(), query.encode())
+            if not (is_our_host and is_our_origin and has_token):
+                self.send_error(HTTPStatus.FORBIDDEN, explain="Open the whole address that sample.py printed")
                 return False
-            if self.path not in paths:
+            if path not in paths:
                 self.send_error(HTTPStatus.NOT_FOUND)
                 return False
             return True
@@ -259,6 +279,8 @@ def make_server(game: Game, port: int) -> ThreadingHTTPServer:
             self.send_header("Content-Type", kind)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("Content-Security-Policy", f"{CONTENT_SECURITY_POLICY}; frame-ancestors 'none'")
+            self.send_header("Referrer-Policy", "same-origin")  # the page's address holds the token
+            self.send_header("Cache-Control", "no-store")
             self.end_headers()
             self.wfile.write(body)
 
@@ -267,10 +289,10 @@ def make_server(game: Game, port: int) -> ThreadingHTTPServer:
                 super().handle()
 
         def log_message(self, *_: Any) -> None:
-            """Log nothing. The default would print a line for every frame."""
+            """Log nothing. The default would print a line, with the token, for every frame."""
 
     try:
         server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
     except OSError as error:
         raise InputError(f"--port {port} can't be used ({error.strerror}). Give another, or 0 for any.") from error
-    return server
+    return server, f"http://127.0.0.1:{server.server_port}/?{query}"
