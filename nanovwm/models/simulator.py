@@ -112,8 +112,8 @@ class Simulator:
     ) -> State:
         """Return a state that holds `samples` independent futures of each of `context` [B, T, 3, H, W], with T ≥ C.
 
-        More than C frames show the model how things are moving. `past_actions` [B, T - 1, A] are the actions between
-        them. Only as many of the latest are read as leave room in the window for a step: C + horizon - 1.
+        More than C frames show the model how things are moving. They need `past_actions` [B, T - 1, A], the actions
+        between them. Only as many of the latest are read as leave room in the window for a step: C + horizon - 1.
         `temperature=0` is greedy. `top_k` keeps only that many of the likeliest codes, and None or 0 keeps all.
         `seed` is one integer, or one per context; then a context's samples don't depend on the rest of the batch.
         `goal` [B, 3, H, W] is for a goal-conditioned model. It counts as the first of the C frames, and stays there.
@@ -164,7 +164,7 @@ class Simulator:
 
     @torch.no_grad()
     def log_prob(self, frames: Any, actions: Any = None, *, goal: Any = None, states: Any = None) -> Tensor:
-        """Return the log-probability [B, T - C], in nats, of each of `frames` [B, T, 3, H, W] after the first C.
+        """Return the log-probability [B, T - C], in nats, of `frames` [B, T, 3, H, W] after the first C < T.
 
         It is minus the training loss's cross-entropy, summed over the frame's codes, given the earlier frames and
         `actions` [B, T - 1, A]. So a surprising frame has a low one. `goal` and `states` are as in `start`.
@@ -225,13 +225,15 @@ class Simulator:
 
     def pixels(self, frames: Any) -> Tensor:
         """Return `frames`, in either form, as float32 [..., 3, H, W] on the model's device."""
-        frames = torch.as_tensor(frames)
+        if not isinstance(frames, Tensor):
+            frames = torch.from_numpy(np.array(frames))  # a copy, since torch takes no flipped view such as BGR's
         if frames.dtype == torch.uint8:
             frames = self.dataset.prepare(frames, self.frame_size)
         return self.floats(frames)
 
     def action_inputs(self, leading: tuple[int, ...], actions: Tensor | None, states: Tensor | None) -> Tensor:
         """Return the action layer's inputs for any `actions` [*leading, A] and any `states` [*leading, ...]."""
+        assert actions is not None or not self.action_size, "this model needs actions (past_actions, in start)"
         nothing = torch.zeros(*leading, 0, device=self.device)
         action_part = self.actions.normalise(nothing if actions is None else actions, self.dynamics.action_size)
         state_part = self.states.normalise(nothing if states is None else states, self.dynamics.state_size)

@@ -127,12 +127,13 @@ class State:
         """Return a state with `branches` adjacent samples for each of this one's, and leave this one as it is.
 
         The branches attend to this state's KV cache without copying it. `frames` is how far they will go, if that is
-        known: they then take only that much memory. They have RNGs of their own, from `seed` if it is given (as in
-        `Simulator.start`), and else derived from this state's, so that every fork samples differently.
+        known. They then take only that much memory, and if they would cross the horizon, the next window begins now,
+        once for all. So they may see less history than this state would. They have RNGs of their own, from `seed` if
+        it is given (as in `Simulator.start`), and else derived from this state's, so every fork samples differently.
         """
         _, sampler = self.model.networks()
         horizon = self.window.horizon
-        child = self.with_room(frames or 1)  # so that a new window is begun once for all branches, not later for each
+        child = self.with_room(frames or 1)
         capacity = horizon if frames is None else min(int(child.window.ages.max()) + frames, horizon)
         child.window = replace(child.window, samples=self.window.samples * branches, capacity=capacity)
         child.past = sampler.fork(child.past, branches, child.window.room)
@@ -168,6 +169,7 @@ class State:
             if goal is None:
                 goal = repeat_rows(self.window.context.frames[:, 0], B * S)[chosen * S]
             frames = torch.cat([self.model.pixels(goal)[:, None], frames], dim=1)
+        assert frames.shape[1] == self.window.context_frames, "reset takes a context, and no further frames"
         self.window = self.window.restarted(tokenizer, chosen, frames)
         self.past = self.window.splice(sampler, self.past, chosen)
         if self.robot_states is not None:
@@ -183,9 +185,13 @@ class State:
 
     def _inputs(self, action: Any) -> Tensor:
         """Return the action layer's inputs [R, ...] for a caller's `action`, taken in the robot's present state."""
-        R = self.window.rows
-        actions = None if action is None else repeat_rows(self.model.floats(action).flatten(0, -2), R)
-        return self.model.action_inputs((R,), actions, self.robot_states)
+        B, S = self.shape
+        actions = None
+        if action is not None:
+            actions = self.model.floats(action)
+            by_sample = actions if actions.ndim == 3 else actions[:, None]
+            actions = by_sample.expand(B, S, -1).flatten(0, 1)
+        return self.model.action_inputs((B * S,), actions, self.robot_states)
 
     def _make_room(self) -> None:
         """Make sure that one more frame fits in the KV cache of every row."""

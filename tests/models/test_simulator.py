@@ -217,6 +217,14 @@ def test_the_core_takes_any_sequence_of_seeds_and_needs_a_mixtures_data_set(bund
         Simulator(bundled.tokenizer, bundled.dynamics, Metadata(datasets=dict.fromkeys("ab", bundled.dataset)))
 
 
+def test_the_core_broadcasts_actions_and_takes_flipped_arrays(bundled):
+    model = Simulator(bundled.tokenizer, bundled.dynamics, bundled.metadata)
+    frames = np.random.default_rng(0).integers(256, size=(2, 1, 32, 32, 3), dtype=np.uint8)[..., ::-1]
+    actions = torch.tensor([[[1.0, 0], [-1, 0]]])  # one for each sample, alike in both contexts
+    got = model.start(frames, samples=2).step(actions)
+    assert torch.equal(got.codes, bundled.start(frames, samples=2).step(actions.expand(2, 2, 2)).codes)
+
+
 def test_each_cameras_view_is_prepared_by_itself():
     views = torch.randint(256, (2, 12, 20, 3), dtype=torch.uint8)
     options = {"upside_down": True, "center_crop": True}
