@@ -44,7 +44,7 @@ def state_of(observation: Any, space: Any) -> State | None:
     vectors = {name: array for name, array in arrays(observation, space) if _is_vector(array)}
     if not vectors:
         return None
-    columns = {name: _column_names(name, array.size) for name, array in vectors.items()}
+    columns = {name: _column_names(name, array.shape) for name, array in vectors.items()}
     unnamed = [name for name, _ in arrays(observation) if name in vectors and vectors[name].ndim <= 1]
     return State(
         np.concatenate([array.ravel() for array in vectors.values()], dtype=np.float32),
@@ -59,9 +59,9 @@ def _is_vector(array: np.ndarray) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)  # it is asked at every step
-def _column_names(name: str, size: int) -> list[str]:
+def _column_names(name: str, shape: tuple[int, ...]) -> list[str]:
     key = re.sub(r"\s", "_", name.removeprefix(f"{ROOT}."))  # names are saved joined by spaces
-    return [key] if size == 1 else [f"{key}[{index}]" for index in range(size)]
+    return [f"{key}[{index}]" for index in range(shape[-1])] if shape else [key]
 
 
 def as_numbers(value: Any) -> np.ndarray | None:

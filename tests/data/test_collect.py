@@ -284,7 +284,7 @@ def test_the_state_is_in_the_spaces_order_also_in_an_episode_that_is_cut():
         assert np.array_equal(
             source.states(slice(None)), [spaces.flatten(env.observation_space, x) for x in observations]
         )
-        assert source.state_columns == "at[0] at[1] joints[0] joints[1] speed"
+        assert source.state_columns == "at[0] at[1] joints[0] joints[1] speed[0]"
 
 
 def test_a_batch_of_one_is_a_frame_and_a_state():
@@ -318,6 +318,13 @@ def test_a_model_gets_states_in_the_order_that_it_was_trained_on():
         assert robot_states(SimpleNamespace(state_size=space.size, states=space), [step]).tolist() == [wanted]
         (ordered,) = in_state_order([source], space)
         assert np.array_equal(ordered.states(slice(1, 2))[0] == wanted, np.not_equal(wanted, x))  # another start
+
+
+def test_a_model_of_named_states_refuses_collected_ones_without_names():
+    write_unnamed("old")
+    with pytest.raises(ValueError, match="may not be in the model's order"):
+        in_state_order(sources("old"), Space(size=3, names=("at[0]", "at[1]", "speed[0]")))
+    assert len(in_state_order(sources("old"), Space(size=3, names=("shoulder", "elbow", "wrist")))) == 1
 
 
 def test_folders_of_two_orders_are_not_one_data_set():

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from ...data.appending import FILE_NAME
 from ...data.episodes import NON_FINITE_STATES
 from ...messages import InputError
 from ...models.spaces import Space
@@ -49,9 +50,16 @@ def state_names(sources: Sequence[Source]) -> tuple[str, ...]:
 
 
 def in_state_order(sources: Sequence[Source], model: Space) -> list[Source]:
-    """Return `collect`'s episodes as a `model` must get them that was trained on states without names."""
+    """Return `collect`'s episodes with their states in the `model`'s order, where only one of the two has names."""
+    keys = {name.partition("[")[0] for name in model.names}
+    is_of_dict = len(keys) > 1 and keys != set(model.names)  # names such as position[0] are collect's
     ordered = []
     for source in sources:
+        if is_of_dict and source.states and not source.state_columns and FILE_NAME.search(source.name):
+            raise InputError(
+                f"{source.name} doesn't name its state's columns, so they may not be in the model's order,"
+                f" {' '.join(model.names):.200}. Collect episodes into a new folder."
+            )
         if source.states and source.unnamed_order and len(source.unnamed_order) == model.size and not model.names:
             states = partial(_some_columns, source.states, source.unnamed_order)
             source = source._replace(states=states, state_columns="", unnamed_order=())
