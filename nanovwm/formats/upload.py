@@ -4,19 +4,24 @@ The model is saved to a temporary folder, cleared of this machine's paths, and u
 repository is deleted. The card states only what can be read off the model, so it has no scores and no licence.
 """
 
+import itertools
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..messages import InputError, brief, import_extra, note
 from .hub import HUB_ID
 from .weights import read_json, write_json
 
+P = TypeVar("P")
 CARD = "README.md"
+PACKING_ERROR = 1e-7  # the fast path may flush a weight this small to zero
 # transformers records where it loaded a model or a tokenizer from, under keys with these endings.
 PATH_KEYS = ("_path", "_file", "_dir", "tokenizer_name")
 # Files that loading reads if they are there. One that an earlier model left behind would hide or change the new one.
@@ -159,3 +164,27 @@ def push(repo_id: str, save: Callable[[Path], None], card: Card, private: bool, 
             fix = "It needs a connection, and a token that may write there: run `hf auth login`, or give token=."
             raise InputError(f"the upload to {repo_id} failed: {brief(error)}\n{fix}") from error
     return str(commit.commit_url)
+
+
+def unrounded(
+    parts: P, reload: Callable[[], P] | None, weights_of: Callable[[P], list[Tensor]], dtype: torch.dtype
+) -> P:
+    """Return a model's `parts` as `reload` reads them from its files, if loading has rounded them to `dtype`.
+
+    An image or a text model is too large to keep a second copy of. Its files may have changed, so they are compared.
+    """
+    if reload is None:
+        return parts
+    with suppress(InputError):
+        stored = reload()
+        pairs = list(itertools.zip_longest(weights_of(stored), weights_of(parts)))
+        if all(_rounds_to(original, weight, dtype) for original, weight in pairs):
+            return stored
+    note(f"the model's files have changed or gone, so its weights are uploaded as they are in memory, in {dtype}")
+    return parts
+
+
+def _rounds_to(original: Tensor | None, weight: Tensor | None, dtype: torch.dtype) -> bool:
+    if original is None or weight is None or original.shape != weight.shape:
+        return False
+    return original.to(dtype).float().allclose(weight.to("cpu", dtype).float(), rtol=0, atol=PACKING_ERROR)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..devices import checked_device
+from ..devices import checked_device, fastest_dtype
 from ..formats.pictures import write_sheet
 from ..formats.schema import build
 from ..formats.weights import write_json
@@ -17,7 +17,7 @@ from ..training.recipe import read_settings
 from . import amused
 from .data import ImageDataConfig, Images
 from .metrics import load_batch, masked_losses
-from .model import ImageModel, load_for_inference
+from .model import ImageModel, for_inference, loader_of
 
 SHEET_IMAGES = 4
 OPTIONS = ("steps", "temperature", "top_k", "confidence_noise", "seed")  # the flags for `ImageModel.generate`
@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
         return
     args.out.mkdir(parents=True, exist_ok=True)  # if this fails, it fails before the work
 
-    parts = load_for_inference(args.model, checked_device(args.device), None, args.adapter, args.variant)
+    device = checked_device(args.device)
+    parts = for_inference(loader_of(args.model, args.adapter, args.variant)(), device, fastest_dtype(device))
     model = ImageModel(parts)
     config = data_config(args, parts.metadata.data)
     resolution = config.resolution or model.resolution

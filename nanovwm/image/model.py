@@ -39,8 +39,9 @@ Schedule = Callable[[Tensor], Tensor]  # from the fraction of steps done to the 
 
 
 class ImageModel:
-    def __init__(self, parts: amused.Parts) -> None:
+    def __init__(self, parts: amused.Parts, reload: Callable[[], amused.Parts] | None = None) -> None:
         self._parts = parts
+        self._reload = reload  # reads the files again, if the dtype has rounded their weights
         self.resolution = parts.transformer.config.sample_size * parts.vqvae.config.downscale
 
     @classmethod
@@ -58,7 +59,10 @@ class ImageModel:
         `adapter` is a LoRA file that diffusers saved, or its folder or Hub id. `variant`, such as "fp16", chooses
         which of the model's weight files to load, and has no effect on `dtype`.
         """
-        return cls(load_for_inference(source, checked_device(device), dtype, adapter, variant))
+        device = checked_device(device)
+        dtype = checked_dtype(dtype, device)
+        load = loader_of(source, adapter, variant)
+        return cls(for_inference(load(), device, dtype), load if dtype.itemsize < 4 else None)
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""
@@ -70,7 +74,15 @@ class ImageModel:
         }
         summary = "A text-to-image model with aMUSEd's architecture, in the layout of diffusers' `AmusedPipeline`."
         card = upload.Card(summary, "ImageModel", "text-to-image", facts, "images = model.generate(prompt)")
-        return upload.push(repo_id, partial(amused.save, parts=self._parts), card, private, token)
+
+        def weights_of(parts: amused.Parts) -> list[Tensor]:
+            return [*parts.transformer.parameters(), *parts.text_encoder.parameters(), *parts.vqvae.parameters()]
+
+        def save(folder: Path) -> None:
+            dtype = next(self._parts.transformer.parameters()).dtype
+            amused.save(folder, upload.unrounded(self._parts, self._reload, weights_of, dtype))
+
+        return upload.push(repo_id, save, card, private, token)
 
     @torch.no_grad()
     def generate(
@@ -224,15 +236,8 @@ class ImageModel:
             note(f"a prompt is cut to the {limit} tokens that this model reads")
 
 
-def load_for_inference(
-    source: str | Path,
-    device: torch.device,
-    dtype: str | torch.dtype | None,
-    adapter: str | Path | None,
-    variant: str | None,
-) -> amused.Parts:
-    """Return the model's parts on `device`. The arguments are those of `ImageModel.from_pretrained`."""
-    dtype = checked_dtype(dtype, device)
+def loader_of(source: str | Path, adapter: str | Path | None, variant: str | None) -> Callable[[], amused.Parts]:
+    """Find the model's files, and return a function that loads them. The arguments are those of `from_pretrained`."""
     adapter_file = None
     if adapter is not None:
         if not isinstance(adapter, str | Path):
@@ -240,7 +245,12 @@ def load_for_inference(
         adapter_file = Path(adapter).expanduser()
         if not adapter_file.is_file():
             adapter_file = amused.find(adapter) / amused.ADAPTER
-    parts = amused.load(amused.find(source, variant), adapter_file, variant=variant)
+        adapter_file = adapter_file.absolute()
+    return partial(amused.load, amused.find(source, variant).absolute(), adapter_file, variant=variant)
+
+
+def for_inference(parts: amused.Parts, device: torch.device, dtype: torch.dtype) -> amused.Parts:
+    """Move `parts` to `device`, and return them."""
     parts.transformer.to(device, dtype)
     parts.text_encoder.to(device, dtype)
     parts.vqvae.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

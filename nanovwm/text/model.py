@@ -6,7 +6,7 @@ It tokenizes the prompts, encodes the images once, and then decodes with a KV ca
 Shapes: B prompts, T tokens (or a video's frames), H height, W width.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -210,6 +210,8 @@ class TextModel:
     def __init__(self, parts: loading.Parts, quantize: str | None = None) -> None:
         self._parts = parts
         self._quantize = quantize
+        self._dtype = torch.float32
+        self._reload: Callable[[], loading.Parts] | None = None  # reads the files again, if the dtype has rounded them
 
     @classmethod
     def from_pretrained(
@@ -230,20 +232,28 @@ class TextModel:
         the head in int8, on a CPU.
         """
         device = checked_device(device)
-        checked_dtype(dtype, device)  # these fail before any download
+        wanted = checked_dtype(dtype, device)  # these fail before any download
         check_quantize(quantize, dtype, device, tuned)
         if format is not None and not isinstance(format, str):
             raise InputError(f"format must be the name of a prompt format, not {format!r:.60}")
         if resolution is not None:
             resolution = checked_count(resolution, "resolution", 4096)
-        parts = loading.load(loading.find(source), format=format, resolution=resolution)
+        load = partial(loading.load, loading.find(source).absolute(), format=format, resolution=resolution)
+        parts = load()
+        model = cls(parts, quantize)
+        if wanted.itemsize < 4 and any(weight.dtype != wanted for weight in parts.family.model.parameters()):
+            model._reload = load
+        model._dtype = wanted
         prepare_for_inference(parts, device, dtype, tuned, quantize)
-        return cls(parts, quantize)
+        return model
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""
         check_can_save(self._quantize)
-        save = partial(saving.save_for_upload, parts=self._parts)
+
+        def save(folder: Path) -> None:
+            saving.save_for_upload(folder, upload.unrounded(self._parts, self._reload, saving.weights_of, self._dtype))
+
         return upload.push(repo_id, save, saving.card(self._parts), private, token)
 
     def generate(

@@ -65,6 +65,12 @@ def save_files(folder: Path, parts: Parts, tensors: dict[str, Tensor], rows: int
     return files
 
 
+def weights_of(parts: Parts) -> list[Tensor]:
+    """Return a model's weights in the order of their names, whether or not the fast path has packed them."""
+    tensors = original_weights(parts.family.model)
+    return [tensors[name] for name in sorted(tensors)]
+
+
 def save_for_upload(folder: Path, parts: Parts) -> None:
     """Write a folder that answers as `parts` does, even if the fast path has packed its weights."""
     model = parts.family.model

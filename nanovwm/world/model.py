@@ -67,6 +67,7 @@ class WorldModel(Simulator):
         self.quantize: str | None = None  # as it was asked for
         self.precision: Precision = "float32"  # of the fast path's large products
         self._fast: FastPath | None = None
+        self._unrounded: saving.Originals = []  # on the CPU, if `dtype` has rounded the transformer's weights
 
     @classmethod
     def from_pretrained(
@@ -111,8 +112,10 @@ class WorldModel(Simulator):
         with torch.inference_mode(False):
             tokenizer = files.load_tokenizer(folder).to(device)
             dynamics = files.load_dynamics(folder, TokenLayout.of(tokenizer.config))
+            originals = [(weight, weight.detach()) for weight in dynamics.parameters() if dtype.itemsize < 4]
             dynamics.to(device, dtype)
         model = cls(tokenizer, dynamics, metadata, dataset, tuned)
+        model._unrounded = originals
         goal_cost = files.load_goal_cost(folder, dynamics.layout)
         if goal_cost is not None:
             model.goal_cost = goal_cost.to(device)
@@ -130,7 +133,8 @@ class WorldModel(Simulator):
         """Write the model in iVideoGPT's layout, which `from_pretrained` reads. A failed save changes nothing."""
         check_can_save(self.quantize)
         horizon = self.metadata.horizon or self.horizon
-        saving.save(Path(folder).expanduser(), self.tokenizer, self.dynamics, self.metadata, horizon, self.goal_cost)
+        dynamics = saving.unrounded(self.dynamics, self._unrounded)
+        saving.save(Path(folder).expanduser(), self.tokenizer, dynamics, self.metadata, horizon, self.goal_cost)
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""

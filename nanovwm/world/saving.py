@@ -3,9 +3,12 @@
 files.py writes each file. This file decides whether the folder may be used, and replaces the files together.
 """
 
+import copy
 import shutil
 import tempfile
 from pathlib import Path
+
+from torch import Tensor, nn
 
 from ..formats import adapters
 from ..formats.runs import is_checkpoint, is_run
@@ -18,6 +21,8 @@ from ..models.goal_cost import GoalCost
 from ..models.lora import merged_copy
 from ..models.spaces import Metadata
 from . import files
+
+Originals = list[tuple[nn.Parameter, Tensor]]  # each parameter that loading rounded, with its values in the file
 
 
 def save(
@@ -41,6 +46,21 @@ def save(
         if (folder / "tokenizer").exists():
             check_loads(staging, folder)
         move_files(staging, folder)
+
+
+def unrounded(dynamics: Dynamics, originals: Originals) -> Dynamics:
+    """Return `dynamics` in float32 on the CPU, with the file's values wherever they haven't changed since loading.
+
+    A GPU runs it in bfloat16, and saving that in place would lose 16 bits of every weight.
+    """
+    if not originals:
+        return dynamics
+    weights = {id(weight): weight.detach().cpu().float() for weight in dynamics.parameters()}
+    for weight, original in originals:
+        now = weights.get(id(weight))
+        if now is not None and now.shape == original.shape:
+            weights[id(weight)] = original.where(original.to(weight.dtype) == now, now)
+    return copy.deepcopy(dynamics, {key: nn.Parameter(values) for key, values in weights.items()})
 
 
 def check_destination(folder: Path) -> None:

@@ -262,3 +262,25 @@ def test_a_wrong_argument_or_token_is_named(hub):
     with pytest.raises(InputError, match=r"(?s)401.*hf auth login") as refusal:
         model.push_to_hub(REPO, token="hf_wrong")
     assert "hf_wrong" not in str(refusal.value) and hub.private is None
+
+
+def uploaded(hub):
+    files = [name for name in hub.files if name.endswith(".safetensors")]
+    return {name: {key: value.float() for key, value in load(hub.files[name]).items()} for name in files}
+
+
+@pytest.mark.parametrize(("kind", "name"), [(WorldModel, "dynamics"), (ImageModel, "amused"), (TextModel, "labels")])
+def test_the_default_dtype_of_a_gpu_does_not_round_an_upload(kind, name, hub, monkeypatch, capsys):
+    shutil.copytree(CASES / "v1" / name, "m")
+    kind.from_pretrained("m").push_to_hub(REPO, token=TOKEN)
+    want = uploaded(hub)
+    monkeypatch.setattr("nanovwm.devices.fastest_dtype", lambda _: torch.bfloat16)
+    model = kind.from_pretrained("m")
+    hub.files.clear()
+    model.push_to_hub(REPO, token=TOKEN)
+    torch.testing.assert_close(uploaded(hub), want, atol=0, rtol=0)
+
+    shutil.rmtree("m")
+    model.push_to_hub(REPO, token=TOKEN)
+    assert ("as they are in memory" in capsys.readouterr().err) == (kind is not WorldModel)
+    torch.testing.assert_close(uploaded(hub), want, atol=0, rtol=0 if kind is WorldModel else 2**-8)

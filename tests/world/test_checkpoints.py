@@ -209,3 +209,16 @@ def test_sample_takes_an_adapter_that_peft_saved_for_a_world_model(case_folder, 
     llama = transformers.AutoModelForCausalLM.from_pretrained(case_folder("ivideogpt-tiny-action-free") / "transformer")
     peft.get_peft_model(llama, peft.LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained("adapter")
     assert "wrote rollout.gif" in run("sample", "--model", "adapter", "--input", episode_file(), "--frames", 1)
+
+
+@torch.no_grad()
+def test_saving_in_place_on_a_gpu_keeps_every_bit_and_every_edit(monkeypatch):
+    shutil.copytree(CASES / "v1/dynamics/model", "m")
+    want = load_file("m/transformer/model.safetensors")
+    want = {name: tensor.clone() for name, tensor in want.items()}
+    monkeypatch.setattr("nanovwm.devices.fastest_dtype", lambda _: torch.bfloat16)
+    model = WorldModel.from_pretrained("m")
+    model.dynamics.action_linear.weight[0] = want["action_linear.weight"][0] = 3
+    model.save_pretrained("m")
+    torch.testing.assert_close(load_file("m/transformer/model.safetensors"), want, atol=0, rtol=0)
+    assert model.dtype == torch.bfloat16
