@@ -3,10 +3,12 @@
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,10 +16,12 @@ import torch.nn.functional as F
 from gpu_check import __main__ as runner
 from gpu_check.setup import TINY, random_frames
 from nanovwm import WorldModel, ranks
+from nanovwm.api import load_config
 from nanovwm.models.llama import attend_with_mask
 from nanovwm.models.vq import VectorQuantizer
 from nanovwm.text.network import cross_attend
 from nanovwm.world.metrics.report import batches_of
+from nanovwm.world.tasks.dynamics import Task
 
 
 def on_the_pretend_gpu(command):
@@ -151,3 +155,28 @@ def test_every_rank_gets_clips_to_score(clips):
     scorer = SimpleNamespace(model=model, protocol=protocol, clips=SimpleNamespace(frames=16), indices=range(clips))
     batches = batches_of(scorer, None, world_size=8)
     assert len(batches) >= 8 and [row for batch in batches for row in batch] == list(range(clips))
+
+
+@pytest.mark.parametrize("augment", ["none", "weak"])
+def test_only_augmented_training_batches_are_encoded_with_tensor_cores(augment, dynamics, monkeypatch, request):
+    seen = set()
+    nearest = VectorQuantizer.nearest
+
+    def spy(*args):
+        backends = torch.backends
+        seen.add((backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision))
+        return nearest(*args)
+
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"  # as the trainer sets it on a GPU
+    monkeypatch.setattr(VectorQuantizer, "nearest", spy)
+    _, config = load_config(dynamics[1], [*dynamics[2:], f"data.augment={augment}", "data.cache_tokens=false"])
+    task = Task(config, torch.device("cpu"), history=None)
+    batch, _ = task.examples.load([0], [np.random.default_rng(0)])
+    task.losses(task.model.train(), batch)
+    assert seen == {("tf32" if augment == "weak" else "ieee", "ieee")}
+    seen.clear()
+    task.losses(task.model.eval(), batch)  # as validation does
+    task.tokenize(task.mixture.datasets[0].held.pixels([0]))  # as the cache does
+    assert seen == {("ieee", "ieee")}

@@ -36,22 +36,13 @@ class Context:
     @without_tf32()
     def of(cls, tokenizer: CompressiveVQ, frames: Tensor) -> "Context":
         """Encode the context `frames` [G, C, 3, H, W]."""
-
-        def encode(chunk: Tensor) -> tuple[Tensor, Memory]:
-            quantized, memory = tokenizer.encode_context(chunk)
-            return quantized.codes, memory
-
-        return cls(frames, *over_contexts(tokenizer, encode, frames))
+        return cls(frames, *encode_context(tokenizer, frames))
 
     @without_tf32()
     def encode(self, tokenizer: CompressiveVQ, frames: Tensor) -> Tensor:
         """Return the codes [R, N] of future `frames` [R, 3, H, W]."""
-
-        def encode(chunk: Tensor, memory: Memory) -> Tensor:
-            return tokenizer.encode_future(chunk, memory).codes
-
         by_context = frames.unflatten(0, (len(self.codes), -1))  # [G, R / G, 3, H, W], like the frames of G clips
-        return over_futures(tokenizer, encode, by_context, self.encoder_memory).flatten(0, 1)
+        return encode_future(tokenizer, by_context, self.encoder_memory).flatten(0, 1)
 
     def decode(self, tokenizer: CompressiveVQ, codes: Tensor) -> Tensor:
         """Return the frames [R, 3, H, W] of future `codes` [R, N]."""
@@ -75,15 +66,19 @@ class Context:
         return context
 
 
-def tokenize(tokenizer: CompressiveVQ, clips: Tensor) -> Tensor:
-    """Return the token ids [G, L] of `clips` [G, C + F, 3, H, W]. F may be 0."""
+def tokenize(tokenizer: CompressiveVQ, clips: Tensor, exact: bool = True) -> Tensor:
+    """Return the token ids [G, L] of `clips` [G, C + F, 3, H, W]. F may be 0.
+
+    Unless `exact`, convolutions may use a GPU's tensor cores, and a few codes may then differ from a CPU's.
+    """
     layout = TokenLayout.of(tokenizer.config)
-    context = Context.of(tokenizer, clips[:, : layout.context_frames])
-    future_frames = clips[:, layout.context_frames :]
-    future = context.codes.new_zeros(0, layout.frame_tokens)
-    if future_frames.numel():
-        future = context.encode(tokenizer, future_frames.flatten(0, 1))
-    return layout.join(context.codes, future.unflatten(0, future_frames.shape[:2]))
+    C = layout.context_frames
+    with without_tf32(convolutions=exact):  # the search for the nearest code is a matmul, and stays in float32
+        context, memory = encode_context(tokenizer, clips[:, :C])
+        future = context.new_zeros(len(clips), 0, layout.frame_tokens)
+        if clips.shape[1] > C:
+            future = encode_future(tokenizer, clips[:, C:], memory)
+    return layout.join(context, future)
 
 
 def detokenize(tokenizer: CompressiveVQ, ids: Tensor) -> Tensor:
@@ -93,6 +88,25 @@ def detokenize(tokenizer: CompressiveVQ, ids: Tensor) -> Tensor:
     if future.numel() == 0:
         return frames
     return torch.cat([frames, decode_future(tokenizer, future, memory)], dim=1)
+
+
+def encode_context(tokenizer: CompressiveVQ, frames: Tensor) -> tuple[Tensor, Memory]:
+    """Return the codes [G, C, M] of context `frames` [G, C, 3, H, W], and the encoder's memory of them."""
+
+    def encode(chunk: Tensor) -> tuple[Tensor, Memory]:
+        quantized, memory = tokenizer.encode_context(chunk)
+        return quantized.codes, memory
+
+    return over_contexts(tokenizer, encode, frames)
+
+
+def encode_future(tokenizer: CompressiveVQ, frames: Tensor, memory: Memory) -> Tensor:
+    """Return the codes [G, F, N] of future `frames` [G, F, 3, H, W]."""
+
+    def encode(chunk: Tensor, own_memory: Memory) -> Tensor:
+        return tokenizer.encode_future(chunk, own_memory).codes
+
+    return over_futures(tokenizer, encode, frames, memory)
 
 
 def decode_context(tokenizer: CompressiveVQ, codes: Tensor) -> tuple[Tensor, Memory]:

@@ -373,8 +373,8 @@ class VQModel(nn.Module):
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """Keep float32 convolutions and matmuls on a GPU from rounding their inputs to TF32, inside the block.
+def without_tf32(convolutions: bool = True) -> Iterator[None]:
+    """Keep float32 matmuls, and `convolutions`, on a GPU from rounding their inputs to TF32, inside the block.
 
     Encode images under this. TF32's ten bits change about 0.07% of a tokenizer's codes, so that training, evaluation
     and a CPU would disagree. Convolutions use it by default, and turning autocast off doesn't stop them.
@@ -384,7 +384,7 @@ def without_tf32() -> Iterator[None]:
     matmul = backends.cuda.matmul
     conv_precision = conv.fp32_precision
     matmul_precision = matmul.fp32_precision
-    conv.fp32_precision = "ieee"
+    conv.fp32_precision = "ieee" if convolutions else conv_precision
     matmul.fp32_precision = "ieee"
     try:
         yield

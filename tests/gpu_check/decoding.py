@@ -10,6 +10,7 @@ import torch
 from gpu_check.scenarios import DECODINGS, compared_with, text_scenario, world_scenario
 from gpu_check.setup import graphs_of, random_frames, random_world, write_llama
 from nanovwm import TextModel, WorldModel, plan
+from nanovwm.models.context import tokenize
 from nanovwm.models.vq import without_tf32
 from nanovwm.text.network import cross_attend
 from recorded import CASES, expected, write_case
@@ -43,9 +44,7 @@ def recorded(target):
         frame_error = (frames[thinned] - want["reconstruction"].clamp(0, 1)).abs().max().item()
 
         ours = share_that_differs(model.tokenize(clip), ids)
-        context, memory = model.tokenizer.encode_context(clip[:, :C])  # the bare module, which uses TF32
-        future = model.tokenizer.encode_future(clip[:, C:], memory)
-        with_tf32 = share_that_differs(model.dynamics.layout.join(context.codes, future.codes), ids)
+        with_tf32 = share_that_differs(tokenize(model.tokenizer, clip, exact=False), ids)  # as augmented batches are
         errors = f"log-probabilities within {logit_error:.0e}, frames within {frame_error:.0e}"
         yield f"{name}: {errors}; {ours:.2%} of codes differ, or {with_tf32:.2%} with TF32"
         assert logit_error < 1e-3 and frame_error < 1e-3 and ours < 0.005, f"{name} is out of tolerance"

@@ -72,7 +72,9 @@ class Task(VideoTask):
         """Return the total to minimise, under "loss", and its unweighted terms for the log."""
         ids = batch.clips  # [B, L], if the tokens were cached
         if batch.clips.dtype == torch.uint8:
-            ids = self.tokenize(as_floats(batch.clips))
+            # Augmentation changes far more codes than TF32 does, and encoding is most of such a step's arithmetic.
+            is_augmented = model.training and self.config.data.augment != "none"
+            ids = self.tokenize(as_floats(batch.clips), exact=not is_augmented)
 
         inputs = ids  # the targets are always the true `ids`
         is_masked = batch.masked is not None
@@ -98,11 +100,11 @@ class Task(VideoTask):
         return {"loss": torch.stack(weighted).sum(), **terms}
 
     @torch.no_grad()
-    def tokenize(self, clips: Tensor) -> Tensor:
+    def tokenize(self, clips: Tensor, exact: bool = True) -> Tensor:
         """Return the token ids [B, L] of the frames `clips` [B, C + F, 3, H, W], which are in 0..1."""
         # A rollout tokenizes in float32. Mixed precision would choose slightly different codes to train on.
         with torch.autocast(self.device.type, enabled=False):
-            return tokenize(self.fast_tokenizer, clips.to(self.device))
+            return tokenize(self.fast_tokenizer, clips.to(self.device), exact)
 
     def __init__(self, config: "Config", device: torch.device, history: History | None = None) -> None:
         # 1. The frozen tokenizer. It decides the vocabulary, and which tokens stand where in a sequence.
