@@ -86,6 +86,7 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> tu
     check_extras(config.train.log_to)  # fail now if TensorBoard or wandb is asked for but not installed
 
     with ranks.process_group(config.train.device):  # sets up torch.distributed under torchrun, and else does nothing
+        run_folder.check_shared(out)
         if task_name == "world":
             settings = read_settings(source, overrides)  # it chooses the keys that these leave open
             importlib.import_module(TASKS[task_name]).run(config, settings, resume, train_task)
@@ -99,19 +100,20 @@ def train_task(task_name: str, config: Any, resume: str | None, history: History
     `history` is an earlier task's (see training/task.py), for a run that has no checkpoint of its own.
     """
     device = checked_device(config.train.device)
-    recipe = as_json(task_name, config)
 
     # Building a task can take minutes, so first check that the run can start. `find_start` raises if it would
     # overwrite another run, or can't resume as asked. Rank 0 checks, and all ranks raise its error. It returns
     # the checkpoint to start from, which the loop looks for again once it has locked the folder.
-    start = ranks.on_rank0(lambda: run_folder.find_start(Path(config.train.out), resume, recipe))
+    start = ranks.on_rank0(lambda: run_folder.find_start(Path(config.train.out), resume, as_json(task_name, config)))
     if start is not None:
-        history = checkpoints.read_state(start)["history"] or history
+        saved = checkpoints.read_state(start)
+        history = saved["history"]
+        config = upgrade.with_its_warmup(config, saved["recipe"])
 
     # All ranks start from the same weights. The trainer later seeds dropout for each rank and step.
     torch.manual_seed(config.train.seed)
     task = importlib.import_module(TASKS[task_name]).Task(config, device, history)
-    return loop.train(task, recipe, resume)
+    return loop.train(task, as_json(task_name, config), resume)
 
 
 def load_config(source: Recipe, overrides: Sequence[Override], resume: str | None = None) -> tuple[str, Any]:

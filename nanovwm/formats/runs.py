@@ -10,6 +10,7 @@ training/ writes these folders. This file only reads them, so that loading a mod
 
 import functools
 import json
+import math
 import re
 import shlex
 from contextlib import suppress
@@ -17,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from ..messages import InputError, note
+
+EXPORT_RECORD = ".exported.json"  # in a run folder: what training/exports.py has written there, and after which step
 
 
 def _json_object(path: Path) -> dict[str, Any]:
@@ -44,7 +47,16 @@ def checkpoints_of(out: Path) -> list[Path]:
     """Return the checkpoints in the run folder `out`, oldest first."""
     candidates = (out / "checkpoints").glob("step-*")
     found = [path for path in candidates if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def model_checkpoints(out: Path) -> list[Path]:
+    """Return the checkpoints of a run, or of its transformer if it has stages."""
+    return checkpoints_of(out) or checkpoints_of(out / "stages/dynamics")
 
 
 def newest_checkpoint(out: Path) -> Path | None:
@@ -60,6 +72,36 @@ def export_in(checkpoint: Path) -> Path | None:
     return None
 
 
+def newest_model(export: Path) -> Path:
+    """Return `export`, a folder's model/ or adapter/, unless that is a run's which has trained on since."""
+    out = export.parent
+    exported_step = _exported_step(out)
+    later = [checkpoint for checkpoint in model_checkpoints(out) if step_of(checkpoint) > exported_step]
+    for checkpoint in reversed(later):
+        newer = export_in(checkpoint)
+        if newer is not None:
+            _note_once(f"{_unfinished(checkpoint)} For the model from before it was extended, give {export}.")
+            return newer
+    if later:
+        _note_once(f"the run has trained on since it wrote {export}, but {later[-1]} holds no model to use instead")
+    return export
+
+
+def _exported_step(out: Path) -> float:
+    """Return the step of a run's export. An earlier release recorded none, so see if the run stopped before its end."""
+    step = _json_object(out / EXPORT_RECORD).get("step")
+    if isinstance(step, int):
+        return step
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        newest = model_checkpoints(out)[-1]
+        state = _json_object(newest / "state.json")
+        last_step = state["progress"].get("round_start", 0) + state["recipe"]["train"]["steps"]
+        last_row = (newest.parents[1] / "metrics.jsonl").read_text().splitlines()[-1]  # every run logs its last step
+        if json.loads(last_row)["step"] < last_step:
+            return step_of(newest) - 1
+    return math.inf
+
+
 def checkpoint_model(folder: Path) -> Path:
     """Return the model of a checkpoint, or of an unfinished run's newest one. Return any other `folder` as it is."""
     if is_checkpoint(folder):
@@ -71,7 +113,7 @@ def checkpoint_model(folder: Path) -> Path:
         return folder
 
     transformer_stage = folder / "stages/dynamics"
-    checkpoints = checkpoints_of(folder) or checkpoints_of(transformer_stage)
+    checkpoints = model_checkpoints(folder)
     if (transformer_stage / "model").is_dir() and not any(map(export_in, checkpoints)):  # train.save_model=false
         return transformer_stage / "model"
     if not checkpoints:
@@ -79,14 +121,19 @@ def checkpoint_model(folder: Path) -> Path:
     for checkpoint in reversed(checkpoints):  # the newest may be getting its model at this moment
         export = export_in(checkpoint)
         if export is not None:
-            _note_choice(checkpoint.absolute())
+            _note_once(_unfinished(checkpoint))
             return export
     raise _without_model(checkpoints[-1])
 
 
+def _unfinished(checkpoint: Path) -> str:
+    path = checkpoint.absolute()
+    return f"the run is unfinished, so this is the model of {path}. The run may delete it; copy it to keep it."
+
+
 @functools.lru_cache(maxsize=1)  # a command looks its model up several times, and should say this once
-def _note_choice(checkpoint: Path) -> None:
-    note(f"the run is unfinished, so this is the model of {checkpoint}. The run may delete it; copy it to keep it.")
+def _note_once(text: str) -> None:
+    note(text)
 
 
 def _without_model(checkpoint: Path) -> InputError:

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from ..messages import InputError, brief
 from .atomic import replacing
 from .hub import download, is_hub_id
-from .runs import checkpoint_model
+from .runs import checkpoint_model, newest_model
 from .schema import build
 
 T = TypeVar("T")
@@ -46,10 +46,10 @@ def find_folder(source: str | Path, patterns: list[str]) -> Path:
     path = Path(source).expanduser()
     if path.is_dir():
         if (path / "model").is_dir():
-            return path / "model"
+            return newest_model(path / "model")
         is_run = (path / "checkpoints").is_dir()
         if is_run and (path / "adapter").is_dir():  # a run on a large base model may write only an adapter
-            return path / "adapter"
+            return newest_model(path / "adapter")
         return checkpoint_model(path)
     if path.exists():
         raise InputError(f"{path} is a file. Give the model's folder.")

@@ -46,6 +46,7 @@ class TrainConfig:
 
     # The learning-rate schedule
     warmup_steps: int = 0
+    max_warmup_share: float = 1.0  # in a short run, warmup_steps is cut to this fraction of the steps; 0 is no limit
     warmup_share: float = 0.0  # the warm-up as a fraction of the steps; the longer of the two is used
     schedule: Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial"] = "cosine"
     decay_share: float = 1.0  # the rate holds after the warm-up, then decays over this last fraction of the steps
@@ -72,6 +73,7 @@ class TrainConfig:
         require(self, 0, "epochs", "seed", "lr", "eps", "weight_decay", "clip_norm", "warmup_steps", "power")
         require(self, 0, "ema_start")
         require(self, 0, "warmup_share", "decay_share", "final_lr_share", "ema_decay", maximum=1)
+        require(self, 0, "max_warmup_share", maximum=1)
         require(self, 0, "workers", maximum=256)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {list(self.betas)}")

@@ -17,14 +17,13 @@ from typing import Any
 
 from .. import ranks
 from ..formats.atomic import adding_to
-from ..formats.runs import checkpoints_of, export_in
-from ..formats.weights import read_json, write_json
+from ..formats.runs import EXPORT_RECORD, checkpoints_of, export_in, model_checkpoints, step_of
+from ..formats.weights import read_json, read_optional_json, write_json
 from ..messages import InputError, note
 from .checkpoints import file_checksum
 from .task import Task
 from .trainer import Trainer
 
-RECORD = ".exported.json"  # in the run folder: the path and checksum of every file that the run has exported there
 FROZEN_RECORD = ".frozen.json"  # in a checkpoint: the checksum of each of its export's frozen files
 
 
@@ -89,6 +88,7 @@ def publish(out: Path, export: Callable[[Path], None]) -> None:
                     (out / name).rename(replaced / name)
     finally:
         _empty(replaced, out)
+    _update_record(out, step=max(map(step_of, model_checkpoints(out)), default=0))
     for name in names:
         note(f"wrote {out / name}")
     if "model" not in names and (out / "model").exists():
@@ -96,9 +96,8 @@ def publish(out: Path, export: Callable[[Path], None]) -> None:
 
 
 def _recorded(out: Path) -> set[str]:
-    if not (out / RECORD).exists():
-        return set()
-    return set(read_json(out / RECORD).get("files", []))
+    """Return the path and checksum of every file that the run has exported to `out`."""
+    return set(read_optional_json(out / EXPORT_RECORD).get("files", []))
 
 
 def _signature(file: Path, root: Path) -> str:
@@ -108,7 +107,11 @@ def _signature(file: Path, root: Path) -> str:
 def _record(staging: Path, out: Path) -> None:
     """Add the new export's files to the record. The earlier ones stay in it, so a kill can't make it wrong."""
     signatures = {_signature(path, staging) for path in staging.rglob("*") if path.is_file()}
-    write_json(out / RECORD, {"files": sorted(_recorded(out) | signatures)})
+    _update_record(out, files=sorted(_recorded(out) | signatures))
+
+
+def _update_record(out: Path, **values: Any) -> None:
+    write_json(out / EXPORT_RECORD, read_optional_json(out / EXPORT_RECORD) | values)
 
 
 def _empty(replaced: Path, out: Path) -> None:

@@ -80,7 +80,10 @@ def learning_rate(step: int, steps: int, config: TrainConfig) -> float:
     tuned_batch_size = config.lr_batch_size or config.batch_size
     peak = config.lr * config.batch_size / tuned_batch_size
 
-    warmup_steps = max(config.warmup_steps, round(config.warmup_share * steps))
+    warmup_steps = config.warmup_steps
+    if config.max_warmup_share:
+        warmup_steps = min(warmup_steps, round(config.max_warmup_share * steps))
+    warmup_steps = max(warmup_steps, round(config.warmup_share * steps))
     if step <= warmup_steps:
         return peak * step / warmup_steps
 

@@ -17,8 +17,14 @@ from ..messages import InputError, brief
 
 BUNDLED = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 1 << 20
-# Keys that can't both be set. An override of the first removes the second from the same section of the recipe.
-EXCLUSIVE_KEYS = {"train.steps": "epochs", "train.epochs": "steps", "data.path": "mixture", "data.mixture": "path"}
+# An override of the first key removes the second, which would contradict it, from the same section of the recipe.
+EXCLUSIVE_KEYS = {
+    "train.steps": "epochs",
+    "train.epochs": "steps",
+    "train.warmup_steps": "max_warmup_share",
+    "data.path": "mixture",
+    "data.mixture": "path",
+}
 
 Recipe = str | os.PathLike[str] | Mapping[str, Any]  # a bundled recipe's name, a file, or the keys themselves
 Override = str | tuple[str, Any]  # "section.key=value", or that key and its value

@@ -10,17 +10,21 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from .. import ranks
 from ..formats.runs import newest_checkpoint
 from ..formats.weights import read_json, write_json
 from ..messages import InputError, note
 from . import checkpoints
 
 LATEST = "latest"  # as the checkpoint to resume, this means the run's newest
+SHARING_SECONDS = 60  # NFS may take this long to show one machine what another has written
 
 # When a run is resumed, any key of [train] may change except these.
 FIXED = ("train.seed", "train.batch_size", "train.optimizer")
@@ -158,6 +162,31 @@ def _locked_against_threads(folder: Path) -> Iterator[None]:
         yield
     finally:
         _lock_holders.pop(folder, None)
+
+
+def check_shared(out: Path) -> None:
+    """Raise unless every rank sees the same `out`, as each writes a part of a checkpoint. Every rank must call it."""
+    if ranks.world_size() == 1:
+        return
+    with ranks.entered_on_rank0(_probe_in(out)) as name:
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not (out / name).exists() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        seen = ranks.all_gather((out / name).exists())
+        if not all(seen):
+            raise InputError(f"rank {seen.index(False)} doesn't see rank 0's {out}. Set train.out to a shared folder.")
+
+
+@contextmanager
+def _probe_in(out: Path) -> Iterator[str]:
+    """Yield the name of a new hidden file in `out`."""
+    probe = out / f".probe-{uuid.uuid4().hex}"
+    out.mkdir(parents=True, exist_ok=True)
+    probe.touch()
+    try:
+        yield probe.name
+    finally:
+        probe.unlink()
 
 
 def commit() -> str | None:

@@ -4,6 +4,7 @@ Two things need no work here. A config key that is new counts as unchanged when 
 below. A field of `Progress` that is new takes its default.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from .recipe import Override
@@ -26,6 +27,7 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         state["checksums"] = {}
 
     recipe = state["recipe"]
+    recipe.setdefault("train", {}).setdefault("max_warmup_share", 0.0)
     for key, off in ADDED_KEYS.get(recipe.get("task"), {}).items():
         section, name = key.split(".")
         recipe.setdefault(section, {}).setdefault(name, off)
@@ -42,3 +44,10 @@ def as_it_began(saved_recipe: dict[str, Any], task_name: str) -> list[Override]:
         if saved_recipe[section][name] == off:
             overrides.append((key, off))
     return overrides
+
+
+def with_its_warmup(config: Any, saved_recipe: dict[str, Any]) -> Any:
+    """Return a task's `config` with no limit on the warm-up, if its run began with none. This is for stages too."""
+    if saved_recipe["train"]["max_warmup_share"]:
+        return config
+    return replace(config, train=replace(config.train, max_warmup_share=0.0))

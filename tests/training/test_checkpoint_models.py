@@ -1,5 +1,6 @@
 """A checkpoint opens as the model that a run which ended there would export, and so does a run that is still going."""
 
+import json
 import os
 import shlex
 import shutil
@@ -14,7 +15,7 @@ from nanovwm import ImageModel, TextModel, WorldModel, read_episodes
 from nanovwm.image import amused
 from nanovwm.world import files
 from recorded import CASES
-from tiny_runs import at_step, perform
+from tiny_runs import at_step, logged, perform
 
 SAVED = CASES / "v1"
 PICTURE = torch.linspace(0, 1, 3 * 16 * 16).view(3, 16, 16).mT
@@ -149,3 +150,24 @@ def test_a_checkpoint_without_its_model_is_passed_over_and_gets_one_on_resuming(
     assert "step-000002 can be resumed, but its model could not be written: No space" in said
     torch.testing.assert_close(tensors_of("dynamics", "run"), tensors_of("dynamics", "run/checkpoints/step-000001"))
     assert "holds no model" in refusal("sample", "--model", "run/checkpoints/step-000002")
+
+
+def test_an_extended_run_that_was_stopped_opens_as_its_newest_model(capsys):
+    recipe = ["--config", "dynamics.toml", "train.out=run", "--resume"]
+    perform([*recipe[:-1], "train.steps=1"])
+    perform(["train.steps=3", *recipe], stop_at=2)
+    assert files.find("run") == Path("run/checkpoints/step-000002/model")
+    assert "give run/model" in capsys.readouterr().err
+    assert files.find("run/model") == Path("run/model")
+
+    record = json.loads(Path("run/.exported.json").read_text())
+    Path("run/.exported.json").write_text(json.dumps({"files": record["files"]}))  # as the last release wrote it
+    assert files.find("run") == Path("run/checkpoints/step-000002/model")
+    perform(["train.steps=2", *recipe])
+    assert files.find("run") == Path("run/model")
+
+
+def test_a_run_that_began_with_no_limit_on_its_warm_up_keeps_it():
+    longer = ["train.steps=41", "train.warmup_steps=400", "train.max_warmup_share=0.1", "train.lr=1e-3"]
+    perform(["--config", "dynamics.toml", *longer, "train.out=run", "--resume", "dynamics"])
+    assert logged("run", "lr") == pytest.approx([1e-3 * 41 / 400])

@@ -3,9 +3,11 @@ import pytest
 import torch
 import transformers
 
+from nanovwm.formats.schema import build
 from nanovwm.models.llama import Llama, LlamaConfig
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.optim import Muon, learning_rate, make_optimizers, trainable_parameters, update_ema
+from nanovwm.training.recipe import bundled, read_settings
 
 
 @pytest.mark.parametrize(
@@ -82,3 +84,20 @@ def test_decay_can_be_kept_to_some_layers():
     (optimizer,) = make_optimizers(model, TrainConfig(weight_decay=0.1, decay_only=("gated",)))
     decays = {p: group["weight_decay"] for group in optimizer.param_groups for p in group["params"]}
     assert [decays[p] for p in model.parameters()] == [0.1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("name", bundled())
+def test_a_short_run_of_any_recipe_soon_reaches_its_rate(name):
+    def warmups(*overrides):
+        settings = read_settings(name, overrides)
+        for table in (settings, settings.get("tokenizer"), settings.get("goal")):
+            if table:
+                config = build(TrainConfig, table["train"])
+                steps = config.steps or 10_000
+                yield 1 + max(range(steps)[:6000], key=lambda done: learning_rate(done + 1, steps, config)), config
+
+    short = [f"{stage}train.steps=30" for stage in ("", "tokenizer.", "goal.")[: len(list(warmups()))]]
+    assert all(peak <= 3 for peak, _ in warmups(*short))
+    assert all(peak == config.warmup_steps for peak, config in warmups() if config.warmup_steps)
+    assert next(warmups(*short, "train.warmup_steps=20"))[0] == 20
+    assert next(warmups(*short, "train.warmup_steps=500"))[0] == 30

@@ -160,3 +160,19 @@ def test_the_demo_recipes_run_on_eight_ranks(tmp_path, parallel):
         torchrun(8, ROOT / "train.py", "--config", recipe, *short, f"train.parallel={parallel}", cwd=tmp_path)
         perform(["--config", recipe, *short, f"train.out=one-{recipe}"])
         assert_same_run(f"runs/{recipe}", f"one-{recipe}", ROUNDING)
+
+
+@pytest.mark.slow
+def test_ranks_that_do_not_share_the_run_folder_are_refused_before_any_data_is_read(tmp_path):
+    script = tmp_path / "nodes.py"
+    script.write_text("""
+import os, pytest, nanovwm
+from nanovwm.training import run_folder
+run_folder.SHARING_SECONDS = 1
+os.mkdir(os.environ["RANK"])
+os.chdir(os.environ["RANK"])  # so runs/world is another folder on each rank
+with pytest.raises(ValueError, match="rank 1 doesn't see rank 0's runs/world. Set train.out"):
+    nanovwm.train("world", {"data.path": "missing", "train.device": "cpu"})
+""")
+    torchrun(2, script, cwd=tmp_path)
+    assert not [path for path in tmp_path.glob("*/runs/**/*") if path.is_file()]
