@@ -13,11 +13,11 @@ class Pushing(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 6}  # noqa: RUF012
 
-    def __init__(self, render_mode=None, ends_at=None, goes_on=True, is_seeded=True, actions=2):
+    def __init__(self, render_mode=None, ends_at=None, breaks_at=None, is_seeded=True, actions=2):
         self.render_mode = render_mode
         self.observation_space = gym.spaces.Box(0, 1, (4,), np.float64)
         self.action_space = gym.spaces.Box(-1, 1, (actions,))
-        self.ends_at, self.goes_on, self.is_seeded = ends_at, goes_on, is_seeded
+        self.ends_at, self.breaks_at, self.is_seeded = ends_at, breaks_at, is_seeded
         self.positions = np.zeros(4)
 
     def reset(self, *, seed=None, options=None):
@@ -27,7 +27,7 @@ class Pushing(gym.Env):
         return self.positions, {}
 
     def step(self, action):
-        if self.steps == self.ends_at and not self.goes_on:
+        if self.steps == self.breaks_at:
             raise RuntimeError("the episode is over")
         self.steps += 1
         self.positions[:] = np.ravel(pushing.move(*self.positions.reshape(2, 1, 2), action[None]))
@@ -48,9 +48,10 @@ def go_down(observation):
 KINDS = {
     "Pushing": {},
     "Ending": {"ends_at": 3},
-    "Closing": {"ends_at": 3, "goes_on": False},
+    "Closing": {"breaks_at": 3},
     "Unseeded": {"is_seeded": False},
     "ThreeActions": {"actions": 3},
 }
 for name, options in KINDS.items():
     gym.register(f"{name}-v0", Pushing, kwargs=options, disable_env_checker=True)
+    gym.register(f"Timed{name}-v0", Pushing, kwargs=options, disable_env_checker=True, max_episode_steps=2)

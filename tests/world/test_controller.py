@@ -1,5 +1,6 @@
 """`eval.py --plan --env`: starts and goals, the closed loop and its statistics, in the pushing world."""
 
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import scipy.stats
 from PIL import Image
 from pushing_env import go_down, pusher_is_near
+from tqdm import tqdm
 
 from nanovwm import WorldModel
 from nanovwm.data.environments import EVALUATION_SEEDS, Environment, Step
@@ -50,13 +52,41 @@ def test_starts_can_be_filtered_and_a_short_run_can_give_its_last_frame():
 
 
 @pytest.mark.parametrize(
-    ("kind", "has_goal", "steps"), [("Ending", True, 6), ("Closing", True, 3), ("Ending", False, 3)]
+    ("kind", "solved_at", "steps", "success"),
+    [
+        ("Ending", 3, 3, True),
+        ("Ending", 4, 3, False),
+        ("TimedPushing", 5, 5, True),
+        ("TimedEnding", 5, 3, False),
+        ("TimedClosing", 5, 3, False),
+        ("Ending", None, 3, False),
+        ("TimedPushing", None, 2, False),
+    ],
 )
-def test_an_ending_stops_a_run_by_reward_and_one_to_a_goal_only_if_it_must(kind, has_goal, steps):
+def test_every_run_stops_at_a_true_ending_and_only_one_to_a_goal_outlasts_the_time_limit(
+    kind, solved_at, steps, success
+):
+    environment = Environment(f"pushing_env:{kind}-v0", 32)
     start = Start(1, [], goal=Step(None, None, None, {}))
-    test = SuccessTest(lambda *_: False, []) if has_goal else None
-    (trial,) = run_trials(downwards, [Environment(f"pushing_env:{kind}-v0", 32)], [start], 6, test, "")
-    assert (len(trial.rows), trial.ended_at) == (steps, 3)
+    test = SuccessTest(lambda *_: environment.env.unwrapped.steps == solved_at, []) if solved_at else None
+    (trial,) = run_trials(downwards, [environment], [start], 6, test, "")
+    assert (len(trial.rows), trial.success, trial.ended_at) == (steps, success, 2 if "Timed" in kind else 3)
+
+
+@pytest.mark.parametrize("flags", [["--env", PUSHING, "--budget", 2, "--success", "pushing_env:pusher_is_near"], []])
+@pytest.mark.usefixtures("models_loaded_once")
+def test_the_time_left_is_that_of_all_the_planning(run, monkeypatch, flags):
+    bars = []
+
+    def progress(items, label, unit, total):
+        bar = tqdm(total=total, file=io.StringIO())
+        bars.extend([(total, bar)] if label == "planner" else [])
+        return bar
+
+    monkeypatch.setattr("nanovwm.world.control.trials.progress", progress)
+    monkeypatch.setattr("nanovwm.world.control.pushing.MAX_STEPS", 2)
+    run("eval", "--plan", "--starts", 2, "--plans", 4, "--rounds", 1, "--frames", 1, *flags)
+    assert [(at_first, bar.total - bar.n) for at_first, bar in bars] == [(8, 4), (4, 0)]
 
 
 @pytest.mark.parametrize("side", [2, 12])

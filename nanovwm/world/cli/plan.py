@@ -14,7 +14,7 @@ from ...data.pushing import PUSHING
 from ...formats.weights import write_json
 from ...messages import InputError, note
 from ..control import pushing
-from ..control.controller import NoRewards, Result, score_goals, score_rewards, write_animation
+from ..control.controller import REWARD_BUDGET, NoRewards, Result, score_goals, score_rewards, write_animation
 from ..control.goals import Goals, NoGoals
 from ..control.trials import Planner
 from ..model import WorldModel
@@ -96,11 +96,14 @@ def _in_environment(model: WorldModel, planner: Planner, report: dict[str, Any],
     }
     report["skipped"] = {}
 
+    has_both_tasks = not args.task and model.predicts_rewards
+    reward_steps = args.starts * (args.budget or REWARD_BUDGET) if has_both_tasks else 0
+
     scored = []
     for task in [args.task] if args.task else ["goal", "reward"]:
         try:
             if task == "goal":
-                result = score_goals(model, env, goals, planner, **options)
+                result = score_goals(model, env, goals, planner, later_steps=reward_steps, **options)
                 print_goals(result, args.starts)
             else:
                 result = score_rewards(model, env, planner, only_if_rewarded=not args.task, **options)
@@ -133,10 +136,10 @@ def print_goals(result: Result, wanted_starts: int) -> None:
     for name in ("planner", "random"):
         low, high = report[name]["interval"]
         print(f"{name:<10}{report[name]['success']:>10.0%}   {low:.0%} to {high:.0%}")
-    ours = report["planner"]["solved_after_ending"]
-    theirs = report["random"]["solved_after_ending"]
+    ours = report["planner"]["solved_after_time_limit"]
+    theirs = report["random"]["solved_after_time_limit"]
     if ours or theirs:
-        print(f"Runs go on past the environment's own ending: {ours} planned and {theirs} random successes came later.")
+        print(f"Runs go on past the environment's time limit: {ours} planned and {theirs} random successes came later.")
     _print_verdict(report)
 
 

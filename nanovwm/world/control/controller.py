@@ -49,8 +49,12 @@ def score_goals(
     budget: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
+    later_steps: int = 0,
 ) -> Result:
-    """Score how often each controller reaches a goal picture within `budget` steps: by default, twice the goal's."""
+    """Score how often each controller reaches a goal picture within `budget` steps: by default, twice the goal's.
+
+    `later_steps` are those that the caller will plan afterwards, for the estimate of the time left.
+    """
     budget = budget or 2 * goals.steps
     _check_model(model)
     with open_environment(model, env) as environment:
@@ -59,7 +63,7 @@ def score_goals(
     with _copies(model, env, planner, len(found), batch_size) as environments:
         # Random actions go first: they find a faulty environment sooner.
         random = run_trials(at_random(model.dataset.stride), environments, found, budget, test, "random")
-        planned = run_trials(planning(model, planner), environments, found, budget, test, "planner")
+        planned = run_trials(planning(model, planner), environments, found, budget, test, "planner", later_steps)
     report = {
         "starts": len(found),
         "left_out": left_out,
@@ -129,13 +133,13 @@ def compare_successes(planner: list[Trial], random: list[Trial]) -> dict[str, An
     report: dict[str, Any] = {}
     for name, trials in (("planner", planner), ("random", random)):
         solved = [trial for trial in trials if trial.success]
-        after_ending = [trial for trial in solved if trial.ended_at is not None and trial.ended_at < len(trial.rows)]
+        after_limit = [trial for trial in solved if trial.ended_at is not None and trial.ended_at < len(trial.rows)]
         interval = scipy.stats.binomtest(len(solved), len(trials)).proportion_ci(CONFIDENCE, method="wilson")
         report[name] = {
             "success": len(solved) / len(trials),
             "interval": [float(interval.low), float(interval.high)],
             "solved": len(solved),
-            "solved_after_ending": len(after_ending),
+            "solved_after_time_limit": len(after_limit),
         }
 
     # Only the starts that one solves and the other doesn't tell them apart.

@@ -72,10 +72,11 @@ def score_task(model: WorldModel, task: str, planner: Planner, count: int, seed:
         place = locate(as_floats(step.frame))[thing]
         return bool(np.linalg.norm(place.numpy() - goal.observation) <= ARRIVED)
 
+    later_steps = len(TASKS[thing + 1 :]) * count * MAX_STEPS  # the command runs every task
     scores = {}
     trials = {}
     for name, controller in {"planner": planning(model, task, goals, planner, seed), "random": at_random}.items():
-        trials[name] = run_trials(controller, tables, starts, MAX_STEPS, looks_arrived, task)
+        trials[name] = run_trials(controller, tables, starts, MAX_STEPS, looks_arrived, name, later_steps)
         places = np.concatenate([table.positions[thing] for table in tables])  # [E, 2]
         distances = np.linalg.norm(places - goals, axis=1)
         scores[name] = {

@@ -61,27 +61,37 @@ Test = Callable[[Step, Step], bool]  # whether a step has reached a goal
 
 
 def run_trials(
-    controller: Controller, environments: Sequence[Any], starts: list[Start], budget: int, test: Test | None, label: str
+    controller: Controller,
+    environments: Sequence[Any],
+    starts: list[Start],
+    budget: int,
+    test: Test | None,
+    label: str,
+    later_steps: int = 0,
 ) -> list[Trial]:
-    """Run `controller` from each of `starts` for `budget` steps: until `test` passes, or without one, to the ending.
+    """Run `controller` from each of `starts` for `budget` steps, until the task ends or `test` passes.
 
-    As many run at once as there are `environments`.
+    With a `test`, the environment's time limit is lifted. As many run at once as there are `environments`.
+    The time left that is shown is the most that these and the caller's `later_steps` can take.
     """
     trials: list[Trial] = []
-    with progress((), label, "step", total=len(starts) * budget) as bar:
+    most_steps = len(starts) * budget + later_steps
+    with progress((), label, "step", total=most_steps) as bar:
         for first in range(0, len(starts), len(environments)):
             batch = zip(starts[first:], environments, strict=False)
             running = [Trial(start, environment, replay(environment, start)) for start, environment in batch]
             trials += running
 
             while running:
+                steps_before = sum(len(trial.rows) for trial in running)
                 for trial, rows in zip(running, controller(running), strict=True):
-                    steps_before = len(trial.rows)
                     for row in rows:
                         if trial.is_running:
                             _advance(trial, row, budget, test)
-                    steps_after = len(trial.rows) if trial.is_running else budget
-                    bar.update(steps_after - steps_before)
+                    if not trial.is_running:
+                        most_steps -= budget - len(trial.rows)
+                bar.total = most_steps
+                bar.update(sum(len(trial.rows) for trial in running) - steps_before)
                 running = [trial for trial in running if trial.is_running]
             for trial in trials[max(first, SHOWN_TRIALS) :]:
                 del trial.seen[:-1]
@@ -95,7 +105,7 @@ def _advance(trial: Trial, row: np.ndarray, budget: int, test: Test | None) -> N
     except InputError:
         if trial.ended_at is None:
             raise
-        trial.is_running = False  # this environment can't go on after its ending
+        trial.is_running = False  # this environment can't go on after its time limit
         return
     trial.seen.append(frame_and_state(step))
     trial.rows.append(row)
@@ -106,10 +116,10 @@ def _advance(trial: Trial, row: np.ndarray, budget: int, test: Test | None) -> N
     if test is None:
         is_over = trial.ended_at is not None
     else:
-        # The environment's ending belongs to its own task, and not to this goal.
+        # A start lies part of the way through an episode, so only the time limit is lifted.
         assert trial.start.goal is not None
         trial.success = test(step, trial.start.goal)
-        is_over = trial.success
+        is_over = trial.success or step.terminated
     trial.is_running = not is_over and len(trial.rows) < budget
 
 
