@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -73,6 +74,24 @@ def test_the_vector_environment_equals_gymnasiums_own_over_single_ones(model):
             np.testing.assert_allclose(a.astype(float), b, atol=tolerance)
         ends += got[2:]
     assert ends[0, 0] >= 2 and ends[:, 2].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("seed", [[7, 3, 7], pytest.param(5, marks=pytest.mark.slow)])
+def test_each_row_follows_its_own_seed_as_in_gymnasiums_vector(tiny, seed):
+    starts = torch.rand(9, tiny.context_frames, 3, *tiny.frame_size)
+    ours = WorldVectorEnv(tiny, starts, 3, max_steps=1)
+    theirs = gym.vector.SyncVectorEnv([lambda: WorldEnv(tiny, starts, max_steps=1)] * 3)
+    actions = np.zeros(ours.action_space.shape)
+
+    def frames(envs):
+        seen = [envs.reset(seed=seed)[0], *(envs.step(actions)[0] for _ in range(3))]  # with an autoreset
+        seen.append(envs.reset(seed=[None, 1, 2], options={"reset_mask": np.array([True, True, False])})[0])
+        return np.stack([*seen, envs.step(actions)[0]]).astype(int)
+
+    np.testing.assert_allclose(frames(ours), frames(theirs), atol=1)
+    for bad in ([1, 2], [1, 2, -3], 0.5):
+        with pytest.raises(InputError, match="seed"):
+            ours.reset(seed=bad)
 
 
 def test_a_seed_fixes_the_starts_and_the_draws(model, episode_file):
@@ -197,8 +216,12 @@ def test_a_plan_that_would_mean_nothing_is_refused(model, options, message):
         plan(model.start(picture((0.2, 0.2), (0.5, 0.5))[None]), frames=1, plans=2, rounds=1, **options)
 
 
-def test_a_running_environment_can_be_copied(model):
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_running_environment_can_be_copied_and_so_can_the_copy(model, clone):
     env = WorldEnv(model, picture((0.2, 0.2), (0.5, 0.5))[None])
     env.reset(seed=0)
     env.step([1, 0])
-    assert np.array_equal(copy.deepcopy(env).step([0, 1])[0], env.step([0, 1])[0])
+    snapshot = clone(env)
+    wanted = env.step([0, 1])[0]
+    for restored in (clone(snapshot), clone(snapshot), snapshot):
+        assert np.array_equal(restored.step([0, 1])[0], wanted)

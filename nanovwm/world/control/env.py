@@ -6,7 +6,7 @@ Shapes: B environments, N starts, C context frames, A action size, D state size.
 """
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...arguments import as_tensor, checked_count
+from ...arguments import MAX_SEED, as_tensor, checked_count
 from ...data.frame_arrays import Size, resize
 from ...formats.pictures import as_floats, to_bytes
 from ...messages import InputError, import_extra
-from ...models.state import State
+from ...models.state import State, row_rngs
 from ..checks import MAX_ROWS, checked_frames, checked_states, checked_temperature
 from ..data.clips import span
 from ..data.columns import in_order
@@ -34,6 +34,7 @@ else:
 
 PUSHING_STARTS = 1000
 MAX_OBSERVATION_SIZE = 1024
+LEAST_WIDTH = 1e-6  # of a column of a Box, relative to its value: a few of float32's steps
 FrameFunction = Callable[[Tensor], Any]  # a reward or termination function: frames [B, 3, H, W] in 0..1 to values [B]
 
 
@@ -95,7 +96,9 @@ def indexed(observations: Any, index: Any) -> Any:
 def action_space(model: WorldModel, bounds: tuple[Any, Any] | None) -> gym.Space:
     low, high = action_bounds(model, bounds)
     if not model.actions.choices:
-        return gym.spaces.Box(low.numpy(), high.numpy())
+        # Learners such as SAC divide by each column's width, so a constant one must have some.
+        margin = (low == high) * LEAST_WIDTH * low.abs().clamp(min=1)
+        return gym.spaces.Box((low - margin).numpy(), (high + margin).numpy())
     first = low.long().numpy()
     counts = high.long().numpy() - first + 1
     if model.action_size == 1:
@@ -112,6 +115,18 @@ def checked_options(options: dict[str, Any] | None, *known: str) -> dict[str, An
         if key not in known:
             raise InputError(f"reset has no option {key!r}. It takes {' and '.join(known)}.")
     return options
+
+
+def row_seeds(seed: Any, rows: int) -> list[int | None]:
+    """Return a seed or None for each of `rows` environments. As in Gymnasium, one seed s means s, s + 1, ..."""
+    if seed is None:
+        return [None] * rows
+    if not isinstance(seed, Sequence) and np.ndim(seed) == 0:
+        first = checked_count(seed, "seed", MAX_SEED, least=0)
+        return list(range(first, first + rows))
+    if len(seed) != rows:
+        raise InputError(f"there are {len(seed)} seeds for {rows} environments. Give one, or one for each.")
+    return [None if own is None else checked_count(own, "seed", MAX_SEED, least=0) for own in seed]
 
 
 class WorldVectorEnv(gym.vector.VectorEnv):
@@ -163,31 +178,38 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         self._state: State | None = None
 
         self.num_envs = checked_count(num_envs, "num_envs", MAX_ROWS)
+        self.rngs = np.random.default_rng().spawn(self.num_envs)  # each environment's own
         self.render_mode = render_mode
         self.single_action_space = action_space(model, bounds)
         self.single_observation_space = observation_space(model, observation_size)
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
         self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        """Start the episodes again: all, or those in `options["reset_mask"]` [B].
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict]:
+        """Start the episodes again: all, or those in `options["reset_mask"]` [B]. `seed` is one, or one for each of B.
 
         `options["start"]` says where: at an index into `starts`, or at a context [C, 3, H, W]. It is one for all of
         these episodes, or one for each. `options["states"]` [C, D] goes with a context, if the model reads states.
         """
         options = checked_options(options, "start", "reset_mask", "states")
-        super().reset(seed=seed)
-        if "reset_mask" in options and self._state is not None:
-            mask = np.asarray(options["reset_mask"], bool)
-            if mask.shape != (self.num_envs,):
-                raise InputError(f"reset_mask has shape {list(mask.shape)}, but there are {self.num_envs} environments")
+        seeds = row_seeds(seed, self.num_envs)
+        super().reset(seed=seeds[0])
+        is_partial = "reset_mask" in options and self._state is not None
+        mask = np.asarray(options["reset_mask"], bool) if is_partial else np.ones(self.num_envs, bool)
+        if mask.shape != (self.num_envs,):
+            raise InputError(f"reset_mask has shape {list(mask.shape)}, but there are {self.num_envs} environments")
+        for row in np.flatnonzero(mask):
+            if seeds[row] is not None:
+                self.rngs[row] = np.random.default_rng(seeds[row])
+        if is_partial:
             self._reset_some(mask, options)
             return self.observations, {}
 
-        context, states = self._contexts(self.num_envs, options)
-        model_seed = int(self.np_random.integers(1 << 62))
+        context, states, model_seeds = self._draw(mask, options)
         self._state = self._model.start(
-            context, temperature=self._temperature, top_k=self._top_k, seed=model_seed, states=states
+            context, temperature=self._temperature, top_k=self._top_k, seed=model_seeds, states=states
         )
         self._frames = to_bytes(context[:, -1])  # [B, H, W, 3] the latest observations
         self._robot_states = None if states is None else states[:, -1].cpu().numpy().copy()  # [B, D]
@@ -251,13 +273,18 @@ class WorldVectorEnv(gym.vector.VectorEnv):
     def _as_array(self, values: Any) -> np.ndarray:
         return torch.as_tensor(values).detach().cpu().numpy().reshape(self.num_envs)
 
-    def _contexts(self, count: int, options: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-        """Return the contexts [count, C, 3, H, W] that `options` ask for, or else random ones, and any states."""
+    def _draw(self, mask: np.ndarray, options: dict[str, Any]) -> tuple[Tensor, Tensor | None, list[int]]:
+        """Return a context [C, 3, H, W], any states and the model's seed for each environment in `mask`.
+
+        The contexts are those that `options` ask for, or else random ones.
+        """
+        rngs = [self.rngs[row] for row in np.flatnonzero(mask)]
+        count = len(rngs)
         N = len(self._starts)
         start = options.get("start")
         states = options.get("states")
         if start is None:
-            start = self.np_random.integers(N, size=count)
+            start = [int(rng.integers(N)) for rng in rngs]
         start = as_tensor(start, "start")
 
         if start.ndim <= 1:
@@ -276,12 +303,16 @@ class WorldVectorEnv(gym.vector.VectorEnv):
             raise InputError(f"start has {len(contexts)} entries for {count} episodes. Give one, or one for each.")
         if states is not None:
             states = states.expand(count, -1, -1)
-        return contexts.expand(count, -1, -1, -1, -1), states
+        return contexts.expand(count, -1, -1, -1, -1), states, [int(rng.integers(1 << 62)) for rng in rngs]
 
     def _reset_some(self, mask: np.ndarray, options: dict[str, Any]) -> None:
         assert self._state is not None
-        context, states = self._contexts(int(mask.sum()), options)
+        if not mask.any():
+            return
+        context, states, model_seeds = self._draw(mask, options)
         self._state.reset(mask, context, states=states)
+        for row, rng in zip(np.flatnonzero(mask), row_rngs(model_seeds, len(model_seeds)), strict=True):
+            self._state.rngs[row] = rng
         self._frames[mask] = to_bytes(context[:, -1])
         if states is not None and self._robot_states is not None:
             self._robot_states[mask] = states[:, -1].cpu().numpy()
@@ -304,7 +335,7 @@ class WorldEnv(gym.Env):
         """`options["start"]` chooses the start: an index into `starts`, or a context [C, 3, H, W] with any "states"."""
         options = checked_options(options, "start", "states")
         super().reset(seed=seed)
-        self._batch.np_random = self.np_random
+        self._batch.rngs = [self.np_random]
         observations, _ = self._batch.reset(options=options)
         return indexed(observations, 0), {}
 

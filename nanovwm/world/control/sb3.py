@@ -38,7 +38,7 @@ class SB3VecEnv(vec_env.VecEnv):
         super().__init__(self._batch.num_envs, self._batch.single_observation_space, action_space)
 
     def reset(self) -> Any:
-        observations, _ = self._batch.reset(seed=self._seeds[0])  # one RNG serves the whole batch
+        observations, _ = self._batch.reset(seed=self._seeds)
         for index, options in enumerate(self._options):  # from `set_options`
             if options:
                 mask = np.arange(self.num_envs) == index
