@@ -217,6 +217,8 @@ class Job:
             "state_columns": np.frombuffer(" ".join(names).encode(), np.uint8),
             "unnamed_order": np.array([names.index(name) for name in unnamed] if is_reordered else [], int),
         }
+        if cameras == (DEFAULT_CAMERA,):  # that name doesn't tell a real environment which camera to show
+            about["source"] = np.frombuffer(environment.source.encode(), np.uint8)
         extras = {COLLECT_PREFIX + key: value for key, value in about.items()}
         write_episode(file, views, np.stack(rows), rewards, terminated, states, extras=extras)
 

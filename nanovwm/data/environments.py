@@ -9,7 +9,7 @@ Shapes: H height, W width, A action size.
 import math
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -169,9 +169,17 @@ class Environment:
     `camera` chooses among the observation's images, by the end of their names. A sequence of names gives those views,
     stacked from top to bottom with an equal part of the height each, and all must exist. A single str that matches
     nothing is ignored, as a model's record may have a name that only its data set used.
+    `fit` brings one camera's uint8 frames [T, h, w, 3] to a height and a width.
     """
 
-    def __init__(self, env: Any, size: int | tuple[int, int], camera: str | Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        env: Any,
+        size: int | tuple[int, int],
+        camera: str | Sequence[str] | None = None,
+        fit: Callable[[np.ndarray, int, int], np.ndarray] = resize,
+    ) -> None:
+        self.fit = fit
         self.frame_size = tuple(size) if isinstance(size, tuple | list) else (size, size)
         self.camera = camera
         if camera is not None and not isinstance(camera, str):
@@ -256,7 +264,7 @@ class Environment:
                     frames = as_rgb(np.stack(images))[[index]]
             except InputError as error:
                 raise InputError(f"{self.name}, {source}: {error}") from error
-            resized.append(resize(frames, height // len(self._recent), width)[0])
+            resized.append(self.fit(frames, height // len(self._recent), width)[0])
         return np.concatenate(resized)
 
     def _named_views(self, observation: Any, cameras: Sequence[str]) -> dict[str, np.ndarray]:
@@ -284,26 +292,34 @@ class Environment:
         """Return one image by its source: `camera` if there is one, or else the first camera, or else `render()`."""
         can_render = self.env.render_mode == "rgb_array"
         min_side = MIN_CAMERA_SIDE if can_render else MIN_SIDE
-        if camera is not None:
-            # Frames from render() are stored as "image", which is also what MiniGrid calls its grid of symbols.
-            images = pictures(observation, min_side if camera == DEFAULT_CAMERA else MIN_SIDE)
-            found = best_matches(camera, list(images))
+        if camera not in (None, DEFAULT_CAMERA, RENDER):
+            images = pictures(observation, MIN_SIDE)
+            found = best_matches(str(camera), list(images))
             if found:
                 return {found[0]: images[found[0]]}
             names = [name.removeprefix("observation.") for name in images if not NO_CAMERA.search(name)]
-            if camera != DEFAULT_CAMERA and len(names) > 1:  # with one, it can only be that under another name
+            if len(names) > 1:  # with one, it can only be that under another name
                 raise InputError(f"{self.name} has no camera {camera!r}, which the model takes, but {', '.join(names)}")
 
-        for name, pixels in pictures(observation, min_side).items():
-            if not NO_CAMERA.search(name):  # pass over depths, masks and goals
-                return {name: pixels}
+        images = {} if camera == RENDER else pictures(observation, min_side)
+        names = [name for name in images if not NO_CAMERA.search(name)]  # pass over depths, masks and goals
+        if names:
+            # Episodes that don't record their source call it "image", whether it was the first camera or that one.
+            namesakes = best_matches(DEFAULT_CAMERA, names) if camera == DEFAULT_CAMERA else []
+            if namesakes and names[0] not in namesakes:
+                raise InputError(
+                    f"the model's camera {camera!r} may be {self.name}'s {names[0]} or its {namesakes[0]}."
+                    " Set camera_name in the model's nanovwm.json to the one that its episodes show."
+                )
+            return {names[0]: images[names[0]]}
         rendered = {}
         if can_render:
             with reporting(f"{self.name}'s render"):
                 rendered = pictures(as_numbers(self.env.render()), min_side=1)
         if not rendered:
+            reason = "the model's are from render()" if camera == RENDER else "its observations have no pixels"
             raise InputError(
-                f"{self.name} shows no frames: its observations have no pixels, and render() gives no image."
+                f"{self.name} shows no frames: {reason}, and render() gives no image."
                 " It must be made with render_mode='rgb_array', and then return uint8 [H, W, 3] from render()."
             )
         return {RENDER: rendered[ROOT]}

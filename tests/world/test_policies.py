@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import gymnasium as gym
@@ -9,11 +10,21 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common import env_checker
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from nanovwm import RealEnv, SB3VecEnv, WorldEnv, WorldModel, WorldVectorEnv, compare_policies, plan, write_episode
+from nanovwm import (
+    RealEnv,
+    SB3VecEnv,
+    WorldEnv,
+    WorldModel,
+    WorldVectorEnv,
+    collect,
+    compare_policies,
+    plan,
+    write_episode,
+)
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data import pushing
 from nanovwm.data.environments import EVALUATION_SEEDS
@@ -25,6 +36,9 @@ from nanovwm.world.control import policies
 from nanovwm.world.control import pushing as control
 from nanovwm.world.control.controller import mean_interval
 from nanovwm.world.control.env import read_starts
+from nanovwm.world.data.config import DataConfig
+from nanovwm.world.data.dataset import Mixture
+from nanovwm.world.data.statistics import describe
 
 COLOURS = np.stack([pushing.TABLE, pushing.PUSHERS[0], pushing.BLOCKS[0]])
 STARTS = as_floats(pushing.render(np.array([[0.2, 0.2], [0.3, 0.2], [0.8, 0.2]]), np.full((3, 2), 0.7), COLOURS, 32))
@@ -214,6 +228,81 @@ def test_a_real_step_takes_a_strides_actions_and_stops_with_the_episode(model):
     keys.reset()
     keys.step(np.int64(0))
     assert keys.unwrapped.actions == [-1]
+
+
+@pytest.mark.parametrize("value", [0, 500])
+def test_sac_learns_beside_a_constant_column(model, value):
+    units = {"action_mean": (0, value), "action_low": (-1, value), "action_high": (1, value), "action_std": (1, 1)}
+    envs = SB3VecEnv(recorded_as(model, **units), STARTS)
+    sac = SAC("MlpPolicy", envs, buffer_size=4, learning_starts=1, batch_size=2, policy_kwargs={"net_arch": [2]})
+    action = sac.learn(3).predict(envs.reset())[0]
+    assert np.isfinite(sac.replay_buffer.actions).all() and action[0, 1] == pytest.approx(value, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "real", "fits"),
+    [(0, 0.5, (20, 490), False), (0.1, 0.5, (0, 512), False), (256, 99, (-1, 1), False), (0.2, 0.8, (-1, 1), True)],
+)
+def test_an_environment_of_other_units_is_refused(model, mean, std, real, fits):
+    units = {"mean": mean, "std": std, "low": mean - 4 * std, "high": mean + 4 * std}
+    recorded = recorded_as(model, **{f"action_{name}": (value, value) for name, value in units.items()})
+    env = Pushing(gym.spaces.Box(*real, (2,)))
+    with nullcontext() if fits else pytest.raises(InputError, match=r"this model takes \S+ to \S+ on axis 0"):
+        RealEnv(env, recorded)
+
+
+def test_bounds_give_the_units_of_a_model_that_records_none(model):
+    env = Pushing(gym.spaces.Box(20, 490, (2,)))
+    with pytest.raises(InputError, match="takes -1 to 1"):
+        RealEnv(env, recorded_as(model))
+    assert RealEnv(env, recorded_as(model), bounds=(20, 490)).action_space == env.action_space
+
+
+class Cameras(Pushing):
+    """Its observation has a picture of noise for each of `shapes`."""
+
+    def __init__(self, **shapes):
+        super().__init__()
+        rng = np.random.default_rng(0)
+        self.views = {name: rng.integers(0, 256, (*shape, 3), np.uint8) for name, shape in shapes.items()}
+
+    def reset(self, **options):
+        return self.views, super().reset(**options)[1]
+
+    def step(self, action):
+        return self.views, *super().step(action)[1:]
+
+
+def test_real_frames_are_turned_over_and_cropped_as_the_training_data_was(model):
+    env = Cameras(top=(16, 48), side=(40, 32))
+    recorded = recorded_as(model, camera=("side", "top"), upside_down=True, center_crop=True)
+    wanted = np.concatenate([env.views["side"][::-1][12:28], env.views["top"][::-1, 8:40]])
+    assert np.array_equal(RealEnv(env, recorded).reset()[0], wanted)
+
+    seen = []
+    compare_policies(
+        recorded, env, {"": lambda frames: seen.append(frames[0]) or frames[:, 0, 0, :2] * 0}, starts=2, max_steps=1
+    )
+    assert len(seen) == 3 and (np.array(seen) == wanted).all()  # once in the model, and once for each real start
+
+
+@pytest.mark.parametrize("named", [None, "image"])
+@pytest.mark.parametrize(("side", "camera"), [(32, None), (32, "image"), (16, None), (16, "image")])
+def test_the_real_camera_is_the_one_that_collect_stored(model, side, camera, named):
+    env = Cameras(front=(side, side), image=(side, side))
+    folder = collect(env, "episodes", 1, size=32, max_steps=1, camera=camera)
+    config = DataConfig(str(folder), camera=named, clip_frames=2, holdout=0)
+    (record,) = describe(Mixture(config, 32)).values()
+    real = RealEnv(env, recorded_as(model, camera=record.camera, camera_name=record.camera_name))
+    (stored,) = folder.glob("*.npz")
+    assert np.array_equal(real.reset(seed=env.seeds[0])[0], np.load(stored)["image"][0])
+
+
+def test_a_camera_that_may_be_either_of_two_is_refused(model):
+    env = Cameras(front=(32, 32), image=(32, 32))
+    with pytest.raises(InputError, match=r"observation\.front or its observation\.image\. Set camera_name"):
+        RealEnv(env, recorded_as(model, camera_name="image")).reset()
+    assert np.array_equal(RealEnv(env, recorded_as(model, camera="image")).reset()[0], env.views["image"])
 
 
 def test_the_demo_model_ranks_policies_as_its_world_does(model):

@@ -213,6 +213,8 @@ def _with_spaces(stored: Stored, archive: Archive) -> Stored:
     """Add what `collect` has recorded of the environment's spaces."""
     if f"{COLLECT_PREFIX}choices" not in archive.shapes:
         return stored
+    if f"{COLLECT_PREFIX}source" in archive.shapes:
+        stored = stored._replace(camera=archive.load(f"{COLLECT_PREFIX}source").tobytes().decode())
     return stored._replace(
         choices=int(archive.load(f"{COLLECT_PREFIX}choices")),
         state_columns=archive.load(f"{COLLECT_PREFIX}state_columns").tobytes().decode(),

@@ -81,8 +81,9 @@ def compare_policies(
     seeds = EVALUATION_SEEDS[seed : seed + starts]
     stride = model.dataset.stride
 
-    with open_environment(model, with_kwargs(env, env_kwargs)) as environment:
-        real = RealEnv(environment.env, model, observation_size=observation_size)
+    bounds = options.get("bounds")
+    with open_environment(model, with_kwargs(env, env_kwargs), bounds) as environment:
+        real = RealEnv(environment.env, model, bounds=bounds, observation_size=observation_size)
         if environment.step_limit is not None:
             max_steps = min(max_steps, max(environment.step_limit // stride, 1))
         resets = [environment.reset(start) for start in seeds]

@@ -28,7 +28,7 @@ else:
 class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """`env` is a Gymnasium environment or its ID with any `env_kwargs`. The other options are as in `WorldEnv`.
 
-    Observations are the frames, and any states, that `collect` would store. One step takes the k joined actions of the
+    Observations are the frames, and any states, as training saw them. One step takes the k joined actions of the
     model's stride, sums their rewards, and stops early if the episode does.
     """
 
@@ -47,7 +47,7 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
         )
         observations = observation_space(model, observation_size)
         actions = action_space(model, bounds)
-        self.environment = open_environment(model, with_kwargs(env, env_kwargs))
+        self.environment = open_environment(model, with_kwargs(env, env_kwargs), bounds)
 
         gym.Wrapper.__init__(self, self.environment.env)
         self.observation_space = observations

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...data.write import DEFAULT_CAMERA
 from ...messages import InputError, note
 from ...models.spaces import DatasetInfo, Space, symlog
 from .columns import shared_names
@@ -32,10 +33,11 @@ def describe(mixture: Mixture, actions: bool = False, states: bool = False) -> R
         held = dataset.held.sources if dataset.held else []
         held_out = [source.identity for source in held if source.identity.content]  # a generated episode has none
         cameras = {source.camera for source in dataset.train.sources}
+        cameras = cameras - {DEFAULT_CAMERA} or cameras  # episodes that record where that came from say more
         record = DatasetInfo(
             stride=config.stride,
             camera=config.camera,
-            camera_name=cameras.pop() if len(cameras) == 1 and not config.camera else None,
+            camera_name=cameras.pop() if len(cameras) == 1 and config.camera in (None, DEFAULT_CAMERA) else None,
             alignment=config.alignment,
             upside_down=config.upside_down,
             center_crop=config.center_crop,
