@@ -31,11 +31,12 @@ from .compressive_vq import CompressiveVQ, CompressiveVQConfig
 from .context import Context, tokenize
 from .dynamics import Dynamics, Sampler, TokenLayout, cross_entropy
 from .llama import LlamaConfig
+from .published import published_metadata
 from .spaces import DatasetInfo, Metadata
 from .state import Rollout, State, Step, row_rngs
 from .windows import Window, first_frames
 
-PUBLISHED_CLIP_FRAMES = 16  # the length of the published models' training clips, context included
+DEFAULT_CLIP_FRAMES = 16  # iVideoGPT's usual training clip, context included
 
 
 class Simulator:
@@ -55,8 +56,8 @@ class Simulator:
         self.metadata = metadata or Metadata()
         self.context_frames = tokenizer.config.context_length
         self.frame_size = tokenizer.config.frame_size  # (H, W). Several cameras' views share the height equally
-        # The horizon is how many frames a training clip predicts. Published checkpoints don't record it.
-        self.horizon = self.metadata.horizon or max(PUBLISHED_CLIP_FRAMES - self.context_frames, 1)
+        # The horizon is how many frames a training clip predicts.
+        self.horizon = self.metadata.horizon or max(DEFAULT_CLIP_FRAMES - self.context_frames, 1)
 
         records = self.metadata.datasets
         has_own_inputs = dynamics.action_linear is not None or any(info.views > 1 for info in records.values())
@@ -79,13 +80,15 @@ class Simulator:
         folder = Path(folder)
         if (folder / "model").is_dir():
             folder = folder / "model"
-        metadata = Metadata()
-        if (folder / "nanovwm.json").exists():
-            metadata = Metadata.from_dict(json.loads((folder / "nanovwm.json").read_bytes()))
 
         config, weights = read_network(folder / "tokenizer")
         tokenizer = CompressiveVQ(CompressiveVQConfig.from_dict(config))
         tokenizer.load_state_dict(weights)
+
+        if (folder / "nanovwm.json").exists():
+            metadata = Metadata.from_dict(json.loads((folder / "nanovwm.json").read_bytes()))
+        else:
+            metadata = published_metadata(folder, tokenizer.config.context_length)
 
         config, weights = read_network(folder / "transformer")
         llama_config = LlamaConfig.from_dict(config)

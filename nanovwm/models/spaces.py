@@ -157,7 +157,7 @@ class DatasetInfo:
 
 @dataclass(frozen=True)
 class Metadata:
-    """The content of nanovwm.json. The defaults apply to a model that has no such file, as the published ones don't."""
+    """The content of nanovwm.json. A model without that file has these defaults, or those of published.py."""
 
     format_version: int = FORMAT_VERSION
     horizon: int | None = None  # the number of predicted frames in a training clip

@@ -35,6 +35,7 @@ from ..models.dynamics import Dynamics, TokenLayout
 from ..models.goal_cost import GoalCost, GoalCostConfig
 from ..models.llama import LlamaConfig
 from ..models.lora import merged_copy
+from ..models.published import published_metadata
 from ..models.simulator import dynamics_class, dynamics_weights
 from ..models.spaces import FORMAT_VERSION, Metadata
 
@@ -216,7 +217,7 @@ def load_goal_cost(folder: Path, layout: TokenLayout) -> GoalCost | None:
 
 
 def load_metadata(folder: Path) -> Metadata:
-    """Return the folder's nanovwm.json. Without one, an adapter takes its base's, and a model takes the defaults."""
+    """Return the folder's nanovwm.json. An adapter without one takes its base's, and a model the published one's."""
     metadata = read_record(folder / "nanovwm.json", Metadata)
     if metadata is not None:
         try:
@@ -226,7 +227,7 @@ def load_metadata(folder: Path) -> Metadata:
     if adapters.is_adapter(folder):
         _, base, _ = over_base(folder)
         return load_metadata(base)
-    return Metadata()
+    return published_metadata(folder, read_json(folder / "tokenizer/config.json").get("context_length", 1))
 
 
 def checked_metadata(metadata: Metadata) -> Metadata:

@@ -155,6 +155,15 @@ def test_a_world_model_comes_back_the_same_without_its_data_sets_paths(hub):
     assert made["frames"].equal(model.rollout(context, actions).frames) and made["model"].dataset == record
 
 
+def test_a_published_checkpoint_gets_its_settings_by_its_hub_id(hub, case_folder):
+    folder = case_folder("ivideogpt-tiny-action-free")
+    hub.files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.glob("*/*")}
+    hub.private = False
+    model = WorldModel.from_pretrained("thuml/ivideogpt-robonet-64-act-cond")
+    assert model.horizon == 10 and model.dataset.center_crop
+    assert WorldModel.from_pretrained("other/ivideogpt-robonet-64-act-cond").horizon == 14
+
+
 def test_an_image_model_comes_back_the_same(hub):
     model = ImageModel.from_pretrained(CASES / "v1/amused")
     model.push_to_hub(REPO, private=False, token=TOKEN)

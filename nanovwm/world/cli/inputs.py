@@ -79,12 +79,12 @@ def read_own_episode(model: WorldModel, args: argparse.Namespace) -> Source | No
 def wants_goal(model: WorldModel, asked: bool) -> bool:
     """Return whether to condition on a goal image.
 
-    A model that was trained here records whether it takes one. A published model doesn't, so the user has to ask.
+    A model that has a horizon also records whether it takes one. Of any other, the user has to say so.
     """
     metadata = model.metadata
     if not asked:
         return metadata.goal_conditioned
-    trained_without_goal = bool(metadata.datasets) and not metadata.goal_conditioned
+    trained_without_goal = metadata.horizon is not None and not metadata.goal_conditioned
     if model.context_frames < 2 or trained_without_goal:
         raise InputError("--goal is given, but this model was not trained to reach one. See data.goal.")
     return True
