@@ -6,7 +6,7 @@ Shapes: T frames, H height, W width, A action size, S state size.
 """
 
 import hashlib
-from collections.abc import Iterable
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from ..messages import InputError
 from ..models.spaces import middle_part
 from .episodes import (
     MAX_BYTES,
+    MAX_COLUMNS,
     MAX_FRAMES,
     MAX_INSTRUCTION,
     MAX_SIDE,
@@ -25,8 +26,9 @@ from .episodes import (
     Sides,
     Stored,
 )
-from .frame_arrays import as_rgb, height_and_width, resize
+from .frame_arrays import are_symbols, as_rgb, height_and_width, resize
 from .identity import Identity, StoredView, identify
+from .old_rules import as_it_was_read, as_rgb_by_shape
 
 
 class Converted(NamedTuple):
@@ -42,6 +44,12 @@ class Converted(NamedTuple):
 
 def convert(stored: Stored, reading: Reading, sides: Sides | None = None) -> Converted:
     """Convert stored arrays to an Episode. Each camera's frames are resized to a height and a width within `sides`."""
+    if reading.old_rules:
+        stored = as_it_was_read(stored)
+    if stored.flaw:
+        raise InputError(stored.flaw)
+    if stored.upside_down:
+        reading = reading._replace(upside_down=True)
     frames, views = _read_views(stored, reading, sides)
     T = len(frames)
     notes = list(stored.notes)
@@ -53,6 +61,8 @@ def convert(stored: Stored, reading: Reading, sides: Sides | None = None) -> Con
         actions = _as_actions(actions, reading.discrete, replay_buffer)
     rewards = _as_column(stored.rewards, "reward", T, stored.reward_alignment or alignment, np.float32)
     terminated = _as_column(stored.terminated, "end flag", T, stored.terminated_alignment or alignment, np.bool_)
+    if stored.keeps_last_row and alignment == "leads_from" and T > 1 and _move_last_row(stored, rewards, terminated):
+        notes.append("no frame follows the last row, so its reward or ending is given to the step before")
     states = _as_states(stored.states, T)
     if states is not None and not np.isfinite(states).all():
         notes.append(NON_FINITE_STATES)
@@ -71,6 +81,31 @@ def convert(stored: Stored, reading: Reading, sides: Sides | None = None) -> Con
     return Converted(episode, stored, stored_size, identify(stored, views, actions), about, tuple(notes))
 
 
+def _move_last_row(stored: Stored, rewards: np.ndarray | None, terminated: np.ndarray | None) -> bool:
+    """Add the outcome of a last row that leads to no frame to the last step, in place. Return whether it had one.
+
+    That row often has a demonstration's only reward and its ending. They then come with the last frame that was seen,
+    and no frame is made up. A reward that merely goes on from the step before is dropped, so as not to count twice.
+    """
+
+    def last_row(rows: np.ndarray | None, steps: np.ndarray) -> float:
+        assert rows is not None
+        return float(np.nan_to_num(rows[-1].item(), posinf=0, neginf=0)) if len(rows) > len(steps) else 0.0
+
+    ends = False
+    if terminated is not None and not terminated[-1] and last_row(stored.terminated, terminated):
+        ends = terminated[-1] = True
+    if rewards is not None and last_row(stored.rewards, rewards) and (ends or rewards[-1] == 0):
+        rewards[-1] += last_row(stored.rewards, rewards)
+        return True
+    return ends
+
+
+def _check_columns(rows: np.ndarray, what: str) -> None:
+    if rows.ndim == 2 and rows.shape[1] > MAX_COLUMNS:
+        raise InputError(f"{what} has {rows.shape[1]:,} numbers, which is over the limit of {MAX_COLUMNS:,}")
+
+
 def _as_steps(rows: np.ndarray | None, what: str, frames: int, alignment: Alignment) -> np.ndarray | None:
     """Return actions, rewards or flags as [frames - 1, columns], with one row per step. `what` names them in errors.
 
@@ -82,6 +117,7 @@ def _as_steps(rows: np.ndarray | None, what: str, frames: int, alignment: Alignm
         raise InputError(
             f"{what} has shape {list(rows.shape)}, but {frames} frames need {frames} or {frames - 1} rows."
         )
+    _check_columns(rows, what)
     if rows.ndim == 1:
         rows = rows[:, None]
     first = 0
@@ -139,6 +175,7 @@ def _as_states(rows: np.ndarray | None, frames: int) -> np.ndarray | None:
         return None
     if rows.ndim not in (1, 2) or len(rows) != frames or rows.size == 0:
         raise InputError(f"the state has shape {list(rows.shape)}, but {frames} frames need {frames} rows.")
+    _check_columns(rows, "the state")
     with np.errstate(over="ignore", invalid="ignore"):  # a value that is too large for float32 becomes infinite
         return rows.reshape(frames, -1).astype(np.float32)
 
@@ -154,6 +191,8 @@ def _describe_reading(stored: Stored, reading: Reading, frames: int, stored_size
     parts.append(f"{width}×{height}")
     if reading.upside_down:
         parts.append("turned over")
+    if reading.old_rules:
+        parts.append("by an earlier release's rules")
     if stored.actions is not None:
         used = alignment if len(stored.actions) == frames else "leads_from"
         parts.append(f"action {words[used]}")
@@ -168,7 +207,7 @@ def _describe_reading(stored: Stored, reading: Reading, frames: int, stored_size
 
 def _read_views(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[np.ndarray, list[StoredView]]:
     """Return the frames [T, H, W, 3], with each other camera's below the first one's and at its size, and the views."""
-    top, top_view = _read_frames(stored.frames, reading, sides)
+    top, top_view = _read_frames(stored, reading, sides)
     if not stored.other_views:
         return top, [top_view]
     T, H, W, _ = top.shape
@@ -177,7 +216,7 @@ def _read_views(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[
     stacked = [top]
     views = [top_view]
     for other in stored.other_views:
-        frames, view = _read_frames(other.frames, reading, sides=((H, W), (H, W)))
+        frames, view = _read_frames(other, reading, sides=((H, W), (H, W)))
         if len(frames) != T:
             raise InputError(
                 f"its views differ in length: {stored.camera} has {T} frames, and {other.camera} has {len(frames)}."
@@ -188,7 +227,7 @@ def _read_views(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[
     return np.concatenate(stacked, axis=1), views
 
 
-def _read_frames(chunks: Iterable[np.ndarray], reading: Reading, sides: Sides | None) -> tuple[np.ndarray, StoredView]:
+def _read_frames(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[np.ndarray, StoredView]:
     """Return one camera's flipped, cropped and resized frames [T, H, W, 3], and its view as it was stored.
 
     The limits are checked after every chunk, so an oversized video is refused before it fills the memory.
@@ -198,19 +237,21 @@ def _read_frames(chunks: Iterable[np.ndarray], reading: Reading, sides: Sides | 
     converted: list[np.ndarray] = []
     count = 0
     digest = hashlib.sha256()
-    for chunk in chunks:
-        chunk = as_rgb(chunk)
+    final_frames = [] if stored.final_frame is None else [stored.final_frame]
+    for array in itertools.chain(stored.frames, final_frames):
+        chunk = as_rgb_by_shape(array) if reading.old_rules else _as_pictures(array)
         if not converted:
             first_frame = chunk[0].copy()  # a view would keep the whole full-size chunk in memory
-        last_frame = chunk[-1]
         H, W = chunk.shape[1:3]
-        if last_frame.shape != first_frame.shape:
+        if chunk.shape[1:] != first_frame.shape:
             raise InputError(
                 f"frame {count} is {W}×{H}, but the first is {first_frame.shape[1]}×{first_frame.shape[0]}"
             )
         if max(H, W) > MAX_SIDE:
             raise InputError(too_large)
-        digest.update(chunk.data)
+        if array is not stored.final_frame:  # saved hashes were made without it
+            digest.update(chunk.data)
+            last_frame = chunk[-1]
 
         if reading.upside_down:
             chunk = chunk[:, ::-1]
@@ -228,3 +269,14 @@ def _read_frames(chunks: Iterable[np.ndarray], reading: Reading, sides: Sides | 
     if not converted:
         raise InputError("has no frames")
     return np.concatenate(converted), StoredView(first_frame, last_frame, digest.hexdigest()[:16])
+
+
+def _as_pictures(array: np.ndarray) -> np.ndarray:
+    """Return uint8 [T, H, W, 3]. Refuse an array that only has the shape of frames."""
+    if array.ndim == 5 and (len(array) < 2 or not np.array_equal(array[1:, :-1], array[:-1, 1:])):
+        shape = list(array.shape)
+        raise InputError(f"its frames {shape} are no frame stack. Save each episode and camera as [T, H, W, 3].")
+    frames = as_rgb(array)
+    if are_symbols(frames):
+        raise InputError("its frames are MiniGrid's symbols, not pictures. Record them with its RGBImgObsWrapper.")
+    return frames

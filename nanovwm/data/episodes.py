@@ -8,11 +8,11 @@ Shapes: T frames, H height, W width, A action size, S state size.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from .frame_arrays import Size, is_pictures
 MAX_BYTES = 8 << 30  # of one array, and of an episode's frames
 MAX_SIDE = 8192
 MAX_FRAMES = 1_000_000
+MAX_COLUMNS = 4096  # numbers in an action, or in a state
 MAX_CHOICES = 1024  # discrete actions
 MAX_INSTRUCTION = 10_000  # characters
 ACTION_KEYS = ("action", "actions", "act", "acts")
@@ -55,6 +56,7 @@ class Reading(NamedTuple):
     upside_down: bool = False
     center_crop: bool = False
     discrete: bool | None = None
+    old_rules: bool = False  # see old_rules.py
 
 
 class Stored(NamedTuple):
@@ -83,6 +85,11 @@ class Stored(NamedTuple):
     state_columns: str = ""  # joined by spaces: a name for each column of the states, if the format has them
     unnamed_order: tuple[int, ...] = ()  # which of them an episode without names has, in its order, if that differs
     choices: int = 0  # the number of discrete actions, if the file says
+    final_frame: np.ndarray | None = None  # uint8 [1, H, W, 3] after `frames`, if the format keeps that one apart
+    upside_down: bool = False  # whether the file says that its frames are
+    keeps_last_row: bool = False  # whether a reward or an ending counts in a last row that leads to no frame
+    flaw: str = ""  # why the episode can't be used, if older rules took it
+    formerly: Mapping[str, Any] = {}  # other values of these fields, which older rules gave. See old_rules.py
 
 
 class Entry(NamedTuple):
@@ -94,6 +101,7 @@ class Entry(NamedTuple):
     open: Callable[[], Stored]
     part: str = ""  # which episode it is, if `path` holds several
     held_out: bool | None = None  # set if the data set has its own validation split
+    held_out_by_name: bool = False  # whether only its path says so, as val/7.npz does
     settings: str = ""  # all else that decides what `open` returns. It is part of the cache key
     sequential: bool = False  # whether reaching it means reading all that comes before it in its file
 
@@ -139,6 +147,13 @@ def find_key(keys: Iterable[str], names: Sequence[str]) -> str | None:
     if len(found) > 1:
         raise InputError(f"has both {found[0]} and {found[1]}. Keep one.")
     return found[0]
+
+
+def parts_of_robots(keys: Iterable[str], parts: Sequence[str]) -> list[str]:
+    """Return the keys such as `robot1_eef_pos` that end in one of `parts`: robot by robot, and in that order."""
+    matches = [re.fullmatch(rf"robot(\d+)_({'|'.join(parts)})", key) for key in keys]
+    places = {match[0]: (int(match[1]), parts.index(match[2])) for match in matches if match}
+    return sorted(places, key=places.__getitem__)
 
 
 def cut_stream(length: int, starts: Iterable[int]) -> list[range]:

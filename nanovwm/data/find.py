@@ -4,9 +4,10 @@ Finding is cheap: it returns an Entry for each episode, and decodes nothing. doc
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -14,13 +15,25 @@ from ..formats.hub import download_dataset, is_hub_id
 from ..messages import InputError, SetupError, brief, note
 from .cameras import checked_camera, joined_entries
 from .convert import Converted, convert
-from .episodes import Alignment, Camera, Entry, Episode, Reading, Sides, failed_entry, natural_sort_key
+from .episodes import (
+    HELD_OUT_SPLITS,
+    Alignment,
+    Camera,
+    Entry,
+    Episode,
+    Reading,
+    Sides,
+    evenly,
+    failed_entry,
+    natural_sort_key,
+)
 from .layouts import (
     calvin,
     ctrl_world,
     dino_wm,
     hdf5,
     lerobot,
+    npz,
     npz_streams,
     rlds,
     stable_worldmodel,
@@ -31,6 +44,10 @@ from .outputs import drop_outputs
 
 SIGNATURES = {b"PK\x03\x04": ".npz", b"\x89HDF": ".hdf5", b"GIF8": ".gif"}  # a file's first four bytes
 KINDS = ".npz, HDF5, LeRobot, RLDS, zarr, DINO-WM, Ctrl-World, stable-worldmodel, videos, GIFs or numbered pictures"
+SPLIT_NAME = re.compile(
+    rf"(?:(?P<stem>.+)(?P<mark>[-_]))?(?:{'|'.join(HELD_OUT_SPLITS)})(?P<suffix>\..+|)", re.IGNORECASE
+)
+NEIGHBOURS = 16  # of an .npz file that is read by itself, to tell its form
 Lister = Callable[[Path, str | None], list[Entry]]  # from a path and a camera to the episodes there
 Result = TypeVar("Result")
 
@@ -175,9 +192,38 @@ def _entries_in_named_file(file: Path, camera: str | None) -> list[Entry]:
     with file.open("rb") as stream:
         signature = stream.read(4)
     suffix = SIGNATURES.get(signature, file.suffix.lower())
-    if suffix not in videos.VIDEOS:
-        return entries_in_file(file, suffix, camera)
-    return [videos.media_entry(file, "video", {"": [file]}, videos.tables_of_video(file), camera)]
+    if suffix in videos.VIDEOS:
+        return [videos.media_entry(file, "video", {"": [file]}, videos.tables_of_video(file), camera)]
+
+    entries = entries_in_file(file, suffix, camera)
+    if not any(entry.layout == form.name for entry in entries[:1] for form in npz.IF_ANY_ACTS_FIRST):
+        return entries
+    others = sorted(set(file.parent.glob("*.npz")) - {file})
+    neighbours = [
+        entry for i in evenly(len(others), NEIGHBOURS) for entry in entries_in_file(others[i], ".npz", camera)
+    ]
+    return npz_streams.in_one_form(entries + neighbours)[: len(entries)]
+
+
+def _with_named_split(root: Path, entries: list[Entry]) -> list[Entry]:
+    """Return `entries`, with those held out whose path below `root` names a validation set.
+
+    Such a name is val/ or val.npz, or play-val.npz beside play.npz or play-train.npz. Alone, grasp_test.mp4 is none.
+    """
+
+    @cache
+    def is_held_out(path: Path) -> bool:
+        if path == root:
+            return False
+        name = SPLIT_NAME.fullmatch(path.name)
+        if name is None:
+            return is_held_out(path.parent)
+        stem, mark, suffix = name.groups()
+        partners = (f"{stem}{suffix}", f"{stem}{mark}train{suffix}")
+        return not stem or any(path.with_name(other).exists() for other in partners) or is_held_out(path.parent)
+
+    named = {"held_out": True, "held_out_by_name": True}
+    return [entry._replace(**named) if not entry.held_out and is_held_out(entry.path) else entry for entry in entries]
 
 
 def _needed_files(name: str | Path, camera: str | None, folder: Path) -> list[str] | None:
@@ -197,7 +243,7 @@ def find_episodes(path: str | Path, camera: Camera) -> tuple[Path, list[Entry]]:
         root = download_dataset(str(path), partial(_needed_files, path, camera))
 
     if root.is_dir():
-        entries = list(entries_under(root, camera))
+        entries = _with_named_split(root, npz_streams.in_one_form(list(entries_under(root, camera))))
     elif root.is_file():
         entries = _entries_in_named_file(root, camera)
     else:

@@ -14,6 +14,7 @@ from ..models.spaces import resized
 
 MIN_SIDE = 8  # a narrower array is more likely a table of numbers
 MAX_STACK = 16  # frames
+MAX_SYMBOLS = (10, 5, 3)  # the largest number of an object, a colour and a state in a cell of MiniGrid
 STACK_VOTES = 5  # steps that are looked at. One alone might be a reset
 Size = int | tuple[int, ...]  # of a frame: the side of a square, or the height and the width
 
@@ -35,7 +36,7 @@ def is_pictures(shape: tuple[int, ...], dtype: np.dtype) -> bool:
         return False
     if len(shape) == 3:  # grey [T, H, W]
         return min(shape[1:]) >= MIN_SIDE
-    *sides, channels = (*shape[-2:], shape[-3]) if _has_channels_first(shape) else shape[-3:]
+    *sides, channels = (*shape[-2:], shape[-3]) if has_channels_first(shape) else shape[-3:]
     if len(shape) == 5:  # a stack of k images at each step
         return shape[1] <= MAX_STACK and channels in (1, 3) and min(sides) >= MIN_SIDE
     if channels in (1, 3, 4):
@@ -44,7 +45,7 @@ def is_pictures(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     return is_stack and min(sides) >= MIN_SIDE
 
 
-def _has_channels_first(shape: tuple[int, ...]) -> bool:
+def has_channels_first(shape: tuple[int, ...]) -> bool:
     """Return whether images are [C, H, W], and not [H, W, C]. Channels are the shorter axis, or the odd one out."""
     first, middle, last = shape[-3:]
     return last not in (1, 3, 4) and (first < last or middle == last)
@@ -64,7 +65,7 @@ def as_rgb(array: np.ndarray) -> np.ndarray:
         array = array[:, -1]
     if array.ndim == 3:
         array = array[..., None]
-    channels_first = _has_channels_first(array.shape)
+    channels_first = has_channels_first(array.shape)
     if channels_first:
         array = array.transpose(0, 2, 3, 1)
 
@@ -104,6 +105,14 @@ def _is_stack(images: np.ndarray, frame_channels: int) -> bool:
     if not votes:  # after a reset, a stack is filled up with copies of its frame, or with zeros
         return C != 3 and not images[0, ..., :-frame_channels].any()
     return 2 * sum(votes) > len(votes)
+
+
+def are_symbols(frames: np.ndarray) -> bool:
+    """Return whether uint8 [T, H, W, 3] are MiniGrid's grids of symbols, which as pictures would be all but black."""
+    if max(frames.shape[1:3]) >= 32 or (frames > MAX_SYMBOLS).any():
+        return False
+    objects, colours, _ = frames[0].transpose(2, 0, 1)
+    return bool(np.ptp(objects) and colours.any() and (objects != colours).any())
 
 
 def as_uint8(pixels: np.ndarray) -> np.ndarray:

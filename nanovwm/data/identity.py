@@ -43,8 +43,9 @@ def identify(stored: Stored, views: Sequence[StoredView], actions: np.ndarray | 
     if len(views) > 1:
         frames = hash_of(*(view.hash for view in views), digits=16)
 
-    content: list[object] = [f"{frames} {stored.instruction!a}"]
-    for rows in (stored.actions, stored.rewards, stored.terminated, stored.states):
+    hashed = stored._replace(**stored.formerly)  # so that a reader's new rule changes no hash
+    content: list[object] = [f"{frames} {hashed.instruction!a}"]
+    for rows in (hashed.actions, hashed.rewards, hashed.terminated, hashed.states):
         with np.errstate(over="ignore", invalid="ignore"):  # as float32, so that a copy in another dtype is the same
             content += ["|", "" if rows is None else rows.astype(np.float32)]
     fingerprint = hash_of(views[0].first, views[0].last, "" if stored.actions is None else stored.actions, digits=12)

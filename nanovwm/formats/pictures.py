@@ -9,6 +9,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -39,6 +40,7 @@ PANELS_ACROSS = 6
 PAPER = (250, 250, 250)
 INK = (40, 40, 40)
 ACCENT = (225, 70, 60)
+GIF_COMMENT = b"a preview drawn by nanovwm"  # keeps it from being read as an episode
 MAX_PIXELS = 1 << 30  # in all the panels of one preview
 
 
@@ -204,10 +206,19 @@ def _write_animation(path: Path, pages: list[Image.Image], fps: float) -> None:
         milliseconds = (10 * np.diff(times)).tolist()
         for end in (0, -1):
             milliseconds[end] = max(milliseconds[end], 1000 * LINGER)
-        pages[0].save(path, save_all=True, append_images=pages[1:], duration=milliseconds, loop=0)
+        pages[0].save(path, save_all=True, append_images=pages[1:], duration=milliseconds, loop=0, comment=GIF_COMMENT)
     else:
         import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"writing {path}")
         imageio.mimwrite(path, [np.asarray(page) for page in pages], fps=fps, macro_block_size=2)
+
+
+def is_own_gif(path: Path) -> bool:
+    """Return whether `path` is a GIF that `write_pictures` drew."""
+    if path.suffix.lower() != ".gif" or not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return GIF_COMMENT in file.read(1024)  # it follows the palette
+    return False
 
 
 def write_pictures(

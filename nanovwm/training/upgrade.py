@@ -11,6 +11,7 @@ from .recipe import Override
 
 # Keys that a later release turned on, in a recipe or by default. Each has the value that does what runs did before.
 _DATA_KEYS = {"data.group_copies": False, "data.lerobot_split": False, "data.sliding": False}
+_DATA_KEYS |= {"data.old_rules": True}  # see data/old_rules.py
 ADDED_KEYS: dict[str, dict[str, Any]] = {  # by task
     "tokenizer": _DATA_KEYS,
     "dynamics": _DATA_KEYS | {"model.own_samples": 0, "model.random_codes": 0, "loss.termination": 0},
@@ -32,6 +33,11 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
         section, name = key.split(".")
         recipe.setdefault(section, {}).setdefault(name, off)
     return state
+
+
+def upgraded_world(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Return the config.json of a run of the task `world`, which resumes by that and has no checkpoints of its own."""
+    return recipe | {"data": {"old_rules": True} | recipe["data"]}
 
 
 def as_it_began(saved_recipe: dict[str, Any], task_name: str) -> list[Override]:

@@ -112,9 +112,9 @@ def test_its_own_splits_are_kept():
 
 
 def test_ends_names_and_parts_of_any_type(capsys):
-    features = {"next.done": {"dtype": "bool"}, "action.grip": {"dtype": "bool"}}
+    features = {"next.success": {"dtype": "bool"}, "action.grip": {"dtype": "bool"}}
     edit_features(features | {"action": {"dtype": "float32", "names": {"motors": ["X", "y", "wrist roll"]}}})
-    columns = {"next.done": [False] * 5 + [True] * 2, "action.grip": [True] * 7}
+    columns = {"next.success": [False] * 5 + [True] * 2, "action.grip": [True] * 7}
     edit_table(DATA, columns | {"observation.state": [None] * 7})
     episode = read_episode("set", episode=1)
     assert episode.terminated.tolist() == [False] * 5 + [True]

@@ -115,10 +115,10 @@ def test_an_action_that_is_named_a_little_like_those_stays(header):
 
 def test_a_column_that_is_left_out_is_named(capsys):
     forms.write_pictures(Path("e"), FRAMES[:3])
-    Path("e.csv").write_text("action_x,gripper,reward_total,Reward (pts),done\n0.5,1,2,2,0\n0.25,0,5,3,0\n")
+    Path("e.csv").write_text("action_x,gripper_width,reward_total,Reward (pts),done\n0.5,1,2,2,0\n0.25,0,5,3,0\n")
     episode = read_episode("e")
     assert (episode.actions.tolist(), episode.rewards.tolist()) == ([[0.5], [0.25]], [2, 3])
-    assert "left out: gripper reward_total. " in capsys.readouterr().err
+    assert "left out: gripper_width reward_total. " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("seed", forms.seeds(20))

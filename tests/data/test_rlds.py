@@ -15,7 +15,7 @@ from PIL import Image
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import field_cases
-from field_cases import at, differences, episode, rlds_steps, states, then
+from field_cases import at, differences, episode, rlds_steps, states
 from nanovwm import read_episode, read_episodes
 from nanovwm.data.find import find_episodes
 from nanovwm.data.layouts import tfrecord
@@ -175,7 +175,7 @@ def test_a_class_label_is_a_discrete_action():
 def test_what_is_odd_but_readable_is_noted(capsys):
     steps = rlds_steps(replace(WANTED[0], frames=WANTED[0].frames * 0))
     steps["action_dict"] = steps.pop("action")
-    steps["reward"] = then(np.zeros(3), 1)
+    steps["reward"] = np.zeros(4)
     save(steps)
     declare("observation/state", tensor([-1], "float32"))
     got = read_episode(FOLDER)

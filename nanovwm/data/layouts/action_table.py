@@ -5,21 +5,25 @@ A table's rows are paired with frames by their position alone, so any sign of a 
 
 import itertools
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...formats.tables import Row, is_number, read_numbers, read_rows
 from ...messages import InputError
-from ..episodes import ACTION_KEYS, REWARD_KEYS, find_key
-from .npz import Archive, read_npy
+from ..episodes import ACTION_KEYS, REWARD_KEYS, Stored, find_key
+from .npz import TERMINAL_KEYS, Archive, is_flags, read_npy
 
 SUFFIXES = (".npy", ".npz", ".csv", ".tsv")
 MAX_NAMES = 20_000  # characters, in the names of all the action columns
 
 ACTION_COLUMN = re.compile(r"(actions?|act)(?![a-z]).*|a_?\d+")  # in lower case, with underscores for spaces
 # These match the whole of a column's words, as `_words` gives them.
+# Beside columns that are named like actions, the first two are actions as well. A gripper_width is a measurement.
+COMMAND_COLUMN = re.compile(r"(?!prev|last|next).*_(actions?|cmd|command)(_\w+)?")
+GRIPPER_COLUMN = re.compile(r"((left|right)_)?(grip|gripper|grasp|claw|suction)(_(left|right|open|closed?|\d))?")
 COUNTER_COLUMN = re.compile(
     r"(frame|step|time_?step|row)?_?(#|index|idx|id|no|nr|num|number)?|(frame|step)_?count(er)?|unnamed_0|t"
 )
@@ -33,6 +37,12 @@ IGNORED_COLUMN = re.compile(
 )
 # Such as reward_total, which might be a running sum, and capture_time. They are left out with a note.
 UNLIKELY_COLUMN = re.compile(r"(.*_)?(time|timestamp|rewards?|rew)(_.*)?|((total|cumulative)_)?returns?")
+FLAG_NAMES = (
+    (*TERMINAL_KEYS, "is_terminal"),  # the task has ended
+    ("truncated", "truncations", "timeout", "timeouts"),  # its time is up
+    ("done", "dones"),  # either
+)
+FLAG_CELLS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no", ""), False)
 
 
 class Table(NamedTuple):
@@ -41,6 +51,8 @@ class Table(NamedTuple):
     names: str = ""  # of the action columns, joined by spaces, if the table has a header
     notes: tuple[str, ...] = ()  # for the user
     blank_lines: tuple[int, ...] = ()  # those between its rows, each of which may be a lost action
+    flags: Mapping[str, np.ndarray] = {}  # bool [rows], by those of FLAG_NAMES that it has
+    formerly: Mapping[str, Any] = {}  # as in Stored
 
 
 def is_table(path: Path) -> bool:
@@ -61,6 +73,36 @@ def read_table(path: Path) -> Table:
     if suffix == ".npy":
         return Table(read_npy(path))
     return _read_delimited(path)
+
+
+def with_table(stored: Stored, table: Table, path: Path) -> Stored:
+    """Return an episode of frames alone with the actions, rewards and endings of its table, which is from `path`."""
+    stored = stored._replace(
+        actions=table.actions,
+        rewards=table.rewards,
+        action_names=table.names,
+        notes=table.notes + stored.notes,
+        keeps_last_row=True,
+        formerly={**table.formerly, "terminated": None},
+    )
+    for name, flags in table.flags.items():
+        restarts = np.flatnonzero(flags[:-1] & ~flags[1:])
+        if len(restarts) > 0:
+            flaw = (
+                f"{path} goes on after {name} is true in row {restarts[0]}. Give each episode its own video and table."
+            )
+            return stored._replace(flaw=flaw)
+
+    ending, time_limit, done = (next(filter(table.flags.__contains__, names), "") for names in FLAG_NAMES)
+    if ending:
+        marks_a_frame = ending == "is_terminal"
+        return stored._replace(terminated=table.flags[ending], terminated_alignment="led_to" if marks_a_frame else None)
+    if done and time_limit:
+        return stored._replace(terminated=table.flags[done] & ~table.flags[time_limit])
+    if done:
+        text = f"{done} is left out, as it may be true at a time limit. If it ends the task, name it terminated"
+        return stored._replace(notes=(*stored.notes, text))
+    return stored
 
 
 def check_blank_lines(table: Table, frames: int, path: Path) -> None:
@@ -86,13 +128,19 @@ def _read_npz(path: Path) -> Table:
     notes = []
     if archive.first_key("discount", "is_first"):
         notes.append("its table has a replay buffer's keys. If row t led to frame t, set the alignment to led_to")
-    return Table(archive.load(action_key), rewards, notes=tuple(notes))
+    flags = {}
+    for name in itertools.chain(*FLAG_NAMES):
+        key = archive.first_key(name)
+        if key is not None and is_flags(archive, key) and archive.length(key) == archive.length(action_key):
+            flags[name] = archive.load(key).ravel() > 0
+    return Table(archive.load(action_key), rewards, notes=tuple(notes), flags=flags)
 
 
 def _read_delimited(path: Path) -> Table:
     """Read a CSV or the like.
 
-    The actions are the columns that are named like actions. If there are none, they are all columns with no other use.
+    The actions are the columns that are named like actions, with any command and gripper beside them. If there are
+    none, they are all columns with no other use.
     """
     rows = read_rows(path)
     has_names = has_header(rows)
@@ -116,11 +164,13 @@ def _read_delimited(path: Path) -> Table:
         if not has_other_use and names[column] != reward_name:
             unclaimed.append(column)
     candidates = [column for column in unclaimed if not UNLIKELY_COLUMN.fullmatch(words[column])]
-    action_columns = [column for column in candidates if ACTION_COLUMN.fullmatch(names[column])]
-    if not action_columns:
-        action_columns = candidates
-    if not action_columns:
+    named = [column for column in candidates if ACTION_COLUMN.fullmatch(names[column])] or candidates
+    if not named:
         raise InputError(f"{path} has no column of actions, only {', '.join(names):.200}")
+    action_columns = _with_commands(named, candidates, words, rows)
+    formerly = {}
+    if action_columns != named:
+        formerly = {"actions": _read_columns(rows, named, path), "action_names": " ".join(names[i] for i in named)}
 
     notes = []
     left_out = " ".join(names[column] for column in unclaimed if column not in action_columns)
@@ -133,7 +183,29 @@ def _read_delimited(path: Path) -> Table:
     if has_names:
         action_names = " ".join(names[column] for column in action_columns)
     blank_lines = () if rows_are_numbered else _blank_lines(rows)
-    return Table(actions, rewards, action_names[:MAX_NAMES], tuple(notes), blank_lines)
+    return Table(
+        actions, rewards, action_names[:MAX_NAMES], tuple(notes), blank_lines, _read_flags(rows, words), formerly
+    )
+
+
+def _with_commands(named: list[int], candidates: list[int], words: list[str], rows: list[Row]) -> list[int]:
+    """Return the `named` action columns and those `candidates` that are commands too, in the table's order."""
+    numeric = [column for column in candidates if rows and is_number(rows[0].cells[column])]
+    columns = {*named, *(column for column in numeric if COMMAND_COLUMN.fullmatch(words[column]))}
+    if not any("grip" in words[column] for column in columns):  # beside action_gripper, a gripper is its state
+        columns.update(column for column in numeric if GRIPPER_COLUMN.fullmatch(words[column]))
+    return sorted(columns)
+
+
+def _read_flags(rows: list[Row], words: list[str]) -> dict[str, np.ndarray]:
+    """Return the columns of FLAG_NAMES whose cells are all 0 or 1, or words for those."""
+    flags = {}
+    for column, word in enumerate(words):
+        if any(word in names for names in FLAG_NAMES):
+            cells = [re.sub(r"[.,]0*$", "", row.cells[column].lower()) for row in rows]
+            if all(cell in FLAG_CELLS for cell in cells):
+                flags[word] = np.array([FLAG_CELLS[cell] for cell in cells], bool)
+    return flags
 
 
 def has_header(rows: list[Row]) -> bool:

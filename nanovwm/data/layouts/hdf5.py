@@ -19,6 +19,7 @@ from ...formats.pictures import read_picture
 from ...messages import InputError, import_extra
 from ..episodes import (
     ACTION_KEYS,
+    MAX_BYTES,
     MAX_FRAMES,
     REWARD_KEYS,
     Entry,
@@ -27,8 +28,9 @@ from ..episodes import (
     choose_camera,
     find_key,
     natural_sort_key,
+    parts_of_robots,
 )
-from ..frame_arrays import is_pictures
+from ..frame_arrays import as_rgb, is_pictures
 
 SUFFIXES = (".hdf5", ".h5")
 JPEG_SIGNATURE = b"\xff\xd8"
@@ -37,10 +39,8 @@ ALOHA_IMAGES = "observations/images"
 ALOHA_PREVIEWS = ("_video", "_qpos")  # its scripts draw episode_0_video.mp4 and episode_0_qpos.png beside a file
 MANISKILL = "ManiSkill HDF5"
 MANISKILL_STATE = "agent/qpos"
-ROBOMIMIC_STATES = (  # `states`, beside `obs`, is the simulator's and not the robot's
-    ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos"),
-    ("ee_states", "gripper_states"),
-)
+ROBOT_PARTS = ("eef_pos", "eef_quat", "gripper_qpos")  # robomimic's `states`, beside `obs`, is the simulator's
+LIBERO_STATE = ("ee_states", "gripper_states")
 Read = Callable[[Any, str, str | None], Stored]  # from a file, the name of an episode in it, and a camera
 
 
@@ -76,6 +76,7 @@ def _read_robomimic(file: Any, name: str, camera: str | None) -> Stored:
     """Read a demo of robomimic or LIBERO.
 
     data/demo_N/obs/CAMERA    frames, and beside them the parts of the robot's state
+    data/demo_N/next_obs      optional: the same after each action, so its last row ends the last step
     data/demo_N/actions       one row per frame, as in rewards and dones
 
     robomimic records each frame before its row's action, and LIBERO after it. Copies of LIBERO that were replayed with
@@ -92,18 +93,55 @@ def _read_robomimic(file: Any, name: str, camera: str | None) -> Stored:
 
     actions = _load_optional(demo, *ACTION_KEYS)
     rewards = _load_optional(demo, *REWARD_KEYS)
-    stored = Stored(_load_frames(arrays[camera]), actions, rewards, camera)
-    for keys in ROBOMIMIC_STATES:
-        if all(key in arrays for key in keys):
-            states = _load_joined({key: arrays[key] for key in keys})
-            stored = stored._replace(states=states, state_names=" ".join(keys))
+    stored = Stored(_load_frames(arrays[camera]), actions, rewards, camera, upside_down=_is_upside_down(data))
+
+    state_keys = parts_of_robots(arrays, ROBOT_PARTS)
+    first_robot = [f"robot0_{part}" for part in ROBOT_PARTS]
+    if all(key in arrays for key in LIBERO_STATE):
+        state_keys = first_robot = list(LIBERO_STATE)
+    formerly = {}
+    if all(key in arrays for key in first_robot):
+        states = _load_joined({key: arrays[key] for key in state_keys})
+        stored = stored._replace(states=states, state_names=" ".join(state_keys))
+        formerly["states"] = _load_joined({key: arrays[key] for key in first_robot})
     if not _is_libero(data):
-        return stored  # its `dones` may mean success, or only the last row
+        stored = stored._replace(terminated=_successes(demo, rewards), formerly=formerly | {"terminated": None})
+        return _with_last_step(stored, _arrays_under(_find_member(demo, "next_obs")), len(arrays[camera]))
 
     instruction = json.loads(data.attrs.get("problem_info", "{}")).get("language_instruction")
     if instruction is not None:
         instruction = "".join(instruction).strip('"')  # some files have it in quotes, or as a list of pieces
-    return stored._replace(alignment="led_to", terminated=_load_optional(demo, "dones"), instruction=instruction)
+    terminated = _load_optional(demo, "dones")
+    return stored._replace(alignment="led_to", terminated=terminated, instruction=instruction, formerly=formerly)
+
+
+def _successes(demo: Any, rewards: np.ndarray | None) -> np.ndarray | None:
+    """Return where a demo's task is done, if it ever is. `dones` may only mark the last row, but success pays 1."""
+    dones = _load_optional(demo, "dones")
+    if dones is None or rewards is None or dones.shape != rewards.shape:
+        return None
+    successes = (dones != 0) & (rewards == 1)
+    return successes if successes.any() else None
+
+
+def _with_last_step(stored: Stored, next_obs: dict[str, Any], rows: int) -> Stored:
+    """Return a demo of so many `rows` with the frame and the state after its last action, if `next_obs` has them."""
+    assert stored.camera
+    keys = stored.state_names.split()
+    has_all = all(key in next_obs and len(next_obs[key]) == rows for key in (stored.camera, *keys))
+    if not has_all or stored.actions is None or len(stored.actions) != rows:
+        return stored
+    last_frames = np.concatenate(list(_load_frames(next_obs[stored.camera], slice(-2, None))))  # two show a stack
+    stored = stored._replace(final_frame=as_rgb(last_frames)[-1:])
+    if stored.states is None:
+        return stored
+    next_states = _load_joined({key: next_obs[key] for key in keys})
+    return stored._replace(states=np.concatenate([stored.states, next_states[-1:]]))
+
+
+def _is_upside_down(data: Any) -> bool:
+    """Return whether robosuite kept OpenGL's order of rows, which is from the bottom up."""
+    return data.attrs.get("macros_image_convention") in ("opengl", b"opengl")
 
 
 def _is_libero(data: Any) -> bool:
@@ -233,10 +271,21 @@ def _find_member(group: Any, *names: str) -> Any:
     return group[key]
 
 
-def _load_array(array: Any) -> np.ndarray:
-    """Check an HDF5 dataset's type and size, then load all of it."""
+def _load_array(array: Any, rows: Any = ()) -> np.ndarray:
+    """Check an HDF5 dataset's type and size, then load all of it, or a slice of its `rows`."""
     check_array(array.name, array.shape, array.dtype)
-    return array[()]
+    return _read(array, rows)
+
+
+def _read(array: Any, rows: Any) -> Any:
+    """Return `array[rows]`. Filters such as Zstandard and Blosc are in hdf5plugin, which registers them on import."""
+    h5py = import_extra("h5py", "h5py", "reading HDF5")
+    creation = array.id.get_create_plist()
+    for index in range(creation.get_nfilters()):
+        number = creation.get_filter(index)[0]
+        if not h5py.h5z.filter_avail(number):
+            import_extra("hdf5plugin", "hdf5plugin", f"the compression filter {number} of {array.name}")
+    return array[rows]
 
 
 def _load_optional(group: Any, *names: str) -> np.ndarray | None:
@@ -269,24 +318,23 @@ def _load_joined(arrays: dict[str, Any]) -> np.ndarray:
 
 
 def _is_jpeg_rows(array: Any) -> bool:
-    """Return whether each row is one JPEG file: uint8 [T, L] padded with zeros, or [T] rows of varying length."""
+    """Return whether each row is one JPEG file: uint8 [T, L] padded with zeros, or [T] strings or varying rows."""
     is_padded = array.ndim == 2 and array.dtype == np.uint8
-    is_varying = array.ndim == 1 and (array.dtype.metadata or {}).get("vlen") == np.uint8
+    is_varying = array.ndim == 1 and (array.dtype.kind == "S" or (array.dtype.metadata or {}).get("vlen") == np.uint8)
     if not (is_padded or is_varying) or array.size == 0:
         return False
-    start = array[0, :2] if is_padded else array[0][:2]
-    return start.tobytes() == JPEG_SIGNATURE
+    start = _read(array, (0, slice(2)) if is_padded else 0)[:2]
+    return bytes(start) == JPEG_SIGNATURE
 
 
 def _is_camera(array: Any) -> bool:
     return array.shape is not None and (is_pictures(array.shape, array.dtype) or _is_jpeg_rows(array))
 
 
-def _load_frames(array: Any) -> Iterable[np.ndarray]:
+def _load_frames(array: Any, rows: slice = slice(None)) -> Iterable[np.ndarray]:
     """Return a camera's frames in chunks. JPEG rows are decoded as they are iterated over."""
     if not _is_jpeg_rows(array):
-        return [_load_array(array)]
-    if len(array) > MAX_FRAMES:
-        raise InputError(f"{array.name} is over the limit of {MAX_FRAMES:,} frames")
-    rows = array[()] if array.ndim == 1 else _load_array(array)
-    return (read_picture(io.BytesIO(row.tobytes()))[None] for row in rows)
+        return [_load_array(array, rows)]
+    if len(array) > MAX_FRAMES or array.nbytes > MAX_BYTES:
+        raise InputError(f"{array.name} is over the limit of {MAX_FRAMES:,} frames or {MAX_BYTES >> 30} GiB")
+    return (read_picture(io.BytesIO(bytes(row)))[None] for row in _read(array, rows))

@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ class Reader:
             key, padding = placeholder.groups(default="")
             return format(values[key], padding)
 
-        return self.root / _inside(PLACEHOLDER.sub(fill, self.info[template]), template)
+        return self.root / _inside(PLACEHOLDER.sub(fill, self.info[template]), f"{INFO} gives the {template}")
 
     def entry(self, place: Place, record: dict[str, Any]) -> Entry:
         """Return the Entry of an episode, which has this `record` in meta/."""
@@ -81,13 +81,29 @@ class Reader:
         return Entry(
             self.root,
             layout=f"LeRobot {self.info['codebase_version']}",
-            files=(place.video, place.data) if place.video else (place.data,),
+            files=(place.video, place.data) if place.video else (place.data, *self._picture_files(place.number)),
             open=partial(self.open, place, instruction),
             # The files in meta/ change whenever an episode is added, and what they say of this one doesn't.
             settings=ascii((self.features_hash, place.start, place.end, instruction)),
             part=f"episode {place.number}",
             held_out=any(place.number in numbers for numbers in self.held_out) if self.held_out else None,
         )
+
+    def _picture_files(self, number: int) -> list[Path]:
+        """Return the images that LeRobot has left beside the rows of an episode, which may only name them."""
+        folders = [self.root / "images" / self.camera / f"episode{mark}{number:06d}" for mark in "_-"]
+        return sorted(file for folder in folders for file in folder.glob("*"))
+
+    @cached_property
+    def tasks(self) -> dict[int, str]:
+        """The text of each `task_index`. In version 3 it is the index of a pandas table, whose name varies."""
+        records = []
+        if (self.root / "meta/tasks.parquet").is_file():
+            with self._open_parquet(self.root / "meta/tasks.parquet") as file:
+                records = file.read().to_pylist()
+        elif (self.root / "meta/tasks.jsonl").is_file():
+            records = [record for _, record in read_json_records(self.root / "meta/tasks.jsonl")[1]]
+        return {record["task_index"]: record.get("task", record.get("__index_level_0__")) for record in records}
 
     def list_v2(self) -> Iterator[Entry]:
         _, records = read_json_records(self.root / "meta/episodes.jsonl")
@@ -151,7 +167,7 @@ class Reader:
         number, data, video, start, end = place
         rows = self._read_rows(number, data)
         if video is None:
-            frames = _decode_images(rows[self.camera])
+            frames = _decode_images(rows[self.camera], self.root)
         else:
             times = frame_times(video, start, end)
             origin = times[0] if start == 0 else 0  # a video of one episode may begin at any time
@@ -159,7 +175,10 @@ class Reader:
             frames = _decode_frames(video, times, _frames_of_rows(times - origin, timestamps, start, end, video))
 
         notes: list[str] = []
-        terminated = lerobot_features.join_if_sound(rows, self.keys.done, notes)
+        formerly = {"terminated": lerobot_features.join_if_sound(rows, self.keys.done, []), "instruction": instruction}
+        if instruction is None and "task_index" in rows.column_names:
+            instruction = self.tasks.get(rows["task_index"][0].as_py())
+        terminated = lerobot_features.join_if_sound(rows, self.keys.success, notes)
         states = lerobot_features.join_if_sound(rows, self.keys.state, notes)
         state_columns = ""
         if states is not None:
@@ -176,6 +195,8 @@ class Reader:
             state_names=" ".join(self.keys.state),
             notes=tuple(notes),
             state_columns=state_columns,
+            keeps_last_row=True,
+            formerly=formerly,
         )
 
     def _read_rows(self, number: int, data: Path) -> Any:
@@ -189,8 +210,8 @@ class Reader:
                 for key in required:
                     if key not in present:
                         raise InputError(f"{name} has no column {key}. It has {', '.join(present):.200}.")
-                optional = [key for key in ("frame_index", *self.keys.done, *self.keys.state) if key in present]
-                self.table = (data, file.read(required + optional))
+                optional = ["frame_index", "task_index", *self.keys.success, *self.keys.done, *self.keys.state]
+                self.table = (data, file.read(required + [key for key in optional if key in present]))
 
         table = self.table[1]
         rows = table.filter(table["episode_index"].to_numpy() == number)
@@ -252,11 +273,15 @@ def _frames_of_rows(times: np.ndarray, timestamps: np.ndarray, start: float, end
     return first + nearest
 
 
-def _decode_images(column: Any) -> Iterator[np.ndarray]:
-    """Yield [1, H, W, 3] for each encoded image in a parquet column."""
+def _decode_images(column: Any, root: Path) -> Iterator[np.ndarray]:
+    """Yield [1, H, W, 3] for each image in a parquet column. A cell has its bytes, or else its path."""
     for cell in column:
-        encoded = io.BytesIO(cell.as_py()["bytes"])
-        yield read_picture(encoded)[None]
+        picture = cell.as_py()
+        if picture["bytes"]:
+            yield read_picture(io.BytesIO(picture["bytes"]))[None]
+        else:
+            name = re.sub(r"^/.*/(?=images/)", "", picture["path"])  # it may be a path on the recorder's machine
+            yield read_picture(root / _inside(name, "a row gives the image"))[None]
 
 
 def _instruction(record: dict[str, Any]) -> str | None:
@@ -280,18 +305,18 @@ def _held_out_ranges(info: dict[str, Any]) -> list[range]:
     return ranges
 
 
-def _inside(name: str, template: str) -> str:
-    """Return the relative path `name`, which came from `template`, unless it leads out of the data set."""
+def _inside(name: str, origin: str) -> str:
+    """Return the relative path `name`, unless it leads out of the data set. `origin` begins the error."""
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts:
-        raise InputError(f"{INFO} gives the {template} {name}, which is outside the data set")
+        raise InputError(f"{origin} {name}, which is outside the data set")
     return name
 
 
 def _pattern(info: dict[str, Any], template: str, camera: str = "") -> str:
     """Return the glob pattern of all the files that info.json's `template` stands for."""
     pattern = glob.escape(info[template].replace("{video_key}", camera))
-    return _inside(PLACEHOLDER.sub("*", pattern), template)
+    return _inside(PLACEHOLDER.sub("*", pattern), f"{INFO} gives the {template}")
 
 
 def needed_files(root: Path, camera: str | None) -> list[str] | None:
@@ -309,6 +334,8 @@ def needed_files(root: Path, camera: str | None) -> list[str] | None:
     patterns = ["meta/*", _pattern(info, "data_path")]
     if info["features"][camera]["dtype"] == "video":
         patterns.append(_pattern(info, "video_path", camera))
+    else:
+        patterns.append(f"images/{glob.escape(camera)}/*")
     return patterns
 
 

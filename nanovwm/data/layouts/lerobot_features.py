@@ -21,7 +21,8 @@ class Keys(NamedTuple):
 
     action: list[str]
     reward: list[str]
-    done: list[str]
+    success: list[str]
+    done: list[str]  # true at a time limit too, so it is no ending
     state: list[str]
 
 
@@ -45,6 +46,7 @@ def find_keys(features: dict[str, Any]) -> Keys:
     return Keys(
         action=whole("action", ACTION_KEYS) or parts("action") or parts("actions"),
         reward=whole("next.reward", REWARD_KEYS),
+        success=whole("next.success"),
         done=whole("next.done"),
         state=whole("observation.state", ["state"]) or parts("observation.state"),
     )

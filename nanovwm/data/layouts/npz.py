@@ -161,6 +161,7 @@ class Form(NamedTuple):
     terminated_alignment: Alignment | None = None
     terminal_keys: tuple[str, ...] = TERMINAL_KEYS
     one_hot: bool = False
+    keeps_last_row: bool = False
 
 
 PLAIN = Form(".npz")
@@ -168,7 +169,9 @@ FLAT = Form("flat .npz")
 REPLAY_BUFFER = Form(".npz", "led_to", None, "led_to", ("is_terminal",), one_hot=True)  # DrQ-v2 and Meta-World
 DREAMER_V2 = REPLAY_BUFFER._replace(name="DreamerV2 .npz")
 DREAMER_V3 = Form("DreamerV3 .npz", "leads_from", "led_to", "led_to", ("is_terminal",), one_hot=True)
-RLDS_STEPS = Form("RLDS steps in .npz", "leads_from", None, "led_to", ("is_terminal",))
+RLDS_STEPS = Form("RLDS steps in .npz", "leads_from", None, "led_to", ("is_terminal",), keeps_last_row=True)
+# A first action of zeros is no proof of a replay buffer. Its form gives way if a file like it begins with a real one.
+IF_ANY_ACTS_FIRST = {DREAMER_V2: RLDS_STEPS, REPLAY_BUFFER: FLAT}
 
 
 def form_of(archive: Archive) -> Form:
@@ -201,12 +204,6 @@ class Piece(NamedTuple):
 
     archive: Archive
     rows: range | None = None  # None is the whole file
-
-
-def open_npz(path: Path, camera: str | None) -> Stored:
-    """Load one camera of a file that is one episode, with its other arrays."""
-    archive = Archive(path)
-    return _with_spaces(open_pieces([Piece(archive)], form_of(archive), camera), archive)
 
 
 def _with_spaces(stored: Stored, archive: Archive) -> Stored:
@@ -251,7 +248,7 @@ def open_pieces(pieces: Sequence[Piece], form: Form, camera: str | None) -> Stor
         stop = N if first_rows is None else first_rows.stop
         return np.concatenate([rows, archive.load(next_key, range(stop - 1, stop))])
 
-    next_camera = _next_key(archive, camera) if form is FLAT and N > 0 else None
+    next_camera = _next_key(archive, camera) if form == FLAT and N > 0 else None
     actions = load(find_key(archive.shapes, ACTION_KEYS))
     rewards = load(find_key(archive.shapes, REWARD_KEYS))
     frames = with_next(camera, next_camera)
@@ -265,6 +262,14 @@ def open_pieces(pieces: Sequence[Piece], form: Form, camera: str | None) -> Stor
             terminated = load(terminal_key)
         else:
             notes.append(f"{terminal_key} is left out, as it is not one flag per step")
+    formerly = {"terminated": terminated}
+    if form == FLAT and terminal_key == archive.first_key("terminals"):
+        # In OGBench that only ends a trajectory. With a task there are rewards, and `masks` is 0 once it is done.
+        masks_key = archive.first_key("masks")
+        if masks_key is not None and is_flags(archive, masks_key) and archive.length(masks_key) == N:
+            terminated = load(masks_key) == 0
+        elif rewards is None and not archive.first_key("timeouts"):
+            terminated = None
 
     states = None
     state_key = archive.first_key(*STATE_KEYS)
@@ -284,7 +289,7 @@ def open_pieces(pieces: Sequence[Piece], form: Form, camera: str | None) -> Stor
         if instruction is None:
             notes.append(f"{instruction_key} is left out, as it is not an array of strings; pickles are never read")
 
-    return Stored(
+    stored = Stored(
         [frames],
         actions,
         rewards,
@@ -298,7 +303,10 @@ def open_pieces(pieces: Sequence[Piece], form: Form, camera: str | None) -> Stor
         state_names=state_key or "",
         one_hot=form.one_hot,
         notes=tuple(notes),
+        keeps_last_row=form.keeps_last_row,
+        formerly=formerly,
     )
+    return _with_spaces(stored, archive)
 
 
 def is_flags(archive: Archive, key: str) -> bool:

@@ -5,6 +5,7 @@ into chunks, anywhere, and names each TIME-ID-SUCCESSOR-LENGTH.npz.
 """
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,13 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ...messages import InputError
-from ..episodes import Entry, Stored, cut_stream, failed_entry
+from ..episodes import HELD_OUT_SPLITS, Entry, Stored, cut_stream, failed_entry
+from ..identity import hash_of
 from . import npz
-from .npz import DREAMER_V3, FLAT_KEYS, Archive, Piece
+from .npz import DREAMER_V3, FLAT_KEYS, Archive, Form, Piece
 
 CHUNK_NAME = re.compile(r"\w+-(\w{16,})-(\w{16,})-(\d+)\.npz")
 # These may stay true while a demo goes on after its task is done. So an episode ends only where one turns false again.
 LASTING_KEYS = ("terminal", "terminated", "terminations", "timeout", "truncated", "truncations", "done")
+MAX_ROWS = 100_000_000  # of a file, which may be far smaller than they are
+MAX_EPISODES = 200_000
 
 
 def list_episodes(path: Path, camera: str | None) -> list[Entry]:
@@ -29,25 +33,76 @@ def list_episodes(path: Path, camera: str | None) -> list[Entry]:
     if form is DREAMER_V3:
         return _list_chain([_read_chunk(archive)], camera)
 
+    whole = FileEpisode(path, hash_of(sorted(archive.shapes)), form, camera)
     episodes = _episode_rows(archive)
     if len(episodes) <= 1:
-        return [Entry(path, form.name, (path,), open=partial(npz.open_npz, path, camera))]
+        return [Entry(path, form.name, (path,), open=whole)]
     if form is npz.PLAIN:
         form = npz.FLAT
     entries = []
     for number, rows in enumerate(episodes):
-        read = partial(npz.open_pieces, [Piece(archive, rows)], form, camera)
-        entries.append(Entry(path, form.name, (path,), open=read, part=f"episode {number}", sequential=True))
+        read = whole._replace(form=form, piece=Piece(archive, rows))
+        entries.append(Entry(path, form.name, (path,), open=read, part=f"episode {number}"))
+    return entries
+
+
+class FileEpisode(NamedTuple):
+    """An episode in one file. Call it to open it."""
+
+    path: Path
+    keys: str  # a hash of the file's keys: those that one program wrote have the same
+    form: Form
+    camera: str | None
+    piece: Piece | None = None  # None is the whole file
+    form_alone: Form | None = None  # what the file looks like without the others, if that is another form
+
+    def __call__(self) -> Stored:
+        pieces = [self.piece or Piece(Archive(self.path))]
+        stored = npz.open_pieces(pieces, self.form, self.camera)
+        if self.form_alone is None:
+            return stored
+        return stored._replace(formerly=npz.open_pieces(pieces, self.form_alone, self.camera)._asdict())
+
+
+def in_one_form(entries: list[Entry]) -> list[Entry]:
+    """Return `entries` with one form for all the .npz files of a data set: those of one folder with the same keys.
+
+    A folder such as train/, or one with a single file, is only a part of a data set.
+    """
+    episodes = {index: entry.open for index, entry in enumerate(entries) if isinstance(entry.open, FileEpisode)}
+    files_in = Counter(path.parent for path in {episode.path for episode in episodes.values()})
+
+    def data_set(episode: FileEpisode) -> tuple[Path, str]:
+        folder = episode.path.parent
+        is_part = files_in[folder] == 1 or folder.name.lower() in ("train", *HELD_OUT_SPLITS)
+        return folder.parent if is_part else folder, episode.keys
+
+    found = {(data_set(episode), episode.form) for episode in episodes.values()}
+    entries = list(entries)
+    for index, episode in episodes.items():
+        form = npz.IF_ANY_ACTS_FIRST.get(episode.form)
+        if form is not None and (data_set(episode), form) in found:
+            read = episode._replace(form=form, form_alone=episode.form)
+            entries[index] = entries[index]._replace(layout=form.name, open=read, settings=form.name)
     return entries
 
 
 def _load_flags(archive: Archive, key: str) -> np.ndarray:
     if not npz.is_flags(archive, key):
         raise InputError(f"{key} {list(archive.shapes[key])} is not one flag per row, so its episodes can't be found")
+    if archive.length(key) > MAX_ROWS:
+        raise InputError(f"has {archive.length(key):,} rows, which is over the limit of {MAX_ROWS:,}. Split it.")
     flags = archive.load(key).ravel()
     if not np.isfinite(flags).all():
         raise InputError(f"{key} is NaN or infinite in some row, so its episodes can't be found")
     return flags != 0
+
+
+def _borders(flags: np.ndarray) -> np.ndarray:
+    """Return the rows at which `flags` are true. Each makes an episode, so they are counted first."""
+    if np.count_nonzero(flags) > MAX_EPISODES:
+        raise InputError(f"is over the limit of {MAX_EPISODES:,} episodes in one file. Split it.")
+    return np.flatnonzero(flags)
 
 
 def _episode_rows(archive: Archive) -> list[range]:
@@ -68,7 +123,7 @@ def _episode_rows(archive: Archive) -> list[range]:
             continue
 
         flags = _load_flags(archive, key)
-        turns_false = np.flatnonzero(flags[:-1] & ~flags[1:])
+        turns_false = _borders(flags[:-1] & ~flags[1:])
         if not flags_every_frame:
             is_one_episode = len(flags) + 1 in lengths and len(turns_false) == 0  # with one flag per step
             if not is_one_episode:
@@ -76,9 +131,9 @@ def _episode_rows(archive: Archive) -> list[range]:
             continue
         length = len(flags)
         if name == "is_first":
-            starts += np.flatnonzero(flags).tolist()
+            starts += _borders(flags).tolist()
         elif name in FLAT_KEYS:
-            starts += (np.flatnonzero(flags) + 1).tolist()
+            starts += (_borders(flags) + 1).tolist()
         else:
             starts += (turns_false + 1).tolist()
     return cut_stream(length, starts)
@@ -104,6 +159,7 @@ def _read_chunk(archive: Archive) -> Chunk:
         is_first = is_first[:length]  # the 2023 code also saves the rows that it has not filled yet
     if len(is_first) == 0:
         raise InputError("is an empty chunk")
+    _borders(is_first)  # only for its limit
     if name is None:
         return Chunk(archive.path, archive.path.name, "", is_first)
     return Chunk(archive.path, name[1], name[2], is_first)

@@ -173,6 +173,7 @@ class Reader:
             terminated_alignment="led_to",
             state_names=" ".join(self.state_parts),
             notes=tuple(notes),
+            keeps_last_row=True,  # RLDS calls its reward invalid, but many robot sets have their only one there
         )
 
     def _is_tensor(self, path: str) -> bool:

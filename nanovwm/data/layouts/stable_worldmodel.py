@@ -138,7 +138,7 @@ def _load_hdf5(path: Path, names: list[str], rows: range) -> list[np.ndarray]:
     with hdf5._open_file(path) as file:
         for name in names:
             check_array(name, (len(rows), *file[name].shape[1:]), file[name].dtype)
-        return [file[name][rows.start : rows.stop] for name in names]
+        return [hdf5._read(file[name], slice(rows.start, rows.stop)) for name in names]
 
 
 # Folders of pictures or videos

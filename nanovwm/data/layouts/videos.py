@@ -149,9 +149,9 @@ def open_media(cameras: dict[str, list[Path]], tables: Sequence[Path], camera: s
 
     table = action_table.read_table(tables[0])
     rows = len(table.actions) if table.actions.ndim > 0 else None
-    notes = table.notes
+    notes: tuple[str, ...] = ()
     if _is_gif(files[0]) and max(_gif_repeats(files[0], rows)) > 1:
-        notes += ("the GIF's longer frames are repeated, since that fits its table",)
+        notes = ("the GIF's longer frames are repeated, since that fits its table",)
 
     def frames() -> Iterator[np.ndarray]:
         count = 0
@@ -160,7 +160,7 @@ def open_media(cameras: dict[str, list[Path]], tables: Sequence[Path], camera: s
             yield frame
         action_table.check_blank_lines(table, count, tables[0])
 
-    return Stored(frames(), table.actions, table.rewards, camera, action_names=table.names, notes=notes)
+    return action_table.with_table(Stored(frames(), camera=camera, notes=notes), table, tables[0])
 
 
 def _decode(files: Sequence[Path], rows: int | None) -> Iterator[np.ndarray]:

@@ -11,26 +11,28 @@ missing codec is named, and no pickle is loaded.
 Shapes: T frames, S state size.
 """
 
+import bisect
 import itertools
 import json
 import math
 import re
 import zipfile
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...messages import InputError, brief, import_extra
-from ..episodes import ACTION_KEYS, Entry, Stored, check_array, choose_camera, find_key
+from ..episodes import ACTION_KEYS, Entry, Stored, check_array, choose_camera, find_key, parts_of_robots
 from ..frame_arrays import is_pictures
 
 ENDS = "meta/episode_ends"
 ZIP_ENDING = ".zarr.zip"
 HEADER_NAMES = (".zarray", "zarr.json")  # in zarr's versions 2 and 3
 ZIPPED_ENDS = re.compile(rf"(.*/|){ENDS}/(\.zarray|zarr\.json)")  # the buffer may be in a folder inside the zip
-UMI_STATE = ("robot0_eef_pos", "robot0_eef_rot_axis_angle", "robot0_gripper_width")
+UMI_PARTS = ("eef_pos", "eef_rot_axis_angle", "gripper_width")  # of each robot's state
+COPY_AGAIN = "Copy the buffer again. If those rows really are blank, save it with write_empty_chunks=True."
 MAX_EPISODES = 10_000_000
 Folder = Path | zipfile.Path
 
@@ -114,23 +116,39 @@ class Rows:
             numbers.append(range(math.ceil(size / chunk_size)))
         return [self.array.metadata.encode_chunk_key(position) for position in itertools.product(*numbers)]
 
-    def missing_file(self, start: int, stop: int) -> str | None:
-        """Return the name of a file of these rows that doesn't exist, if there is one."""
-        for name in self.chunk_files(start, stop):
-            if not (self.folder / name).exists():
-                return f"{self.name}/{name}"
-        return None
+    def missing_files(self, start: int, stop: int) -> list[str]:
+        return [name for name in self.chunk_files(start, stop) if not (self.folder / name).exists()]
 
-    def read_complete(self, start: int, stop: int) -> np.ndarray:
-        """Return the rows, unless one of their chunks is missing.
+    def loss(self, start: int, stop: int, may_idle: bool = False) -> str:
+        """Return the complaint that a chunk of these rows is lost, or "" if none is.
 
-        zarr reads a missing chunk as its fill value. That would turn a partial copy into black frames or idle actions.
+        zarr reads a missing chunk as its fill value, and zarr 3 doesn't write a chunk that holds nothing else. But a
+        partial copy mustn't turn into black frames. So rows are blank only if the written row beside them is, or in
+        format 3 if the array `may_idle`. There a missing part of a row is blank too.
         """
-        missing = self.missing_file(start, stop)
-        if missing:
-            advice = "Copy the buffer again. If those rows really are blank, save it with write_empty_chunks=True."
-            raise InputError(f"the chunk {missing} is missing. {advice}")
-        return self.read(start, stop)
+        size = self.chunk_shape[0]
+        for number in self.chunk_numbers(start, stop):
+            first = number * size
+            missing = self.missing_files(first, first + 1)
+            is_partial = len(missing) < len(self.chunk_files(first, first + 1))
+            if not missing or (self.array.metadata.zarr_format == 3 and (may_idle or is_partial)):
+                continue
+            before = [(other + 1) * size - 1 for other in self.written[: bisect.bisect_left(self.written, number)][-1:]]
+            after = [other * size for other in self.written[bisect.bisect_right(self.written, number) :][:1]]
+            if not any((self.read(row, row + 1) == (self.array.fill_value or 0)).all() for row in before + after):
+                return f"the chunk {self.name}/{missing[0]} is missing. {COPY_AGAIN}"
+        return ""
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The numbers, along the first axis, of the chunks that have a file."""
+        size = self.chunk_shape[0]
+        numbers = self.chunk_numbers(0, self.header.shape[0])
+        return [
+            n
+            for n in numbers
+            if any((self.folder / name).exists() for name in self.chunk_files(n * size, n * size + 1))
+        ]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return the rows, with the fill value for any missing chunk."""
@@ -222,7 +240,7 @@ class Buffer:
         if others and self.action is None:
             self.notes.append(f"no actions were read from {', '.join(others)}: a buffer keeps them in data/action")
 
-        self.state_parts = [name for name in UMI_STATE if headers.get(name)]
+        self.state_parts = parts_of_robots((name for name, header in headers.items() if header), UMI_PARTS)
         if headers.get("state"):
             self.state_parts = ["state"]
 
@@ -230,43 +248,51 @@ class Buffer:
         """Load the episode in these rows."""
         if start == stop:
             raise InputError(f"has no frames: {ENDS} repeats {stop}")
-        frames = self.arrays[self.camera].read_complete(start, stop)
-        actions = None
-        if self.action is not None:
-            actions = self.arrays[self.action].read_complete(start, stop)
+        required = [name for name in (self.camera, self.action) if name is not None]
+        for name in required:
+            loss = self.arrays[name].loss(start, stop, may_idle=name == self.action)
+            if loss:
+                raise InputError(loss)
 
-        # Part of a state is often all 0, and zarr may leave such chunks unwritten. So these are noted, not refused.
         notes = list(self.notes)
-        columns = []
-        for name in self.state_parts:
-            columns.append(self.arrays[name].read(start, stop).reshape(stop - start, -1))
-            if self.arrays[name].missing_file(start, stop):
-                notes.append(f"chunks of data/{name} are missing, and were read as its fill value")
-        states = np.concatenate(columns, axis=1) if columns else None  # [T, S]
+        columns = {name: self.arrays[name].read(start, stop).reshape(stop - start, -1) for name in self.state_parts}
+        states = _joined(list(columns.values()))  # [T, S]
+        incomplete = [name for name, rows in self.arrays.items() if rows.missing_files(start, stop)]
+        for name in incomplete:
+            rows = self.arrays[name]
+            if name in columns and rows.written and rows.loss(start, stop):  # a part may well be 0 throughout
+                states = None
+                notes.append(f"the states are left out, as a chunk of {rows.name} is missing. Copy the buffer again")
+            else:
+                notes.append(f"chunks of {rows.name} are missing, and were read as its fill value")
+        formerly = {
+            "states": _joined([rows for name, rows in columns.items() if name.startswith(("state", "robot0_"))]),
+            "flaw": "some of its chunks are missing" if set(required) & set(incomplete) else "",
+        }
         return Stored(
-            [frames],
-            actions,
+            [self.arrays[self.camera].read(start, stop)],
+            None if self.action is None else self.arrays[self.action].read(start, stop),
             camera=self.camera,
             action_names=self.action or "",
             states=states,
             state_names=" ".join(self.state_parts),
             notes=tuple(notes),
+            formerly=formerly,
         )
 
     def files(self, start: int, stop: int) -> tuple[Path, ...]:
-        """Return the paths whose times tell the cache that these rows have changed.
-
-        zarr writes a chunk by renaming a new file into place, which changes the time of its folder. So the folders
-        stand for the chunks, of which there may be one per frame.
-        """
+        """Return the files that hold these rows, and their arrays' headers."""
         if self.path.is_file():
             return (self.path,)
         paths = []
         for rows in self.arrays.values():
-            subfolders = {name.rpartition("/")[0] for name in rows.chunk_files(start, stop)}  # only "" in version 2
-            for name in (*sorted(subfolders), rows.header.file_name):
-                paths.append(self.path / rows.name / name)
+            folder = self.path / rows.name
+            paths += [folder / name for name in (*rows.chunk_files(start, stop), rows.header.file_name)]
         return tuple(path for path in paths if path.exists())
+
+
+def _joined(columns: list[np.ndarray]) -> np.ndarray | None:
+    return np.concatenate(columns, axis=1) if columns else None
 
 
 def _read_ends(ends_array: Rows, arrays: list[Rows]) -> list[int]:
@@ -274,7 +300,10 @@ def _read_ends(ends_array: Rows, arrays: list[Rows]) -> list[int]:
     shape = ends_array.header.shape
     if len(shape) != 1 or shape[0] not in range(1, MAX_EPISODES + 1):
         raise InputError(f"{ENDS} has the shape {list(shape)}. It must list from 1 to {MAX_EPISODES:,} episodes.")
-    ends = ends_array.read_complete(0, shape[0])
+    loss = ends_array.loss(0, shape[0])
+    if loss:
+        raise InputError(loss)
+    ends = ends_array.read(0, shape[0])
     if (ends % 1 != 0).any() or ends[0] < 0 or (ends[1:] < ends[:-1]).any():
         raise InputError(f"{ENDS} must be whole numbers that rise: the row after each episode's last.")
     for rows in arrays:

@@ -46,7 +46,7 @@ from ...formats.atomic import replacing
 from ...messages import SetupError, progress
 from .sources import Source, read_source
 
-VERSION = 3  # of the cache's file format; it is part of the cache key
+VERSION = 4  # of the cache's file format and of the readers' rules; it is part of the cache key
 HEADER_ALIGNMENT = 64  # the line of JSON is padded to a multiple of this, so that the floats after it are aligned
 MAX_ORIGINALS = 8  # how many of an episode's files its header names
 ARRAYS = {"steps": np.float32, "states": np.float32, "terminated": np.bool_, "frames": np.uint8}  # in the file's order

@@ -9,6 +9,8 @@ from ...data.episodes import Alignment, Camera
 from ...data.pushing import PUSHING
 from ...formats.schema import require
 
+MAX_STRIDE = 1024  # a step of the model takes that many actions at once
+
 
 @dataclass(frozen=True)
 class MixtureEntry:
@@ -28,7 +30,8 @@ class MixtureEntry:
     def __post_init__(self) -> None:
         object.__setattr__(self, "camera", checked_camera(self.camera))  # the dataclass is frozen
         require(self, 0, "weight")
-        require(self, 1, "stride", "max_episodes", maximum=10**7)
+        require(self, 1, "stride", maximum=MAX_STRIDE)
+        require(self, 1, "max_episodes", maximum=10**7)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class DataConfig:
     upside_down: bool = False
     center_crop: bool = False
     discrete: bool | None = None
+    old_rules: bool = False  # set when a run of an earlier release resumes
 
     holdout: float = 0.1  # the fraction of the episodes kept for validation
     split: Literal["hashed", "last"] = "hashed"
@@ -66,7 +70,8 @@ class DataConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "camera", checked_camera(self.camera))
         require(self, 2, "clip_frames", maximum=1024)
-        require(self, 1, "stride", "max_episodes", "start_before", "start_every", "val_examples", maximum=10**7)
+        require(self, 1, "stride", maximum=MAX_STRIDE)
+        require(self, 1, "max_episodes", "start_before", "start_every", "val_examples", maximum=10**7)
         require(self, 0, "holdout", maximum=0.9)
         if self.sliding and self.goal:
             raise ValueError("sliding and data.goal are both set, but a goal is a clip's end. Set data.sliding=false.")

@@ -14,6 +14,7 @@ from ...data.cameras import view_count, view_size
 from ...data.episodes import Camera, Entry, Reading, Sides
 from ...data.find import find_episodes, nothing_readable
 from ...data.frame_arrays import Size, height_and_width
+from ...data.old_rules import as_it_was_split
 from ...data.pushing import PUSHING
 from ...messages import InputError, note
 from .augment import LEVELS
@@ -48,6 +49,8 @@ def training_sources(
         return _pushing_split(config, clip_span, train_size, size)
 
     root, entries = find_episodes(config.path, config.camera)
+    if config.old_rules:
+        entries = [as_it_was_split(entry) for entry in entries]
     if not config.lerobot_split:
         entries = [entry._replace(held_out=None) if entry.layout.startswith("LeRobot") else entry for entry in entries]
     train, held = choose_episodes(root, entries, config)

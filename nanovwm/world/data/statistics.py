@@ -41,6 +41,7 @@ def describe(mixture: Mixture, actions: bool = False, states: bool = False) -> R
             alignment=config.alignment,
             upside_down=config.upside_down,
             center_crop=config.center_crop,
+            old_rules=config.old_rules,
             rewards=dataset.train.has_rewards,
             terminations=dataset.train.has_endings,
             held_out=tuple(identity.fingerprint for identity in held_out),

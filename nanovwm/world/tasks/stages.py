@@ -32,7 +32,7 @@ from ...formats.weights import read_json, write_json
 from ...messages import InputError, note
 from ...models.compressive_vq import CompressiveVQConfig
 from ...models.llama import LlamaConfig
-from ...training import checkpoints, exports, run_folder
+from ...training import checkpoints, exports, run_folder, upgrade
 from ...training.config import TrainConfig
 from ...training.logs import check_extras
 from ...training.loop import Stopped
@@ -212,7 +212,7 @@ def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
 def chosen_before(recorded: dict[str, Any]) -> dict[str, Any]:
     """Return a resumed run's defaults, from its config.json. Neither new episodes nor a new release changes them."""
     prefixes = ("model.", "tokenizer.", "goal.")
-    keys = ("frame_size", "data.stride", "train.steps", "train.epochs", "train.batch_size")
+    keys = ("frame_size", "data.stride", "data.old_rules", "train.steps", "train.epochs", "train.batch_size")
     return {key: value for key, value in dotted(recorded) if key in keys or key.startswith(prefixes)}
 
 
@@ -335,6 +335,7 @@ def _recorded(config: Config, resume: str | None) -> dict[str, Any] | None:
         return None  # it failed before its first step, as on a mistake in [data], so there is nothing to keep
     if resume is None:
         raise run_folder.already_exists(out)
+    recorded = upgrade.upgraded_world(recorded)
     if (out / "model").exists() and not _newest(config, "dynamics"):
         raise InputError(f"{out} has no checkpoint to resume. Set train.out=FOLDER for a new run.")
 

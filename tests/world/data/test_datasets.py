@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageEnhance
 
 from nanovwm import WorldModel
-from nanovwm.data.layouts import npz
+from nanovwm.data.layouts.npz_streams import FileEpisode
 from nanovwm.formats.schema import build
 from nanovwm.messages import InputError
 from nanovwm.training.recipe import read_settings
@@ -30,8 +30,8 @@ def names(clips):
 
 
 def test_each_file_is_decoded_once_until_it_or_its_cache_changes(episode_file, monkeypatch):
-    opened, open_npz = [], npz.open_npz
-    monkeypatch.setattr(npz, "open_npz", lambda path, camera: opened.append(path.stem) or open_npz(path, camera))
+    opened, open_file = [], FileEpisode.__call__
+    monkeypatch.setattr(FileEpisode, "__call__", lambda file: opened.append(file.path.stem) or open_file(file))
 
     def decoded(**options):
         opened.clear()

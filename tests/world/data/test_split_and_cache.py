@@ -13,7 +13,7 @@ import pytest
 import field_cases as cases
 from nanovwm import write_episode
 from nanovwm.data.episodes import Entry, Reading
-from nanovwm.data.layouts import npz
+from nanovwm.data.layouts.npz_streams import FileEpisode
 from nanovwm.messages import InputError
 from nanovwm.world.data import cache, sources, split
 from nanovwm.world.data.config import DataConfig
@@ -39,8 +39,8 @@ def edit_json(path, edit):
 @pytest.fixture
 def decoded(monkeypatch):
     """The stems of the .npz files that have been decoded."""
-    stems, open_npz = [], npz.open_npz
-    monkeypatch.setattr(npz, "open_npz", lambda path, camera: stems.append(path.stem) or open_npz(path, camera))
+    stems, open_file = [], FileEpisode.__call__
+    monkeypatch.setattr(FileEpisode, "__call__", lambda file: stems.append(file.path.stem) or open_file(file))
     return stems
 
 
