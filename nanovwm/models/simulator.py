@@ -66,7 +66,7 @@ class Simulator:
             raise ValueError(f"choose the model's data set, from {list(records)}. It is {dataset!r}")
         if dataset is None and len(records) == 1:
             (dataset,) = records
-        self.dataset = DatasetInfo() if dataset is None else records[dataset]
+        self.dataset = DatasetInfo(old_rules=False) if dataset is None else records[dataset]
         self.actions = self.dataset.actions
         if self.dataset.action_size is None:
             self.actions = replace(self.actions, size=dynamics.action_size)

@@ -88,7 +88,7 @@ class DatasetInfo:
     alignment: Literal["leads_from", "led_to"] | None = None
     upside_down: bool = False
     center_crop: bool = False
-    old_rules: bool = False  # by the readers of an earlier release, whose records lack this key
+    old_rules: bool = True  # by the readers of an earlier release, as a record without this key was
     # What they held.
     rewards: bool = True
     terminations: bool = False  # whether they said which steps ended the task
@@ -175,7 +175,7 @@ class Metadata:
         datasets = {}
         for name, record in content.get("datasets", {}).items():
             values: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in record.items()}
-            datasets[name] = DatasetInfo(**{"old_rules": True} | values)
+            datasets[name] = DatasetInfo(**values)
         return replace(cls(**content), datasets=datasets)
 
 
