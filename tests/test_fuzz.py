@@ -218,7 +218,7 @@ def test_absurd_sizes_are_refused_under_a_memory_cap(monkeypatch):
         f"{demo} model.llama.hidden_size=96000": "the limit is 10,000,000,000",
         f"{demo} model.llama.num_hidden_layers=99999": "the limit is 1024",
         f"{demo} data.clip_frames=99999": "from 2 to 1024",
-        f"{demo} data.stride=9999999": "limit",
+        f"{demo} data.stride=9999999": "from 1 to 1024",
         "train --config demo-tokenizer model.vq.resolution=65536": "at most 4096",
         "train --config shots model.bart.d_model=1000000": "the limit is",
     }

@@ -222,8 +222,11 @@ def _with_named_split(root: Path, entries: list[Entry]) -> list[Entry]:
         partners = (f"{stem}{suffix}", f"{stem}{mark}train{suffix}")
         return not stem or any(path.with_name(other).exists() for other in partners) or is_held_out(path.parent)
 
-    named = {"held_out": True, "held_out_by_name": True}
-    return [entry._replace(**named) if not entry.held_out and is_held_out(entry.path) else entry for entry in entries]
+    entries = list(entries)
+    for index, entry in enumerate(entries):
+        if not entry.held_out and is_held_out(entry.path):
+            entries[index] = entry._replace(held_out=True, held_out_by_name=True)
+    return entries
 
 
 def _needed_files(name: str | Path, camera: str | None, folder: Path) -> list[str] | None:

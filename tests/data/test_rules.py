@@ -26,6 +26,7 @@ from nanovwm.formats.pictures import write_pictures
 from nanovwm.messages import InputError, SetupError
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.loading import training_sources
+from nanovwm.world.data.survey import survey
 
 SET = Path("set")
 
@@ -121,6 +122,13 @@ def test_our_own_gifs_are_no_episodes_unless_they_are_named():
     assert len(read_episode(SET / "any name.gif").frames) == 3
 
 
+def test_a_preview_that_training_skips_is_not_surveyed():
+    WRITERS["validation_folder"](SET)
+    pages = [Image.new("RGB", (320, 120), (20 * t, 0, 0)) for t in range(T)]
+    pages[0].save(SET / "preview.gif", save_all=True, append_images=pages[1:])
+    assert [found.size for found in survey(DataConfig("set"), 64)] == [(32, 32)] * 4
+
+
 # Rows
 
 
@@ -160,6 +168,12 @@ def test_an_end_that_may_be_a_time_limit_is_no_ending(capsys):
     Path("e.csv").write_text("action_x,done\n0.5,0\n0.25,1\n")
     assert [read_episode(path, episode=0).terminated for path in (SET, "lerobot_groot", "e")] == [None] * 3
     assert "done is left out" in capsys.readouterr().err
+
+
+def test_the_summary_counts_no_frame_that_pads_an_ending(capsys):
+    WRITERS["rlds_last_row"](SET)
+    train, _ = training_sources(DataConfig("set", clip_frames=9, pad_endings=True), 32, past_endings=7)
+    assert train[0].length == T + 7 and f"4 episodes, {4 * T} frames" in capsys.readouterr().err
 
 
 def test_a_table_of_two_episodes_is_refused():

@@ -267,7 +267,7 @@ def open_pieces(pieces: Sequence[Piece], form: Form, camera: str | None) -> Stor
         # In OGBench that only ends a trajectory. With a task there are rewards, and `masks` is 0 once it is done.
         masks_key = archive.first_key("masks")
         if masks_key is not None and is_flags(archive, masks_key) and archive.length(masks_key) == N:
-            terminated = load(masks_key) == 0
+            terminated = np.asarray(load(masks_key)) == 0
         elif rewards is None and not archive.first_key("timeouts"):
             terminated = None
 

@@ -7,6 +7,7 @@ into chunks, anywhere, and names each TIME-ID-SUCCESSOR-LENGTH.npz.
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -41,12 +42,13 @@ def list_episodes(path: Path, camera: str | None) -> list[Entry]:
         form = npz.FLAT
     entries = []
     for number, rows in enumerate(episodes):
-        read = whole._replace(form=form, piece=Piece(archive, rows))
+        read = replace(whole, form=form, piece=Piece(archive, rows))
         entries.append(Entry(path, form.name, (path,), open=read, part=f"episode {number}"))
     return entries
 
 
-class FileEpisode(NamedTuple):
+@dataclass(frozen=True)
+class FileEpisode:
     """An episode in one file. Call it to open it."""
 
     path: Path
@@ -82,7 +84,7 @@ def in_one_form(entries: list[Entry]) -> list[Entry]:
     for index, episode in episodes.items():
         form = npz.IF_ANY_ACTS_FIRST.get(episode.form)
         if form is not None and (data_set(episode), form) in found:
-            read = episode._replace(form=form, form_alone=episode.form)
+            read = replace(episode, form=form, form_alone=episode.form)
             entries[index] = entries[index]._replace(layout=form.name, open=read, settings=form.name)
     return entries
 

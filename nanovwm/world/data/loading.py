@@ -261,7 +261,7 @@ def _print_summary(path: str, sources: Sequence[Source], skipped: Sequence[str])
     else:
         actions = f"actions of size {first.action_size}"
     rewards = "rewards" if first.has_rewards else "no rewards"
-    frames = sum(source.length for source in sources)
+    frames = sum(source.length - source.padding for source in sources)
     note(f"{path}: {len(sources):,} episodes, {frames:,} frames, {actions}, {rewards}")
     extras = {
         "end flags": sum(1 for source in sources if source.terminated),

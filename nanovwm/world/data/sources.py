@@ -36,6 +36,7 @@ class Source(NamedTuple):
     notes: tuple[str, ...] = ()  # for the summary
     camera: str | None = None  # the file's name for its first camera
     state_columns: str = ""
+    padding: int = 0  # how many of its last frames `absorbing` has added
     unnamed_order: Sequence[int] = ()  # as in `Stored`
 
 
@@ -125,6 +126,7 @@ def absorbing(source: Source, extra: int) -> Source:
         terminated=partial(_repeating_last, source.terminated, steps, extra),
         states=source.states and partial(_repeating_last, source.states, source.length, extra),
         length=source.length + extra,
+        padding=extra,
         cache_key=f"{source.cache_key}+{extra}",
     )
 

@@ -35,6 +35,7 @@ class Survey(NamedTuple):
     length: int  # in frames
     changes: dict[int, np.ndarray]  # by stride, between frames that far apart
     random_changes: np.ndarray  # between two random frames
+    has_actions: bool = True
 
 
 def survey(config: DataConfig, max_side: int) -> list[Survey]:
@@ -67,10 +68,12 @@ def _survey_entries(entries: Sequence[Entry], reading: Reading, max_side: int) -
         height, width = converted.stored_size
         if reading.center_crop:
             height = width = min(height, width)
-        surveys.append(measure(converted.episode.frames)._replace(size=(height, width)))
+        has_actions = converted.episode.actions is not None
+        surveys.append(measure(converted.episode.frames)._replace(size=(height, width), has_actions=has_actions))
     if not surveys:
         raise nothing_readable(errors[0], len(errors))
-    return surveys
+    with_actions = [episode for episode in surveys if episode.has_actions]
+    return with_actions if 2 * len(with_actions) >= len(surveys) else surveys  # training skips previews likewise
 
 
 def measure(frames: np.ndarray) -> Survey:
