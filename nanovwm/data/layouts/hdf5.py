@@ -50,7 +50,7 @@ def list_episodes(path: Path, camera: str | None) -> list[Entry]:
     def entry(layout: str, read: Read, name: str, held_out: bool | None = None) -> Entry:
         return Entry(path, layout, (path,), partial(_open_episode, path, read, name, camera), name, held_out)
 
-    with _open_file(path) as file:
+    with open_file(path) as file:
         data = _find_member(file, "data")
         demos = [name for name in data if _is_group(data.get(name))] if _is_group(data) else []
         if demos:
@@ -68,7 +68,7 @@ def list_episodes(path: Path, camera: str | None) -> list[Entry]:
 
 
 def _open_episode(path: Path, read: Read, name: str, camera: str | None) -> Stored:
-    with _open_file(path) as file:
+    with open_file(path) as file:
         return read(file, name, camera)
 
 
@@ -208,7 +208,7 @@ def _read_maniskill(file: Any, name: str, camera: str | None) -> Stored:
     stored = _read_steps(file[name], cameras, camera, "terminated")
     if MANISKILL_STATE not in observations:
         return stored
-    return stored._replace(states=_load_array(observations[MANISKILL_STATE]), state_names=MANISKILL_STATE)
+    return stored._replace(states=load_array(observations[MANISKILL_STATE]), state_names=MANISKILL_STATE)
 
 
 def _read_minari(file: Any, name: str, camera: str | None) -> Stored:
@@ -247,7 +247,7 @@ def _read_steps(episode: Any, cameras: dict[str, Any], camera: str | None, termi
 # Finding and loading arrays
 
 
-def _open_file(path: Path) -> Any:
+def open_file(path: Path) -> Any:
     h5py = import_extra("h5py", "h5py", f"reading {path}")
     try:
         return h5py.File(path, "r", locking=False)  # network file systems may have no locks
@@ -271,13 +271,13 @@ def _find_member(group: Any, *names: str) -> Any:
     return group[key]
 
 
-def _load_array(array: Any, rows: Any = ()) -> np.ndarray:
+def load_array(array: Any, rows: Any = ()) -> np.ndarray:
     """Check an HDF5 dataset's type and size, then load all of it, or a slice of its `rows`."""
     check_array(array.name, array.shape, array.dtype)
-    return _read(array, rows)
+    return read_rows(array, rows)
 
 
-def _read(array: Any, rows: Any) -> Any:
+def read_rows(array: Any, rows: Any) -> Any:
     """Return `array[rows]`. Filters such as Zstandard and Blosc are in hdf5plugin, which registers them on import."""
     h5py = import_extra("h5py", "h5py", "reading HDF5")
     creation = array.id.get_create_plist()
@@ -293,7 +293,7 @@ def _load_optional(group: Any, *names: str) -> np.ndarray | None:
     member = _find_member(group, *names)
     if member is None:
         return None
-    return _load_array(member)
+    return load_array(member)
 
 
 def _arrays_under(member: Any) -> dict[str, Any]:
@@ -310,7 +310,7 @@ def _arrays_under(member: Any) -> dict[str, Any]:
 
 def _load_joined(arrays: dict[str, Any]) -> np.ndarray:
     """Load arrays of shape [T] or [T, columns], and return them side by side."""
-    loaded = [_load_array(array) for array in arrays.values()]
+    loaded = [load_array(array) for array in arrays.values()]
     if any(array.ndim not in (1, 2) or len(array) != len(loaded[0]) for array in loaded):
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
         raise InputError(f"needs one row per step in each of {shapes:.200}")
@@ -323,7 +323,7 @@ def _is_jpeg_rows(array: Any) -> bool:
     is_varying = array.ndim == 1 and (array.dtype.kind == "S" or (array.dtype.metadata or {}).get("vlen") == np.uint8)
     if not (is_padded or is_varying) or array.size == 0:
         return False
-    start = _read(array, (0, slice(2)) if is_padded else 0)[:2]
+    start = read_rows(array, (0, slice(2)) if is_padded else 0)[:2]
     return bytes(start) == JPEG_SIGNATURE
 
 
@@ -334,7 +334,7 @@ def _is_camera(array: Any) -> bool:
 def _load_frames(array: Any, rows: slice = slice(None)) -> Iterable[np.ndarray]:
     """Return a camera's frames in chunks. JPEG rows are decoded as they are iterated over."""
     if not _is_jpeg_rows(array):
-        return [_load_array(array, rows)]
+        return [load_array(array, rows)]
     if len(array) > MAX_FRAMES or array.nbytes > MAX_BYTES:
         raise InputError(f"{array.name} is over the limit of {MAX_FRAMES:,} frames or {MAX_BYTES >> 30} GiB")
-    return (read_picture(io.BytesIO(bytes(row)))[None] for row in _read(array, rows))
+    return (read_picture(io.BytesIO(bytes(row)))[None] for row in read_rows(array, rows))

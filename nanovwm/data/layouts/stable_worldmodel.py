@@ -122,23 +122,23 @@ def _episode_rows(offsets: np.ndarray, lengths: np.ndarray) -> list[range]:
 
 def list_hdf5(path: Path, camera: str | None) -> list[Entry]:
     """Return an Entry for each episode of an HDF5 file. One that is not stable-worldmodel's goes to hdf5.py."""
-    with hdf5._open_file(path) as file:
+    with hdf5.open_file(path) as file:
         if not all(name in file for name in INDEX):
             return hdf5.list_episodes(path, camera)
         arrays = {name: array for name, array in file.items() if hasattr(array, "shape")}
         cameras = [name for name in arrays.keys() - STEP_COLUMNS if is_pictures(arrays[name].shape, arrays[name].dtype)]
         camera = _choose_camera(cameras, camera)
-        episodes = _episode_rows(*(hdf5._load_array(arrays[name]) for name in INDEX))
+        episodes = _episode_rows(*(hdf5.load_array(arrays[name]) for name in INDEX))
     columns = _choose_columns(arrays.keys() - cameras)
     table = Table(path, "stable-worldmodel HDF5", camera, columns, partial(_load_hdf5, path))
     return [table.entry(number, rows, [path]) for number, rows in enumerate(episodes)]
 
 
 def _load_hdf5(path: Path, names: list[str], rows: range) -> list[np.ndarray]:
-    with hdf5._open_file(path) as file:
+    with hdf5.open_file(path) as file:
         for name in names:
             check_array(name, (len(rows), *file[name].shape[1:]), file[name].dtype)
-        return [hdf5._read(file[name], slice(rows.start, rows.stop)) for name in names]
+        return [hdf5.read_rows(file[name], slice(rows.start, rows.stop)) for name in names]
 
 
 # Folders of pictures or videos
