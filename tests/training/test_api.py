@@ -135,3 +135,13 @@ def test_the_callers_choice_of_tf32_is_set_aside_and_kept_in_either_interface(mo
                 assert was in (now, None)
         finally:
             backends.cudnn.fp32_precision = "none"
+
+
+def test_a_run_starts_beside_a_gpu_once_the_caller_has_set_fp32_precision(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with own_torch_state():  # so that other tests keep torch's defaults
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        # Saving would ask the GPU for a stream, so it is gone by then.
+        with at_step(1, lambda _: monkeypatch.setattr(torch.cuda, "is_available", lambda: False)):
+            assert logged(nanovwm.train(RECIPE), "step") == [1, 2, 3]
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
