@@ -168,8 +168,9 @@ def draw_action(action: np.ndarray | None, size: int) -> Image.Image:
     reach = size * 0.38  # how far from the middle an action of 1 is drawn
     if len(action) == 2:
         tip = tuple((middle + reach * action).tolist())
-        draw.line([(middle, middle), tip], INK, width=size // 40)
-        draw.circle((middle, middle), size // 40, INK)
+        stroke = math.ceil(size / 45)
+        draw.line([(middle, middle), tip], INK, width=stroke)
+        draw.circle((middle, middle), stroke, INK)
         draw.circle(tip, size / 16, ACCENT)
         return image
     edges = np.linspace(6, size - 6, len(action) + 1).tolist()
