@@ -32,7 +32,7 @@ ORACLES = {"transformers", "accelerate", "diffusers", "peft", "tokenizers"}
 LAYERS = [
     "models",
     "messages",
-    "arguments devices ranks",
+    "arguments cores devices ranks",
     "formats",
     "data metrics training fast",
     "world image text",

@@ -5,16 +5,17 @@ loader state to checkpoint, and a step's batch is the same with any number of ra
 """
 
 import functools
+import io
 import math
-import signal
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, redirect_stderr, suppress
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
-from .. import ranks
+from .. import cores, ranks
+from ..messages import InputError
 from .config import TrainConfig
 from .task import Counts, Examples
 
@@ -36,6 +37,11 @@ class StepDataset(Dataset):
         self.world_size = ranks.world_size()
 
     def __getitem__(self, step: int) -> MicroBatches:
+        most = self.config.micro_batch_size or self.config.batch_size
+        return list(self.micro_batches(*self.examples_of(step), most))
+
+    def examples_of(self, step: int) -> tuple[list[int], list[list[int]]]:
+        """Return the indices of a step's examples, on all ranks, and the seeds of their RNGs."""
         config = self.config
         indices = []
         seeds = []
@@ -43,7 +49,16 @@ class StepDataset(Dataset):
             epoch, offset = divmod(position, len(self.examples))
             indices.append(int(epoch_order(len(self.examples), config.seed, epoch)[offset]))
             seeds.append([config.seed, position, 1])  # the 1 keeps these apart from the seeds of `epoch_order`
-        return list(self.micro_batches(indices, seeds, config.micro_batch_size or config.batch_size))
+        return indices, seeds
+
+    def warm_up(self, parts: int, job: int) -> None:
+        """Load one of the `parts` of this rank's examples of a step, only so that they are in the cache."""
+        step, part = divmod(job, parts)
+        indices, seeds = self.examples_of(step)
+        own = np.array_split(np.arange(len(indices)), self.world_size)[self.rank]
+        with redirect_stderr(io.StringIO()), suppress(InputError, OSError):  # the rank will meet these itself
+            for place in own[(part + step * len(own)) % parts :: parts]:  # the processes take turns at the remainder
+                self.examples.load([indices[place]], [np.random.default_rng(seeds[place])])
 
     def unshuffled(self) -> Iterator[tuple[Any, Counts]]:
         """Yield this rank's micro-batches of one pass over the examples in order, for validation."""
@@ -76,30 +91,21 @@ def epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch, 0]).permutation(size)
 
 
-def ignore_signals(_: int) -> None:
-    """Make a worker ignore Ctrl-C and SIGTERM. They go to every process, but it must live until its rank has saved."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-
-
 def load_steps(
-    examples: Examples, config: TrainConfig, steps: range, pinned: bool
+    examples: Examples, config: TrainConfig, steps: range, pinned: bool, read_ahead: bool = False
 ) -> Generator[MicroBatches, None, None]:
-    """Yield this rank's micro-batches for each step, in pinned memory if `pinned`. Closing it ends the workers."""
-    loader = DataLoader(
-        StepDataset(examples, config),
-        batch_size=None,  # each item of the dataset is already a whole step
-        sampler=steps,
-        num_workers=config.workers,
-        collate_fn=list,
-        pin_memory=pinned,
-        worker_init_fn=ignore_signals,
-        generator=torch.Generator(),  # so that starting the loader doesn't advance the global RNG
-    )
-    iterator = iter(loader)
-    try:
-        yield from iterator
-    finally:
-        # At exit Python would send the workers a SIGTERM, which they ignore, and then wait for them.
-        if hasattr(iterator, "_shutdown_workers"):
-            iterator._shutdown_workers()
+    """Yield this rank's micro-batches for each step, in pinned memory if `pinned`. Closing it ends the workers.
+
+    With `read_ahead`, and no workers to do so, every core loads the coming steps' examples first. They hand nothing
+    over: batches would go through shared memory, of which a container may have very little.
+    """
+    dataset = StepDataset(examples, config)
+    batches = cores.loaded(dataset, steps, num_workers=config.workers, collate_fn=list, pin_memory=pinned)
+    parts = cores.count() if read_ahead and not config.workers and cores.count() > 1 else 0
+    jobs = range(steps.start * parts, steps.stop * parts)
+    warmed = cores.forked(functools.partial(dataset.warm_up, parts), jobs, parts)
+    with closing(batches), closing(warmed):
+        for _ in steps:
+            for _ in range(parts):
+                next(warmed)
+            yield next(batches)

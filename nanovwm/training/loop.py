@@ -83,7 +83,7 @@ def run_steps(trainer: Trainer, logs: Logs, identity: dict[str, Any], signals: l
     counters = trainer.progress
     steps = range(counters.step + 1, trainer.steps + 1)
     # For each step, the loader yields this rank's part of the batch, as a list of micro-batches.
-    loader = load_steps(trainer.task.examples, config, steps, pinned=trainer.device.type == "cuda")
+    loader = load_steps(trainer.task.examples, config, steps, trainer.device.type == "cuda", trainer.task.read_ahead)
     out = Path(config.out)
     bar = progress(steps, out.name, "step", initial=counters.step, total=trainer.steps, leave=True, delay=0)  # tqdm
     prune_is_due = True  # a resumed run may begin with more checkpoints than it should keep
@@ -118,6 +118,7 @@ def run_steps(trainer: Trainer, logs: Logs, identity: dict[str, Any], signals: l
             # Save before validating, which may be slow or run out of memory. A resumed run makes up for it.
             save_is_due = is_last or stopping or step % config.save_every == 0
             if save_is_due and not failing:  # weights that just gave a NaN may be broken
+                ranks.on_rank0(trainer.task.before_save)
                 checkpoint = checkpoints.save(trainer, identity)
                 exports.add_to_checkpoint(trainer, checkpoint)  # so that `from_pretrained` and sample.py open it too
                 prune_is_due = True

@@ -31,7 +31,7 @@ FIXED = ("train.seed", "train.batch_size", "train.optimizer")
 # Outside [train], only these may change. Most of them say where files are, and hashes check what those files hold.
 MOVABLE = re.compile(
     r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples|group_copies|lerobot_split)"
-    r"|data\.(add_episodes|.*max_episodes)"
+    r"|data\.(add_episodes|on_demand|.*max_episodes)"
     r"|model\.(pretrained|tokenizer|merge)"
     r"|.*_weights"
     r"|validation\..*"

@@ -50,6 +50,7 @@ class Task:
         self.held_out: Examples | None = None
         # What `validate` last found wrong with the model. It is shown only at the end, as every young model has faults.
         self.warnings: list[str] = []
+        self.read_ahead = False  # whether loading an example is slow the first time, and fills a cache on disk
 
         # What a checkpoint holds besides the weights and the optimizers' state.
         self.state: dict[str, Tensor] = {}  # such as which codes are in use. It must be the same on every rank
@@ -69,6 +70,9 @@ class Task:
 
     def before_step(self, step: int, steps: int) -> None:
         """Do any work that is due before step `step` of `steps`, such as restarting dead codes. Runs on every rank."""
+
+    def before_save(self) -> None:
+        """Bring `history` up to date, in place, for a checkpoint and the export that follows it. Rank 0 only."""
 
     def preview(self, picture: Path) -> None:
         """Write an image of some training examples, as the model will get them, to the file `picture`. Rank 0 only."""

@@ -10,7 +10,7 @@ from typing import Any
 from .recipe import Override
 
 # Keys that a later release turned on, in a recipe or by default. Each has the value that does what runs did before.
-_DATA_KEYS = {"data.group_copies": False, "data.lerobot_split": False, "data.sliding": False}
+_DATA_KEYS = {"data.group_copies": False, "data.lerobot_split": False, "data.sliding": False, "data.on_demand": False}
 _DATA_KEYS |= {"data.old_rules": True}  # see data/old_rules.py
 ADDED_KEYS: dict[str, dict[str, Any]] = {  # by task
     "tokenizer": _DATA_KEYS,

@@ -43,7 +43,7 @@ def episode_of(source):
 
 
 def split(case, size, **options):
-    return training_sources(DataConfig(str(case.path), camera=case.camera, clip_frames=2, **options), size)
+    return training_sources(DataConfig(str(case.path), camera=case.camera, clip_frames=2, **options), size)[:2]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -4,9 +4,10 @@
     tokens-KEY/         the tokens of one data set's clips (token_cache.py)
     .lock               every process that reads the cache holds a shared lock on it
 
-An episode's file has five parts:
+An episode's file has six parts:
 
     one line of JSON    the Source's fields, and the shapes of the arrays
+    frame_hashes        uint32 [T]
     steps               float32 [T - 1, columns]: the action, then the reward if there is one
     states              float32 [T, S], or nothing
     terminated          bool [T - 1], or nothing
@@ -21,6 +22,7 @@ lock to itself deletes any. Where there are no locks, or the folder is read-only
 
 import functools
 import hashlib
+import io
 import json
 import math
 import mmap
@@ -28,28 +30,35 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, redirect_stderr, suppress
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ... import ranks
-from ...data.episodes import Entry, Reading, Sides, evenly
-from ...data.find import blaming, or_failure
+from ... import cores, ranks
+from ...data.episodes import Camera, Entry, Reading, Sides, Stored, evenly
+from ...data.find import Result, blaming, find_episodes, or_failure
 from ...data.frame_arrays import side_or_pair
 from ...data.identity import Identity, hash_of
 from ...formats.atomic import replacing
-from ...messages import SetupError, progress
+from ...messages import InputError, SetupError, note, progress
 from .sources import Source, read_source
 
 VERSION = 4  # of the cache's file format and of the readers' rules; it is part of the cache key
 HEADER_ALIGNMENT = 64  # the line of JSON is padded to a multiple of this, so that the floats after it are aligned
 MAX_ORIGINALS = 8  # how many of an episode's files its header names
-ARRAYS = {"steps": np.float32, "states": np.float32, "terminated": np.bool_, "frames": np.uint8}  # in the file's order
+ARRAYS = {  # in the file's order
+    "frame_hashes": np.uint32,
+    "steps": np.float32,
+    "states": np.float32,
+    "terminated": np.bool_,
+    "frames": np.uint8,
+}
+PROBED_EPISODES = 16
+MAX_HASHED_BYTES = 64 << 20  # of an original file. Each process would read all of a larger one to decode a part of it
 MAX_HEADER_BYTES = 1 << 20  # of the line of JSON that begins an episode's file
 PARTIAL_SECONDS = 3600  # a temporary file that nothing has written to for this long was left by a killed process
 UNUSED_SECONDS = 30 * 24 * 3600  # for files that don't record what they were made from
@@ -60,39 +69,90 @@ _locks: dict[Path, IO[bytes]] = {}  # closing a file ends its lock
 
 
 class Cache(NamedTuple):
-    """The episodes of one data set, in a cache `folder`. If `shared`, the ranks divide the decoding among them."""
+    """The episodes of one data set, in a cache `folder`.
+
+    If it is `shared`, the ranks divide the decoding among them, so all must call `probe` and `load`.
+    """
 
     folder: Path
     entries: Sequence[Entry]
     reading: Reading
     shared: bool = True
 
+    def probe(self, sides: Mapping[int, Sides]) -> list[Source]:
+        """Decode the first few entries of `sides`, and return those that can be read.
+
+        From them, say how much disk all of `sides` will take, and raise if there isn't that much.
+        """
+        missing = self._missing(sides)
+        first = list(sides)[: min(math.ceil(len(sides) / 8), PROBED_EPISODES)]
+        loaded = self.load({index: sides[index] for index in first})
+        probed = [source for source in loaded.values() if isinstance(source, Source)]
+        unwritten = len(set(missing) - set(first))
+        if not probed or not unwritten:
+            return probed
+
+        bytes_each = sum(source.length * source.frames(slice(1)).nbytes for source in probed) / len(probed)
+        needed = f"{len(missing):,} decoded episodes will take about {_in_units(len(missing) * bytes_each)}"
+        free = self._once(lambda: shutil.disk_usage(self.folder).free)
+        if unwritten * bytes_each > free:
+            raise InputError(
+                f"{needed}, and the disk of {self.folder} has {_in_units(free)} free."
+                " Set data.cache or --cache to a folder with more room, or train on fewer with data.max_episodes."
+            )
+        note(f"{needed} in {self.folder}")
+        return probed
+
     def load(self, sides: Mapping[int, Sides]) -> dict[int, Source | str]:
         """Return each entry that `sides` gives a size for, by its index: its Source, or why it can't be read.
 
-        If the cache is `shared`, every rank must call this.
+        What is missing from the cache is decoded, on every core.
         """
-        indices = sorted(sides)  # in order, so that a video of many episodes is decoded once
 
-        def load_all(indices: Sequence[int], label: str) -> dict[int, Source | str]:
-            bar = progress(indices, label, "episode")
-            return {index: or_failure(partial(self._load, self.entries[index], sides[index])) for index in bar}
+        def decode(index: int) -> Exception | None:
+            try:
+                self.source(self.entries[index], sides[index])
+            except (InputError, OSError) as error:
+                return error
+            return None
 
+        missing = self._missing(sides)
+        if self.shared:  # a rank takes consecutive episodes, since some files can only be read forwards
+            missing = np.array_split(np.array(missing, int), ranks.world_size())[ranks.rank()].tolist()
+        failures = {}
+        with closing(cores.on_all(decode, missing)) as errors:
+            for index, error in zip(progress(missing, "decoding", "episode"), errors, strict=True):
+                if error:
+                    failures[index] = error
+                if isinstance(error, SetupError | OSError):  # skipping would be wrong
+                    break
+        for others in ranks.all_gather(failures) if self.shared else ():
+            failures |= others
+        for error in failures.values():
+            if isinstance(error, SetupError | OSError):  # raised by every rank, so that none is left waiting
+                raise error
+
+        loaded: dict[int, Source | str] = {}
+        for index in sorted(sides):
+            read = partial(self.source, self.entries[index], sides[index])
+            loaded[index] = str(failures[index]) if index in failures else or_failure(read)
+        return loaded
+
+    def _missing(self, sides: Mapping[int, Sides]) -> list[int]:
+        """Return the indices of the entries that are not in the cache, in order. From now on, none is deleted."""
         if self.shared:
             hold(self.folder)
-        if self.shared and ranks.world_size() > 1:
-            # Episodes that share a file go to one rank, so that it is decoded once.
-            groups = [list(group) for _, group in groupby(indices, key=lambda index: self.entries[index].files[:1])]
-            own_indices = [index for group in groups[ranks.rank() :: ranks.world_size()] for index in group]
-            # An error here would leave the other ranks waiting. It comes up again below, where every rank meets it.
-            with suppress(SetupError, OSError):
-                load_all(own_indices, "decoding")
-            ranks.all_gather(None)  # a barrier
-        return load_all(indices, "reading")
+        return self._once(lambda: [i for i in sorted(sides) if self.find(self.entries[i], sides[i]) is None])
+
+    def _once(self, work: Callable[[], Result]) -> Result:
+        return ranks.on_rank0(work) if self.shared else work()
 
     def find(self, entry: Entry, sides: Sides) -> Source | None:
         """Return an episode's Source if it is in the cache."""
-        source = _read_cached(entry.name, self._path(entry, sides), entry.files)
+        try:
+            source = _read_cached(entry.name, self._path(entry, sides), entry.files)
+        except InputError:  # one of its files is gone, as decoding it will say
+            return None
         if source is not None or self.reading.discrete is None:
             return source
         # Training infers whether actions are discrete, and its model then states it. If they agree, so do the arrays.
@@ -101,7 +161,7 @@ class Cache(NamedTuple):
             return inferred
         return None
 
-    def _load(self, entry: Entry, sides: Sides) -> Source:
+    def source(self, entry: Entry, sides: Sides) -> Source:
         """Return an episode's Source, first decoding it into the cache if it is not there yet."""
         source = self.find(entry, sides)
         if source is None:
@@ -117,6 +177,43 @@ class Cache(NamedTuple):
         sizes = tuple(side_or_pair(size) for size in sides)
         key = hash_of((VERSION, versions, entry.part, tuple(self.reading), sizes), entry.settings, digits=26)
         return self.folder / "episodes" / key[:2] / key[2:]
+
+
+def _in_units(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
+
+
+class Opener:
+    """Opens the episodes of a listing by name, in any process.
+
+    A format's reader may keep a file open, and two processes can't share its position. Nor can it be pickled. So
+    each other process finds the episodes again, the first time that it opens one.
+    """
+
+    def __init__(self, root: Path, camera: Camera, entries: Sequence[Entry]) -> None:
+        self.root = root
+        self.camera = camera
+        self.process = os.getpid() if entries else None
+        self.opens = {entry.name: entry.open for entry in entries}
+
+    def __reduce__(self) -> tuple:
+        return Opener, (self.root, self.camera, [])
+
+    def __call__(self, name: str) -> Stored:
+        if self.process != os.getpid():
+            with redirect_stderr(io.StringIO()):  # any notes have been printed once
+                self.opens = {entry.name: entry.open for entry in find_episodes(self.root, self.camera)[1]}
+            self.process = os.getpid()
+        if name not in self.opens:
+            raise InputError("is no longer there")
+        return self.opens[name]()
+
+
+def find_for_workers(path: str | Path, camera: Camera) -> tuple[Path, list[Entry]]:
+    """As `find_episodes`, but other processes can open the entries too."""
+    root, entries = find_episodes(path, camera)
+    opener = Opener(root, camera, entries)
+    return root, [entry._replace(open=partial(opener, entry.name)) for entry in entries]
 
 
 # One episode's file
@@ -179,6 +276,7 @@ def _write_cached(entry: Entry, reading: Reading, sides: Sides, path: Path) -> N
     """Decode an episode into the cache file `path`."""
     with blaming(entry.name):
         origin = {
+            "version": VERSION,
             "change_times": change_times(entry.files),
             "checksum": checksum(entry.files),
             "files": [version_of(entry.files[index]) for index in evenly(len(entry.files), MAX_ORIGINALS)],
@@ -230,13 +328,15 @@ def change_times(files: Sequence[Path]) -> str:
 
 
 def checksum(files: Sequence[Path]) -> str:
-    """Return a hash of the files' bytes, which tells those two apart."""
+    """Return a hash of the files' bytes, which tells those two apart. A large file counts as changed by either."""
     hashes = [_file_hash(version_of(file), file.stat().st_ctime_ns) for file in files if file.is_file()]
     return hash_of(hashes, digits=16)
 
 
 @functools.lru_cache(maxsize=4096)  # many episodes may share one large file
 def _file_hash(version: FileVersion, change_time: int) -> str:
+    if version.size > MAX_HASHED_BYTES:
+        return str(change_time)
     with open(version.path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -285,8 +385,11 @@ def _is_stale(path: Path) -> bool:
         with path.open("rb") as file:
             header = json.loads(file.readline(MAX_HEADER_BYTES))
         originals = [FileVersion(*fields) for fields in header["origin"]["files"]]
-    except (ValueError, KeyError, TypeError):  # it is damaged, or of another release
-        return _age(path) > UNUSED_SECONDS
+        version = header["origin"].get("version")
+    except (ValueError, KeyError, TypeError):  # it is damaged
+        originals, version = [], None
+    if version != VERSION and _age(path) > UNUSED_SECONDS:  # another release may still be using it
+        return True
     try:
         return any(version_of(Path(original.path))[1:] != original[1:] for original in originals)
     except FileNotFoundError:

@@ -4,7 +4,6 @@ Shapes: B clips, T frames per clip, C context frames, A action size, D state siz
 """
 
 import itertools
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,7 +34,7 @@ def describe_steps(source: Source) -> str:
     return f"{actions} and {rewards}"
 
 
-def _check_same_steps(sources: Sequence[Source]) -> None:
+def check_same_steps(sources: Sequence[Source]) -> None:
     """Refuse episodes that differ in their action size, in having rewards, or in the order of their action columns."""
     first = sources[0]
     for source in sources:
@@ -69,11 +68,12 @@ class Clips:
         goal: bool = False,
         start_every: int = 1,
     ) -> None:
-        _check_same_steps(sources)
-        self.sources = sources
+        check_same_steps(sources)
+        self.sources = list(sources)
         self.frames = frames
         self.stride = stride
         self.goal = goal
+        self.start_before = start_before
         self.start_every = start_every
         self.span = span(frames, stride, goal)
         self.action_size = sources[0].action_size * stride
@@ -92,6 +92,10 @@ class Clips:
             )
         # The index of each episode's first clip, followed by the number of clips.
         self.offsets = np.concatenate([[0], clips_per_episode.cumsum()])
+
+    def of(self, sources: Sequence[Source], seed: int) -> "Clips":
+        """Return such clips of other episodes. `seed` keeps their random choices apart from those of these clips."""
+        return Clips(sources, self.frames, self.stride, self.start_before, self.goal, self.start_every)
 
     def keep_starts(self, starts: Sequence[np.ndarray]) -> None:
         """Use the clips at these `starts` of each episode, in place of those at even intervals."""
@@ -176,18 +180,22 @@ class SlidingClips(Clips):
     no loss. A clip always gets the same context, so that its tokens can be cached.
     """
 
-    def __init__(self, clips: Clips, context: int) -> None:
+    def __init__(self, clips: Clips, context: int, seed: int = 0) -> None:
         vars(self).update(vars(clips))
         self.plain = clips
         self.context = context
         self.frames = context + clips.frames
+        self.seed = seed
+
+    def of(self, sources: Sequence[Source], seed: int) -> Clips:
+        return SlidingClips(self.plain.of(sources, seed), self.context, seed)
 
     def stored(self, indices: Sequence[int]) -> Tensor:
         """Return uint8 [B, C + T, H, W, 3]."""
         context_span = span(self.context, self.stride)
         contexts = []
         for index, (source, start) in zip(indices, self.locate(indices), strict=True):
-            rng = np.random.default_rng(index)
+            rng = np.random.default_rng(self.seed + index)
             if rng.random() >= OWN_CONTEXT:
                 start = int(rng.integers(source.length - context_span + 1))
             contexts.append(source.frames(slice(start, start + context_span, self.stride)))
@@ -216,9 +224,9 @@ def rare_starts(clips: Clips) -> list[np.ndarray] | None:
     steps in a few places. Clips at even intervals then show the far side of a door only a handful of times, and that is
     where a policy has to go. So a rare frame gets every clip that holds it, and a common one gets few.
     """
-    hashes = []
-    for source in clips.sources:
-        hashes.append([zlib.crc32(np.ascontiguousarray(frame).data) for frame in source.frames(slice(None))])
+    if clips.possible_starts.sum() == len(clips):  # there is nothing to choose
+        return None
+    hashes = [source.frame_hashes(slice(None)) for source in clips.sources if source.frame_hashes]
     _, which, counts = np.unique(np.concatenate(hashes), return_inverse=True, return_counts=True)
     if len(counts) > MAX_DISTINCT * len(which):
         return None

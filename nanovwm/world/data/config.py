@@ -66,6 +66,7 @@ class DataConfig:
     add_episodes: bool = False  # whether a resumed run takes in the episodes that were added since its checkpoint
     start_every: int = 1  # training clips start only at multiples of this frame, so there are fewer to tokenize
     prefer_rare: bool = False  # if most frames repeat exactly, take that many clips where the frames are rarest
+    on_demand: bool | None = None  # whether most episodes are decoded only as batches need them. Default: if many
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "camera", checked_camera(self.camera))

@@ -3,24 +3,26 @@
 Training gets its episodes from `training_sources`. eval.py and the environments get theirs from `sources_at`.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ... import ranks
 from ...data.cameras import view_count, view_size
 from ...data.episodes import Camera, Entry, Reading, Sides
-from ...data.find import find_episodes, nothing_readable
+from ...data.find import nothing_readable
 from ...data.frame_arrays import Size, height_and_width
 from ...data.old_rules import as_it_was_split
 from ...data.pushing import PUSHING
 from ...messages import InputError, note
 from .augment import LEVELS
-from .cache import Cache, prune
+from .cache import Cache, find_for_workers, prune
 from .clips import span
 from .config import DataConfig
+from .on_demand import SAMPLE_EPISODES, Rest, is_large, key_of
 from .sources import Source, absorbing, pushing_sources
 from .split import HeldOut, Split, choose_episodes, find_groups, keep_split, keep_together
 
@@ -33,9 +35,10 @@ MAX_READINGS_SHOWN = 10
 
 def training_sources(
     config: DataConfig, size: Size, past_endings: int = 0, earlier: Split | None = None
-) -> tuple[list[Source], list[Source]]:
+) -> tuple[list[Source], list[Source], Rest | None]:
     """Return the usable training and validation episodes at `config.path`. Every rank must call this.
 
+    Of a large data set these are only a sample, and the third result is the rest (see on_demand.py).
     A training episode that terminated is continued for `past_endings` steps (see `absorbing`). The episodes of an
     `earlier` split stay on their sides.
     """
@@ -46,9 +49,9 @@ def training_sources(
     if config.augment in LEVELS:
         train_size = LEVELS[config.augment].enlarged(size)  # to leave room for the random crop
     if config.path == PUSHING:
-        return _pushing_split(config, clip_span, train_size, size)
+        return *_pushing_split(config, clip_span, train_size, size), None
 
-    root, entries = find_episodes(config.path, config.camera)
+    root, entries = find_for_workers(config.path, config.camera)
     if config.old_rules:
         entries = [as_it_was_split(entry) for entry in entries]
     if not config.lerobot_split:
@@ -58,11 +61,17 @@ def training_sources(
     if held and all(entries[index].held_out for index in held):
         notes.append("the data set's own validation split is held out")
 
-    # Decode, then move copies and views to one side. With augmentation, that changes the size that they need.
     cache = Cache(Path(config.cache).expanduser(), entries, reading_of(config))
     train_sides = (size, train_size)
     held_sides = (size, size)
-    loaded = cache.load(dict.fromkeys(train, train_sides) | dict.fromkeys(held, held_sides))
+    keys = {index: key_of(root, entries[index]) for index in sorted(train | held)}
+    sides = {index: train_sides if index in train else held_sides for index in sorted(keys, key=keys.__getitem__)}
+    sample = _sample(cache, sides, keys, train, config, earlier)
+    rest = {index: key for index, key in keys.items() if index in train and index not in sample}
+    train &= sample
+
+    # Decode, then move copies and views to one side. With augmentation, that changes the size that they need.
+    loaded = cache.load({index: sides[index] for index in sample})
     regrouped = train
     if config.group_copies:
         regrouped = _regroup(entries, _readable(loaded), train, notes)
@@ -74,17 +83,52 @@ def training_sources(
     reward = _constant_reward(list(_readable(loaded).values()))
     if reward is not None:
         notes.append(f"every reward is {reward:g}, so rewards alone can't tell good actions from bad ones")
-    for index, source in _readable(loaded).items():
-        extra_steps = past_endings if index in train else 0
-        if config.pad_endings:
-            extra_steps = max(extra_steps, clip_span - source.length)
-        if extra_steps:
-            loaded[index] = absorbing(source, extra_steps)
+    shortest = clip_span if config.pad_endings else 0
+    readable = _readable(loaded)
+    for index, source in readable.items():
+        loaded[index] = _extended(past_endings if index in train else 0, shortest, source)
 
-    kept = _usable(config.path, loaded, clip_span)
+    is_sample = len(sample) < len(sides)
+    kept = _usable(f"{config.path}, a sample of {len(sides):,}" if is_sample else config.path, loaded, clip_span)
     for text in notes:
         note(f"  {text}")
-    return [kept[index] for index in kept if index in train], [kept[index] for index in kept if index not in train]
+    train_sources = [kept[index] for index in kept if index in train]
+    held_sources = [kept[index] for index in kept if index not in train]
+    if not is_sample:
+        return train_sources, held_sources, None
+    guarded = readable.keys() - train if config.group_copies else set()
+    sample_keys = sorted(keys[index] for index in sample)
+    extended = partial(_extended, past_endings, shortest)
+    return train_sources, held_sources, Rest(cache, train_sides, rest, sample_keys, readable, guarded, extended)
+
+
+def _sample(
+    cache: Cache,
+    sides: Mapping[int, Sides],
+    keys: dict[int, str],
+    train: set[int],
+    config: DataConfig,
+    earlier: Split | None,
+) -> set[int]:
+    """Return the episodes to decode now: all of `sides`, or of a large data set the first few on each side."""
+    probed = cache.probe(sides)
+    if earlier is not None:  # a run goes on as it began
+        earlier_keys = set(earlier.get("sample", ()))
+        return {index for index in sides if keys[index] in earlier_keys} or set(sides)
+    on_demand = config.on_demand
+    if on_demand is None:
+        on_demand = is_large([cache.entries[index] for index in sides], probed)
+    if not on_demand:
+        return set(sides)
+    first_train = [index for index in sides if index in train][:SAMPLE_EPISODES]
+    first_held = [index for index in sides if index not in train][: math.ceil(config.val_examples / 2)]
+    return {*first_train, *first_held}
+
+
+def _extended(past_endings: int, shortest: int, source: Source) -> Source:
+    """Return an episode that terminated with `past_endings` more steps, or with enough to have `shortest` frames."""
+    extra_steps = max(past_endings, shortest - source.length)
+    return absorbing(source, extra_steps) if extra_steps else source
 
 
 def _pushing_split(config: DataConfig, frames: int, train_size: Size, size: Size) -> tuple[list[Source], list[Source]]:
@@ -164,11 +208,13 @@ def sources_at(
         generated = pushing_sources(pushing_episodes, clip_span([]), size, held_out=True)
         return Found(generated, generated, skipped=0)
 
-    _, entries = find_episodes(path, reading.camera)
+    root, entries = find_for_workers(path, reading.camera)
     if shared:
         ranks.on_rank0(lambda: prune(folder))
     cache = Cache(folder, entries, reading, shared)
-    sides = {index: _sides_in_cache(cache, entry, size, scored) for index, entry in enumerate(entries)}
+    shuffled = sorted(range(len(entries)), key=lambda index: key_of(root, entries[index]))
+    sides = {index: _sides_in_cache(cache, entries[index], size, scored) for index in shuffled}
+    cache.probe(sides)
     loaded = cache.load(sides)
 
     readable = list(_readable(loaded).values())
@@ -183,10 +229,9 @@ def _sides_in_cache(cache: Cache, entry: Entry, size: tuple[int, int], scored: H
     if scored is not None:
         for level in LEVELS.values():
             larger = (size, level.enlarged(size))
-            with suppress(InputError):  # it is reported when the episode is loaded
-                source = cache.find(entry, larger)
-                if source is not None and not scored.has(source):
-                    return larger
+            source = cache.find(entry, larger)
+            if source is not None and not scored.has(source):
+                return larger
     return (size, size)
 
 

@@ -1,5 +1,7 @@
 """Sources: episodes that can be read a clip at a time, from memory, from the pushing world or from the cache."""
 
+import math
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -38,6 +40,8 @@ class Source(NamedTuple):
     state_columns: str = ""
     padding: int = 0  # how many of its last frames `absorbing` has added
     unnamed_order: Sequence[int] = ()  # as in `Stored`
+    frame_hashes: Callable[[slice], np.ndarray] | None = None  # uint32 [t], to find the frames that repeat
+    stored_pixels: int = 0  # in all of its frames, before they were resized
 
 
 def read_source(entry: Entry, reading: Reading, sides: Sides) -> Source:
@@ -53,6 +57,7 @@ def read_source(entry: Entry, reading: Reading, sides: Sides) -> Source:
         camera=converted.stored.camera,
         state_columns=converted.stored.state_columns,
         unnamed_order=converted.stored.unnamed_order,
+        stored_pixels=len(converted.episode.frames) * math.prod(converted.stored_size),
     )
 
 
@@ -82,7 +87,12 @@ def in_memory(name: str, episode: Episode) -> Source:
         terminated=None if episode.terminated is None else episode.terminated.__getitem__,
         states=None if episode.states is None else episode.states.__getitem__,
         instruction=episode.instruction,
+        frame_hashes=partial(_hashes_of, episode.frames.__getitem__),
     )
+
+
+def _hashes_of(read_frames: Callable[[slice], np.ndarray], rows: slice) -> np.ndarray:
+    return np.array([zlib.crc32(np.ascontiguousarray(frame).data) for frame in read_frames(rows)], np.uint32)
 
 
 def pushing_sources(
@@ -105,6 +115,7 @@ def pushing_sources(
             has_rewards=True,
             cache_key=hash_of(*trajectory, side_or_pair(size)),
             about="generated",
+            frame_hashes=partial(_hashes_of, partial(trajectory.frames, size)),
         )
         sources.append(source)
     return sources
@@ -125,6 +136,7 @@ def absorbing(source: Source, extra: int) -> Source:
         steps=partial(_steps_with_idle_ones, source, extra),
         terminated=partial(_repeating_last, source.terminated, steps, extra),
         states=source.states and partial(_repeating_last, source.states, source.length, extra),
+        frame_hashes=source.frame_hashes and partial(_repeating_last, source.frame_hashes, source.length, extra),
         length=source.length + extra,
         padding=extra,
         cache_key=f"{source.cache_key}+{extra}",

@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # it loads a submodule on first use, so other commands start no slower
@@ -22,7 +22,8 @@ from .sources import Source
 
 MAX_VIEWS = 8  # videos in the folder of one episode
 CAMERA_NUMBER = re.compile(r"(cam|camera|view)[_ -]?\d+", re.IGNORECASE)
-Split = dict[str, list[str]]  # under "train" and "held", the content hash of each episode on that side
+# Under "train" and "held", the content hash of each episode on that side. `Dataset.split` may add more.
+Split = dict[str, Any]
 
 
 def hold_out(root: Path, entries: Sequence[Entry], share: float, rule: str) -> set[int]:
@@ -89,18 +90,23 @@ def choose_episodes(root: Path, entries: Sequence[Entry], config: DataConfig) ->
 def find_groups(entries: Sequence[Entry], sources: Mapping[int, Source]) -> list[list[int]]:
     """Return each set of two or more `sources` that are copies or views of one episode, as indices into `entries`."""
     groups = scipy.cluster.hierarchy.DisjointSet(sources)
-    view_names = _view_names(entries)
+    names = view_names(entries)
     first_with: dict[Hashable, int] = {}
     for index, source in sources.items():
-        keys: list[Hashable] = list(source.identity.copies)
-        if source.action_size == 0:  # views are then known only by their names and their length
-            keys += [(name, source.length) for name in view_names[index]]
-        for key in keys:
+        for key in copy_keys(source, names[index]):
             groups.merge(index, first_with.setdefault(key, index))
     return sorted(sorted(group) for group in groups.subsets() if len(group) > 1)
 
 
-def _view_names(entries: Sequence[Entry]) -> list[list[Hashable]]:
+def copy_keys(source: Source, names: Sequence[Hashable]) -> list[Hashable]:
+    """Return keys of which an episode's copies and views have at least one. `names` are its `view_names`."""
+    keys: list[Hashable] = list(source.identity.copies)
+    if source.action_size == 0:  # views are then known only by their names and their length
+        keys += [(name, source.length) for name in names]
+    return keys
+
+
+def view_names(entries: Sequence[Entry]) -> list[list[Hashable]]:
     """Return, for each video, what its name would share with the episode's other views."""
     paths = [entry.path for entry in entries if entry.layout == "video"]
     videos_in = Counter(path.parent for path in paths)
@@ -159,7 +165,7 @@ def keep_split(
     hash of their content, so files may move or be renamed.
     """
     sides = {index: "train" if index in train else "held" for index in sources}
-    unmatched = {side: Counter(hashes) for side, hashes in earlier.items()}
+    unmatched: dict[str, Counter[str]] = {side: Counter(earlier[side]) for side in ("train", "held")}
     kept: dict[int, str] = {}
     # Equal episodes may be on both sides, so first match those that are on the same side as before.
     candidates = [*sides.items(), *((index, side) for index in sources for side in unmatched)]
@@ -171,10 +177,7 @@ def keep_split(
 
     missing = sum(counts.total() for counts in unmatched.values())
     if missing and config.add_episodes:  # without that key, the loop refuses any change to the training episodes
-        raise InputError(
-            f"{config.path}: {missing:,} of the episodes that the run has used were removed or changed, and"
-            " data.add_episodes only allows new ones. Put those back, or start a new run."
-        )
+        raise lost_episodes(config, missing)
 
     new = sorted(sources.keys() - kept.keys())
     if config.add_episodes and config.split == "last" and not any(entry.held_out for entry in entries):
@@ -189,6 +192,13 @@ def keep_split(
             elif config.add_episodes:
                 sides |= dict.fromkeys(group, sides[group[0]])
     return {index for index, side in (sides | kept).items() if side == "train"}
+
+
+def lost_episodes(config: DataConfig, count: int) -> InputError:
+    return InputError(
+        f"{config.path}: {count:,} of the episodes that the run has used were removed or changed, and"
+        " data.add_episodes only allows new ones. Put those back, or start a new run."
+    )
 
 
 # Finding the validation episodes again

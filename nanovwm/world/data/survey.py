@@ -6,14 +6,17 @@ A change is the mean squared difference between two frames of one episode.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from ... import cores
 from ...data.episodes import Entry, Reading, evenly
-from ...data.find import find_episodes, nothing_readable, or_failure, read_entry
+from ...data.find import nothing_readable, read_entry
 from ...data.pushing import PUSHING
+from ...messages import InputError, SetupError
+from .cache import find_for_workers
 from .clips import span
 from .config import DataConfig
 from .loading import reading_of
@@ -47,29 +50,38 @@ def survey(config: DataConfig, max_side: int) -> list[Survey]:
             sources = pushing_sources(EPISODES, PUSHING_FRAMES, PUSHING_SIZE, held_out=False)
             surveys += [measure(source.frames(slice(None))) for source in sources]
         else:
-            _, entries = find_episodes(part.path, part.camera)
+            _, entries = find_for_workers(part.path, part.camera)
             surveys += _survey_entries(entries, reading_of(part), max_side)
     return surveys
 
 
 def _survey_entries(entries: Sequence[Entry], reading: Reading, max_side: int) -> list[Survey]:
     """Unreadable episodes are passed over here. Training names them."""
-    surveys: list[Survey] = []
-    errors = []
-    sample = evenly(len(entries), EPISODES)
-    others = sorted(set(range(len(entries))) - set(sample))
-    for number, index in enumerate(sample + others):
-        if number >= len(sample) and surveys:  # the others are only for when none of the sample can be read
-            break
-        converted = or_failure(partial(read_entry, entries[index], reading, (1, max_side)))
-        if isinstance(converted, str):
-            errors.append(converted)
-            continue
+
+    def survey_of(index: int) -> Survey | InputError:
+        try:
+            converted = read_entry(entries[index], reading, (1, max_side))
+        except InputError as error:
+            return error
         height, width = converted.stored_size
         if reading.center_crop:
             height = width = min(height, width)
         has_actions = converted.episode.actions is not None
-        surveys.append(measure(converted.episode.frames)._replace(size=(height, width), has_actions=has_actions))
+        return measure(converted.episode.frames)._replace(size=(height, width), has_actions=has_actions)
+
+    sample = evenly(len(entries), EPISODES)
+    others = sorted(set(range(len(entries))) - set(sample))  # only for when none of the sample can be read
+    surveys = []
+    errors = []
+    for result in chain(list(cores.on_all(survey_of, sample)), map(survey_of, others)):
+        if isinstance(result, SetupError):
+            raise result
+        if isinstance(result, Survey):
+            surveys.append(result)
+        else:
+            errors.append(str(result))
+        if surveys and len(surveys) + len(errors) >= len(sample):
+            break
     if not surveys:
         raise nothing_readable(errors[0], len(errors))
     with_actions = [episode for episode in surveys if episode.has_actions]

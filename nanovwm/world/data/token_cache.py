@@ -78,6 +78,9 @@ class TokenCache:
             rows.append(np.fromfile(self.path(shard), DTYPE, count=self.length, offset=row * clip_bytes))
         return torch.from_numpy(np.stack(rows).astype(np.int64))
 
+    def missing_clips(self) -> int:
+        return sum(len(self._clips_in(shard)) for shard in self._missing_shards())
+
     def _clips_in(self, shard: int) -> range:
         start = shard * SHARD_CLIPS
         return range(start, min(start + SHARD_CLIPS, len(self.clips)))
@@ -104,9 +107,15 @@ class TokenCache:
 
 
 def fill_caches(
-    mixture: Mixture, tokenizer: CompressiveVQ, tokenize: Callable[[Tensor], Tensor]
+    mixture: Mixture, tokenizer: CompressiveVQ, tokenize: Callable[[Tensor], Tensor], reads: int
 ) -> dict[str, TokenCache]:
-    """Tokenize every training clip that an earlier run hasn't, and return each data set's cache by name."""
+    """Tokenize every training clip that an earlier run hasn't, and return each data set's cache by name.
+
+    Return none if that is no less work than tokenizing the `reads` clips that the run will read, as they come. Nor are
+    there any if episodes are decoded on demand, since the first step would wait for them all.
+    """
+    if any(dataset.on_demand for dataset in mixture.datasets):
+        return {}
     layout = TokenLayout.of(tokenizer.config)
     fingerprint = f"{tokenizer.config} {digest(tokenizer.state_dict())}"
     caches = {}
@@ -114,5 +123,8 @@ def fill_caches(
         root = Path(dataset.config.cache).expanduser()
         length = layout.length(dataset.train.frames - layout.context_frames)
         caches[dataset.name] = TokenCache(root, dataset.train, fingerprint, length)
-        caches[dataset.name].fill(tokenize)
+    if ranks.on_rank0(lambda: sum(cache.missing_clips() for cache in caches.values())) >= reads:
+        return {}
+    for cache in caches.values():
+        cache.fill(tokenize)
     return caches

@@ -125,7 +125,7 @@ class Task(VideoTask):
         sizes = build(LlamaConfig, config.model.llama | {"vocab_size": self.layout.vocab_size}, "model.llama")
 
         # 2. The data, and its units.
-        self.load_data(config.data, self.tokenizer.config, terminations=config.loss.termination > 0)
+        self.load_data(config.data, self.tokenizer.config, config.loss.termination > 0, bool(config.model.states))
         measure = base.describe if base else describe
         records = measure(self.mixture, config.model.actions, bool(config.model.states))
         self.metadata = self._metadata(keep_units(records, self.history))
@@ -195,10 +195,9 @@ class Task(VideoTask):
         if config.model.own_samples or config.model.random_codes:
             examples.mistakes = Mistakes(config.model.own_samples, config.model.random_codes, self.layout.frame_tokens)
 
-        # A cache helps only if clips are seen more than once, and augmentation would change their tokens each time.
         clips_seen = config.train.total_steps(len(self.mixture)) * config.train.batch_size
-        if config.data.cache_tokens and clips_seen > len(self.mixture) and config.data.augment == "none":
-            examples.caches = fill_caches(self.mixture, self.tokenizer, self.tokenize)
+        if config.data.cache_tokens and config.data.augment == "none":  # augmentation changes the tokens each time
+            examples.caches = fill_caches(self.mixture, self.tokenizer, self.tokenize, clips_seen)
         return examples
 
     def validate(self, model: Dynamics, picture: Path) -> dict[str, float]:

@@ -6,6 +6,7 @@ counterpart in the base keeps that one's columns of the weights, and so also the
 """
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +73,8 @@ class Base:
         for dataset, old in zip(mixture.datasets, counterparts, strict=True):
             names = old.actions.names
             if actions and names and set(shared_names(dataset.train.sources)) == set(names):  # perhaps in another order
-                for clips in filter(None, (dataset.train, dataset.held)):
-                    clips.sources = in_order(clips.sources, names)
-            for clips in filter(None, (dataset.train, dataset.held)):
-                clips.sources = in_state_order(clips.sources, old.states)
+                dataset.convert(partial(in_order, wanted=names))
+            dataset.convert(partial(in_state_order, model=old.states))
 
         records = describe(mixture, actions, states)
         for dataset, old in zip(mixture.datasets, counterparts, strict=True):

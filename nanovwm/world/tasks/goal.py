@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from scipy import stats
 from torch import Tensor
 
+from ...formats.pictures import as_floats
 from ...formats.schema import require
 from ...formats.weights import digest, new_model
 from ...messages import InputError
@@ -29,7 +30,7 @@ from .. import files
 from ..data.clips import Clips
 from ..data.config import DataConfig
 from ..data.dataset import Mixture
-from ..data.token_cache import TokenCache, fill_caches
+from ..data.token_cache import BATCH_CLIPS, TokenCache, fill_caches
 from ..model import WorldModel
 from .finetune import check_cameras
 from .validation import validation_clips
@@ -72,17 +73,18 @@ class Config:
 
 
 class Batch(NamedTuple):
-    codes: Tensor  # [B, 3, T, N]: a clip, its neighbour and a random clip
+    # A clip, its neighbour and a random clip: cached token ids [B, 3, L], or else uint8 frames [B, 3, C + T, H, W, 3].
+    clips: Tensor
     offsets: Tensor  # [B] how many steps after the clip its neighbour starts; at a stride, this may be a fraction
     noise: Tensor  # [B, 3, T, N, d]
 
 
 @dataclass
 class Examples:
-    """Loads training batches from the cached tokens."""
+    """Loads training batches on the CPU."""
 
     mixture: Mixture
-    caches: dict[str, TokenCache]
+    caches: dict[str, TokenCache]  # by data set name; empty if tokens aren't cached
     layout: TokenLayout
     code_size: int  # d
     config: LossConfig
@@ -91,7 +93,7 @@ class Examples:
         return len(self.mixture)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        all_codes = []
+        examples = []
         offsets = []
         noise = []
         for index, rng in zip(indices, rngs, strict=True):
@@ -99,16 +101,21 @@ class Examples:
             clips = dataset.train
             episode = clips_of_same_episode(clips, first)
             neighbour = min(first + 1, episode[-1])
-            candidates = episode if rng.random() < self.config.same_episode else range(len(clips))
-            other = candidates[rng.integers(len(candidates))]
+            if rng.random() < self.config.same_episode:
+                others, other = dataset, episode[rng.integers(len(episode))]
+            else:
+                others, other = dataset.pick(int(rng.integers(dataset.examples)), rng)
 
-            _, codes = self.layout.split(self.caches[dataset.name].read([first, neighbour, other]))
-            all_codes.append(codes)
+            if self.caches:
+                examples.append(self.caches[dataset.name].read([first, neighbour, other]))
+            else:
+                examples.append(torch.cat([clips.stored([first, neighbour]), others.train.stored([other])]))
             (_, start), (_, next_start) = clips.locate([first, neighbour])
             offsets.append((next_start - start) / clips.stride)
-            noise.append(rng.standard_normal((*codes.shape, self.code_size), np.float32))
+            T = clips.frames - self.layout.context_frames
+            noise.append(rng.standard_normal((3, T, self.layout.frame_tokens, self.code_size), np.float32))
         scaled_noise = torch.from_numpy(np.stack(noise)) * self.config.noise
-        return Batch(torch.stack(all_codes), torch.tensor(offsets), scaled_noise), len(indices)
+        return Batch(torch.stack(examples), torch.tensor(offsets), scaled_noise), len(indices)
 
 
 def clips_of_same_episode(clips: Clips, index: int) -> range:
@@ -164,7 +171,8 @@ class Task(VideoTask):
         self.load_data(data, tokenizer.config, terminations=self.world.dynamics.termination_linear is not None)
         check_cameras(self.mixture, metadata.datasets, config.model.pretrained)
         self.inputs["tokenizer weights"] = digest(tokenizer.state_dict())
-        caches = fill_caches(self.mixture, tokenizer, self.world.tokenize)
+        clips_seen = 3 * config.train.batch_size * config.train.total_steps(len(self.mixture))
+        caches = fill_caches(self.mixture, tokenizer, self.world.tokenize, clips_seen)
         self.examples = Examples(self.mixture, caches, self.layout, tokenizer.config.code_size, config.loss)
 
     def _build_model(self) -> GoalCost:
@@ -179,7 +187,12 @@ class Task(VideoTask):
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """Return the total to minimise, under "loss", and its unweighted terms for the log."""
-        points = model(batch.codes, batch.noise).float()  # [B, 3, T, E]
+        ids = batch.clips.flatten(0, 1)  # [3·B, L], if the tokens were cached
+        if ids.dtype == torch.uint8:
+            with torch.autocast(self.device.type, enabled=False):  # as when they are cached
+                ids = torch.cat([self.world.tokenize(as_floats(clips)) for clips in ids.split(BATCH_CLIPS)])
+        _, codes = self.layout.split(ids)
+        points = model(codes.unflatten(0, (-1, 3)), batch.noise).float()  # [B, 3, T, E]
         return goal_losses(points, batch.offsets, self.config.loss.constraint)
 
     def validate(self, model: GoalCost, picture: Path) -> dict[str, float]:

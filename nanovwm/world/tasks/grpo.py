@@ -20,6 +20,7 @@ Shapes: B clips, G rollouts per clip, R = B·G rollouts, C context frames, F fra
 D the size of the dynamics codebook, H×W pixels.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -161,14 +162,18 @@ class Examples:
     """The dynamics task's examples, each with what its rollouts need."""
 
     truth: dynamics.Examples
-    clips: Clips  # the same ones, without a sliding model's distant context
 
     def __len__(self) -> int:
         return len(self.truth)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
+        rows = []
+        for index, rng in zip(indices, copy.deepcopy(rngs), strict=True):  # copies, so these are the truth's clips
+            dataset, clip_index = self.truth.mixture.draw(index, rng)
+            clips = dataset.train.plain if isinstance(dataset.train, SlidingClips) else dataset.train
+            rows.append(clips.steps([clip_index])[0])
+        actions = None if rows[0] is None else torch.cat([row for row in rows if row is not None])
         truth, count = self.truth.load(indices, rngs)
-        actions, _ = self.clips.steps(indices)
         seeds = [int(rng.integers(1 << 31)) for rng in rngs]
         return Batch(truth, actions, seeds), count
 
@@ -187,7 +192,7 @@ class Task(task.Task):
         base, self.dataset_name = load_base(config)
         self.frames = min(config.grpo.frames, base.horizon)
 
-        self.supervised = dynamics.Task(supervised_config(config, base, self.dataset_name), device)
+        self.supervised = dynamics.Task(supervised_config(config, base, self.dataset_name), device, history)
         self.supervised.loss_weights["token"] = config.grpo.likelihood
         check_episodes(self.supervised, base, config.data.path)
 
@@ -195,10 +200,12 @@ class Task(task.Task):
         self.blocks = self.supervised.blocks
         self.inputs = self.supervised.inputs
         self.frozen_files = self.supervised.frozen_files
-        clips = self.supervised.mixture.datasets[0].train
-        if isinstance(clips, SlidingClips):
-            clips = clips.plain
-        self.examples = Examples(self.supervised.examples, clips)
+        self.history = self.supervised.history
+        self.read_ahead = self.supervised.read_ahead
+        self.examples = Examples(self.supervised.examples)
+
+    def before_save(self) -> None:
+        self.supervised.before_save()
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         """Return the total to minimise, under "loss", with its terms and the mean reward for the log."""

@@ -110,7 +110,7 @@ class Task(VideoTask):
         self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
         if self.tokenizer.background is not None and self.base is None:
             if "background" not in self.history:  # a resumed run keeps the one it began with, even with more episodes
-                self.history["background"] = median_frame(self.mixture).tobytes().hex()
+                self.history["background"] = median_frame(self.mixture.sample()).tobytes().hex()
             pixels = np.frombuffer(bytearray.fromhex(self.history["background"]), np.uint8)
             self.tokenizer.background.copy_(as_floats(pixels.reshape(*self.tokenizer.config.frame_size, 3)))
 

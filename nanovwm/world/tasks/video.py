@@ -19,19 +19,25 @@ PREVIEW_FRAMES = 16
 
 
 class VideoTask(Task):
-    def load_data(self, data: DataConfig, tokenizer: CompressiveVQConfig, terminations: bool = False) -> None:
+    def load_data(
+        self, data: DataConfig, tokenizer: CompressiveVQConfig, terminations: bool = False, states: bool = False
+    ) -> None:
         """Set `self.mixture` to the data sets at the tokenizer's frame size, split as they were earlier in the run.
 
-        With `terminations`, training clips may run past the step that ended the task.
+        With `terminations`, training clips may run past the step that ended the task. With `states`, all need those.
         """
         C = self.context = tokenizer.context_length
         if data.clip_frames <= C:
             raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after {C} of context")
         if data.goal and C < 2:
             raise InputError("data.goal takes one of the context frames, so it needs a tokenizer that has two or more")
-        self.mixture = Mixture(data, tokenizer.frame_size, C, terminations, self.history)
+        self.mixture = Mixture(data, tokenizer.frame_size, C, terminations, self.history, states)
+        self.read_ahead = any(dataset.on_demand for dataset in self.mixture.datasets)
         self.inputs |= self.mixture.hashes()
         self.history |= self.mixture.history()
+
+    def before_save(self) -> None:
+        self.mixture.note_decoded()
 
     def preview(self, picture: Path) -> None:
         """Show a few clips of each data set, in which a wrong camera, a flip or too small a stride is plain to see."""

@@ -38,7 +38,7 @@ def test_each_file_is_decoded_once_until_it_or_its_cache_changes(episode_file, m
         source = load(size=32, holdout=0, **options).train.sources[0]
         want = np.load("data/a.npz")["image"]
         assert np.array_equal(source.frames(slice(None)), want[:, ::-1] if options.get("upside_down") else want)
-        return "".join(opened)
+        return "".join(sorted(opened))
 
     episode_file("data/a.npz"), episode_file("data/b.npz")
     assert [decoded(), decoded(), decoded(stride=2)] == ["ab", "", ""]

@@ -131,7 +131,7 @@ def test_eval_decodes_nothing_that_training_has(augment, dynamics, run, decoded)
         write_episode(f"data/{e}.npz", cases.frames(e, 6, size=(64, 64)), cases.actions(e, 5))
     run("train", *dynamics, "data.path=data", "train.steps=1", f"data.augment={augment}")
     assert "only the 1 that" in run("eval", "--model", "runs/demo", "--data", "data", "--examples", 2, "--frames", 2)
-    assert decoded == ["0", "1", "2"]
+    assert sorted(decoded) == ["0", "1", "2"]
 
     # Where nothing that was held out is among them, all are scored, and so are needed at the model's size.
     options = {"clip_span": lambda _: 2, "pushing_episodes": 0, "scored": split.HeldOut.of([])}
