@@ -168,6 +168,8 @@ def test_an_end_that_may_be_a_time_limit_is_no_ending(capsys):
     Path("e.csv").write_text("action_x,done\n0.5,0\n0.25,1\n")
     assert [read_episode(path, episode=0).terminated for path in (SET, "lerobot_groot", "e")] == [None] * 3
     assert "done is left out" in capsys.readouterr().err
+    Path("e.csv").write_text("action_x,terminated\n0.5,FALSCH\n0.25,WAHR\n")
+    assert read_episode("e").terminated is None and "terminated is left out" in capsys.readouterr().err
 
 
 def test_the_summary_counts_no_frame_that_pads_an_ending(capsys):

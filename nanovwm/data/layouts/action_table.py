@@ -40,7 +40,7 @@ UNLIKELY_COLUMN = re.compile(r"(.*_)?(time|timestamp|rewards?|rew)(_.*)?|((total
 FLAG_NAMES = (
     (*TERMINAL_KEYS, "is_terminal"),  # the task has ended
     ("truncated", "truncations", "timeout", "timeouts"),  # its time is up
-    ("done", "dones"),  # either
+    ("done", "dones", "is_done"),  # either
 )
 FLAG_CELLS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no", ""), False)
 
@@ -93,7 +93,7 @@ def with_table(stored: Stored, table: Table, path: Path) -> Stored:
             )
             return stored._replace(flaw=flaw)
 
-    ending, time_limit, done = (next(filter(table.flags.__contains__, names), "") for names in FLAG_NAMES)
+    ending, time_limit, done = (min(table.flags.keys() & names, default="") for names in FLAG_NAMES)
     if ending:
         marks_a_frame = ending == "is_terminal"
         return stored._replace(terminated=table.flags[ending], terminated_alignment="led_to" if marks_a_frame else None)
@@ -178,14 +178,17 @@ def _read_delimited(path: Path) -> Table:
         advice = "To use one, name it like action_0 or action_x, or name it reward"
         notes.append(f"these columns are left out: {left_out:.200}. {advice}")
 
+    flags = _read_flags(rows, words)
+    for word in words:
+        if word not in flags and word in itertools.chain(*FLAG_NAMES):
+            notes.append(f"{word} is left out, as its cells are not all 0 and 1, or true and false")
+
     actions = _read_columns(rows, action_columns, path)
     action_names = ""
     if has_names:
         action_names = " ".join(names[column] for column in action_columns)
     blank_lines = () if rows_are_numbered else _blank_lines(rows)
-    return Table(
-        actions, rewards, action_names[:MAX_NAMES], tuple(notes), blank_lines, _read_flags(rows, words), formerly
-    )
+    return Table(actions, rewards, action_names[:MAX_NAMES], tuple(notes), blank_lines, flags, formerly)
 
 
 def _with_commands(named: list[int], candidates: list[int], words: list[str], rows: list[Row]) -> list[int]:
@@ -201,7 +204,7 @@ def _read_flags(rows: list[Row], words: list[str]) -> dict[str, np.ndarray]:
     """Return the columns of FLAG_NAMES whose cells are all 0 or 1, or words for those."""
     flags = {}
     for column, word in enumerate(words):
-        if any(word in names for names in FLAG_NAMES):
+        if word in itertools.chain(*FLAG_NAMES):
             cells = [re.sub(r"[.,]0*$", "", row.cells[column].lower()) for row in rows]
             if all(cell in FLAG_CELLS for cell in cells):
                 flags[word] = np.array([FLAG_CELLS[cell] for cell in cells], bool)

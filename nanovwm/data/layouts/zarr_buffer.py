@@ -133,9 +133,14 @@ class Rows:
             is_partial = len(missing) < len(self.chunk_files(first, first + 1))
             if not missing or (self.array.metadata.zarr_format == 3 and (may_idle or is_partial)):
                 continue
-            before = [(other + 1) * size - 1 for other in self.written[: bisect.bisect_left(self.written, number)][-1:]]
-            after = [other * size for other in self.written[bisect.bisect_right(self.written, number) :][:1]]
-            if not any((self.read(row, row + 1) == (self.array.fill_value or 0)).all() for row in before + after):
+            later = bisect.bisect_right(self.written, number)
+            earlier = bisect.bisect_left(self.written, number) - 1
+            beside = []  # the nearest written rows
+            if earlier >= 0:
+                beside.append((self.written[earlier] + 1) * size - 1)
+            if later < len(self.written):
+                beside.append(self.written[later] * size)
+            if not any((self.read(row, row + 1) == (self.array.fill_value or 0)).all() for row in beside):
                 return f"the chunk {self.name}/{missing[0]} is missing. {COPY_AGAIN}"
         return ""
 
