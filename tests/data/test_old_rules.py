@@ -45,7 +45,7 @@ def test_the_old_rules_give_the_episodes_and_the_split_that_they_gave(name):
         got = converted.episode
         for array in (got.frames, got.actions, got.rewards, got.terminated, got.states):
             digest.update(b"-" if array is None else array.tobytes())
-    _, held = training_sources(DataConfig(name, clip_frames=3, holdout=0.25, old_rules=True), 32)
+    _, held, _ = training_sources(DataConfig(name, clip_frames=3, holdout=0.25, old_rules=True), 32)
     assert (digest.hexdigest()[:12], [source.identity.content for source in held]) == SAVED[name]
 
     if name not in OTHER_PICTURES:  # so a new run that builds on an old model knows its episodes too

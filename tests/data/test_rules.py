@@ -174,7 +174,7 @@ def test_an_end_that_may_be_a_time_limit_is_no_ending(capsys):
 
 def test_the_summary_counts_no_frame_that_pads_an_ending(capsys):
     WRITERS["rlds_last_row"](SET)
-    train, _ = training_sources(DataConfig("set", clip_frames=9, pad_endings=True), 32, past_endings=7)
+    train, _, _ = training_sources(DataConfig("set", clip_frames=9, pad_endings=True), 32, past_endings=7)
     assert train[0].length == T + 7 and f"4 episodes, {4 * T} frames" in capsys.readouterr().err
 
 
@@ -254,7 +254,7 @@ def test_a_name_can_hold_episodes_out(names, held_out):
 def test_lerobots_split_folders_are_its_split():
     WRITERS["lerobot_last_row"](SET / "train")
     cases.write("lerobot_v3", SET).path.rename(SET / "val")
-    _, held = training_sources(DataConfig("set", clip_frames=2, group_copies=False), 32)
+    _, held, _ = training_sources(DataConfig("set", clip_frames=2, group_copies=False), 32)
     assert [source.name for source in held] == [f"set/val episode {e}" for e in range(3)]
 
 
