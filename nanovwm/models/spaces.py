@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RESIZED_AT_ONCE = 16  # frames that are held as floats at their original size
 
 
@@ -169,6 +169,10 @@ class Metadata:
     reward_transform: Literal["none", "symlog"] = "none"  # what was applied to the reward head's targets
     datasets: dict[str, DatasetInfo] = field(default_factory=dict)
     overlap: int = 0  # the frames that a sliding model carries from one window to the next; 0 if it doesn't slide
+    # Short hashes, between spaces, of the episodes that it and its ancestors trained on and held out.
+    lineage_complete: bool = False  # whether each of them listed its own
+    trained_on: str = field(default="", repr=False)
+    held_out: str = field(default="", repr=False)
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> Self:

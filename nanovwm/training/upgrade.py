@@ -29,6 +29,8 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
 
     recipe = state["recipe"]
     recipe.setdefault("train", {}).setdefault("max_warmup_share", 0.0)
+    if recipe.get("task") in ("tokenizer", "dynamics", "goal", "grpo"):
+        state["history"].setdefault("ancestors", {})  # it knew of none, so it keeps the split that it made by itself
     for key, off in ADDED_KEYS.get(recipe.get("task"), {}).items():
         section, name = key.split(".")
         recipe.setdefault(section, {}).setdefault(name, off)

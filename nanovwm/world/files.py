@@ -226,7 +226,7 @@ def load_metadata(folder: Path) -> Metadata:
             raise InputError(f"{folder / 'nanovwm.json'}: {error}") from error
     if adapters.is_adapter(folder):
         _, base, _ = over_base(folder)
-        return load_metadata(base)
+        return replace(load_metadata(base), lineage_complete=False)  # it doesn't say what it was trained on
     return published_metadata(folder, read_json(folder / "tokenizer/config.json").get("context_length", 1))
 
 

@@ -231,7 +231,7 @@ def test_the_report_scores_each_view_and_the_learned_state(robot, run):
     assert (errors[:2] < 0.5 * repeated[:2]).all() and errors[2] == 0
 
     file = first_episode(robot)
-    run("eval", "--model", robot / "run", "--data", file, "--frames", 12, "--out", "one")
+    run("eval", "--model", robot / "run", "--data", file, "--all", "--frames", 12, "--out", "one")
     report = json.loads(Path("one/metrics.json").read_text())
     arrays = np.load(file)
     for camera in CAMERAS:
@@ -312,7 +312,7 @@ def test_episodes_without_usable_states_are_refused_before_any_work(robot, refus
     file = first_episode(Path())
     np.savez(file, **{key: value for key, value in (dict(np.load(file)) | changes).items() if value is not None})
     assert message in refusal("sample", "--model", robot / "run", "--input", file)
-    assert message in refusal("eval", "--model", robot / "run", "--data", file)
+    assert message in refusal("eval", "--model", robot / "run", "--data", file, "--all")
     with pytest.raises(ValueError, match=message):
         nanovwm.train("world", TINY | {"data.path": "episodes"})
     assert not Path("runs/world/stages").exists()

@@ -4,13 +4,13 @@ This file chooses the clips and loads the networks of LPIPS and FVD. world/metri
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ... import ranks
 from ...data.episodes import Camera, at_random
-from ...data.pushing import PUSHING
 from ...formats.atomic import replacing
 from ...formats.weights import write_json
 from ...messages import InputError, note
@@ -19,9 +19,9 @@ from ...metrics.lpips import load_lpips
 from .. import files
 from ..data.clips import Clips, span
 from ..data.columns import in_order
+from ..data.lineage import Lineage, Status, doubts
 from ..data.loading import sources_at, without_previews
 from ..data.sources import Source
-from ..data.split import HeldOut
 from ..data.states import check_states_fit, in_state_order
 from ..metrics import page, tables
 from ..metrics.endings import evaluate_endings
@@ -70,6 +70,8 @@ def run(args: argparse.Namespace) -> None:
     cameras = report["protocol"]["cameras"] = _cameras(reading_for(model, args).camera, clips.sources)
     if "views" in report:  # --camera may name others than the model was trained on
         report["views"] = dict(zip(cameras, report["views"].values(), strict=True))
+    _label_episodes(report, Lineage.of(model.metadata), [source for source, _ in clips.locate(indices)])
+    notes += doubts(model.metadata, [source.identity for source in clips.sources])
     report["sha256"] = {"model": model_hashes, **network_hashes}
     if model.metadata.decoding == "maskgit":
         notes.append("The loss is of masked codes, so it can't be set beside an autoregressive model's.")
@@ -129,7 +131,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
     if args.protocol == "ivideogpt" and not args.start_before:
         args.start_before = 1  # the paper's clips all start at frame 0
 
-    recorded = HeldOut.of(model.metadata.datasets.values())
+    lineage = Lineage.of(model.metadata)
 
     def clip_frames(readable: Sequence[Source]) -> int:
         if args.frames:
@@ -139,7 +141,7 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
         # Fit the clips to the episodes that will be scored, and not to a longer one that is left out.
         candidates = without_previews(readable)
         if not args.all:
-            candidates = [source for source in candidates if recorded.has(source)] or candidates
+            candidates = _fair(lineage, candidates) or candidates
         return model.context_frames + frames_to_predict(model, candidates, goal)
 
     found = sources_at(
@@ -149,14 +151,14 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
         args.cache.expanduser(),
         clip_span=lambda readable: span(clip_frames(readable), stride, goal),
         pushing_episodes=args.examples,
-        scored=None if args.all else recorded,
+        scored=None if args.all else lambda source: lineage.status(source.identity) == "held_out",
     )
     sources = in_state_order(in_order(found.test, model.actions.names), model.states)
     if found.skipped:
         total = len(sources) + found.skipped
         notes.append(f"{found.skipped} of the {total} episodes were skipped, as unreadable or too short.")
-    if args.data != PUSHING:
-        sources = _prefer_held_out(recorded, sources, args.all, notes)
+    if not args.all:
+        sources = _only_fair(lineage, sources, notes)
 
     clips = Clips(sources, clip_frames(found.readable), stride, args.start_before, goal)
     check_actions(model, clips, args.data)
@@ -164,23 +166,35 @@ def find_clips(model: WorldModel, args: argparse.Namespace, notes: list[str]) ->
     return clips
 
 
-def _prefer_held_out(recorded: HeldOut, sources: list[Source], keep_all: bool, notes: list[str]) -> list[Source]:
-    """Return the episodes that training held out. If there are none, or with `keep_all`, return them all."""
-    held_out = [source for source in sources if recorded.has(source)]
-    doubtful = recorded.doubtful(held_out)
-    if doubtful:
-        notes.append(
-            f"This model knows its held-out episodes only by their end frames and actions. {doubtful} episodes that"
-            " count as held out are alike in those, so some may have been trained on."
+def _fair(lineage: Lineage, sources: Sequence[Source]) -> list[Source]:
+    """Return the episodes that training held out or, if there are none, all but those that were trained on."""
+    statuses = [(source, lineage.status(source.identity)) for source in sources]
+    held_out = [source for source, status in statuses if status == "held_out"]
+    return held_out or [source for source, status in statuses if status != "trained_on"]
+
+
+def _only_fair(lineage: Lineage, sources: list[Source], notes: list[str]) -> list[Source]:
+    """Return the episodes to score without --all, and say in `notes` why any are left out."""
+    fair = _fair(lineage, sources)
+    if not fair:
+        raise InputError(
+            f"the model, its tokenizer or a model that it was made from trained on all {len(sources):,} usable episodes"
+            " of --data, or on copies or views of them. Give other episodes, or add --all to score these anyway."
         )
-    if len(held_out) == len(sources):
-        return sources
-    if held_out and not keep_all:
-        notes.append(f"Of {len(sources)} episodes, only the {len(held_out)} that training held out are scored.")
-        return held_out
-    if recorded.content_hashes or recorded.fingerprints:
-        notes.append(f"{len(sources) - len(held_out)} episodes are not among those that training held out.")
-    return sources
+    if len(fair) < len(sources):
+        are_held_out = lineage.status(fair[0].identity) == "held_out"
+        which = "that training held out" if are_held_out else "that it isn't known to have trained on"
+        notes.append(f"Of {len(sources)} episodes, only the {len(fair)} {which} are scored. --all scores any.")
+    return fair
+
+
+def _label_episodes(report: dict[str, Any], lineage: Lineage, scored: Sequence[Source]) -> None:
+    """Add to `report` what the episodes `scored` are to the model."""
+    statuses = {source.name: lineage.status(source.identity) for source in scored}
+    counts = Counter(statuses.values())
+    report["episodes"] = {status: counts[status] for status in get_args(Status)}
+    for example in report["examples"].values():
+        example["status"] = statuses[example["episode"]]
 
 
 def load_networks(

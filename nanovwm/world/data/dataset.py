@@ -19,10 +19,12 @@ from ...data.identity import Identity, hash_of
 from ...data.pushing import PUSHING
 from ...formats.pictures import as_floats
 from ...messages import InputError, note
+from ...models.spaces import Metadata
 from .augment import LEVELS, augment_views
 from .cache import prune
 from .clips import Clips, SlidingClips, rare_starts
 from .config import DataConfig
+from .lineage import NO_ANCESTORS, Lineage
 from .loading import choices_of, training_sources
 from .on_demand import Conversion, OnDemand
 from .sources import Source
@@ -82,15 +84,17 @@ def load_dataset(
     endings: bool = False,
     earlier: Split | None = None,
     states: bool = False,
+    ancestors: Lineage = NO_ANCESTORS,
 ) -> Dataset:
     """Return the data set at `config.path`, and print a summary of it. Every rank must call this.
 
     `context` is the tokenizer's number of context frames. With `endings`, training clips may run past an ending.
-    The episodes of an `earlier` split stay on their sides. With `states`, those decoded on demand must have states.
+    The episodes of an `earlier` split stay on their sides, and so do those that the model's `ancestors` used.
+    With `states`, those decoded on demand must have states.
     """
     future_steps = (config.clip_frames - context) * config.stride
     past_endings = future_steps - 1 if endings else 0  # so the last clip's first predicted step is the ending
-    train, held, rest = training_sources(config, size, past_endings, earlier)
+    train, held, rest = training_sources(config, size, past_endings, earlier, ancestors)
     if not train:  # every training episode was skipped, so none can be spared for validation
         train = held
         held = []
@@ -141,15 +145,19 @@ class Mixture:
         history: dict[str, Any] | None = None,
         states: bool = False,
     ) -> None:
-        """`history` is what `Mixture.history` returned earlier in the run."""
+        """`history` is what `Mixture.history` returned earlier in the run, with the model's lineage as "ancestors"."""
+        history = history or {}
+        self.ancestors = Lineage.of(Metadata(**history["ancestors"])) if "ancestors" in history else NO_ANCESTORS
         ranks.on_rank0(lambda: prune(Path(config.cache).expanduser()))
         self.datasets: list[Dataset] = []
         self.added_episodes = 0  # to train on, since `history`, and only if the config allows any
         # For each data set, the episodes that have been decoded on demand, by their keys. See `note_decoded`.
         self.decoded: list[dict[str, Any]] = []
         for number, (name, (probability, own_config)) in enumerate(config.parts().items()):
-            earlier = history["splits"][number] if history else None
-            dataset = load_dataset(name, probability, own_config, size, context, endings, earlier, states)
+            earlier = history["splits"][number] if "splits" in history else None
+            dataset = load_dataset(
+                name, probability, own_config, size, context, endings, earlier, states, self.ancestors
+            )
             self.datasets.append(dataset)
             self.decoded.append(dict(earlier.get("decoded", {})) if earlier else {})
             if earlier is not None and config.add_episodes and own_config.path != PUSHING:
@@ -210,6 +218,14 @@ class Mixture:
             later = [Identity(content, fingerprint, tuple(copies)) for content, fingerprint, copies in decoded.values()]
             identities[dataset.name] = [source.identity for source in dataset.train.sources] + later
         return identities
+
+    def lineage(self) -> Lineage:
+        """Return the lineage of the model that is being trained."""
+        lineage = self.ancestors
+        for dataset, train in zip(self.datasets, self.trained_on().values(), strict=True):
+            held = [source.identity for source in dataset.held.sources] if dataset.held else []
+            lineage = lineage.after(train, held, views=dataset.config.group_copies)
+        return lineage
 
     def hashes(self) -> dict[str, str]:
         """Return what must be the same when a run resumes. Older checkpoints have only the first."""

@@ -22,9 +22,10 @@ from .augment import LEVELS
 from .cache import Cache, find_for_workers, prune
 from .clips import span
 from .config import DataConfig
+from .lineage import NO_ANCESTORS, Lineage
 from .on_demand import SAMPLE_EPISODES, Rest, is_large, key_of
 from .sources import Source, absorbing, pushing_sources
-from .split import HeldOut, Split, choose_episodes, find_groups, keep_split, keep_together
+from .split import Split, choose_episodes, find_groups, inherit_split, keep_split, keep_together
 
 PUSHING_EPISODES = 4000  # to train on, unless data.max_episodes is set
 PUSHING_EXTRA_FRAMES = 24
@@ -34,13 +35,17 @@ MAX_READINGS_SHOWN = 10
 
 
 def training_sources(
-    config: DataConfig, size: Size, past_endings: int = 0, earlier: Split | None = None
+    config: DataConfig,
+    size: Size,
+    past_endings: int = 0,
+    earlier: Split | None = None,
+    ancestors: Lineage = NO_ANCESTORS,
 ) -> tuple[list[Source], list[Source], Rest | None]:
     """Return the usable training and validation episodes at `config.path`. Every rank must call this.
 
     Of a large data set these are only a sample, and the third result is the rest (see on_demand.py).
     A training episode that terminated is continued for `past_endings` steps (see `absorbing`). The episodes of an
-    `earlier` split stay on their sides.
+    `earlier` split stay on their sides, and so do those that the model's `ancestors` used.
     """
     assert config.path
     clip_span = span(config.clip_frames, config.stride, config.goal)
@@ -75,8 +80,16 @@ def training_sources(
     regrouped = train
     if config.group_copies:
         regrouped = _regroup(entries, _readable(loaded), train, notes)
+    inherited = inherit_split(ancestors, root, entries, _readable(loaded), regrouped, config)
+    if inherited != regrouped and earlier is None:
+        notes.append("the episodes that the pretrained model or tokenizer used stay on their sides of the split")
+    surplus = sorted(inherited - regrouped)[: max(len(inherited) - (config.max_episodes or len(entries)), 0)]
+    regrouped = inherited
     if earlier is not None:
-        regrouped = keep_split(earlier, root, entries, _readable(loaded), regrouped, config)
+        regrouped = keep_split(earlier, root, entries, _readable(loaded), regrouped, config, ancestors)
+    for index in regrouped.intersection(surplus):  # it can't be held out, and max_episodes leaves it no room
+        regrouped.remove(index)
+        del loaded[index]
     loaded |= cache.load(dict.fromkeys(regrouped - train, train_sides) | dict.fromkeys(train - regrouped, held_sides))
     train = regrouped
 
@@ -99,7 +112,8 @@ def training_sources(
     guarded = readable.keys() - train if config.group_copies else set()
     sample_keys = sorted(keys[index] for index in sample)
     extended = partial(_extended, past_endings, shortest)
-    return train_sources, held_sources, Rest(cache, train_sides, rest, sample_keys, readable, guarded, extended)
+    spared = ancestors if config.holdout else NO_ANCESTORS
+    return train_sources, held_sources, Rest(cache, train_sides, rest, sample_keys, readable, guarded, spared, extended)
 
 
 def _sample(
@@ -192,7 +206,7 @@ def sources_at(
     clip_span: Callable[[Sequence[Source]], int],
     pushing_episodes: int,
     shared: bool = True,
-    scored: HeldOut | None = None,
+    scored: Callable[[Source], bool] | None = None,
 ) -> Found:
     """Return the episodes at `path`, with frames of `size`. Files are decoded into the cache `folder`.
 
@@ -200,8 +214,8 @@ def sources_at(
     its clips to them, or none if they are still to be generated. The pushing world generates `pushing_episodes` of
     exactly that length. If `shared`, every rank must call this.
 
-    With `scored`, the caller promises to use only those episodes, if any is there. The others may then come at the
-    size that training cached them at, and are not decoded again.
+    With `scored`, the caller promises to use only the episodes that pass it, if any does. The others may then come at
+    the size that training cached them at, and are not decoded again.
     """
     size = _view_size(path, size, reading.camera)
     if path == PUSHING:
@@ -219,18 +233,20 @@ def sources_at(
 
     readable = list(_readable(loaded).values())
     kept = _usable(str(path), loaded, clip_span(readable))
-    if scored is not None and not any(scored.has(source) for source in kept.values()):  # then all will be scored
+    if scored is not None and not any(scored(source) for source in kept.values()):  # then any may be scored
         kept |= _readable(cache.load({index: (size, size) for index in kept if sides[index] != (size, size)}))
     return Found(list(kept.values()), readable, skipped=len(loaded) - len(kept))
 
 
-def _sides_in_cache(cache: Cache, entry: Entry, size: tuple[int, int], scored: HeldOut | None) -> Sides:
+def _sides_in_cache(
+    cache: Cache, entry: Entry, size: tuple[int, int], scored: Callable[[Source], bool] | None
+) -> Sides:
     """Return the larger size at which training with augmentation cached an episode that won't be scored, if it did."""
     if scored is not None:
         for level in LEVELS.values():
             larger = (size, level.enlarged(size))
             source = cache.find(entry, larger)
-            if source is not None and not scored.has(source):
+            if source is not None and not scored(source):
                 return larger
     return (size, size)
 

@@ -24,6 +24,7 @@ from ...data.layouts.videos import VIDEOS
 from ...messages import InputError, note
 from .cache import Cache
 from .clips import Clips, check_same_steps
+from .lineage import Lineage
 from .sources import Source
 from .split import copy_keys, view_names
 from .states import state_size
@@ -63,6 +64,7 @@ class Rest(NamedTuple):
     sample_keys: list[str]  # of the sample's episodes, on both sides of the split
     sample: dict[int, Source]  # those that could be read
     held: Collection[int]  # those of them whose copies must not be trained on
+    ancestors: Lineage  # what they held out is not trained on either
     extended: Callable[[Source], Source]  # continues an episode past its ending
 
 
@@ -117,7 +119,9 @@ class OnDemand:
     def _checked(self, index: int) -> Source:
         source = self.rest.extended(self.rest.cache.source(self.rest.cache.entries[index], self.rest.sides))
         if self._is_held(index, source):
-            raise InputError(f"{source.name} is a copy or a view of a validation episode")
+            raise InputError(
+                f"{source.name} is a copy or a view of a validation episode, of this run or an earlier one"
+            )
         if source.length < self.clips.span:
             raise InputError(f"{source.name} has {source.length} frames, and a clip needs {self.clips.span}")
 
@@ -136,6 +140,8 @@ class OnDemand:
         return source
 
     def _is_held(self, index: int, source: Source) -> bool:
+        if self.rest.ancestors.status(source.identity) == "held_out":
+            return True
         return not self.held_keys.isdisjoint(copy_keys(source, self.view_names[index]))
 
     def decoded(self, known: Collection[str]) -> dict[str, Identity]:

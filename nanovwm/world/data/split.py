@@ -1,23 +1,23 @@
 """Choose the validation episodes, so that nothing that is scored was also trained on.
 
 Episodes are first split by name, before any is decoded. Once they are, copies and views of one episode are moved to
-one side. A model records its validation episodes by hash, and `HeldOut` finds them again under any name.
+one side, and the episodes that the model's ancestors used are put back on theirs (see lineage.py).
 """
 
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy  # it loads a submodule on first use, so other commands start no slower
 
 from ...data.episodes import Entry, evenly
 from ...messages import InputError
-from ...models.spaces import DatasetInfo
 from .config import DataConfig
+from .lineage import Lineage
 from .sources import Source
 
 MAX_VIEWS = 8  # videos in the folder of one episode
@@ -148,7 +148,44 @@ def keep_together(groups: Sequence[list[int]], train: set[int], held: set[int], 
     return result
 
 
-# Keeping a run's split when it resumes
+# Keeping the split of a model's ancestors, and a run's own when it resumes
+
+
+def inherit_split(
+    ancestors: Lineage,
+    root: Path,
+    entries: Sequence[Entry],
+    sources: Mapping[int, Source],
+    train: set[int],
+    config: DataConfig,
+) -> set[int]:
+    """Return the indices of the training episodes. `train` is how they would be split without any `ancestors`.
+
+    What an ancestor trained on is never held out. What they held out stays so, unless nothing else is left to train on.
+    """
+    statuses = {index: ancestors.status(source.identity) for index, source in sources.items()}
+    seen = {index for index in sources if statuses[index] == "trained_on"}
+    unseen = {index for index in sources if statuses[index] == "held_out"}
+    if not config.holdout or not (seen or unseen):
+        return train
+    groups = find_groups(entries, sources) if config.group_copies else []
+
+    def with_copies(indices: set[int]) -> set[int]:
+        return indices.union(*(group for group in groups if not indices.isdisjoint(group)))
+
+    seen = with_copies(seen)
+    chosen = sources.keys() - train - seen
+    if not seen and not ancestors.complete:
+        # This is the data of an older model, which listed only what it held out. It likely trained on all the rest.
+        chosen = {index for index in chosen if entries[index].held_out}
+    held = with_copies(chosen | unseen) - seen
+    if not held:  # names chose only episodes that were trained on, so choose again among the new ones
+        new = sorted(sources.keys() - seen)
+        numbers = hold_out(root, [entries[index] for index in new], config.holdout, config.split)
+        held = with_copies({new[number] for number in numbers})
+    if held == sources.keys():
+        return train
+    return (train | sources.keys()) - held
 
 
 def keep_split(
@@ -158,6 +195,7 @@ def keep_split(
     sources: Mapping[int, Source],
     train: set[int],
     config: DataConfig,
+    ancestors: Lineage,
 ) -> set[int]:
     """Return the indices of the training episodes. `train` is how they would be split without the `earlier` split.
 
@@ -182,8 +220,9 @@ def keep_split(
     new = sorted(sources.keys() - kept.keys())
     if config.add_episodes and config.split == "last" and not any(entry.held_out for entry in entries):
         # The last of all the episodes would, in the end, be all of the new ones.
-        held = hold_out(root, [entries[index] for index in new], config.holdout, config.split)
-        sides |= {index: "held" if number in held else "train" for number, index in enumerate(new)}
+        free = [index for index in new if ancestors.status(sources[index].identity) in ("new", "unknown")]
+        held = hold_out(root, [entries[index] for index in free], config.holdout, config.split)
+        sides |= {index: "held" if number in held else "train" for number, index in enumerate(free)}
     if config.group_copies and new:
         for group in find_groups(entries, sources):  # a new copy or view joins the old ones
             old_sides = [kept[index] for index in group if index in kept]
@@ -199,30 +238,3 @@ def lost_episodes(config: DataConfig, count: int) -> InputError:
         f"{config.path}: {count:,} of the episodes that the run has used were removed or changed, and"
         " data.add_episodes only allows new ones. Put those back, or start a new run."
     )
-
-
-# Finding the validation episodes again
-
-
-class HeldOut(NamedTuple):
-    """The episodes that a model's training held out."""
-
-    content_hashes: set[str]
-    fingerprints: Counter[str]  # only of an older model, which recorded nothing stronger
-
-    @classmethod
-    def of(cls, datasets: Iterable[DatasetInfo]) -> "HeldOut":
-        held_out = cls(set(), Counter())
-        for dataset in datasets:
-            held_out.content_hashes.update(dataset.held_out_hashes)
-            if not dataset.held_out_hashes:
-                held_out.fingerprints.update(dataset.held_out)
-        return held_out
-
-    def has(self, source: Source) -> bool:
-        return source.identity.content in self.content_hashes or source.identity.fingerprint in self.fingerprints
-
-    def doubtful(self, sources: Sequence[Source]) -> int:
-        """Return how many of `sources` have a fingerprint that fits more episodes than were held out with it."""
-        found = Counter(source.identity.fingerprint for source in sources)
-        return sum(found[key] for key, count in self.fingerprints.items() if found[key] > count)

@@ -19,6 +19,7 @@ COLUMNS = {  # each metric's heading and decimal places
     "loss": ("Token loss", 3),  # only the model has one, so it goes below the table
 }
 RIVALS = {"repeat_last": "repeating the last frame", "shuffled_actions": "its own rollouts with the wrong actions"}
+STATUSES = {"trained_on": "trained on", "held_out": "held out", "new": "new", "unknown": "perhaps trained on"}
 ROUND_FRAMES = (1, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000)  # in a table by frame, besides the last
 
 
@@ -82,6 +83,10 @@ def verdict(report: dict[str, Any]) -> str:
                 clause += " (which may be chance)"
         clauses.append(clause)
     sentence = f"The model {', and '.join(clauses)}."
+    trained_on = report["episodes"]["trained_on"]
+    if trained_on:
+        episodes = report["protocol"]["episodes"]
+        sentence += f" But it was trained on {trained_on} of these {episodes} episodes, so this is no fair test."
     if report["warnings"]:  # PSNR alone can flatter a model that erases what moves
         sentence += " See the warnings below."
     return sentence
@@ -90,13 +95,14 @@ def verdict(report: dict[str, Any]) -> str:
 def headline(report: dict[str, Any]) -> str:
     """Return the line above the table, which says what was scored."""
     template = (
-        "Protocol {name}: {clips} clips of {episodes} episodes, {frames} frames from {context_frames},"
+        "Protocol {name}: {clips} clips of {episodes} episodes ({statuses}), {frames} frames from {context_frames},"
         " samples: {samples}, temperature {temperature:g}"
     )
-    line = template.format(**report["protocol"])
+    statuses = [f"{count} {STATUSES[status]}" for status, count in report["episodes"].items() if count]
+    line = template.format(**report["protocol"], statuses=", ".join(statuses))
     cameras = report["protocol"]["cameras"]
     if cameras:
-        line += f", camera {' above '.join(cameras)}"
+        line += f", camera: {' above '.join(cameras)}"
     return line
 
 

@@ -125,7 +125,10 @@ class Task(VideoTask):
         sizes = build(LlamaConfig, config.model.llama | {"vocab_size": self.layout.vocab_size}, "model.llama")
 
         # 2. The data, and its units.
-        self.load_data(config.data, self.tokenizer.config, config.loss.termination > 0, bool(config.model.states))
+        parents = [config.model.pretrained, config.model.tokenizer]
+        self.load_data(
+            config.data, self.tokenizer.config, parents, config.loss.termination > 0, bool(config.model.states)
+        )
         measure = base.describe if base else describe
         records = measure(self.mixture, config.model.actions, bool(config.model.states))
         self.metadata = self._metadata(keep_units(records, self.history))
@@ -221,7 +224,7 @@ class Task(VideoTask):
         assert self.metadata.horizon is not None
         self._save_tokenizer(folder / "model")
         files.save_dynamics(folder / "model", model, self.metadata.horizon)
-        files.save_metadata(folder / "model", self.metadata)
+        files.save_metadata(folder / "model", self.with_lineage(self.metadata))
         if self.goal_cost is not None:
             files.save_goal_cost(folder / "model", self.goal_cost)
 
@@ -230,7 +233,7 @@ class Task(VideoTask):
             return False
         self.adapter.write(folder / "adapter", model, prefix="llm.")
         self._save_tokenizer(folder / "adapter", weights=bool(self.config.model.tokenizer))  # or it is the base's
-        files.save_metadata(folder / "adapter", self.metadata)
+        files.save_metadata(folder / "adapter", self.with_lineage(self.metadata))
         return True
 
     def _save_tokenizer(self, folder: Path, weights: bool = True) -> None:

@@ -30,6 +30,7 @@ from .. import files
 from ..data.clips import Clips
 from ..data.config import DataConfig
 from ..data.dataset import Mixture
+from ..data.lineage import Lineage
 from ..data.token_cache import BATCH_CLIPS, TokenCache, fill_caches
 from ..model import WorldModel
 from .finetune import check_cameras
@@ -168,7 +169,8 @@ class Task(VideoTask):
 
         # The same clips as the transformer's, so that their tokens are usually in the cache already.
         data = replace(config.data, sliding=metadata.overlap > 0, augment="none")
-        self.load_data(data, tokenizer.config, terminations=self.world.dynamics.termination_linear is not None)
+        terminations = self.world.dynamics.termination_linear is not None
+        self.load_data(data, tokenizer.config, [config.model.pretrained], terminations)
         check_cameras(self.mixture, metadata.datasets, config.model.pretrained)
         self.inputs["tokenizer weights"] = digest(tokenizer.state_dict())
         clips_seen = 3 * config.train.batch_size * config.train.total_steps(len(self.mixture))
@@ -214,4 +216,6 @@ class Task(VideoTask):
     def export(self, model: GoalCost, folder: Path) -> None:
         """Save the whole world model, with this goal cost, to `folder`/model."""
         self.world.goal_cost = model
+        base = self.world.metadata  # it may have trained on more since this run began
+        self.world.metadata = replace(base, **Lineage.of(base, self.with_lineage(base)).recorded())
         self.world.save_pretrained(folder / "model")

@@ -46,7 +46,6 @@ from .. import files
 from ..data.clips import Clips, SlidingClips
 from ..data.config import DataConfig, MixtureEntry
 from ..data.loading import reading_of
-from ..data.split import HeldOut
 from ..model import WorldModel
 from . import dynamics
 from .finetune import fits
@@ -362,13 +361,7 @@ def supervised_config(config: Config, base: WorldModel, name: str) -> dynamics.C
 
 
 def check_episodes(supervised: dynamics.Task, base: WorldModel, path: str | None) -> None:
-    """Refuse episodes whose actions aren't those of `base`, and warn of any that it held out but this run won't."""
+    """Refuse episodes whose actions aren't those of `base`."""
     (info,) = supervised.metadata.datasets.values()
     if base.action_size and not fits(info.actions, base.actions):
         raise InputError(f"{path} doesn't have the actions that model.pretrained takes. Fine-tune it on them first.")
-
-    held_out = HeldOut.of([base.dataset])
-    leaked = sum(1 for source in supervised.mixture.datasets[0].train.sources if held_out.has(source))
-    if leaked:
-        fix = "To compare the two models fairly, set data.split and data.holdout as they were in its run."
-        note(f"this run trains on {leaked:,} of the episodes that model.pretrained held out. {fix}")

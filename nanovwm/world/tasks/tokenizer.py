@@ -106,7 +106,7 @@ class Task(VideoTask):
         self.blocks = [module for module in self.tokenizer.modules() if isinstance(module, ResnetBlock)]
         self.lpips = self._load_lpips()
 
-        self.load_data(config.data, self.tokenizer.config)
+        self.load_data(config.data, self.tokenizer.config, [config.model.pretrained])
         self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
         if self.tokenizer.background is not None and self.base is None:
             if "background" not in self.history:  # a resumed run keeps the one it began with, even with more episodes
@@ -172,13 +172,14 @@ class Task(VideoTask):
         if self.export_adapter(model, folder):
             merge_lora(model)
         files.save_tokenizer(folder / "model", without_head(model))
-        files.save_metadata(folder / "model", Metadata(datasets=describe(self.mixture)))
+        files.save_metadata(folder / "model", self.with_lineage(Metadata(datasets=describe(self.mixture))))
 
     def export_adapter(self, model: nn.Module, folder: Path) -> bool:
         if self.adapter is None:
             return False
         self.adapter.write(folder / "adapter", without_head(model))
         files.save_tokenizer(folder / "adapter", without_head(model), weights=False)
+        files.save_metadata(folder / "adapter", self.with_lineage(Metadata(datasets=describe(self.mixture))))
         return True
 
 

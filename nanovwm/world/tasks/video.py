@@ -1,5 +1,7 @@
 """`VideoTask`: what the tokenizer, dynamics and goal tasks share. Each trains on clips of episodes."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,12 @@ from ...data.episodes import evenly
 from ...formats.pictures import as_floats, write_pictures
 from ...messages import InputError, note
 from ...models.compressive_vq import CompressiveVQConfig
+from ...models.spaces import Metadata
 from ...training.task import Task, check_inputs
+from .. import files
 from ..data.config import DataConfig
 from ..data.dataset import Mixture
+from ..data.lineage import Lineage
 
 PREVIEW_CLIPS = 4
 PREVIEW_FRAMES = 16
@@ -20,10 +25,16 @@ PREVIEW_FRAMES = 16
 
 class VideoTask(Task):
     def load_data(
-        self, data: DataConfig, tokenizer: CompressiveVQConfig, terminations: bool = False, states: bool = False
+        self,
+        data: DataConfig,
+        tokenizer: CompressiveVQConfig,
+        parents: Sequence[str | None],
+        terminations: bool = False,
+        states: bool = False,
     ) -> None:
         """Set `self.mixture` to the data sets at the tokenizer's frame size, split as they were earlier in the run.
 
+        `parents` name the models that this one is made from, where there are any. Their split is kept too.
         With `terminations`, training clips may run past the step that ended the task. With `states`, all need those.
         """
         C = self.context = tokenizer.context_length
@@ -31,6 +42,9 @@ class VideoTask(Task):
             raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after {C} of context")
         if data.goal and C < 2:
             raise InputError("data.goal takes one of the context frames, so it needs a tokenizer that has two or more")
+        if "ancestors" not in self.history:  # a resumed run keeps those that it began with, whatever became of them
+            records = [files.load_metadata(files.find(parent)) for parent in parents if parent]
+            self.history["ancestors"] = Lineage.of(*records).recorded()
         self.mixture = Mixture(data, tokenizer.frame_size, C, terminations, self.history, states)
         self.read_ahead = any(dataset.on_demand for dataset in self.mixture.datasets)
         self.inputs |= self.mixture.hashes()
@@ -38,6 +52,10 @@ class VideoTask(Task):
 
     def before_save(self) -> None:
         self.mixture.note_decoded()
+
+    def with_lineage(self, metadata: Metadata) -> Metadata:
+        """Return `metadata` for an export, with all that the model and its ancestors have trained on so far."""
+        return replace(metadata, **self.mixture.lineage().recorded())
 
     def preview(self, picture: Path) -> None:
         """Show a few clips of each data set, in which a wrong camera, a flip or too small a stride is plain to see."""
@@ -59,7 +77,7 @@ class VideoTask(Task):
             note(f"episodes added: {self.mixture.added_episodes:,}")
             return True
         advice = " To go on with added episodes, set data.add_episodes=true."
-        if not saved.get("history"):
+        if "splits" not in saved["history"]:
             advice = " It is too old for data.add_episodes, so to add some, start one with it as model.pretrained."
         check_inputs(of_episodes, saved, checkpoint, advice)
         return False

@@ -60,7 +60,7 @@ def test_damaged_and_stray_files_are_named_and_skipped(episode_file, dynamics, r
     Path("data/README.md").write_text("Pushes")
     for command in (
         ["train", *dynamics, "data.path=data", "train.steps=1"],
-        ["eval", "--model", "runs/demo", "--data", "data", "--examples", 2, "--frames", 2],
+        ["eval", "--model", "runs/demo", "--data", "data", "--all", "--examples", 2, "--frames", 2],
     ):
         said = run(*command)
         assert "data: 3 episodes, 36 frames, actions of size 2, no rewards" in said

@@ -96,7 +96,15 @@ def test_episodes_that_begin_and_end_alike_are_told_apart(dynamics, run):
     score = ["eval", "--model", "runs/demo", "--data", "data", "--examples", 2, "--frames", 2]
     assert "only the 1 that training held out" in run(*score)
 
-    edit_json(Path("runs/demo/model/nanovwm.json"), lambda model: model["datasets"]["data"].pop("held_out_hashes"))
+    def as_format_1(model):
+        del (
+            model["datasets"]["data"]["held_out_hashes"],
+            model["lineage_complete"],
+            model["trained_on"],
+            model["held_out"],
+        )
+
+    edit_json(Path("runs/demo/model/nanovwm.json"), as_format_1)
     assert "6 episodes that count as held out are alike" in run(*score)
 
 
@@ -134,7 +142,7 @@ def test_eval_decodes_nothing_that_training_has(augment, dynamics, run, decoded)
     assert sorted(decoded) == ["0", "1", "2"]
 
     # Where nothing that was held out is among them, all are scored, and so are needed at the model's size.
-    options = {"clip_span": lambda _: 2, "pushing_episodes": 0, "scored": split.HeldOut.of([])}
+    options = {"clip_span": lambda _: 2, "pushing_episodes": 0, "scored": lambda source: False}
     found = sources_at("data", Reading(), 32, Path("runs/cache"), **options)
     assert [source.frames(slice(1)).shape[1] for source in found.test] == [32] * 3
 

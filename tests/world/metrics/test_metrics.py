@@ -238,7 +238,7 @@ def test_the_page_opens_with_a_verdict_and_explains_every_score(run, episode_fil
         in said.splitlines()[0]
         == re.findall(r"<p.*>(.*)</p>", page)[0]
     )
-    assert "camera image" in said and "camera image" in page
+    assert "camera: image" in said and "camera: image" in page
     assert all(f"<p>{heading}: how" in page for heading in ("PSNR", "SSIM", "LPIPS", "FVD"))
 
     for heading, decimals in (("LPIPS", 4), ("FVD", 1)):
@@ -262,7 +262,7 @@ def test_the_page_opens_with_a_verdict_and_explains_every_score(run, episode_fil
 )
 def test_the_verdict_claims_no_more_than_the_scores_show(lead, error, episodes, said):
     baselines = {"repeat_last": {"lead": lead, "standard_errors": {"lead": error}}, "shuffled_actions": None}
-    found = {"baselines": baselines, "protocol": {"episodes": episodes}, "warnings": []}
+    found = {"baselines": baselines, "protocol": {"episodes": episodes}, "episodes": {"trained_on": 0}, "warnings": []}
     assert tables.verdict(found) == f"The model {said}"
 
 

@@ -223,15 +223,11 @@ def write_episodes(folder, action_size=1, labelled=True):
 
 def test_it_reads_episodes_as_the_model_did_and_keeps_its_heads_trained(dynamics_on_files, capsys):
     old = WorldModel.from_pretrained(dynamics_on_files)
-    task = task_of(dynamics_on_files, "data.split=last", "grpo.frames=9", path="robot")
-    assert task.supervised.metadata == old.metadata and task.frames == old.horizon
+    task = task_of(dynamics_on_files, "grpo.frames=9", path="robot")
+    assert task.supervised.with_lineage(task.supervised.metadata) == old.metadata and task.frames == old.horizon
     torch.testing.assert_close(task.model.state_dict(), old.dynamics.state_dict(), atol=0, rtol=0)
     task.losses(task.model, task.examples.load([0], [np.random.default_rng(0)])[0])["loss"].backward()
     assert task.model.reward_linear.weight.grad.any() and task.model.termination_linear.weight.grad.any()
-    assert "held out. To compare" not in capsys.readouterr().err
-
-    task_of(dynamics_on_files, "data.holdout=0", path="robot")
-    assert "trains on 1 of the episodes that model.pretrained held out" in capsys.readouterr().err
 
     write_episodes("unlabelled", labelled=False)
     task = task_of(dynamics_on_files, path="unlabelled")
