@@ -7,7 +7,7 @@ Shapes: T frames, H height, W width, A action size, S state size.
 
 import hashlib
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,16 +42,22 @@ class Converted(NamedTuple):
     notes: tuple[str, ...]
 
 
-def convert(stored: Stored, reading: Reading, sides: Sides | None = None) -> Converted:
-    """Convert stored arrays to an Episode. Each camera's frames are resized to a height and a width within `sides`."""
+def convert(stored: Stored, reading: Reading, sides: Sides | None = None, most: int | None = None) -> Converted:
+    """Convert stored arrays to an Episode. Each camera's frames are resized to a height and a width within `sides`.
+
+    With `most`, the episode is cut after that many frames, and no more are decoded. Its identity is then the cut one's.
+    """
     if reading.old_rules:
         stored = as_it_was_read(stored)
     if stored.flaw:
         raise InputError(stored.flaw)
     if stored.upside_down:
         reading = reading._replace(upside_down=True)
-    frames, views = _read_views(stored, reading, sides)
+    frames, views = _read_views(stored, reading, sides, most)
     T = len(frames)
+    if most == T:
+        arrays: dict[str, Any] = {key: getattr(stored, key) for key in ("actions", "rewards", "terminated", "states")}
+        stored = stored._replace(**{key: rows[:T] for key, rows in arrays.items() if rows is not None})
     notes = list(stored.notes)
 
     alignment = reading.alignment or stored.alignment
@@ -205,9 +211,11 @@ def _describe_reading(stored: Stored, reading: Reading, frames: int, stored_size
     return ", ".join(parts)
 
 
-def _read_views(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[np.ndarray, list[StoredView]]:
+def _read_views(
+    stored: Stored, reading: Reading, sides: Sides | None, most: int | None
+) -> tuple[np.ndarray, list[StoredView]]:
     """Return the frames [T, H, W, 3], with each other camera's below the first one's and at its size, and the views."""
-    top, top_view = _read_frames(stored, reading, sides)
+    top, top_view = _read_frames(stored, reading, sides, most)
     if not stored.other_views:
         return top, [top_view]
     T, H, W, _ = top.shape
@@ -216,7 +224,7 @@ def _read_views(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[
     stacked = [top]
     views = [top_view]
     for other in stored.other_views:
-        frames, view = _read_frames(other, reading, sides=((H, W), (H, W)))
+        frames, view = _read_frames(other, reading, sides=((H, W), (H, W)), most=most)
         if len(frames) != T:
             raise InputError(
                 f"its views differ in length: {stored.camera} has {T} frames, and {other.camera} has {len(frames)}."
@@ -227,7 +235,9 @@ def _read_views(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[
     return np.concatenate(stacked, axis=1), views
 
 
-def _read_frames(stored: Stored, reading: Reading, sides: Sides | None) -> tuple[np.ndarray, StoredView]:
+def _read_frames(
+    stored: Stored, reading: Reading, sides: Sides | None, most: int | None
+) -> tuple[np.ndarray, StoredView]:
     """Return one camera's flipped, cropped and resized frames [T, H, W, 3], and its view as it was stored.
 
     The limits are checked after every chunk, so an oversized video is refused before it fills the memory.
@@ -240,6 +250,8 @@ def _read_frames(stored: Stored, reading: Reading, sides: Sides | None) -> tuple
     final_frames = [] if stored.final_frame is None else [stored.final_frame]
     for array in itertools.chain(stored.frames, final_frames):
         chunk = as_rgb_by_shape(array) if reading.old_rules else _as_pictures(array)
+        if most is not None:
+            chunk = chunk[: most - count]
         if not converted:
             first_frame = chunk[0].copy()  # a view would keep the whole full-size chunk in memory
         H, W = chunk.shape[1:3]
@@ -266,6 +278,8 @@ def _read_frames(stored: Stored, reading: Reading, sides: Sides | None) -> tuple
         count += len(chunk)
         if count > MAX_FRAMES or count * chunk[0].nbytes > MAX_BYTES:
             raise InputError(too_large)
+        if count == most:
+            break
     if not converted:
         raise InputError("has no frames")
     return np.concatenate(converted), StoredView(first_frame, last_frame, digest.hexdigest()[:16])

@@ -66,10 +66,10 @@ def blaming(name: str | Path) -> Iterator[None]:
         raise InputError(f"{name} is damaged, or is not what its name says ({cause})") from error
 
 
-def read_entry(entry: Entry, reading: Reading, sides: Sides | None = None) -> Converted:
+def read_entry(entry: Entry, reading: Reading, sides: Sides | None = None, most: int | None = None) -> Converted:
     """Open and convert an episode. Any error names it."""
     with blaming(entry.name):
-        return convert(entry.open(), reading, sides)
+        return convert(entry.open(), reading, sides, most)
 
 
 def or_failure(read: Callable[[], Result]) -> Result | str:

@@ -1,17 +1,24 @@
 """Loading clips, beside opening a compressed .npz for each as iVideoGPT does; and time and memory as the work grows.
 
-With the argument `containers`, only the reading of RLDS and zarr is measured.
+With the argument `containers`, only the reading of RLDS and zarr is measured. With `scale`, only large sets of videos
+are. A folder after that keeps their files for the next time.
 """
 
 import contextlib
 import io
+import json
 import multiprocessing
+import os
+import re
 import struct
+import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,12 +33,14 @@ from nanovwm.data.layouts.tfrecord import masked_crc
 from nanovwm.models.spaces import DatasetInfo
 from nanovwm.training.batches import StepDataset
 from nanovwm.training.config import TrainConfig
+from nanovwm.training.trainer import Trainer
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.tasks.dynamics import Examples
 
 EPISODES, FRAMES, CLIPS, BATCH = 50, 100, 256, 16
 CONTAINER_EPISODES, CONTAINER_FRAMES = 30, 30
+VIDEOS, VIDEO_SIZE, FPS, EPISODES_A_FILE, DECODED = 2000, "128x96", 25, 500, 300
 
 
 def write_episodes(folder, count):
@@ -157,7 +166,149 @@ def clips_and_memory():
             print(f"{name}: {small:.3f} GB, {large:.3f} GB, {large / small - 1:+.0%} (target: under 20%)\n", end="")
 
 
+def write_videos(folder):
+    """VIDEOS different episodes, as a file each and as LeRobot's long files. They are encoded once, and then cut."""
+    import imageio_ffmpeg
+
+    ffmpeg = [imageio_ffmpeg.get_ffmpeg_exe(), "-y", "-v", "error"]
+    folder.mkdir(exist_ok=True)
+    source = ["-f", "lavfi", "-i", f"testsrc2=size={VIDEO_SIZE}:rate={FPS}", "-frames:v", str(VIDEOS * FRAMES)]
+    subprocess.run([*ffmpeg, *source, "-preset", "ultrafast", "-g", "10", folder / "all.mp4"], check=True)
+    for name, episodes in (("short", 1), ("long", EPISODES_A_FILE)):
+        cut = ["-f", "segment", "-segment_time", str(episodes * FRAMES / FPS), "-reset_timestamps", "1"]
+        subprocess.run([*ffmpeg, "-i", folder / "all.mp4", "-c", "copy", *cut, folder / f"{name}%d.mp4"], check=True)
+
+
+def write_mp4s(folder, videos, numbers):
+    """Beyond VIDEOS episodes the videos repeat, as links. Their actions don't."""
+    folder.mkdir(exist_ok=True)
+    for number in numbers:
+        os.link(videos / f"short{number % VIDEOS}.mp4", folder / f"{number}.mp4")
+        actions = np.random.default_rng(number).normal(size=(FRAMES, 2))
+        np.savetxt(folder / f"{number}.csv", actions, "%.4f", ",", header="action_x,action_y", comments="")
+
+
+def write_lerobot(folder, videos, count):
+    """In version 3.0. A later call with a larger `count` adds files, as a recording that is resumed does."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    camera = "observation.images.front"
+    records = []
+    for file, first in enumerate(range(0, count, EPISODES_A_FILE)):
+        numbers = np.arange(first, min(first + EPISODES_A_FILE, count))
+        for place, number in enumerate(numbers):
+            video = {"chunk_index": 0, "file_index": file}
+            video |= {"from_timestamp": place * FRAMES / FPS, "to_timestamp": (place + 1) * FRAMES / FPS}
+            record = {"episode_index": number, "data/chunk_index": 0, "data/file_index": file}
+            records.append(record | {f"videos/{camera}/{key}": value for key, value in video.items()})
+        if not (folder / f"{file}.mp4").exists():
+            steps = np.tile(np.arange(FRAMES), len(numbers))
+            table = {"episode_index": numbers.repeat(FRAMES), "frame_index": steps, "timestamp": steps / FPS}
+            for key in ("action", "observation.state"):
+                values = np.random.default_rng([file, len(key)]).normal(size=6 * len(steps)).astype(np.float32)
+                table[key] = pa.FixedSizeListArray.from_arrays(values, 6)
+            pq.write_table(pa.table(table), field_cases.made(folder / f"{file}.parquet"))
+            os.link(videos / f"long{first % VIDEOS // EPISODES_A_FILE}.mp4", folder / f"{file}.mp4")
+    pq.write_table(pa.Table.from_pylist(records), field_cases.made(folder / "meta/episodes/chunk-000/file-000.parquet"))
+    features = {camera: {"dtype": "video"}, "action": {"dtype": "float32"}, "observation.state": {"dtype": "float32"}}
+    info = {"codebase_version": "v3.0", "total_episodes": count, "features": features}
+    paths = {"data_path": "{file_index}.parquet", "video_path": "{file_index}.mp4"}
+    (folder / "meta/info.json").write_text(json.dumps(info | paths))
+
+
+class SteppedError(BaseException):
+    """Ends a run after its first step."""
+
+
+def gigabytes_with_children():
+    """A page that several of the processes share counts once."""
+    own = Path(f"/proc/{os.getpid()}")
+    children = [Path("/proc", child) for child in (own / f"task/{own.name}/children").read_text().split()]
+    sizes = [re.search(r"Pss_Anon:\s*(\d+)", (process / "smaps_rollup").read_text()) for process in (own, *children)]
+    return sum(int(size[1]) for size in sizes if size) * 1024 / 1e9
+
+
+def first_step(*argv):
+    """The time at which a run's first step ends, and the memory that it and its workers have then."""
+    step = Trainer.step
+
+    def last_step(trainer, batches):
+        step(trainer, batches)
+        raise SteppedError(time.time(), gigabytes_with_children())
+
+    with mock.patch.object(Trainer, "step", last_step):
+        try:
+            command("train", *argv)
+        except SteppedError as stepped:
+            return stepped.args
+
+
+def decoding_seconds(folder, cache, cores):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    torch.set_num_threads(cores)
+    began = time.perf_counter()
+    with contextlib.redirect_stderr(io.StringIO()):
+        Mixture(DataConfig(str(folder), cache=str(cache)), (48, 64))
+    return time.perf_counter() - began
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def scale(kept=None):
+    with tempfile.TemporaryDirectory(dir=kept and Path(kept).parent) as name:
+        scratch = Path(name)
+        data = Path(kept or name)
+        videos = data / "videos"
+        if not (data / "complete").exists():
+            data.mkdir(exist_ok=True)
+            write_videos(videos)
+            for count in (VIDEOS, 10 * VIDEOS):
+                write_mp4s(data / f"mp4-{count}", videos, range(count))
+                write_lerobot(data / f"lerobot-{count}", videos, count)
+            (data / "complete").touch()
+
+        print(f"\nFrom the command to the end of its first step, with nothing cached. Episodes are {FRAMES} frames of")
+        print(f"{VIDEO_SIZE}. Targets: 60 s, and under 20% more memory.\n")
+        print(f"| Recipe | Episodes | {VIDEOS:,} | {10 * VIDEOS:,} | Memory |\n|---|---|---|---|---|")
+        for recipe, kind in (("world", "mp4"), ("finetune", "mp4"), ("lerobot", "lerobot")):
+            cells = []
+            memory = []
+            for count in (VIDEOS, 10 * VIDEOS):
+                out = scratch / f"{recipe}-{count}"
+                keys = [f"data.path={data}/{kind}-{count}", f"data.cache={out}-cache", f"train.out={out}"]
+                keys += [f"model.pretrained={DEMO_MODEL}"] * (recipe == "finetune")
+                began = time.time()
+                ended, gigabytes = in_new_process(first_step, "--config", recipe, *keys)
+                cells.append(f"{ended - began:.1f} s, {gigabytes:.2f} GB")
+                memory.append(gigabytes)
+            print(f"| {recipe} | {kind} | {' | '.join(cells)} | {memory[1] / memory[0] - 1:+.0%} |")
+
+        write_mp4s(scratch / "mp4", videos, range(DECODED))
+        one, two = (in_new_process(decoding_seconds, scratch / "mp4", scratch / f"cache-{n}", n) for n in (1, 2))
+        print(f"\nDecoding {DECODED}: {one:.1f} s on one core, {two:.1f} s on two, {one / two:.2f}x (target: 1.7x)")
+
+        write_lerobot(scratch / "lerobot", videos, VIDEOS)
+        for kind, add in (
+            ("mp4", partial(write_mp4s, scratch / "mp4", videos, [DECODED])),
+            ("lerobot", partial(write_lerobot, scratch / "lerobot", videos, VIDEOS + 1)),
+        ):
+            cache = scratch / "cache-2"
+            decoding_seconds(scratch / kind, cache, os.cpu_count())
+            before = set(cache.glob("episodes/*/*"))
+            add()
+            decoding_seconds(scratch / kind, cache, os.cpu_count())
+            print(f"One episode added, {kind}: {len(set(cache.glob('episodes/*/*')) - before)} decoded before training")
+
+
 if __name__ == "__main__":
-    if sys.argv[1:] != ["containers"]:
+    part, *arguments = sys.argv[1:] or ["all"]
+    if part == "all":
         clips_and_memory()
-    containers()
+    if part in ("all", "containers"):
+        containers()
+    if part in ("all", "scale"):
+        scale(*arguments)

@@ -5,7 +5,6 @@ If the model reads the robot's state, an observation is a dict of those "pixels"
 Shapes: B environments, N starts, C context frames, A action size, D state size.
 """
 
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +21,7 @@ from ...models.state import State, row_rngs
 from ..checks import MAX_ROWS, checked_frames, checked_states, checked_temperature
 from ..data.clips import span
 from ..data.columns import in_order
-from ..data.loading import reading_of, sources_at
+from ..data.loading import beginnings_at, reading_of
 from ..data.states import check_states_fit, in_state_order
 from ..model import ENDING_THRESHOLD, WorldModel
 from .plan import action_bounds
@@ -46,26 +45,17 @@ def read_starts(model: WorldModel, path: str | Path) -> tuple[Tensor, np.ndarray
     C = model.context_frames
     stride = model.dataset.stride
     length = span(C, stride)
-    with tempfile.TemporaryDirectory() as cache:
-        found = sources_at(
-            path,
-            reading_of(model.dataset),
-            model.frame_size,
-            Path(cache),
-            clip_span=lambda readable: 1 if readable else length,  # no file is too short; "pushing" is generated
-            pushing_episodes=PUSHING_STARTS,
-            shared=False,
-        )
-        sources = in_state_order(found.test, model.states)
-        check_states_fit(sources, model.state_size, model.states.names)
-        contexts = []
-        states = []
-        for source in in_order(sources, model.actions.names):
-            has_ended = source.terminated is not None and source.terminated(slice(length - 1)).any()
-            times = [0] * C if source.length < length or has_ended else list(range(0, length, stride))
-            contexts.append(source.frames(slice(length))[times])  # a copy: the cache is about to be deleted
-            if model.state_size and source.states is not None:
-                states.append(source.states(slice(length))[times])
+    sources = beginnings_at(path, reading_of(model.dataset), model.frame_size, length, PUSHING_STARTS)
+    sources = in_state_order(sources, model.states)
+    check_states_fit(sources, model.state_size, model.states.names)
+    contexts = []
+    states = []
+    for source in in_order(sources, model.actions.names):
+        has_ended = source.terminated is not None and source.terminated(slice(length - 1)).any()
+        times = [0] * C if source.length < length or has_ended else list(range(0, length, stride))
+        contexts.append(source.frames(slice(length))[times])
+        if model.state_size and source.states is not None:
+            states.append(source.states(slice(length))[times])
     return as_floats(np.stack(contexts)), np.stack(states) if states else None
 
 

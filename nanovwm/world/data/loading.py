@@ -1,30 +1,32 @@
 """From a path to Sources: find the episodes, split them, decode them into the cache, and say what was found.
 
-Training gets its episodes from `training_sources`. eval.py and the environments get theirs from `sources_at`.
+Training gets its episodes from `training_sources`. eval.py gets its own from `sources_at`, and the
+environments get theirs from `beginnings_at`.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ... import ranks
+from ... import cores, ranks
 from ...data.cameras import view_count, view_size
 from ...data.episodes import Camera, Entry, Reading, Sides
-from ...data.find import nothing_readable
+from ...data.find import nothing_readable, or_failure
 from ...data.frame_arrays import Size, height_and_width
 from ...data.old_rules import as_it_was_split
 from ...data.pushing import PUSHING
-from ...messages import InputError, note
+from ...messages import InputError, SetupError, note, progress
 from .augment import LEVELS
 from .cache import Cache, find_for_workers, prune
 from .clips import span
 from .config import DataConfig
 from .lineage import NO_ANCESTORS, Lineage
 from .on_demand import SAMPLE_EPISODES, Rest, is_large, key_of
-from .sources import Source, absorbing, pushing_sources
+from .sources import Source, absorbing, pushing_sources, read_source
 from .split import Split, choose_episodes, find_groups, inherit_split, keep_split, keep_together
 
 PUSHING_EPISODES = 4000  # to train on, unless data.max_episodes is set
@@ -249,6 +251,29 @@ def _sides_in_cache(
             if source is not None and not scored(source):
                 return larger
     return (size, size)
+
+
+def beginnings_at(path: str | Path, reading: Reading, size: Size, frames: int, pushing_episodes: int) -> list[Source]:
+    """Return the usable episodes at `path` in memory, with their first `frames` frames and hardly any more."""
+    size = _view_size(path, size, reading.camera)
+    if path == PUSHING:
+        return pushing_sources(pushing_episodes, frames, size, held_out=True)
+    _, entries = find_for_workers(path, reading.camera)
+
+    def beginning(index: int) -> Source | str | SetupError:
+        try:  # one more frame, since the last row of an episode is read by other rules
+            return or_failure(partial(read_source, entries[index], reading, (size, size), frames + 1))
+        except SetupError as error:
+            return error
+
+    loaded = {}
+    indices = range(len(entries))
+    with closing(cores.on_all(beginning, indices)) as results:
+        for index, result in zip(progress(indices, "reading", "episode"), results, strict=True):
+            if isinstance(result, SetupError):
+                raise result
+            loaded[index] = result
+    return list(_usable(f"the beginnings of {path}", loaded, shortest=1).values())
 
 
 def _view_size(path: str | Path, size: Size, camera: Camera) -> tuple[int, int]:

@@ -44,9 +44,9 @@ class Source(NamedTuple):
     stored_pixels: int = 0  # in all of its frames, before they were resized
 
 
-def read_source(entry: Entry, reading: Reading, sides: Sides) -> Source:
-    """Decode an episode into memory."""
-    converted = read_entry(entry, reading, sides)
+def read_source(entry: Entry, reading: Reading, sides: Sides, most: int | None = None) -> Source:
+    """Decode an episode into memory, or at `most` so many of its first frames."""
+    converted = read_entry(entry, reading, sides, most)
     source = in_memory(entry.name, converted.episode)
     return source._replace(
         choices=source.choices and max(source.choices, converted.stored.choices),

@@ -14,8 +14,9 @@ import field_cases as cases
 import forms
 import nanovwm
 from nanovwm import cores, read_episodes, write_episode
-from nanovwm.data.episodes import Entry
-from nanovwm.data.layouts import npz
+from nanovwm.cli.flags import DEMO_MODEL
+from nanovwm.data.episodes import Entry, Reading
+from nanovwm.data.layouts import npz, videos
 from nanovwm.formats.runs import checkpoints_of
 from nanovwm.messages import InputError
 from nanovwm.training.checkpoints import read_state
@@ -249,3 +250,61 @@ def test_a_cache_that_will_not_fit_is_refused_before_it_is_written(monkeypatch, 
     assert "7 decoded episodes will take about 3 MB in runs/cache" in capsys.readouterr().err
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     load(on_demand=False)
+
+
+@pytest.mark.parametrize("name", ["flat_npz", "libero", pytest.param("lerobot_v3", marks=pytest.mark.slow)])
+def test_beginnings_are_those_of_the_whole_episodes(name, forking):
+    case = cases.write(name, Path())
+    wanted = list(read_episodes(case.path, case.camera))
+    found = loading.beginnings_at(case.path, Reading(case.camera), wanted[0].frames.shape[1:3], 2, pushing_episodes=0)
+    for source, want in zip(found, wanted, strict=True):
+        assert source.length == 3 < len(want.frames)
+        assert np.array_equal(source.frames(slice(2)), want.frames[:2])
+        assert np.array_equal(source.steps(slice(1))[:, : source.action_size], want.actions[:1])
+        assert want.states is None or np.array_equal(source.states(slice(2)), want.states[:2])
+        assert want.terminated is None or source.terminated(slice(1)) == want.terminated[:1]
+    assert not Path("runs").exists()
+
+
+def test_an_environment_decodes_only_the_first_frames(monkeypatch):
+    forms.write_gif(cases.made(Path("data/e.gif")), cases.frames(0, 12))
+    decoded, pixels = [], videos.picture_pixels
+    monkeypatch.setattr(videos, "picture_pixels", lambda frame: decoded.append(frame) or pixels(frame))
+    model = nanovwm.WorldModel.from_pretrained(DEMO_MODEL)
+    nanovwm.WorldEnv(model, "data").reset(seed=0)
+    assert len(decoded) == model.context_frames + 1
+
+
+def test_a_goal_cost_tokenizes_only_what_it_reads_unless_the_tokens_are_there(base):
+    write(range(3), lambda _: 12)
+    tables = {"task": "goal", "data": {"path": "data", "clip_frames": 3, "val_examples": 1}}
+    tables |= {"model.pretrained": f"{base}/dynamics", "train": {"batch_size": 2, "log_every": 1, "warmup_steps": 1}}
+    nanovwm.train(tables, {"train.steps": 2, "train.out": "short"})
+    assert not list(Path("runs/cache").glob("tokens-*"))
+    nanovwm.train(tables, {"train.steps": 4, "train.out": "long"})
+    assert list(Path("runs/cache").glob("tokens-*/*"))
+    nanovwm.train(tables, {"train.steps": 2, "train.out": "cached"})
+    assert_same_run("cached", "short")
+
+
+def test_rare_frames_are_found_without_reading_frames(monkeypatch):
+    for number in range(4):
+        write_episode(f"data/{number}.npz", np.repeat(cases.frames(number, 2), [30, 1], axis=0), None)
+    options = {"on_demand": False, "prefer_rare": True, "start_every": 7, "holdout": 0}
+    load(**options)
+    shapes, read = [], cache.read_mapped
+    monkeypatch.setattr(cache, "read_mapped", lambda *args: shapes.append(args[3]) or read(*args))
+    assert (load(**options).datasets[0].train.starts == 28).sum() == 4  # each episode's one clip with its last frame
+    assert all(len(shape) < 4 for shape in shapes)
+
+
+def test_a_new_lerobot_episode_is_the_only_one_decoded():
+    episodes = [(cases.frames(e, 4), cases.actions(e, 3), np.zeros(3)) for e in range(3)]
+    forms.write_lerobot(Path("data"), episodes[:2], "v2.1", "image")
+    load(on_demand=False)
+    before = set(Path("runs/cache").glob("episodes/*/*"))
+    forms.write_lerobot(Path("grown"), episodes, "v2.1", "image")
+    for name in ("meta/info.json", "meta/episodes.jsonl", "data/chunk-001/episode_000002.parquet"):
+        shutil.copy(f"grown/{name}", cases.made(Path("data", name)))
+    assert len(load(on_demand=False).datasets[0].sources) == 3
+    assert len(set(Path("runs/cache").glob("episodes/*/*")) - before) == 1
