@@ -22,7 +22,6 @@ lock to itself deletes any. Where there are no locks, or the folder is read-only
 
 import functools
 import hashlib
-import io
 import json
 import math
 import mmap
@@ -30,8 +29,8 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, redirect_stderr, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -39,8 +38,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from ... import cores, ranks
-from ...data.episodes import Camera, Entry, Reading, Sides, Stored, evenly
-from ...data.find import Result, blaming, find_episodes, or_failure
+from ...data.episodes import Entry, Reading, Sides, evenly
+from ...data.find import blaming, or_failure
 from ...data.frame_arrays import side_or_pair
 from ...data.identity import Identity, hash_of
 from ...formats.atomic import replacing
@@ -69,15 +68,11 @@ _locks: dict[Path, IO[bytes]] = {}  # closing a file ends its lock
 
 
 class Cache(NamedTuple):
-    """The episodes of one data set, in a cache `folder`.
-
-    If it is `shared`, the ranks divide the decoding among them, so all must call `probe` and `load`.
-    """
+    """The episodes of one data set, in a cache `folder`. All ranks must call `probe` and `load`."""
 
     folder: Path
     entries: Sequence[Entry]
     reading: Reading
-    shared: bool = True
 
     def probe(self, sides: Mapping[int, Sides]) -> list[Source]:
         """Decode the first few entries of `sides`, and return those that can be read.
@@ -94,7 +89,7 @@ class Cache(NamedTuple):
 
         bytes_each = sum(source.length * source.frames(slice(1)).nbytes for source in probed) / len(probed)
         needed = f"{len(missing):,} decoded episodes will take about {_in_units(len(missing) * bytes_each)}"
-        free = self._once(lambda: shutil.disk_usage(self.folder).free)
+        free = ranks.on_rank0(lambda: shutil.disk_usage(self.folder).free)
         if unwritten * bytes_each > free:
             raise InputError(
                 f"{needed}, and the disk of {self.folder} has {_in_units(free)} free."
@@ -116,9 +111,8 @@ class Cache(NamedTuple):
                 return error
             return None
 
-        missing = self._missing(sides)
-        if self.shared:  # a rank takes consecutive episodes, since some files can only be read forwards
-            missing = np.array_split(np.array(missing, int), ranks.world_size())[ranks.rank()].tolist()
+        # A rank takes consecutive episodes, since some files can only be read forwards.
+        missing = np.array_split(np.array(self._missing(sides), int), ranks.world_size())[ranks.rank()].tolist()
         failures = {}
         with closing(cores.on_all(decode, missing)) as errors:
             for index, error in zip(progress(missing, "decoding", "episode"), errors, strict=True):
@@ -126,7 +120,7 @@ class Cache(NamedTuple):
                     failures[index] = error
                 if isinstance(error, SetupError | OSError):  # skipping would be wrong
                     break
-        for others in ranks.all_gather(failures) if self.shared else ():
+        for others in ranks.all_gather(failures):
             failures |= others
         for error in failures.values():
             if isinstance(error, SetupError | OSError):  # raised by every rank, so that none is left waiting
@@ -140,12 +134,8 @@ class Cache(NamedTuple):
 
     def _missing(self, sides: Mapping[int, Sides]) -> list[int]:
         """Return the indices of the entries that are not in the cache, in order. From now on, none is deleted."""
-        if self.shared:
-            hold(self.folder)
-        return self._once(lambda: [i for i in sorted(sides) if self.find(self.entries[i], sides[i]) is None])
-
-    def _once(self, work: Callable[[], Result]) -> Result:
-        return ranks.on_rank0(work) if self.shared else work()
+        hold(self.folder)
+        return ranks.on_rank0(lambda: [i for i in sorted(sides) if self.find(self.entries[i], sides[i]) is None])
 
     def find(self, entry: Entry, sides: Sides) -> Source | None:
         """Return an episode's Source if it is in the cache."""
@@ -181,39 +171,6 @@ class Cache(NamedTuple):
 
 def _in_units(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
-
-
-class Opener:
-    """Opens the episodes of a listing by name, in any process.
-
-    A format's reader may keep a file open, and two processes can't share its position. Nor can it be pickled. So
-    each other process finds the episodes again, the first time that it opens one.
-    """
-
-    def __init__(self, root: Path, camera: Camera, entries: Sequence[Entry]) -> None:
-        self.root = root
-        self.camera = camera
-        self.process = os.getpid() if entries else None
-        self.opens = {entry.name: entry.open for entry in entries}
-
-    def __reduce__(self) -> tuple:
-        return Opener, (self.root, self.camera, [])
-
-    def __call__(self, name: str) -> Stored:
-        if self.process != os.getpid():
-            with redirect_stderr(io.StringIO()):  # any notes have been printed once
-                self.opens = {entry.name: entry.open for entry in find_episodes(self.root, self.camera)[1]}
-            self.process = os.getpid()
-        if name not in self.opens:
-            raise InputError("is no longer there")
-        return self.opens[name]()
-
-
-def find_for_workers(path: str | Path, camera: Camera) -> tuple[Path, list[Entry]]:
-    """As `find_episodes`, but other processes can open the entries too."""
-    root, entries = find_episodes(path, camera)
-    opener = Opener(root, camera, entries)
-    return root, [entry._replace(open=partial(opener, entry.name)) for entry in entries]
 
 
 # One episode's file

@@ -19,13 +19,14 @@ from ...data.find import nothing_readable, or_failure
 from ...data.frame_arrays import Size, height_and_width
 from ...data.old_rules import as_it_was_split
 from ...data.pushing import PUSHING
+from ...data.reopening import find_for_workers
 from ...messages import InputError, SetupError, note, progress
 from .augment import LEVELS
-from .cache import Cache, find_for_workers, prune
+from .cache import Cache, prune
 from .clips import span
 from .config import DataConfig
 from .lineage import NO_ANCESTORS, Lineage
-from .on_demand import SAMPLE_EPISODES, Rest, is_large, key_of
+from .on_demand import LARGE_EPISODES, SAMPLE_EPISODES, Rest, is_large, key_of
 from .sources import Source, absorbing, pushing_sources, read_source
 from .split import Split, choose_episodes, find_groups, inherit_split, keep_split, keep_together
 
@@ -103,13 +104,12 @@ def training_sources(
     for index, source in readable.items():
         loaded[index] = _extended(past_endings if index in train else 0, shortest, source)
 
-    is_sample = len(sample) < len(sides)
-    kept = _usable(f"{config.path}, a sample of {len(sides):,}" if is_sample else config.path, loaded, clip_span)
+    kept = _usable(_label(config.path, len(sample), len(sides)), loaded, clip_span)
     for text in notes:
         note(f"  {text}")
     train_sources = [kept[index] for index in kept if index in train]
     held_sources = [kept[index] for index in kept if index not in train]
-    if not is_sample:
+    if len(sample) == len(sides):
         return train_sources, held_sources, None
     guarded = readable.keys() - train if config.group_copies else set()
     sample_keys = sorted(keys[index] for index in sample)
@@ -207,17 +207,17 @@ def sources_at(
     *,
     clip_span: Callable[[Sequence[Source]], int],
     pushing_episodes: int,
-    shared: bool = True,
     scored: Callable[[Source], bool] | None = None,
 ) -> Found:
     """Return the episodes at `path`, with frames of `size`. Files are decoded into the cache `folder`.
 
     `clip_span` returns how many frames an episode needs. It is given the readable episodes, so that a caller can fit
     its clips to them, or none if they are still to be generated. The pushing world generates `pushing_episodes` of
-    exactly that length. If `shared`, every rank must call this.
+    exactly that length. Every rank must call this.
 
     With `scored`, the caller promises to use only the episodes that pass it, if any does. The others may then come at
-    the size that training cached them at, and are not decoded again.
+    the size that training cached them at, and are not decoded again. Of a large data set, only a sample is then read.
+    It is doubled until none in its second half passes: training on demand holds out only the first few in that order.
     """
     size = _view_size(path, size, reading.camera)
     if path == PUSHING:
@@ -225,16 +225,26 @@ def sources_at(
         return Found(generated, generated, skipped=0)
 
     root, entries = find_for_workers(path, reading.camera)
-    if shared:
-        ranks.on_rank0(lambda: prune(folder))
-    cache = Cache(folder, entries, reading, shared)
+    ranks.on_rank0(lambda: prune(folder))
+    cache = Cache(folder, entries, reading)
     shuffled = sorted(range(len(entries)), key=lambda index: key_of(root, entries[index]))
-    sides = {index: _sides_in_cache(cache, entries[index], size, scored) for index in shuffled}
-    cache.probe(sides)
-    loaded = cache.load(sides)
+    sides: dict[int, Sides] = {}
+    loaded: dict[int, Source | str] = {}
+    wanted = LARGE_EPISODES if scored else len(entries)
+    while len(sides) < min(wanted, len(entries)):
+        more = {index: _sides_in_cache(cache, entries[index], size, scored) for index in shuffled[len(sides) : wanted]}
+        probed = cache.probe(more)
+        sides |= more
+        loaded |= cache.load(more)
+        second_half = _readable({index: loaded[index] for index in shuffled[wanted // 2 : wanted]})
+        if not is_large(entries, probed):
+            wanted = len(entries)
+        elif scored and any(map(scored, second_half.values())):
+            wanted *= 2
 
+    loaded = dict(sorted(loaded.items()))
     readable = list(_readable(loaded).values())
-    kept = _usable(str(path), loaded, clip_span(readable))
+    kept = _usable(_label(path, len(loaded), len(entries)), loaded, clip_span(readable))
     if scored is not None and not any(scored(source) for source in kept.values()):  # then any may be scored
         kept |= _readable(cache.load({index: (size, size) for index in kept if sides[index] != (size, size)}))
     return Found(list(kept.values()), readable, skipped=len(loaded) - len(kept))
@@ -274,6 +284,10 @@ def beginnings_at(path: str | Path, reading: Reading, size: Size, frames: int, p
                 raise result
             loaded[index] = result
     return list(_usable(f"the beginnings of {path}", loaded, shortest=1).values())
+
+
+def _label(path: str | Path, read: int, found: int) -> str:
+    return f"{path}, a sample of {found:,}" if read < found else str(path)
 
 
 def _view_size(path: str | Path, size: Size, camera: Camera) -> tuple[int, int]:

@@ -15,8 +15,8 @@ from ... import cores
 from ...data.episodes import Entry, Reading, evenly
 from ...data.find import nothing_readable, read_entry
 from ...data.pushing import PUSHING
+from ...data.reopening import find_for_workers
 from ...messages import InputError, SetupError
-from .cache import find_for_workers
 from .clips import span
 from .config import DataConfig
 from .loading import reading_of

@@ -1,6 +1,5 @@
 """A large data set trains on a sample at once, decodes the rest as it is needed, and gives the same batches anyway."""
 
-import os
 import pickle
 import shutil
 from collections import Counter
@@ -16,7 +15,8 @@ import nanovwm
 from nanovwm import cores, read_episodes, write_episode
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data.episodes import Entry, Reading
-from nanovwm.data.layouts import npz, videos
+from nanovwm.data.layouts import videos
+from nanovwm.data.reopening import find_for_workers
 from nanovwm.formats.runs import checkpoints_of
 from nanovwm.messages import InputError
 from nanovwm.training.checkpoints import read_state
@@ -24,6 +24,7 @@ from nanovwm.world.data import cache, loading, on_demand
 from nanovwm.world.data.columns import in_order
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
+from nanovwm.world.files import load_metadata
 from tiny_runs import assert_same_run, on_ranks, perform
 
 ON_DEMAND = ["data.path=data", "data.on_demand=true", "data.max_episodes=1000"]
@@ -186,12 +187,13 @@ def test_batches_are_the_same_read_ahead_or_not_and_after_a_resume_with_no_cache
     perform([*command, "train.out=parts"], stop_at=2)
     shutil.rmtree("runs/cache")
     monkeypatch.setattr(cores, "count", lambda: 2)
-    opened, open_npz = [], npz.open_npz
-    monkeypatch.setattr(npz, "open_npz", lambda *args: opened.append(os.getpid()) or open_npz(*args))
+    opened, read_source = [], cache.read_source
+    monkeypatch.setattr(cache, "read_source", lambda *args: opened.append(args) or read_source(*args))
     perform([*command, "train.out=parts", "--resume"])
     assert_same_run("parts", "alone")
     assert len(opened) <= 4 + 1  # other processes decoded all but the sample
-    assert read_state(checkpoints_of(Path("parts"))[-1])["history"]["splits"][0]["decoded"] == read
+    listed = [load_metadata(Path(run, "model")).trained_on.split() for run in ("parts", "alone")]
+    assert set(listed[0]) >= set(listed[1]) >= {copies[0][:12] for _, _, copies in read.values()}
 
 
 @pytest.mark.slow
@@ -235,7 +237,7 @@ def test_other_processes_decode_the_episodes_of_one_file(name, forking):
     for source, want in zip(sources, wanted, strict=True):
         assert np.array_equal(source.frames(slice(None)), want.frames)
 
-    entries = pickle.loads(pickle.dumps(cache.find_for_workers(case.path, case.camera)[1]))  # as for a spawned worker
+    entries = pickle.loads(pickle.dumps(find_for_workers(case.path, case.camera)[1]))  # as for a spawned worker
     assert len(np.concatenate(list(entries[-1].open().frames))) == len(wanted[-1].frames)
 
 
@@ -308,3 +310,18 @@ def test_a_new_lerobot_episode_is_the_only_one_decoded():
         shutil.copy(f"grown/{name}", cases.made(Path("data", name)))
     assert len(load(on_demand=False).datasets[0].sources) == 3
     assert len(set(Path("runs/cache").glob("episodes/*/*")) - before) == 1
+
+
+def test_scoring_reads_only_until_it_has_what_was_held_out(small_sample, monkeypatch):
+    write(range(80), lambda _: 3)
+    held = stems(load(holdout=0.4).datasets[0].held.sources)
+    monkeypatch.setattr(loading, "LARGE_EPISODES", 8)
+    monkeypatch.setattr(loading, "is_large", lambda *_: True)
+
+    def found(scored):
+        options = {"clip_span": lambda _: 2, "pushing_episodes": 0, "scored": scored}
+        return stems(loading.sources_at("data", Reading(), 16, Path("runs/cache"), **options).test)
+
+    assert len(found(lambda source: False)) == 8
+    assert held <= found(lambda source: Path(source.name).stem in held) and cached() < 40
+    assert len(found(lambda source: True)) == len(found(None)) == 80
