@@ -31,7 +31,6 @@ from .compressive_vq import CompressiveVQ, CompressiveVQConfig
 from .context import Context, tokenize
 from .dynamics import Dynamics, Sampler, TokenLayout, cross_entropy
 from .llama import LlamaConfig
-from .published import published_metadata
 from .spaces import DatasetInfo, Metadata
 from .state import Rollout, State, Step, row_rngs
 from .windows import Window, first_frames
@@ -88,6 +87,8 @@ class Simulator:
         if (folder / "nanovwm.json").exists():
             metadata = Metadata.from_dict(json.loads((folder / "nanovwm.json").read_bytes()))
         else:
+            from .published import published_metadata  # only such a model needs that file
+
             metadata = published_metadata(folder, tokenizer.config.context_length)
 
         config, weights = read_network(folder / "transformer")

@@ -67,7 +67,7 @@ class WorldModel(Simulator):
         self.quantize: str | None = None  # as it was asked for
         self.precision: Precision = "float32"  # of the fast path's large products
         self._fast: FastPath | None = None
-        self._unrounded: saving.Originals = []  # on the CPU, if `dtype` has rounded the transformer's weights
+        self.originals: saving.Originals = []  # of the weights that `dtype` has rounded, on the CPU, for saving
 
     @classmethod
     def from_pretrained(
@@ -115,7 +115,7 @@ class WorldModel(Simulator):
             originals = [(weight, weight.detach()) for weight in dynamics.parameters() if dtype.itemsize < 4]
             dynamics.to(device, dtype)
         model = cls(tokenizer, dynamics, metadata, dataset, tuned)
-        model._unrounded = originals
+        model.originals = originals
         goal_cost = files.load_goal_cost(folder, dynamics.layout)
         if goal_cost is not None:
             model.goal_cost = goal_cost.to(device)
@@ -133,7 +133,7 @@ class WorldModel(Simulator):
         """Write the model in iVideoGPT's layout, which `from_pretrained` reads. A failed save changes nothing."""
         check_can_save(self.quantize)
         horizon = self.metadata.horizon or self.horizon
-        dynamics = saving.unrounded(self.dynamics, self._unrounded)
+        dynamics = saving.unrounded(self.dynamics, self.originals)
         saving.save(Path(folder).expanduser(), self.tokenizer, dynamics, self.metadata, horizon, self.goal_cost)
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:

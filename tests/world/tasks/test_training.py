@@ -94,7 +94,9 @@ def test_clipping_bounds_the_gradient(dynamics, monkeypatch):
 
 def test_the_token_cache_changes_nothing_and_is_never_stale(base, dynamics, episode_file, monkeypatch):
     tokenized, tokenize = [], Task.tokenize
-    monkeypatch.setattr(Task, "tokenize", lambda self, clips: tokenized.append(len(clips)) or tokenize(self, clips))
+    monkeypatch.setattr(
+        Task, "tokenize", lambda self, clips, **how: tokenized.append(len(clips)) or tokenize(self, clips, **how)
+    )
 
     def clips_tokenized(out, *options):
         tokenized.clear()
