@@ -17,7 +17,7 @@ import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ import torch
 
 from . import ranks
 from .devices import checked_device
+from .formats.runs import newest_checkpoint
 from .formats.schema import build, suggest
 from .messages import InputError
 from .training import checkpoints, loop, run_folder, upgrade
@@ -87,6 +88,9 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> tu
 
     with ranks.process_group(config.train.device):  # sets up torch.distributed under torchrun, and else does nothing
         run_folder.check_shared(out)
+        if TASKS[task_name].startswith("nanovwm.world."):
+            overrides = [*overrides, *keys_of_base(config, read_settings(source, overrides), resume)]
+            _, config = load_config(source, overrides, resume)
         if task_name == "world":
             settings = read_settings(source, overrides)  # it chooses the keys that these leave open
             importlib.import_module(TASKS[task_name]).run(config, settings, resume, train_task)
@@ -94,10 +98,26 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> tu
         return out, train_task(task_name, config, resume)
 
 
-def train_task(task_name: str, config: Any, resume: str | None, history: History | None = None) -> int:
+def keys_of_base(config: Any, settings: dict[str, Any], resume: str | None) -> list[Override]:
+    """Return the keys that a world model's run takes from the model that it builds on. `settings` made `config`."""
+    from .world.tasks.reading import inherited_keys
+
+    out = Path(config.train.out)
+    if settings["task"] == "world":  # it resumes only itself
+        checkpoint = newest_checkpoint(out / "stages/dynamics") if resume else None
+    else:
+        checkpoint = run_folder.checkpoint_meant(out, resume)
+    saved = checkpoints.read_state(checkpoint)["recipe"].get("data", {}) if checkpoint else None
+    return inherited_keys(config.data, asdict(config)["model"], settings["data"], saved)
+
+
+def train_task(
+    task_name: str, config: Any, resume: str | None, history: History | None = None, later: Sequence[loop.Stage] = ()
+) -> int:
     """Build a task from its `Config`, and train it. Return what `loop.train` does.
 
-    `history` is an earlier task's (see training/task.py), for a run that has no checkpoint of its own.
+    `history` is an earlier task's (see training/task.py), for a run that has no checkpoint of its own. `later` are the
+    stages that follow it, for the time left.
     """
     device = checked_device(config.train.device)
 
@@ -113,7 +133,7 @@ def train_task(task_name: str, config: Any, resume: str | None, history: History
     # All ranks start from the same weights. The trainer later seeds dropout for each rank and step.
     torch.manual_seed(config.train.seed)
     task = importlib.import_module(TASKS[task_name]).Task(config, device, history)
-    return loop.train(task, as_json(task_name, config), resume)
+    return loop.train(task, as_json(task_name, config), resume, later)
 
 
 def load_config(source: Recipe, overrides: Sequence[Override], resume: str | None = None) -> tuple[str, Any]:

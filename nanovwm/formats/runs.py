@@ -75,8 +75,8 @@ def export_in(checkpoint: Path) -> Path | None:
 def newest_model(export: Path) -> Path:
     """Return `export`, a folder's model/ or adapter/, unless that is a run's which has trained on since."""
     out = export.parent
-    exported_step = _exported_step(out)
-    later = [checkpoint for checkpoint in model_checkpoints(out) if step_of(checkpoint) > exported_step]
+    exported = exported_step(out)
+    later = [checkpoint for checkpoint in model_checkpoints(out) if step_of(checkpoint) > exported]
     for checkpoint in reversed(later):
         newer = export_in(checkpoint)
         if newer is not None:
@@ -87,7 +87,7 @@ def newest_model(export: Path) -> Path:
     return export
 
 
-def _exported_step(out: Path) -> float:
+def exported_step(out: Path) -> float:
     """Return the step of a run's export. An earlier release recorded none, so see if the run stopped before its end."""
     step = _json_object(out / EXPORT_RECORD).get("step")
     if isinstance(step, int):

@@ -254,11 +254,13 @@ def building(config: Path) -> Iterator[None]:
 
 
 def new_model(make: Callable[[], M], section: str) -> M:
-    """Return `make()`, a newly initialised model whose sizes come from the config's `section`.
+    """Return `make()`, a newly initialised model whose sizes come from the config's `section`."""
+    check_sizes(make, section)
+    return make()
 
-    It is first built on the meta device, to refuse absurd sizes before any memory is allocated. That trial leaves the
-    RNG as it was.
-    """
+
+def check_sizes(make: Callable[[], nn.Module], section: str) -> None:
+    """Refuse absurd sizes by building the model on the meta device. That takes no memory, and no random numbers."""
     with building(Path(section)), torch.random.fork_rng([]):
         total = 0
         for name, parameter in make().named_parameters():
@@ -267,7 +269,6 @@ def new_model(make: Callable[[], M], section: str) -> M:
             total += parameter.numel()
         if total > MAX_NEW_PARAMETERS:
             raise ValueError(f"these sizes make {total:,} parameters, and the limit is {MAX_NEW_PARAMETERS:,}")
-    return make()
 
 
 def _refuse_names(names: set[str], fault: str, path: Path) -> None:

@@ -10,14 +10,15 @@ then all of them get its result or its error. With one process it is an ordinary
 The run folder, `config.out`, ends up with config.json, preview.png, metrics.jsonl, samples/, checkpoints/ and model/.
 """
 
+import math
 import signal
 import statistics
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +27,7 @@ from ..formats.runs import newest_checkpoint
 from ..messages import InputError, note, progress
 from . import checkpoints, exports, run_folder
 from .batches import MicroBatches, load_steps
+from .config import TrainConfig
 from .logs import Logs, peak_gigabytes
 from .task import Task
 from .trainer import Trainer
@@ -36,7 +38,14 @@ class Stopped(SystemExit):
     """A signal stopped the run. Uncaught, it gives the status that a shell gives a process killed by that signal."""
 
 
-def train(task: Task, recipe: dict[str, Any], resume: str | None) -> int:
+class Stage(NamedTuple):
+    """A run that follows this one, on the same examples."""
+
+    config: TrainConfig
+    cost: float  # the time that one of its examples takes, in units of this run's
+
+
+def train(task: Task, recipe: dict[str, Any], resume: str | None, later: Sequence[Stage] = ()) -> int:
     """Train the task's model to the last step, and export it to the run folder.
 
     `recipe` is the run's whole config as a JSON object. `resume` is None for a new run, "latest" for this run's newest
@@ -65,7 +74,7 @@ def train(task: Task, recipe: dict[str, Any], resume: str | None) -> int:
         with caught_signals() as signals:
             if checkpoint is not None:
                 finish_saved_step(trainer, logs, checkpoint)
-            run_steps(trainer, logs, identity, signals)
+            run_steps(trainer, logs, identity, signals, later)
 
             model = trainer.plain_model()
             ranks.on_rank0(lambda: exports.publish(out, lambda folder: task.export(model, folder)))
@@ -73,7 +82,9 @@ def train(task: Task, recipe: dict[str, Any], resume: str | None) -> int:
             return signal_of_any_rank(signals)
 
 
-def run_steps(trainer: Trainer, logs: Logs, identity: dict[str, Any], signals: list[int]) -> None:
+def run_steps(
+    trainer: Trainer, logs: Logs, identity: dict[str, Any], signals: list[int], later: Sequence[Stage]
+) -> None:
     """Run the remaining steps, and log, save and validate as the config says.
 
     `signals` gains an entry when this process is asked to stop. The current step then finishes and is saved (unless
@@ -94,7 +105,7 @@ def run_steps(trainer: Trainer, logs: Logs, identity: dict[str, Any], signals: l
             updated = bool(metrics)  # empty if the trainer skipped the step, as its loss or gradient isn't finite
             failing = counters.failures > 0  # counts skips in a row, other than those of fp16 loss scaling
             if updated:
-                bar.set_postfix(loss=f"{metrics['loss']:.4g}", refresh=False)
+                bar.set_postfix_str(status(trainer, metrics["loss"], later), refresh=False)
             elif failing:
                 note(f"step {step} was skipped: its loss or gradient is not finite")
 
@@ -128,6 +139,19 @@ def run_steps(trainer: Trainer, logs: Logs, identity: dict[str, Any], signals: l
                 raise Stopped(128 + stop_signal)
             if counters.validation_is_due:
                 report(trainer, logs, validating=True)
+
+
+def status(trainer: Trainer, loss: float, later: Sequence[Stage]) -> str:
+    """Return the end of the progress bar: the loss, and the time left for all stages, at this one's pace so far."""
+    if not later:
+        return f"loss={loss:.4g}"
+    counters = trainer.progress
+    batch_size = trainer.config.batch_size
+    examples_left = float((trainer.steps - counters.step) * batch_size)
+    for config, cost in later:
+        examples_left += cost * config.total_steps(len(trainer.task.examples)) * config.batch_size
+    seconds_left = examples_left * counters.seconds / (counters.step * batch_size)
+    return f"loss={loss:.4g}, all stages: about {math.ceil(seconds_left / 60):,} min left"
 
 
 def timed_step(trainer: Trainer, loader: Iterator[MicroBatches]) -> dict[str, float]:

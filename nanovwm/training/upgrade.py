@@ -31,6 +31,8 @@ def upgraded(state: dict[str, Any]) -> dict[str, Any]:
     recipe.setdefault("train", {}).setdefault("max_warmup_share", 0.0)
     if recipe.get("task") in ("tokenizer", "dynamics", "goal", "grpo"):
         state["history"].setdefault("ancestors", {})  # it knew of none, so it keeps the split that it made by itself
+    if recipe.get("task") == "grpo" and "units" not in state["history"]:
+        state["history"]["defaults_are_the_bases"] = True  # a [data] key at its default meant the pretrained model's
     for key, off in ADDED_KEYS.get(recipe.get("task"), {}).items():
         section, name = key.split(".")
         recipe.setdefault(section, {}).setdefault(name, off)

@@ -89,7 +89,7 @@ def private_memory(folder, samples):
         "train.steps=200",
         "data.cache_tokens=false",
     ]
-    train = ["train", "--config", "demo", f"model.tokenizer={DEMO_MODEL}", *data]
+    train = ["train", "--config", "demo", f"model.tokenizer={DEMO_MODEL}", "model.check_tokenizer=false", *data]
     score = ["eval", "--data", folder, "--cache", cache, "--samples", samples, "--examples", 32, "--out", out / "eval"]
     return [
         peak_gigabytes(command, *argv, private=True) for argv in (train, [*score, "--lpips", "off", "--fvd", "off"])
@@ -280,7 +280,7 @@ def scale(kept=None):
             for count in (VIDEOS, 10 * VIDEOS):
                 out = scratch / f"{recipe}-{count}"
                 keys = [f"data.path={data}/{kind}-{count}", f"data.cache={out}-cache", f"train.out={out}"]
-                keys += [f"model.pretrained={DEMO_MODEL}"] * (recipe == "finetune")
+                keys += [f"model.pretrained={DEMO_MODEL}", "model.check_tokenizer=false"] * (recipe == "finetune")
                 began = time.time()
                 ended, gigabytes = in_new_process(first_step, "--config", recipe, *keys)
                 cells.append(f"{ended - began:.1f} s, {gigabytes:.2f} GB")

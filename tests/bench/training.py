@@ -26,7 +26,7 @@ CLIPS = 4
 def make_trainer(folder, *overrides):
     data = ["data.path=pushing", f"data.max_episodes={CLIPS}", "data.val_examples=1", f"data.cache={folder}/cache"]
     options = [f"model.pretrained={folder}", "loss.reward=0", f"train.batch_size={CLIPS}", *data, *overrides]
-    table = read_settings("finetune", options)
+    table = read_settings("finetune", [*options, "model.check_tokenizer=false"])  # its weights are random
     del table["task"]
     config, cpu = build(Config, table), torch.device("cpu")
     return Trainer(Task(config, cpu))

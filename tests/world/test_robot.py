@@ -31,7 +31,7 @@ from nanovwm.world.data.augment import LEVELS, augment_views
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.statistics import state_space
-from nanovwm.world.tasks.stages import nearest_view
+from nanovwm.world.tasks.sizes import nearest_view
 
 ENV = "robot_env:Robot-v0"
 MEAN, STD, CHANGE = torch.tensor([[100.0, 0, 7], [50, 0.01, 1], [2, 0.001, 0]])

@@ -15,6 +15,7 @@ clip, A action columns, D state columns, H and W the height and width of a frame
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,10 +23,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ... import ranks
 from ...fast import accelerate
 from ...formats.pictures import as_floats
 from ...formats.schema import build, require
 from ...formats.weights import digest, new_model
+from ...messages import InputError, note
 from ...models.compressive_vq import CompressiveVQ
 from ...models.context import tokenize
 from ...models.dynamics import Dynamics, TokenLayout
@@ -45,10 +48,11 @@ from ..data.statistics import Records, describe, input_sizes, keep_units, reward
 from ..data.token_cache import TokenCache, fill_caches
 from .finetune import Base, add_adapter
 from .mistakes import Mistakes, with_own_samples, with_random_codes
-from .validation import ValidationConfig, load_scoring, rollout_scores, validation_losses
+from .validation import ValidationConfig, load_scoring, rollout_scores, tokenizer_fault, validation_losses
 from .video import VideoTask
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
+TRIAL_STEPS = 10
 
 
 class Batch(NamedTuple):
@@ -121,7 +125,9 @@ class Task(VideoTask):
         self.given_frames = self.layout.context_frames if config.data.sliding else 0
         self.inputs["tokenizer weights"] = digest(self.tokenizer.state_dict())
         self.frozen_files = [files.TOKENIZER]
-        self.scoring = load_scoring(config.validation, config.data.clip_frames, self.tokenizer, device)
+        self.scoring = load_scoring(
+            config.validation, config.data.clip_frames, self.tokenizer.config.frame_size, device
+        )
         sizes = build(LlamaConfig, config.model.llama | {"vocab_size": self.layout.vocab_size}, "model.llama")
 
         # 2. The data, and its units.
@@ -129,7 +135,8 @@ class Task(VideoTask):
         self.load_data(
             config.data, self.tokenizer.config, parents, config.loss.termination > 0, bool(config.model.states)
         )
-        measure = base.describe if base else describe
+        keeps_units = config.model.keep_units or (history is not None and "units" not in history)  # as older runs did
+        measure = partial(base.describe, keep_units=keeps_units) if base else describe
         records = measure(self.mixture, config.model.actions, bool(config.model.states))
         self.metadata = self._metadata(keep_units(records, self.history))
 
@@ -147,12 +154,30 @@ class Task(VideoTask):
 
         # 4. What `losses` needs.
         self.fast_tokenizer = accelerate(self.tokenizer.to(device))
+        if history is None and config.model.check_tokenizer:
+            ranks.on_rank0(self._check_tokenizer)
         self.distances = token_distances(self.tokenizer, self.layout) if config.loss.code_distance else None
         self.termination_weight = termination_weight(self.mixture)
         self.loss_weights = {"token": 1.0, **vars(config.loss)}  # by a term's name, without "_loss"
         if config.loss.sparse_rewards:
             self.loss_weights["reward"] *= reward_weight(self.mixture)
         self.examples = self._examples()
+
+    def _check_tokenizer(self) -> None:
+        """Refuse episodes that the tokenizer can't reconstruct, since no transformer could then predict them."""
+        source = str(self.config.model.tokenizer or self.config.model.pretrained)
+        known = files.load_metadata(files.find(source))
+        fault = tokenizer_fault(self.fast_tokenizer, known, self.mixture.sample(), self.device)
+        if fault is None:
+            return
+        message = (
+            f"the tokenizer of {source} can't reconstruct these episodes: {fault}.\nTrain it with --config"
+            " finetune-tokenizer first, and give that run as model.tokenizer. To go on anyway, set"
+            " model.check_tokenizer=false."
+        )
+        if self.config.train.total_steps(len(self.mixture)) > TRIAL_STEPS:
+            raise InputError(message)
+        note(f"{message} A run of {TRIAL_STEPS} steps or fewer is only a trial, so this one goes on.")
 
     def _metadata(self, records: Records) -> Metadata:
         """Return what is saved with the model, to say how to run it."""
@@ -359,6 +384,8 @@ class ModelConfig:
     own_samples: float = 0.0  # the fraction of the input frames that are replaced by its own samples
     random_codes: float = 0.0  # up to this fraction of a clip's input codes are replaced by random ones
     states: bool | None = None  # read and predict the robot's own state. Default: if the pretrained model does
+    keep_units: bool = False  # keep the pretrained model's units of actions and states, even for data far from them
+    check_tokenizer: bool = True  # refuse new episodes that the frozen tokenizer can't reconstruct
 
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)  # the number before the field names is their minimum

@@ -2,7 +2,8 @@
 
 The transformer is built anew even when fine-tuning, since the new data may need other heads. It then inherits the
 base's LLaMA, and each part of a head that still fits. A data set whose actions, or states, are like those of its
-counterpart in the base keeps that one's columns of the weights, and so also the units that they were trained with.
+counterpart in the base keeps that one's columns of the weights, and so also the units that they were trained with. A
+column that is plainly in other units gets its own, and starts afresh. reading.py says how the episodes are read.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -25,6 +27,9 @@ from ..data.columns import are_misplaced, in_order, shared_names
 from ..data.dataset import Mixture
 from ..data.states import check_state_order, in_state_order
 from ..data.statistics import Records, describe, side_by_side
+from .reading import counterpart
+
+UNIT_FACTOR = 10  # values this many times larger or smaller than the base's are in other units
 
 
 class Base:
@@ -58,14 +63,12 @@ class Base:
         return replace(config, data=data, model=model)
 
     def counterpart(self, name: str, datasets: int) -> DatasetInfo:
-        """Return the base's data set that `name`, one of so many, continues: its namesake, or each side's only one."""
+        """Return the base's data set that `name`, one of so many, continues, or else one with no actions or states."""
         known = self.metadata.datasets or {"": DatasetInfo()}  # a published model takes actions as they are given
-        if datasets == len(known) == 1:
-            (name,) = known
-        info = known.get(name, DatasetInfo(action_size=0))
+        info = counterpart(known, name, datasets) or DatasetInfo(action_size=0)
         return replace(info, action_size=self.dynamics.action_size) if info.action_size is None else info
 
-    def describe(self, mixture: Mixture, actions: bool, states: bool) -> Records:
+    def describe(self, mixture: Mixture, actions: bool, states: bool, keep_units: bool = False) -> Records:
         """Return the data sets' records, each space in its counterpart's units if it fits that one."""
         if self.keeps_tokenizer:  # one that was tuned to the cameras may differ
             check_cameras(mixture, self.metadata.datasets, self.source)
@@ -81,7 +84,8 @@ class Base:
             new = records[dataset.name]
             if new.states.size == old.states.size:
                 check_state_order(dataset.sources, old.states.names)
-            records[dataset.name] = new.with_spaces(inherit(new.actions, old.actions), inherit(new.states, old.states))
+            spaces = (inherit(new.actions, old.actions, keep_units), inherit(new.states, old.states, keep_units))
+            records[dataset.name] = new.with_spaces(*spaces)
         return side_by_side(records)  # an inherited one-hot encoding may be wider
 
     def kept_columns(self, records: Records, kind: str, base_has_any: bool) -> tuple[list[int], list[int]]:
@@ -91,11 +95,19 @@ class Base:
         for name, info in records.items():
             new = getattr(info, f"{kind}s")
             old = getattr(self.counterpart(name, len(records)), f"{kind}s")
-            if fits(new, old):
-                columns += range(new.columns.start, new.columns.stop)
-                base_columns += range(old.columns.start, old.columns.stop)
-            elif new.size and base_has_any:
-                note(f"the {kind} layer starts afresh for {name}: its {kind}s aren't those it was trained on")
+            if not fits(new, old):
+                if new.size and base_has_any:
+                    note(f"the {kind} layer starts afresh for {name}: its {kind}s aren't those it was trained on")
+                continue
+            rescaled = rescaled_columns(new, old)
+            kept = [column for column in range(old.columns.stop - old.offset) if column not in rescaled]
+            columns += [new.offset + column for column in kept]
+            base_columns += [old.offset + column for column in kept]
+            if rescaled:
+                note(
+                    f"the {kind} layer starts afresh for the columns {rescaled} of {name}: they are in other units"
+                    " than it was trained on. If they aren't, set model.keep_units=true."
+                )
         return columns, base_columns
 
     @torch.no_grad()
@@ -140,12 +152,52 @@ def fits(new: Space, old: Space) -> bool:
     return old.choices == 0
 
 
-def inherit(new: Space, old: Space) -> Space:
-    """Return `new` in the units of `old` if it fits that, and otherwise as it is. Its range stays its own."""
+def inherit(new: Space, old: Space, keep_units: bool = False) -> Space:
+    """Return `new` in the units of `old` if it fits that, and otherwise as it is. Its range stays its own.
+
+    Columns in other units keep theirs too, unless `keep_units`.
+    """
     if not fits(new, old):
         return new
     change = tuple(was or now for was, now in zip(old.change, new.change, strict=True))  # 0 is no unit to keep
-    return replace(new, choices=old.choices, mean=old.mean, std=old.std, change=change, names=new.names or old.names)
+    kept = replace(new, choices=old.choices, mean=old.mean, std=old.std, change=change, names=new.names or old.names)
+    if new.choices or keep_units:
+        return kept
+    is_own = in_other_units(new, old)
+    if not is_own.any():
+        return kept
+    mean, std = np.where(is_own, units_of(new), units_of(old)).tolist()
+    change = tuple(np.where(is_own, new.change, change).tolist()) if change else ()
+    return replace(kept, mean=tuple(mean), std=tuple(std), change=change)
+
+
+def units_of(space: Space) -> np.ndarray:
+    """Return each column's mean and standard deviation [2, size]. A published model takes values as they are given."""
+    return np.array([space.mean or [0] * space.size, space.std or [1] * space.size], float)
+
+
+def in_other_units(new: Space, old: Space) -> np.ndarray:
+    """Return whether each column [size] of `new` would be far too large or too small in the units of `old`.
+
+    Large values within the old range are only a rare action that has become common. Small ones may be a joint that
+    this task leaves alone, so they count only if most columns are small, and if the old spread is known.
+    """
+    mean, std = units_of(new)
+    old_mean, old_std = units_of(old)
+    low, high = np.array([new.low, new.high])
+    varies = low < high
+    spread = np.where(varies, std, 0) / old_std
+    is_large = np.hypot(spread, (mean - old_mean) / old_std) > UNIT_FACTOR  # the RMS of the standardised values
+    if old.low:
+        is_large &= (low < old.low) | (high > old.high)
+    is_small = varies & (spread < 1 / UNIT_FACTOR)
+    has_shrunk = bool(old.std) and is_small.sum() > varies.sum() / 2
+    return is_large | (is_small & has_shrunk)
+
+
+def rescaled_columns(new: Space, old: Space) -> list[int]:
+    """Return the columns to which `inherit` has left units of their own."""
+    return np.flatnonzero((units_of(new) != units_of(old)).any(axis=0)).tolist()
 
 
 def check_cameras(mixture: Mixture, known: Records, source: str) -> None:

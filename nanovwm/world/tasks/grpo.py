@@ -33,7 +33,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...arguments import import_function
-from ...data.episodes import Reading
 from ...formats.pictures import as_floats
 from ...formats.schema import require, suggest
 from ...messages import InputError, note
@@ -45,10 +44,10 @@ from ...training.trainer import moved
 from .. import files
 from ..data.clips import Clips, SlidingClips
 from ..data.config import DataConfig, MixtureEntry
-from ..data.loading import reading_of
 from ..model import WorldModel
 from . import dynamics
-from .finetune import fits
+from .finetune import fits, rescaled_columns
+from .reading import KEYS
 from .validation import ValidationConfig, validation_losses
 
 # From predicted and true frames, each [R, F, 3, H, W] in 0..1, to rewards [R], [R, F] or [R, F, H, W].
@@ -59,6 +58,8 @@ RewardFunction = Callable[[Tensor, Tensor], Any]
 class ModelConfig:
     pretrained: str  # a run folder, a model folder or a Hub id
     dataset: str | None = None  # which of its data sets the episodes are like, if it was trained on several
+    keep_units: bool = False  # these two are the dynamics task's
+    check_tokenizer: bool = True
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,10 @@ class Task(task.Task):
         base, self.dataset_name = load_base(config)
         self.frames = min(config.grpo.frames, base.horizon)
 
+        if "defaults_are_the_bases" in self.history:  # an older run: see training/upgrade.py
+            at_default = [key for key in KEYS if getattr(config.data, key) == getattr(DataConfig, key)]
+            data = replace(config.data, **{key: getattr(base.dataset, key) for key in at_default})
+            config = replace(config, data=replace(data, goal=data.goal or base.metadata.goal_conditioned))
         self.supervised = dynamics.Task(supervised_config(config, base, self.dataset_name), device, history)
         self.supervised.loss_weights["token"] = config.grpo.likelihood
         check_episodes(self.supervised, base, config.data.path)
@@ -336,16 +341,16 @@ def supervised_config(config: Config, base: WorldModel, name: str) -> dynamics.C
     """Return the recipe that fine-tunes `base` just as it is: on clips cut as its own were, and with no new head."""
     data = config.data
     fixed: dict[str, Any] = {"clip_frames": base.context_frames + base.horizon, "sliding": base.metadata.overlap > 0}
-    if base.metadata.datasets:  # a published model doesn't record these, so they are the user's to say
-        fixed |= {"stride": base.dataset.stride, "goal": base.metadata.goal_conditioned}
-    for key, value in fixed.items():
+    required = dict(fixed)
+    if base.dataset.action_size is not None:  # a published model doesn't record these, so they are the user's to say
+        required |= {"stride": base.dataset.stride, "goal": base.metadata.goal_conditioned}
+    for key, value in required.items():
         given = getattr(data, key)
-        if given not in (value, getattr(DataConfig, key)):
+        is_left_open = key in fixed and given == getattr(DataConfig, key)  # reading.py has filled in the others
+        if given != value and not is_left_open:
             raise InputError(f"data.{key} is {given}, but model.pretrained has {value}. Remove the key.")
-    reading = reading_of(base.dataset)._asdict()
-    for key, default in Reading()._asdict().items():
-        if getattr(data, key) != default:  # other files may have, say, another name for the camera
-            reading[key] = getattr(data, key)
+    reading: dict[str, Any] = {"camera": data.camera or base.dataset.camera}  # other files may name it otherwise
+    reading["discrete"] = base.dataset.discrete if data.discrete is None else data.discrete
     named = MixtureEntry(name, data.path)
     data = replace(data, path=None, mixture=(named,), cache_tokens=False, **fixed, **reading)  # rewards need pixels
 
@@ -356,7 +361,8 @@ def supervised_config(config: Config, base: WorldModel, name: str) -> dynamics.C
         loss = replace(loss, termination=0)
     if base.dynamics.action_recon_linear is None:
         loss = replace(loss, action_recon=0)
-    model = dynamics.ModelConfig(config.model.pretrained, dropout=0, actions=base.action_size > 0)
+    checks: Any = {"keep_units": config.model.keep_units, "check_tokenizer": config.model.check_tokenizer}
+    model = dynamics.ModelConfig(config.model.pretrained, dropout=0, actions=base.action_size > 0, **checks)
     return dynamics.Config(data, model, loss, config.lora, config.train, config.validation)
 
 
@@ -365,3 +371,8 @@ def check_episodes(supervised: dynamics.Task, base: WorldModel, path: str | None
     (info,) = supervised.metadata.datasets.values()
     if base.action_size and not fits(info.actions, base.actions):
         raise InputError(f"{path} doesn't have the actions that model.pretrained takes. Fine-tune it on them first.")
+    if base.action_size and rescaled_columns(info.actions, base.actions):
+        raise InputError(
+            f"{path} has actions in other units than model.pretrained takes. Fine-tune it on them first, or if they"
+            " are in its units, set model.keep_units=true."
+        )

@@ -8,12 +8,10 @@
 
 The run keeps no count of its stages. It resumes each in turn, and a finished one has no step left.
 
-`choose` takes the frame size and the stride from the episodes, and `sizes` gives the sizes, batches and steps that
-follow. A resumed run takes them all from its config.json. A view is one camera's frame. The tokenizer cuts it into
-square patches, and gives each one code.
+`choose` takes the frame size and the stride from the episodes, and sizes.py gives the sizes, batches and steps that
+follow. A resumed run takes them all from its config.json.
 """
 
-import itertools
 import math
 import shutil
 from collections.abc import Callable
@@ -22,20 +20,27 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
+
 from ... import ranks
 from ...data.cameras import view_count, view_size
 from ...data.episodes import Camera
 from ...data.frame_arrays import Size, height_and_width, side_or_pair
-from ...formats.runs import checkpoints_of
+from ...devices import checked_device
+from ...formats.runs import checkpoints_of, exported_step, step_of
 from ...formats.schema import build, require
-from ...formats.weights import read_json, write_json
+from ...formats.weights import check_sizes, read_json, write_json
 from ...messages import InputError, note
 from ...models.compressive_vq import CompressiveVQConfig
+from ...models.dynamics import Dynamics, TokenLayout
+from ...models.goal_cost import GoalCost, GoalCostConfig
 from ...models.llama import LlamaConfig
 from ...training import checkpoints, exports, run_folder, upgrade
 from ...training.config import TrainConfig
 from ...training.logs import check_extras
-from ...training.loop import Stopped
+from ...training.loop import Stage, Stopped
+from ...training.optim import make_optimizers
 from ...training.recipe import as_json, dotted, read_settings
 from .. import files
 from ..data.config import DataConfig
@@ -43,10 +48,13 @@ from ..data.dataset import Mixture
 from ..data.states import state_size
 from ..data.survey import choose_stride, survey
 from . import dynamics, goal, tokenizer
-from .validation import ValidationConfig
+from .sizes import MAX_CHOSEN_FRAME_SIZE, check_frame_size, nearest_view, sizes
+from .validation import ValidationConfig, load_scoring
+from .video import OtherEpisodes
 
-# api.train_task: from a task's name, its config, what to resume and an earlier `Task.history`, to a late signal.
-TrainTask = Callable[[str, Any, str | None, dict[str, Any] | None], int]
+# api.train_task: from a task's name, its config, what to resume, an earlier `Task.history` and the stages that follow,
+# to a late signal.
+TrainTask = Callable[[str, Any, str | None, dict[str, Any] | None, list[Stage]], int]
 # The tables that a stage's checkpoints depend on, besides [data].
 TABLES = {"tokenizer": ["tokenizer"], "dynamics": ["model", "loss", "train"], "goal": ["goal"]}
 TRANSFORMER_RECORD = ".transformer.json"  # in the goal stage's folder: the transformer's checkpoint that it builds on
@@ -57,11 +65,8 @@ SHARED_KEYS = (
     *("save_every", "save_model", "keep_checkpoints", "max_skipped_steps"),
 )
 
-CODES = 16  # of a view, as nearly as its shape allows
-CHOSEN_CODES = range(12, 33)  # a frame size that is chosen from the episodes has so many
-MAX_CODES = 64
-MIN_FRAME_SIZE = 16
-MAX_CHOSEN_FRAME_SIZE = 64  # larger frames are shrunk to this, unless the recipe sets frame_size
+# The time that a stage takes over one clip, roughly, as measured on a CPU at the default sizes.
+CLIP_COSTS = {"tokenizer": 1.0, "dynamics": 1.0, "goal": 0.025}
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ class Config:
     def __post_init__(self) -> None:
         require(self, 1, "scale", maximum=16)
         if self.frame_size is not None:
-            _check_frame_size(self.frame_size)
+            check_frame_size(self.frame_size)
         if self.model.get("pretrained"):
             raise ValueError("model.pretrained is set, but this task trains from nothing. Use the recipe finetune.")
         if "pretrained" in self.goal.model:
@@ -117,7 +122,20 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
             note(f"stage {number} of 3: {stage}")
             history = ranks.on_rank0(lambda: _split_of(config, previous))
             has_begun = ranks.on_rank0(lambda: run_folder.is_used(stage_folder(config, stage)))
-            late_signal = train_task(stage, stages[stage], run_folder.LATEST if has_begun else None, history)
+            later = [Stage(stages[name].train, CLIP_COSTS[name] / CLIP_COSTS[stage]) for name in list(stages)[number:]]
+            try:
+                late_signal = train_task(stage, stages[stage], run_folder.LATEST if has_begun else None, history, later)
+            except OtherEpisodes as error:
+                # Episodes may be removed between stages, so no one set of them need suit every stage.
+                is_finished = ranks.on_rank0(lambda: _is_finished(config, stage, stages[stage].train))
+                if is_finished and (stage == "goal" or not error.has_new):
+                    note(f"the {stage} stage is finished, and stays as it is, though its episodes have changed")
+                    return
+                if stage != "goal":
+                    raise
+                note("the goal stage began on other episodes, so it begins again")
+                ranks.on_rank0(lambda: _drop_outdated_goal_stage(config, always=True))
+                late_signal = train_task(stage, stages[stage], None, history, later)
             if late_signal:
                 note(f"stopped after the {stage} stage. To go on, run the same command with --resume.")
                 raise Stopped(128 + late_signal)
@@ -151,7 +169,7 @@ def stage_folder(config: Config, stage: str) -> Path:
 
 
 def stage_configs(config: Config) -> dict[str, Any]:
-    """Return each stage's `Config` by the name of its task. All are checked now, so that none fails after hours."""
+    """Return each stage's `Config` by the name of its task."""
     data = asdict(config.data)
     shared = {key: getattr(config.train, key) for key in SHARED_KEYS}
 
@@ -170,7 +188,6 @@ def stage_configs(config: Config) -> dict[str, Any]:
     train = asdict(config.train) | {"out": str(stage_folder(config, "dynamics"))}
     tables = {"data": data, "model": model, "loss": asdict(config.loss), "train": train}
     dynamics_config = build(dynamics.Config, tables | {"validation": asdict(config.validation)})
-    build(LlamaConfig, dynamics_config.model.llama | {"vocab_size": 1}, "model.llama")
 
     goal_tables = tables_of("goal", config.goal, {"pretrained": str(stage_folder(config, "dynamics"))})
     goal_config = build(goal.Config, goal_tables, "goal")
@@ -189,7 +206,7 @@ def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"frame_size is {config.frame_size}, but model.tokenizer has {own}. Remove one.")
         view = own_view
         try:
-            _check_frame_size(view)
+            check_frame_size(view)
         except ValueError as error:
             raise InputError(f"model.tokenizer doesn't suit this recipe: {error}") from error
     has_stride = "stride" in settings["data"]
@@ -205,7 +222,9 @@ def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     if not has_stride:
         stride, reason = choose_stride(surveys, config.data.clip_frames)
         note(f"data.stride={stride}: {reason}")
-    chosen = {"frame_size": side_or_pair(view), "data.stride": stride}
+    chosen: dict[str, Any] = {"frame_size": side_or_pair(view), "data.stride": stride}
+    if config.model.get("context_frames") and not config.model.get("tokenizer"):
+        chosen["tokenizer.model.vq.context_length"] = config.model["context_frames"]
     return chosen | sizes(view, view_count(camera), config.scale, config.train.steps)
 
 
@@ -225,74 +244,35 @@ def completed(config: Config, settings: dict[str, Any], defaults: dict[str, Any]
     return build(Config, table)
 
 
-def sizes(view: tuple[int, int], views: int, scale: int, steps: int | None) -> dict[str, Any]:
-    """Return default values by their dotted keys. `steps` is the transformer's, if the recipe sets them."""
-    steps = steps or 3000 * scale
-    height, width = view
-    patch = patch_side(view)
-    assert patch is not None
-    return {
-        "tokenizer.model.vq.resolution": side_or_pair((views * height, width)),
-        "tokenizer.model.vq.stem_stride": patch // 2,  # its one downsampling does the rest
-        "tokenizer.model.vq.max_att_resolution": min(views * height, width) // patch,  # only on the grid of codes
-        "tokenizer.model.vq.block_out_channels": [32 * scale, 48 * scale],
-        "tokenizer.train.batch_size": 8 * scale,
-        "tokenizer.train.steps": max(1, round(0.5 * steps)),
-        "model.llama.hidden_size": 64 * scale,
-        "model.llama.intermediate_size": 128 * scale,
-        "model.llama.num_hidden_layers": 2 + scale,
-        "model.llama.num_attention_heads": max(4, scale),
-        "train.batch_size": 12 * scale,
-        "train.steps": steps,
-        "goal.train.batch_size": 32 * scale,
-        "goal.train.steps": max(1, round(0.5 * steps)),
-    }
-
-
-def patch_side(view: tuple[int, int]) -> int | None:
-    """Return the side of the patches that cut `view` into about CODES, if any do. The tokenizer needs an even one."""
-    height, width = view
-    sides = [side for side in range(2, min(view) + 1, 2) if height % side == 0 and width % side == 0]
-    codes = {side: height * width // side**2 for side in sides}
-    fitting = [side for side in sides if CODES // 2 <= codes[side] <= MAX_CODES]
-    return min(fitting, key=lambda side: abs(math.log(codes[side] / CODES)), default=None)
-
-
-def nearest_view(size: tuple[int, int]) -> tuple[int, int]:
-    """Return the height and width, in whole patches, that are most like `size` once it is shrunk to the limit."""
-    shrink = min(1, MAX_CHOSEN_FRAME_SIZE / max(size))
-    height, width = (side * shrink for side in size)
-
-    def misfit(view: tuple[int, int]) -> float:
-        height_error = math.log(view[0] / height)
-        width_error = math.log(view[1] / width)
-        return abs(height_error) + abs(width_error) + 2 * abs(height_error - width_error)  # the shape counts most
-
-    views = []
-    lengths = range(MIN_FRAME_SIZE, MAX_CHOSEN_FRAME_SIZE + 1, 2)
-    for view in itertools.product(lengths, lengths):
-        side = patch_side(view)
-        if side is not None and math.prod(view) // side**2 in CHOSEN_CODES:
-            views.append(view)
-    return min(views, key=misfit)
-
-
-def _check_frame_size(size: Size) -> None:
-    if not isinstance(size, int) and len(size) != 2:
-        raise ValueError(f"frame_size must be one side, or a height and a width, not {list(size)}")
-    view = height_and_width(size)
-    if min(view) < MIN_FRAME_SIZE or max(view) > 1024:
-        raise ValueError(f"frame_size must be from {MIN_FRAME_SIZE} to 1024, not {size}")
-    if patch_side(view) is None:
-        raise ValueError(
-            f"frame_size {size} can't be cut into 8 to 64 square patches of an even side."
-            " For a square, use a multiple of 8. Otherwise try 48,64 or 36,60, or a multiple of those."
-        )
-
-
 def _most_cameras(data: DataConfig) -> Camera:
     """Return the cameras of the data set that has most. The others' frames are stretched to its shape."""
     return max((part.camera for _, part in data.parts().values()), key=view_count)
+
+
+def _check_stages(config: Config) -> None:
+    """Refuse now all that a stage would refuse as it begins, whatever its episodes, so that none fails after hours."""
+    stages = stage_configs(config)
+    for stage in stages.values():
+        check_extras(stage.train.log_to)
+        checked_device(stage.train.device)
+        make_optimizers(nn.Linear(1, 1), stage.train)  # 8-bit AdamW is an extra
+
+    model = stages["dynamics"].model
+    vq = build(CompressiveVQConfig, stages["tokenizer"].model.vq, "tokenizer.model.vq")
+    if config.model.get("tokenizer"):
+        vq = files.load_tokenizer(files.find(model.tokenizer)).config
+    elif (model.context_frames or 0) > vq.context_length:
+        raise InputError(
+            f"model.context_frames is {model.context_frames}, but the tokenizer's context_length is"
+            f" {vq.context_length}. Remove one, or set a new train.out if that stage has begun."
+        )
+    load_scoring(config.validation, config.data.clip_frames, vq.frame_size, torch.device("cpu"))
+    layout = TokenLayout.of(vq)
+    llama = build(LlamaConfig, model.llama | {"vocab_size": layout.vocab_size}, "model.llama")
+    check_sizes(lambda: Dynamics(llama, layout), "model.llama")
+    cost = stages["goal"].model
+    cost_sizes = (layout.frame_tokens, layout.dynamics_codes, vq.code_size, cost.hidden_size, cost.output_size)
+    check_sizes(lambda: GoalCost(GoalCostConfig(*cost_sizes)), "goal.model")
 
 
 def _check_states(tokenizer_config: Any) -> None:
@@ -311,8 +291,7 @@ def _begin(config: Config, settings: dict[str, Any], resume: str | None, cleanup
     else:
         config = completed(config, settings, chosen_before(recorded))
         _check_same_run(config, recorded)
-    for stage_config in stage_configs(config).values():
-        check_extras(stage_config.train.log_to)
+    _check_stages(config)
 
     cleanup.enter_context(run_folder.locked(out))
     if _recorded(config, resume) != recorded:
@@ -371,6 +350,16 @@ def _newest(config: Config, stage: str) -> Path | None:
     return found[-1] if found else None
 
 
+def _is_finished(config: Config, stage: str, train: TrainConfig) -> bool:
+    """Return whether a stage has exported its last step, and `train` asks for no more."""
+    newest = _newest(config, stage)
+    if newest is None or not (stage_folder(config, stage) / "model").is_dir():
+        return False
+    saved = checkpoints.read_state(newest)["recipe"]["train"]
+    is_as_long = (saved["steps"], saved["epochs"]) == (train.steps, train.epochs)
+    return is_as_long and exported_step(stage_folder(config, stage)) >= step_of(newest)
+
+
 def _split_of(config: Config, stage: str | None) -> dict[str, Any] | None:
     """Return which episodes a stage trained on and held out, for the next one to keep to."""
     newest = _newest(config, stage) if stage else None
@@ -379,14 +368,14 @@ def _split_of(config: Config, stage: str | None) -> dict[str, Any] | None:
     return {"splits": checkpoints.read_state(newest)["history"]["splits"]}
 
 
-def _drop_outdated_goal_stage(config: Config) -> None:
+def _drop_outdated_goal_stage(config: Config, always: bool = False) -> None:
     """Delete the goal stage if the transformer has trained further since it began, so that it is trained again."""
     folder = stage_folder(config, "goal")
     record = folder / TRANSFORMER_RECORD
     newest = _newest(config, "dynamics")
     assert newest is not None
     current = {"checkpoint": newest.name, "checksums": checkpoints.read_state(newest)["checksums"]}
-    if record.is_file() and read_json(record) == current:
+    if record.is_file() and read_json(record) == current and not always:
         return
     if folder.exists():
         shutil.rmtree(folder)

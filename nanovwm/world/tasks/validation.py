@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from ...data.episodes import at_random, evenly
-from ...formats.pictures import with_error, write_pictures
+from ...data.pushing import PUSHING
+from ...formats.pictures import as_floats, with_error, write_pictures
 from ...formats.schema import require
 from ...messages import InputError
 from ...metrics import fvd
@@ -28,13 +29,18 @@ from ...training.codebooks import usage
 from ...training.config import TrainConfig
 from ..data.clips import Clips
 from ..data.dataset import Mixture
-from ..metrics.diagnoses import diagnose_tokenizer
-from ..metrics.motion import motion_score, motion_sums
+from ..data.lineage import Lineage
+from ..metrics.diagnoses import MIN_ROLLOUT_MOTION, diagnose_tokenizer
+from ..metrics.motion import has_motion, motion_score, motion_sums
 from ..metrics.report import Networks, Protocol, evaluate
 from ..model import WorldModel
 
 MAX_BATCH_SIZE = 16  # unless train.micro_batch_size sets another
 SHOWN_RECONSTRUCTIONS = 4
+# A frozen tokenizer is tried on a few frames of a few clips. The bundled one gets 33 dB, and 8 to 16 on other worlds.
+TRIAL_CLIPS = 8
+TRIAL_FRAMES = 3
+MIN_TOKENIZER_PSNR = 18
 
 Scores = dict[str, float | None]  # None where a data set can't be given that score
 
@@ -63,11 +69,11 @@ class Scoring(NamedTuple):
     best_of: int | None
 
 
-def load_scoring(config: ValidationConfig, clip_frames: int, tokenizer: CompressiveVQ, device: torch.device) -> Scoring:
+def load_scoring(config: ValidationConfig, clip_frames: int, size: tuple[int, int], device: torch.device) -> Scoring:
     """Load the networks that `config` asks for. A run does so at its start, so that it can't fail on them hours in."""
     lpips = None
     if config.lpips:
-        if min(tokenizer.config.frame_size) < 16:
+        if min(size) < 16:
             raise InputError("validation.lpips needs frames of 16 pixels or more")
         try:
             lpips, _ = load_lpips(config.lpips_weights)
@@ -212,3 +218,34 @@ def reconstruction_scores(
     videos = {name: torch.cat(clips) for name, clips in shown.items()}
     write_pictures(picture.with_suffix(".gif"), with_error(videos), C)
     return weighted_means(parts) | usage(context_uses, "context_") | usage(future_uses, "future_"), warnings
+
+
+@torch.no_grad()
+def tokenizer_fault(tokenizer: CompressiveVQ, known: Metadata, mixture: Mixture, device: torch.device) -> str | None:
+    """Say how a frozen tokenizer fails on the training episodes that are new to it, if it does. `known` is its own."""
+    C = tokenizer.config.context_length
+    lineage = Lineage.of(known)
+    rng = np.random.default_rng(0)
+    psnrs: list[float] = []
+    sums = []
+    for example in rng.integers(len(mixture), size=4 * TRIAL_CLIPS).tolist():
+        dataset, index = mixture.draw(example, rng)
+        ((source, _),) = dataset.train.locate([index])
+        is_new = lineage.status(source.identity) in ("new", "unknown")
+        if dataset.config.path == PUSHING:
+            is_new = PUSHING not in known.datasets
+        if is_new and len(psnrs) < TRIAL_CLIPS:
+            future = [C + frame for frame in evenly(dataset.train.frames - C, TRIAL_FRAMES)]
+            clip = as_floats(mixture.clip(dataset, index, rng, [*range(C), *future])[None]).to(device)
+            decoded = tokenizer(clip).frames[:, C:]
+            psnrs.append(score(decoded, clip[:, C:])["psnr"].mean().item())
+            sums.append(motion_sums(decoded[:, None], clip[:, C:])[0, 0].tolist())
+    if not psnrs:
+        return None
+
+    if np.mean(psnrs) < MIN_TOKENIZER_PSNR:
+        return f"its PSNR is {np.mean(psnrs):.1f} dB, under {MIN_TOKENIZER_PSNR}"
+    motion = motion_score(np.array(sums))
+    if motion is not None and motion < MIN_ROLLOUT_MOTION and has_motion(np.array(sums)).sum() >= TRIAL_CLIPS / 2:
+        return f"it loses what moves, with a motion score of {motion:z.2f}, where 1 is perfect"
+    return None

@@ -23,6 +23,12 @@ PREVIEW_CLIPS = 4
 PREVIEW_FRAMES = 16
 
 
+class OtherEpisodes(InputError):
+    """A run can't resume, because its episodes aren't those that it began with."""
+
+    has_new = True  # false if some were only removed
+
+
 class VideoTask(Task):
     def load_data(
         self,
@@ -79,5 +85,14 @@ class VideoTask(Task):
         advice = " To go on with added episodes, set data.add_episodes=true."
         if "splits" not in saved["history"]:
             advice = " It is too old for data.add_episodes, so to add some, start one with it as model.pretrained."
-        check_inputs(of_episodes, saved, checkpoint, advice)
+        try:
+            check_inputs(of_episodes, saved, checkpoint, advice)
+        except InputError as error:
+            other = OtherEpisodes(error)
+            other.has_new = not _episodes_in(self.history) <= _episodes_in(saved["history"])
+            raise other from None
         return False
+
+
+def _episodes_in(history: dict[str, Any]) -> set[str]:
+    return {episode for split in history.get("splits", ()) for side in split.values() for episode in side}

@@ -66,7 +66,7 @@ def test_fine_tuning_keeps_the_weights_only_of_columns_that_match():
 
     def tuned_on(header):
         mixture = Mixture(DataConfig(write(header, header), clip_frames=3), 16)
-        records = base.describe(mixture, actions=True, states=False)
+        records = base.describe(mixture, actions=True, states=False, keep_units=True)
         kept = base.kept_columns(records, "action", True)
         (dataset,) = mixture.datasets
         (record,) = records.values()

@@ -11,12 +11,13 @@ import pytest
 import torch
 
 from nanovwm import WorldModel, write_episode
-from nanovwm.api import load_config
+from nanovwm.api import keys_of_base, load_config
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.formats.pictures import as_floats
 from nanovwm.messages import InputError
 from nanovwm.models import dynamics
 from nanovwm.models.llama import sample
+from nanovwm.training.recipe import read_settings
 from nanovwm.world import files
 from nanovwm.world.tasks.grpo import Task, advantages_of, log_probs_of, rewards_by_code
 from tiny_runs import assert_same_run, logged, on_ranks, perform, weights
@@ -31,7 +32,9 @@ def recipe(model, path="pushing"):
 
 
 def task_of(model, *overrides, path="pushing"):
-    _, config = load_config("grpo", [*recipe(model, path)[2:], *overrides])
+    overrides = [*recipe(model, path)[2:], *overrides]
+    _, config = load_config("grpo", overrides)
+    _, config = load_config("grpo", overrides + keys_of_base(config, read_settings("grpo", overrides), None))
     return Task(config, torch.device("cpu"))
 
 

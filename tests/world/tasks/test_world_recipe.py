@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import nanovwm
 from nanovwm import WorldModel, api, write_episode
 from nanovwm.formats.runs import checkpoints_of
 from nanovwm.training import checkpoints, exports
+from nanovwm.training.config import TrainConfig
+from nanovwm.training.loop import Stage, status
 from nanovwm.training.recipe import read_settings
 from nanovwm.training.trainer import Trainer
 from nanovwm.world.data.config import DataConfig
@@ -19,7 +22,7 @@ from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.survey import choose_stride, measure
 from nanovwm.world.files import load_metadata
 from nanovwm.world.tasks.stages import choose, completed, stage_configs
-from tiny_runs import logged, on_ranks, terminate, weights
+from tiny_runs import at_step, logged, on_ranks, terminate, weights
 
 TINY = {
     "data": {"path": "episodes", "clip_frames": 3, "val_examples": 2, "holdout": 0.3, "start_every": 1},
@@ -127,6 +130,11 @@ def test_one_episode_of_frames_alone_and_a_failed_start_that_leaves_nothing_in_t
         ("frame_size", 34, "multiple of 8"),
         ("frame_size", [32, 32, 32], "a height and a width"),
         ("model.pretrained", "x", "finetune"),
+        ("validation.fvd", True, "validation.fvd needs"),
+        ("validation.lpips", True, "Set validation.lpips_weights"),
+        ("model.llama.hidden_size", 2_000_000, "model.llama: .* the limit"),
+        ("goal.model.hidden_size", 2_000_000, "goal.model: .* the limit"),
+        ("goal.train.device", "cuda:99", "can't be used here"),
     ],
 )
 def test_a_mistake_in_any_stage_is_found_before_the_first_begins(key, value, message):
@@ -134,6 +142,36 @@ def test_a_mistake_in_any_stage_is_found_before_the_first_begins(key, value, mes
     with pytest.raises(ValueError, match=message):
         nanovwm.train("world", TINY | {key: value})
     assert not RUN.exists()
+
+
+def test_two_context_frames_and_an_episode_that_is_removed_between_stages(capsys):
+    write(range(4))
+    options = TINY | {"data.holdout": 0, "model.context_frames": 2, "goal.train.steps": 3}
+
+    def remove_then_stop(trainer):
+        if trainer.config.out.endswith("dynamics"):
+            Path("episodes/3.npz").rename("3.npz")
+        elif trainer.config.out.endswith("goal"):
+            terminate(trainer)
+
+    with at_step(1, remove_then_stop), pytest.raises(KeyboardInterrupt):
+        nanovwm.train("world", options)
+    assert "all stages: about 1 min left" in capsys.readouterr().err
+    with at_step(2, terminate), pytest.raises(KeyboardInterrupt):
+        nanovwm.train("world", options, resume=True)  # without it
+    Path("3.npz").rename("episodes/3.npz")
+    nanovwm.train("world", options, resume=True)  # and with it
+    assert split_of("goal") == split_of("dynamics")
+    model = WorldModel.from_pretrained(RUN)
+    assert model.rollout(torch.rand(1, 2, 3, 16, 16), torch.rand(1, 5, 2)).frames.shape == (1, 1, 5, 3, 16, 16)
+
+
+def test_the_time_left_counts_the_later_stages():
+    progress = SimpleNamespace(step=100, seconds=60.0)  # 1,000 examples a minute
+    trainer = SimpleNamespace(progress=progress, steps=300, config=TrainConfig(batch_size=10))
+    trainer.task = SimpleNamespace(examples=range(500))
+    later = [Stage(TrainConfig(steps=200, batch_size=20), 1.0), Stage(TrainConfig(epochs=4, batch_size=50), 0.5)]
+    assert status(trainer, 1.5, later) == "loss=1.5, all stages: about 7 min left"  # 2 + 4 + 1
 
 
 def test_scale_sets_only_the_keys_that_are_left_open():
