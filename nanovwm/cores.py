@@ -1,5 +1,6 @@
 """Work on every core of a rank, in forked processes. It is how episodes are decoded."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -54,7 +55,7 @@ def loaded(dataset: Dataset, indices: Sequence[int], **options: Any) -> Generato
         dataset,
         batch_size=None,
         sampler=indices,
-        worker_init_fn=ignore_signals,
+        worker_init_fn=_prepare_worker,
         generator=torch.Generator(),  # so that starting the loader doesn't advance the global RNG
         **options,
     )
@@ -67,7 +68,8 @@ def loaded(dataset: Dataset, indices: Sequence[int], **options: Any) -> Generato
             iterator._shutdown_workers()
 
 
-def ignore_signals(_: int) -> None:
-    """Make a worker ignore Ctrl-C and SIGTERM. They go to every process, but it must live until its rank has saved."""
+def _prepare_worker(_: int) -> None:
+    gc.freeze()  # collecting would write to each of the parent's objects, and so copy their memory
+    # Ctrl-C and SIGTERM go to every process, but a worker must live until its rank has saved.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

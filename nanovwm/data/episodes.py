@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -93,7 +94,7 @@ class Stored(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """An episode that has been found but not yet read. Call `open` to read it."""
+    """An episode that has been found but not yet read. Call `open` to read it, in any process and any order."""
 
     path: Path
     layout: str  # the name of its format
@@ -112,11 +113,11 @@ class Entry(NamedTuple):
 
 def failed_entry(path: Path, error: Exception, part: str = "") -> Entry:
     """Return an Entry that raises `error` when it is opened, so that it is named and skipped like a damaged episode."""
+    return Entry(path, layout="", files=(), open=partial(_fail, error), part=part)
 
-    def fail() -> NoReturn:
-        raise error
 
-    return Entry(path, layout="", files=(), open=fail, part=part)
+def _fail(error: Exception) -> NoReturn:
+    raise error
 
 
 def natural_sort_key(name: str) -> list[int | str]:

@@ -46,7 +46,7 @@ class Reader:
     def __init__(self, root: Path, camera: str | None) -> None:
         self.root = root
         self.info = _read_info(root)
-        self.parquet = import_extra("pyarrow.parquet", "pyarrow", f"reading {root}")
+        self.parquet_file = import_extra("pyarrow.parquet", "pyarrow", f"reading {root}").ParquetFile
 
         features = self.info["features"]
         listed = lerobot_features.cameras(features)
@@ -56,6 +56,7 @@ class Reader:
         self.features_hash = hash_of(ascii((self.info["codebase_version"], features, self.camera)))
         self.held_out = _held_out_ranges(self.info)
 
+        self.paths: dict[str, Path] = {}  # so that the episodes of a file share one Path, which saves memory
         self.table: tuple[Path, Any] | None = None  # the latest parquet file, and its contents
 
     def _has_files(self, camera: str) -> bool:
@@ -73,7 +74,10 @@ class Reader:
             key, padding = placeholder.groups(default="")
             return format(values[key], padding)
 
-        return self.root / _inside(PLACEHOLDER.sub(fill, self.info[template]), f"{INFO} gives the {template}")
+        name = PLACEHOLDER.sub(fill, self.info[template])
+        if name not in self.paths:
+            self.paths[name] = self.root / _inside(name, f"{INFO} gives the {template}")
+        return self.paths[name]
 
     def entry(self, place: Place, record: dict[str, Any]) -> Entry:
         """Return the Entry of an episode, which has this `record` in meta/."""
@@ -158,7 +162,7 @@ class Reader:
 
     def _open_parquet(self, path: Path) -> Any:
         try:
-            return self.parquet.ParquetFile(path)
+            return self.parquet_file(path)
         except (OSError, ValueError) as error:
             raise InputError(f"{path.relative_to(self.root)} is damaged or missing ({brief(error)})") from error
 

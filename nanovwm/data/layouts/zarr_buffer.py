@@ -15,6 +15,7 @@ import bisect
 import itertools
 import json
 import math
+import os
 import re
 import zipfile
 from functools import cached_property, partial
@@ -208,6 +209,7 @@ class Buffer:
 
     def __init__(self, path: Path, camera: str | None) -> None:
         self.path = path
+        self.process = os.getpid()
         root: Folder = path
         prefix = ""
         if path.is_file():
@@ -230,6 +232,9 @@ class Buffer:
                 self.arrays[name] = Rows(store, root, prefix, f"data/{name}", header)
         self.ends = _read_ends(Rows(store, root, prefix, ENDS, ends_header), list(self.arrays.values()))
 
+    def __reduce__(self) -> tuple:  # an open zip file can't be pickled
+        return Buffer, (self.path, self.camera)
+
     def _choose_arrays(self, headers: dict[str, Header | None], camera: str | None) -> None:
         """Choose among the members of data/. One without a header is a group, or is damaged."""
         cameras = [name for name, header in headers.items() if header and is_pictures(header.shape, header.dtype)]
@@ -251,6 +256,8 @@ class Buffer:
 
     def open(self, start: int, stop: int) -> Stored:
         """Load the episode in these rows."""
+        if self.path.is_file() and self.process != os.getpid():  # a forked process would share the file's position
+            vars(self).update(vars(Buffer(self.path, self.camera)))
         if start == stop:
             raise InputError(f"has no frames: {ENDS} repeats {stop}")
         required = [name for name in (self.camera, self.action) if name is not None]

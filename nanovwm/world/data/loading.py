@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 from ... import cores, ranks
 from ...data.cameras import view_count, view_size
 from ...data.episodes import Camera, Entry, Reading, Sides
-from ...data.find import nothing_readable, or_failure
+from ...data.find import find_episodes, nothing_readable, or_failure
 from ...data.frame_arrays import Size, height_and_width
 from ...data.old_rules import as_it_was_split
 from ...data.pushing import PUSHING
-from ...data.reopening import find_for_workers
 from ...messages import InputError, SetupError, note, progress
 from .augment import LEVELS
 from .cache import Cache, prune
@@ -59,7 +58,7 @@ def training_sources(
     if config.path == PUSHING:
         return *_pushing_split(config, clip_span, train_size, size), None
 
-    root, entries = find_for_workers(config.path, config.camera)
+    root, entries = find_episodes(config.path, config.camera)
     if config.old_rules:
         entries = [as_it_was_split(entry) for entry in entries]
     if not config.lerobot_split:
@@ -224,7 +223,7 @@ def sources_at(
         generated = pushing_sources(pushing_episodes, clip_span([]), size, held_out=True)
         return Found(generated, generated, skipped=0)
 
-    root, entries = find_for_workers(path, reading.camera)
+    root, entries = find_episodes(path, reading.camera)
     ranks.on_rank0(lambda: prune(folder))
     cache = Cache(folder, entries, reading)
     shuffled = sorted(range(len(entries)), key=lambda index: key_of(root, entries[index]))
@@ -268,7 +267,7 @@ def beginnings_at(path: str | Path, reading: Reading, size: Size, frames: int, p
     size = _view_size(path, size, reading.camera)
     if path == PUSHING:
         return pushing_sources(pushing_episodes, frames, size, held_out=True)
-    _, entries = find_for_workers(path, reading.camera)
+    _, entries = find_episodes(path, reading.camera)
 
     def beginning(index: int) -> Source | str | SetupError:
         try:  # one more frame, since the last row of an episode is read by other rules

@@ -13,9 +13,8 @@ import numpy as np
 
 from ... import cores
 from ...data.episodes import Entry, Reading, evenly
-from ...data.find import nothing_readable, read_entry
+from ...data.find import find_episodes, nothing_readable, read_entry
 from ...data.pushing import PUSHING
-from ...data.reopening import find_for_workers
 from ...messages import InputError, SetupError
 from .clips import span
 from .config import DataConfig
@@ -50,7 +49,7 @@ def survey(config: DataConfig, max_side: int) -> list[Survey]:
             sources = pushing_sources(EPISODES, PUSHING_FRAMES, PUSHING_SIZE, held_out=False)
             surveys += [measure(source.frames(slice(None))) for source in sources]
         else:
-            _, entries = find_for_workers(part.path, part.camera)
+            _, entries = find_episodes(part.path, part.camera)
             surveys += _survey_entries(entries, reading_of(part), max_side)
     return surveys
 

@@ -15,8 +15,8 @@ import nanovwm
 from nanovwm import cores, read_episodes, write_episode
 from nanovwm.cli.flags import DEMO_MODEL
 from nanovwm.data.episodes import Entry, Reading
+from nanovwm.data.find import find_episodes, read_entry
 from nanovwm.data.layouts import videos
-from nanovwm.data.reopening import find_for_workers
 from nanovwm.formats.runs import checkpoints_of
 from nanovwm.messages import InputError
 from nanovwm.training.checkpoints import read_state
@@ -27,6 +27,7 @@ from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.files import load_metadata
 from tiny_runs import assert_same_run, on_ranks, perform
 
+NO_EPISODES = ("chat_", "sharegpt", "llava", "alpaca", "captions_")
 ON_DEMAND = ["data.path=data", "data.on_demand=true", "data.max_episodes=1000"]
 
 
@@ -225,20 +226,28 @@ def test_every_task_trains_on_demand(small_sample):
     assert cached() < 25 and not list(Path("runs/cache").glob("tokens-*"))
 
 
-@pytest.mark.parametrize(
-    "name", ["flat_npz", *(pytest.param(name, marks=pytest.mark.slow) for name in ("umi_zarr_zip", "lerobot_v3"))]
-)
-def test_other_processes_decode_the_episodes_of_one_file(name, forking):
-    case = cases.write(name, Path())
-    wanted = list(read_episodes(case.path, case.camera))  # which leaves the reader's files open
-    size = wanted[0].frames.shape[1:3]
-    config = DataConfig(str(case.path), camera=case.camera, clip_frames=2, holdout=0)
-    sources = Mixture(config, size).datasets[0].sources
-    for source, want in zip(sources, wanted, strict=True):
-        assert np.array_equal(source.frames(slice(None)), want.frames)
+CONTAINERS = ["flat_npz", "umi_zarr_zip"]
+OTHERS = [name for name in cases.CASES if name not in CONTAINERS and not name.startswith(NO_EPISODES)]
 
-    entries = pickle.loads(pickle.dumps(find_for_workers(case.path, case.camera)[1]))  # as for a spawned worker
-    assert len(np.concatenate(list(entries[-1].open().frames))) == len(wanted[-1].frames)
+
+@pytest.mark.parametrize("name", CONTAINERS + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS])
+def test_forked_and_spawned_processes_read_what_their_parent_does(name):
+    case = cases.write(name, Path())
+    try:
+        _, entries = find_episodes(case.path, case.camera)
+    except InputError:
+        pytest.skip("it is refused")
+
+    def content(entry):
+        try:
+            return read_entry(entry, Reading(case.camera)).identity.content
+        except InputError as error:
+            return str(error)
+
+    wanted = [content(entry) for entry in entries]  # which leaves the reader's files open
+    jobs = list(range(len(entries))) * 3
+    assert list(cores.forked(lambda index: content(entries[index]), jobs, 2)) == wanted * 3
+    assert [content(entry) for entry in pickle.loads(pickle.dumps(entries))] == wanted
 
 
 def test_a_cache_that_will_not_fit_is_refused_before_it_is_written(monkeypatch, capsys):
