@@ -55,6 +55,7 @@ def test_a_renamed_clone_is_known_by_its_remote_and_nothing_else_is_guessed(down
     assert load_metadata(downloaded("ivideogpt-robonet-64-act-cond", 1)).horizon is None  # it has another context
 
 
+@pytest.mark.slow
 def test_eval_reads_the_camera_of_bairs_model(downloaded, run):
     frames = np.random.default_rng(0).integers(256, size=(2, 2, 64, 64, 3), dtype=np.uint8)
     folder = downloaded("ivideogpt-bair-64-act-cond", 1)

@@ -66,7 +66,7 @@ SHARED_KEYS = (
 )
 
 # The time that a stage takes over one clip, roughly, as measured on a CPU at the default sizes.
-CLIP_COSTS = {"tokenizer": 1.0, "dynamics": 1.0, "goal": 0.025}
+CLIP_COSTS = {"tokenizer": 1.5, "dynamics": 1.0, "goal": 0.075}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a fine-tuned model takes from its base: the units of each space that fits, and those columns' weights."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -140,7 +141,7 @@ def flipped():
     ("recipe", "keys"),
     [
         ("finetune", {}),
-        ("finetune-lora", {}),
+        pytest.param("finetune-lora", {}, marks=pytest.mark.slow),
         ("finetune-tokenizer", {"loss.lpips": 0}),
         ("grpo", {"data.clip_frames": 16}),
         ({"task": "goal"}, {}),
@@ -168,6 +169,17 @@ def test_a_run_resumes_with_the_reading_that_it_began_with(flipped):
     as_the_release_did = {"data.stride": 1, "data.upside_down": False, "data.center_crop": False}
     nanovwm.train("finetune", QUICK | {"model.pretrained": "flipped"} | as_the_release_did)
     assert reading(begun("finetune", {"model.pretrained": "flipped"}, resume=True)) == (1, False, False)
+
+
+@pytest.mark.slow
+def test_an_older_grpo_run_whose_defaults_meant_the_bases_resumes_so(flipped):
+    keys = {"model.pretrained": "flipped", "data.clip_frames": 16, "grpo.samples": 2, "grpo.frames": 1}
+    nanovwm.train("grpo", QUICK | keys)
+    file = Path("runs/grpo/checkpoints/step-000001/state.json")
+    state = json.loads(file.read_text())
+    state["recipe"]["data"] |= {"stride": 1, "upside_down": False, "center_crop": False}
+    file.write_text(json.dumps(state | {"history": {}}))
+    assert reading(begun("grpo", keys, resume=True)) == (2, True, True)
 
 
 def test_a_goal_conditioned_checkpoint_stays_so(case_folder):

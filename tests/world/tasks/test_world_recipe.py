@@ -144,6 +144,7 @@ def test_a_mistake_in_any_stage_is_found_before_the_first_begins(key, value, mes
     assert not RUN.exists()
 
 
+@pytest.mark.slow
 def test_two_context_frames_and_an_episode_that_is_removed_between_stages(capsys):
     write(range(4))
     options = TINY | {"data.holdout": 0, "model.context_frames": 2, "goal.train.steps": 3}
