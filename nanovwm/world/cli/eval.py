@@ -176,6 +176,9 @@ def _fair(lineage: Lineage, sources: Sequence[Source]) -> list[Source]:
 def _only_fair(lineage: Lineage, sources: list[Source], notes: list[str]) -> list[Source]:
     """Return the episodes to score without --all, and say in `notes` why any are left out."""
     fair = _fair(lineage, sources)
+    if not fair and not lineage.held_out:  # as with data.holdout=0: to name this data is to ask for its training set
+        notes.append("This model was trained with nothing held out, and on all of these episodes.")
+        return sources
     if not fair:
         raise InputError(
             f"the model, its tokenizer or a model that it was made from trained on all {len(sources):,} usable episodes"

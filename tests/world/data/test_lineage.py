@@ -170,6 +170,13 @@ def test_the_record_of_50000_episodes_is_small_and_tells_no_order():
     assert [lineage.status(episode) for episode in episodes[-200:]] == ["trained_on"] * 100 + ["new"] * 100
 
 
+def test_a_model_that_held_nothing_out_is_scored_on_its_training_data_and_says_so(train, base, run):
+    write("all", range(3))
+    train("finetune", "model", str(base / "dynamics"), "all", {"data.holdout": 0})
+    assert "(3 trained on)" in run("eval", "--model", "model", "--data", "all", *SCORE)
+    assert any("nothing held out" in note for note in read_report()["notes"])
+
+
 def test_a_fine_tune_of_a_fine_tune_knows_its_first_ancestors_episodes(train, base, run, refusal):
     write("secret", range(6))
     write("second", range(10, 13))
