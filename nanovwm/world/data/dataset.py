@@ -5,6 +5,7 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -155,17 +156,39 @@ class Mixture:
         self.decoded: list[dict[str, Any]] = []
         for number, (name, (probability, own_config)) in enumerate(config.parts().items()):
             earlier = history["splits"][number] if "splits" in history else None
-            dataset = load_dataset(
-                name, probability, own_config, size, context, endings, earlier, states, self.ancestors
-            )
+            # An episode that is also in a data set before this one stays on the side that it has there.
+            used = self.lineage() if config.group_copies else self.ancestors
+            dataset = load_dataset(name, probability, own_config, size, context, endings, earlier, states, used)
             self.datasets.append(dataset)
             self.decoded.append(dict(earlier.get("decoded", {})) if earlier else {})
             if earlier is not None and config.add_episodes and own_config.path != PUSHING:
                 self.added_episodes += _added_episodes(dataset, earlier)
+        self.splits = [dataset.split() for dataset in self.datasets]
+        if config.group_copies and config.holdout and len(self.datasets) > 1:
+            self._keep_sides_apart()
         self.size = size
         self.level = LEVELS.get(config.augment)  # None without augmentation
         cdf = np.cumsum([dataset.share for dataset in self.datasets])
         self.edges = cdf[:-1]  # where 0..1 is cut into one interval per data set
+
+    def _keep_sides_apart(self) -> None:
+        """Validate on nothing that a later data set had to train on, and decode no other's validation episode to train.
+
+        Those are the two ways left in which data sets that share episodes could put one on both sides.
+        """
+        trained = NO_ANCESTORS.after(chain(*self.trained_on().values()), held_out=[])
+        for number, dataset in enumerate(self.datasets):
+            if dataset.held is None:
+                continue
+            unseen = [source for source in dataset.held.sources if trained.status(source.identity) != "trained_on"]
+            seen = len(dataset.held.sources) - len(unseen)
+            if seen:
+                note(f"{dataset.name}: {seen:,} of the held-out episodes are not scored, as the mixture trains on them")
+                self.datasets[number] = dataset._replace(held=dataset.held.of(unseen, seed=0) if unseen else None)
+        lineage = self.lineage()
+        for dataset in self.datasets:
+            if dataset.on_demand:
+                dataset.on_demand.rest = dataset.on_demand.rest._replace(ancestors=lineage)
 
     def __len__(self) -> int:
         return sum(dataset.examples for dataset in self.datasets)
@@ -201,8 +224,8 @@ class Mixture:
     def history(self) -> dict[str, Any]:
         """Return which episodes of each data set are trained on and held out, for a checkpoint to record."""
         splits = []
-        for dataset, decoded in zip(self.datasets, self.decoded, strict=True):
-            splits.append(dataset.split() | ({"decoded": decoded} if dataset.on_demand else {}))
+        for dataset, split, decoded in zip(self.datasets, self.splits, self.decoded, strict=True):
+            splits.append(split | ({"decoded": decoded} if dataset.on_demand else {}))
         return {"splits": splits}
 
     def note_decoded(self) -> None:

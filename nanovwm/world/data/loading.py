@@ -27,7 +27,7 @@ from .config import DataConfig
 from .lineage import NO_ANCESTORS, Lineage
 from .on_demand import LARGE_EPISODES, SAMPLE_EPISODES, Rest, is_large, key_of
 from .sources import Source, absorbing, pushing_sources, read_source
-from .split import Split, choose_episodes, find_groups, inherit_split, keep_split, keep_together
+from .split import Split, choose_episodes, find_groups, hold_out, inherit_split, keep_split, keep_together
 
 PUSHING_EPISODES = 4000  # to train on, unless data.max_episodes is set
 PUSHING_EXTRA_FRAMES = 24
@@ -64,9 +64,6 @@ def training_sources(
     if not config.lerobot_split:
         entries = [entry._replace(held_out=None) if entry.layout.startswith("LeRobot") else entry for entry in entries]
     train, held = choose_episodes(root, entries, config)
-    notes = []
-    if held and all(entries[index].held_out for index in held):
-        notes.append("the data set's own validation split is held out")
 
     cache = Cache(Path(config.cache).expanduser(), entries, reading_of(config))
     train_sides = (size, train_size)
@@ -79,12 +76,23 @@ def training_sources(
 
     # Decode, then move copies and views to one side. With augmentation, that changes the size that they need.
     loaded = cache.load({index: sides[index] for index in sample})
+    shortest = clip_span if config.pad_endings else 0
+    padded = {index: _extended(0, shortest, source) for index, source in _readable(loaded).items()}
+    usable = sorted(padded.keys() - _unusable(padded, clip_span).keys())
+    notes = []
     regrouped = train
+    if held and held.isdisjoint(usable) and not config.old_rules:  # all would be skipped, so choose among the others
+        numbers = hold_out(root, [entries[index] for index in usable], config.holdout, config.split)
+        regrouped = train - {usable[number] for number in numbers}
+    elif held and all(entries[index].held_out for index in held):
+        notes.append("the data set's own validation split is held out")
     if config.group_copies:
-        regrouped = _regroup(entries, _readable(loaded), train, notes)
+        regrouped = _regroup(entries, _readable(loaded), regrouped, notes)
     inherited = inherit_split(ancestors, root, entries, _readable(loaded), regrouped, config)
     if inherited != regrouped and earlier is None:
-        notes.append("the episodes that the pretrained model or tokenizer used stay on their sides of the split")
+        notes.append(
+            "the episodes that a pretrained model or another data set has used stay on their sides of the split"
+        )
     surplus = sorted(inherited - regrouped)[: max(len(inherited) - (config.max_episodes or len(entries)), 0)]
     regrouped = inherited
     if earlier is not None:
@@ -98,7 +106,6 @@ def training_sources(
     reward = _constant_reward(list(_readable(loaded).values()))
     if reward is not None:
         notes.append(f"every reward is {reward:g}, so rewards alone can't tell good actions from bad ones")
-    shortest = clip_span if config.pad_endings else 0
     readable = _readable(loaded)
     for index, source in readable.items():
         loaded[index] = _extended(past_endings if index in train else 0, shortest, source)
@@ -297,7 +304,7 @@ def _view_size(path: str | Path, size: Size, camera: Camera) -> tuple[int, int]:
     return view
 
 
-def _readable(loaded: dict[int, Source | str]) -> dict[int, Source]:
+def _readable(loaded: Mapping[int, Source | str]) -> dict[int, Source]:
     return {index: source for index, source in loaded.items() if isinstance(source, Source)}
 
 
@@ -320,33 +327,35 @@ def without_previews(readable: Sequence[Source]) -> Sequence[Source]:
     return with_actions if 2 * len(with_actions) >= len(readable) else readable
 
 
-def _usable(path: str, loaded: dict[int, Source | str], shortest: int) -> dict[int, Source]:
-    """Return `loaded` without the episodes that must be skipped, and print what was found at `path`.
+def _unusable(loaded: Mapping[int, Source | str], shortest: int) -> dict[int, str]:
+    """Return the reason for each episode that must be skipped.
 
     An episode is skipped if it couldn't be read, if it has no actions where at least half of them do (as with a
     preview GIF), or if it has fewer than `shortest` frames.
     """
-    readable = list(_readable(loaded).values())
-    if not readable:
-        raise nothing_readable(str(loaded[min(loaded)]), len(loaded))
-
-    candidates = without_previews(readable)
+    candidates = without_previews(list(_readable(loaded).values()))
     needs_actions = all(source.action_size > 0 for source in candidates)
     # If every episode is too short, none is skipped here: Clips raises an error that says what to change.
     some_are_long_enough = any(source.length >= shortest for source in candidates)
 
-    kept = {}
-    reasons = []
+    reasons = {}
     for index, source in loaded.items():
         if isinstance(source, str):
-            reasons.append(source)
+            reasons[index] = source
         elif needs_actions and source.action_size == 0:
-            reasons.append(f"{source.name} has no actions, and the others do")
+            reasons[index] = f"{source.name} has no actions, and the others do"
         elif some_are_long_enough and source.length < shortest:
-            reasons.append(f"{source.name} has {source.length} frames, and a clip needs {shortest}")
-        else:
-            kept[index] = source
-    _print_summary(path, list(kept.values()), reasons)
+            reasons[index] = f"{source.name} has {source.length} frames, and a clip needs {shortest}"
+    return reasons
+
+
+def _usable(path: str, loaded: dict[int, Source | str], shortest: int) -> dict[int, Source]:
+    """Return `loaded` without the episodes that must be skipped, and print what was found at `path`."""
+    reasons = _unusable(loaded, shortest)
+    kept = {index: source for index, source in _readable(loaded).items() if index not in reasons}
+    if not kept:
+        raise nothing_readable(str(loaded[min(loaded)]), len(loaded))
+    _print_summary(path, list(kept.values()), list(reasons.values()))
     return kept
 
 

@@ -19,7 +19,7 @@ from nanovwm.models.simulator import Simulator
 from nanovwm.models.spaces import Metadata
 from nanovwm.world import files
 from nanovwm.world.data import loading
-from nanovwm.world.data.config import DataConfig
+from nanovwm.world.data.config import DataConfig, MixtureEntry
 from nanovwm.world.data.dataset import Mixture
 from nanovwm.world.data.lineage import NO_ANCESTORS, Lineage
 from nanovwm.world.tasks.video import VideoTask
@@ -265,3 +265,54 @@ def test_a_run_of_an_earlier_release_resumes_with_the_split_that_it_made(recipe,
     edit_json(checkpoints_of(Path("run"))[-1] / "state.json", lambda state: state.pop("history"))
     assert train(recipe, "run", "first", "data", {"data.holdout": 0.5, "train.steps": 2}, resume=True) == began
     assert began[1] != {5}
+
+
+def load_mixture(paths, history=None, **options):
+    config = DataConfig(mixture=tuple(MixtureEntry(path) for path in paths), clip_frames=2, **options)
+    return Mixture(config, 8, history=history)
+
+
+def drawn_and_held(mixture):
+    """The numbers of the episodes that any of its training examples is of, and of those that any data set scores."""
+    drawn = set()
+    for own in mixture.datasets:
+        for example in range(own.examples):
+            dataset, clip = own.pick(example, np.random.default_rng(example))
+            drawn.add(int(Path(dataset.train.locate([clip])[0][0].name).stem))
+    held = [source for dataset in mixture.datasets if dataset.held for source in dataset.held.sources]
+    return drawn, {int(Path(source.name).stem) for source in held}
+
+
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_no_data_set_of_a_mixture_scores_what_another_trains_on(on_demand, monkeypatch):
+    monkeypatch.setattr(loading, "SAMPLE_EPISODES", 2)
+    write("a", range(8), size=8)
+    write("b/renamed", range(2, 10), size=8)
+    options = {"holdout": 0.4, "on_demand": on_demand}
+    _, spared = sides(load("a", **options))
+    write("c", [min(spared)], size=8)  # it has nothing else to train on
+
+    for paths in ("ab", "ba", "ac", "acb"):
+        mixture = load_mixture(paths, **options)
+        drawn, held = drawn_and_held(mixture)
+        assert held and not drawn & held
+        assert paths != "ab" or spared <= held
+        resumed = load_mixture(paths, mixture.history(), **options)
+        assert drawn_and_held(resumed) == (drawn, held) and resumed.hashes() == mixture.hashes()
+
+
+@pytest.mark.parametrize("flaw", ["damaged", "short", "no actions"])
+def test_others_are_held_out_if_all_that_were_chosen_are_skipped(flaw):
+    write("data", range(6), size=8)
+    _, (chosen,) = sides(load("data", holdout=0.01))
+    frames = np.zeros((1 if flaw == "short" else 4, 8, 8, 3), np.uint8)
+    write_episode(f"data/{chosen}.npz", frames, np.zeros((0, 2)) if flaw == "short" else None)
+    if flaw == "damaged":
+        Path(f"data/{chosen}.npz").write_bytes(b"PK")
+
+    mixture = load("data", holdout=0.01, augment="weak")
+    train, held = sides(mixture)
+    assert len(held) == 1 and train == set(range(6)) - held - {chosen}
+    assert mixture.datasets[0].held.stored([0]).shape == (1, 2, 8, 8, 3)  # not enlarged, as for augmentation
+    assert sides(load("data", history=mixture.history(), holdout=0.01)) == (train, held)
+    assert not sides(load("data", holdout=0.01, old_rules=True))[1]  # as a run that began with none resumes
