@@ -40,7 +40,8 @@ PANELS_ACROSS = 6
 PAPER = (250, 250, 250)
 INK = (40, 40, 40)
 ACCENT = (225, 70, 60)
-GIF_COMMENT = b"a preview drawn by nanovwm"  # keeps it from being read as an episode
+COMMENT = "a preview drawn by nanovwm"  # in a GIF or an MP4, it keeps that from being read as an episode
+COMMENT_BYTES = 1024  # it is within so many of one end of the file
 MAX_PIXELS = 1 << 30  # in all the panels of one preview
 
 
@@ -207,18 +208,22 @@ def _write_animation(path: Path, pages: list[Image.Image], fps: float) -> None:
         milliseconds = (10 * np.diff(times)).tolist()
         for end in (0, -1):
             milliseconds[end] = max(milliseconds[end], 1000 * LINGER)
-        pages[0].save(path, save_all=True, append_images=pages[1:], duration=milliseconds, loop=0, comment=GIF_COMMENT)
+        pages[0].save(path, save_all=True, append_images=pages[1:], duration=milliseconds, loop=0, comment=COMMENT)
     else:
         import_extra("imageio_ffmpeg", "imageio-ffmpeg", f"writing {path}")
-        imageio.mimwrite(path, [np.asarray(page) for page in pages], fps=fps, macro_block_size=2)
+        frames = [np.asarray(page) for page in pages]
+        imageio.mimwrite(path, frames, fps=fps, macro_block_size=2, output_params=["-metadata", f"comment={COMMENT}"])
 
 
-def is_own_gif(path: Path) -> bool:
-    """Return whether `path` is a GIF that `write_pictures` drew."""
-    if path.suffix.lower() != ".gif" or not path.is_file():
+def is_own_animation(path: Path) -> bool:
+    """Return whether `path` is a GIF or an MP4 that `write_pictures` drew."""
+    suffix = path.suffix.lower()
+    if suffix not in (".gif", ".mp4") or not path.is_file():
         return False
     with suppress(OSError), path.open("rb") as file:
-        return GIF_COMMENT in file.read(1024)  # it follows the palette
+        if suffix == ".mp4":  # its tags come last, and a GIF's comment follows the palette
+            file.seek(max(path.stat().st_size - COMMENT_BYTES, 0))
+        return COMMENT.encode() in file.read(COMMENT_BYTES)
     return False
 
 

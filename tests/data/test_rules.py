@@ -111,15 +111,16 @@ def test_lerobot_pictures_that_are_only_named(prefix):
     assert SET / names[0] in find_episodes(SET, None)[1][0].files  # so the cache notices an edit
 
 
-def test_our_own_gifs_are_no_episodes_unless_they_are_named():
+@pytest.mark.parametrize("own", ["any name.gif", "any name.MP4"])
+def test_our_own_animations_are_no_episodes_unless_they_are_named(own):
     WRITERS["validation_folder"](SET)
-    write_pictures(SET / "any name.gif", {"model": torch.rand(1, 3, 3, 8, 8)}, context=1)
+    write_pictures(SET / own, {"model": torch.rand(1, 3, 3, 8, 8)}, context=1)
     pages = [Image.fromarray(frame) for frame in PLAIN[0].frames]
     for name in ("report/plan-goal.gif", "someone's.gif"):
         pages[0].save(cases.made(SET / name), save_all=True, append_images=pages[1:])
     cases.save_json(SET / "report/plan.json", {})
     assert [entry.path.name for entry in find_episodes(SET, None)[1] if entry.layout == "video"] == ["someone's.gif"]
-    assert len(read_episode(SET / "any name.gif").frames) == 3
+    assert len(read_episode(SET / own).frames) == 3
 
 
 def test_a_preview_that_training_skips_is_not_surveyed():
