@@ -32,7 +32,7 @@ class Typed(str):
     def parsed(self) -> Any:
         """Return the text parsed as a TOML value, or as a plain string if it isn't one."""
         text = str(self)
-        if text in ("True", "False"):  # TOML has only the lower-case spelling
+        if text.lower() in ("true", "false"):  # Python writes True and a spreadsheet TRUE, but TOML has only true
             text = text.lower()
         try:
             return tomllib.loads(f"value = {text}")["value"]

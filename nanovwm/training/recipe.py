@@ -5,6 +5,7 @@ The result is nested dicts. formats/schema.py checks them and builds a task's co
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..formats.schema import Typed
-from ..formats.tables import read_rows, read_text
+from ..formats.tables import Row, read_numbers, read_rows, read_text
 from ..messages import InputError, brief
 
 BUNDLED = Path(__file__).parents[1] / "configs"
@@ -206,7 +207,7 @@ def read_mixture_file(file: Path) -> list[dict[str, Typed]]:
     header, *rows = read_rows(file)
     keys = []
     for cell in header.cells:
-        key = cell.lower()
+        key = cell.lower().replace(" ", "_")
         keys.append("name" if key == "dataset" else key)
 
     entries = []
@@ -215,8 +216,14 @@ def read_mixture_file(file: Path) -> list[dict[str, Typed]]:
         for key, cell in zip(keys, row.cells, strict=True):
             if not cell:  # the key keeps its default
                 continue
-            if key == "weight":
-                cell = cell.replace(",", ".")  # a spreadsheet may write a decimal comma
+            if key == "max_episodes" and re.fullmatch(r"\d+\.\d{3}", cell):  # 12.000 would be taken for 12
+                raise InputError(f"{file}, line {row.line}: the point in {cell} may part thousands. Write only digits.")
             entry[key] = Typed(cell)
         entries.append(entry)
+
+    if "weight" in keys:  # read as a column, which tells a decimal comma from one that parts thousands
+        weights = read_numbers([Row(line, [cells[keys.index("weight")]]) for line, cells in rows], file)
+        for entry, (weight,) in zip(entries, weights, strict=True):
+            if "weight" in entry:
+                entry["weight"] = Typed(weight)
     return entries

@@ -79,3 +79,20 @@ def test_a_recipe_extends_a_bundled_one(tmp_path):
     file.write_text('extends = "mine.toml"')
     with pytest.raises(ValueError, match="extends must name a bundled recipe"):
         read_settings(file, [])
+
+
+def test_a_mixture_file_reads_as_a_spreadsheet_saves_it_unless_that_is_ambiguous(tmp_path):
+    def entries(*rows):
+        (tmp_path / "sets.csv").write_text("\n".join(["Name;Weight;Upside Down;Max Episodes", *rows]))
+        mixture = read(DEMO, f"data.mixture={tmp_path}/sets.csv").data.mixture
+        return [(entry.weight, entry.upside_down, entry.max_episodes) for entry in mixture]
+
+    assert entries("a;1,5;TRUE;12000", "b;;FALSE;", "c;1,125;;3.0") == [
+        (1.5, True, 12000),
+        (1, False, None),
+        (1.125, None, 3),
+    ]
+    with pytest.raises(InputError, match="line 2: the comma in 1,500 may part thousands"):
+        entries("a;1,500;TRUE;1", "b;700;TRUE;1")
+    with pytest.raises(InputError, match=r"line 2: the point in 12\.000 may part thousands"):
+        entries("a;1;TRUE;12.000")
