@@ -85,7 +85,8 @@ class Images:
         source = self._add_images(root)
         if not self.prompts:
             raise InputError(f"{root} holds no pictures ({', '.join(PICTURES)}), nor a table of them")
-        self.rows, self.held_out_rows = self._split(root)
+        self.folder = root if root.is_dir() else root.parent
+        self.rows, self.held_out_rows = self._split(config.holdout)
         first_prompt = config.prompt_prefix + self.prompts[0]
         note(f"{config.path}: {len(self.prompts):,} pictures, prompted as in {first_prompt!r:.80}, from {source}")
 
@@ -124,24 +125,34 @@ class Images:
             for image in images:
                 yield picture_file(image, folder)
 
-    def _split(self, root: Path) -> tuple[Sequence[int], Sequence[int]]:
+    def _split(self, holdout: float) -> tuple[Sequence[int], Sequence[int]]:
         """Return the rows that train, and those held out. An image with several captions stays on one side."""
-        if not self.config.holdout:
+        if not holdout:
             return range(len(self.prompts)), []
-        folder = root if root.is_dir() else root.parent
         keys = []  # a hash of each image's name, so that neither the rows' order nor the folder's place matters
         for file in self._files():
             if isinstance(file, Path):
-                identity = ascii(file.as_posix().removeprefix(f"{folder.as_posix()}/")).encode()
+                identity = ascii(file.as_posix().removeprefix(f"{self.folder.as_posix()}/")).encode()
             else:
                 identity = file.getvalue()
             keys.append(hashlib.sha1(identity).digest())
         shuffled_keys = sorted(set(keys))
-        count = max(1, round(self.config.holdout * len(shuffled_keys)))
+        count = max(1, round(holdout * len(shuffled_keys)))
         held_out_keys = set(shuffled_keys[:count])
         training_rows = [row for row, key in enumerate(keys) if key not in held_out_keys]
         held_out_rows = [row for row, key in enumerate(keys) if key in held_out_keys]
         return training_rows, held_out_rows
+
+    def score_only_unseen(self, holdout: float) -> float:
+        """Score none of the images that a model trained on, which held out the fraction `holdout` of this same data.
+
+        Return the fraction that is then scored. The splits nest, so it is the lower one. Training stays as it is.
+        """
+        if self.generated or holdout >= self.config.holdout:
+            return self.config.holdout
+        _, self.held_out_rows = self._split(holdout)
+        note(f"the model has trained on this data, so only the {len(self.held_out_rows):,} that it held out are scored")
+        return holdout
 
     def check_split(self) -> None:
         """Refuse to train on nothing. If the held-out images are all damaged, say so now and not at validation."""

@@ -75,8 +75,9 @@ def choose_split(args: argparse.Namespace, images: Images, trained_on: amused.Tr
     """Return the images to score, and their split's name. Of a recipe's or the model's own data, they are held out."""
     if args.all:
         return images.everything(), "all"
-    is_own_data = bool(args.config) or images.generated or images.content_hash() == trained_on.fingerprint
-    if not is_own_data:
+    if images.content_hash() == trained_on.fingerprint:
+        images.score_only_unseen(trained_on.holdout)
+    elif not args.config and not images.generated:
         note(f"the model has no record of training on {images.config.path} as it is now, so any picture may be scored")
         return images.everything(), "all"
     held_out = images.held_out()

@@ -84,6 +84,7 @@ def choose_split(args: argparse.Namespace, data: Conversations, trained_on: Spli
             note(f"{path} is not the data that the model trained on, or has changed, so any record may be scored")
         return data.all, "all"
 
+    data.score_only_unseen(trained_on)
     if len(data.test) > 0:
         rows = data.test
         name = "test"

@@ -28,7 +28,7 @@ from ..training.pretrained import base_name
 from . import loading, saving
 from .chat import ANSWER_MARKERS, END_OF_CHUNK, Encoded
 from .data.conversations import Batch, ChatDataConfig, Conversations, Examples
-from .loading import PARTS, Metadata, Part, Parts, Split
+from .loading import PARTS, Metadata, Part, Parts
 from .metrics import answer_losses, score
 from .model import Sampling
 from .overrides import Overrides
@@ -82,14 +82,12 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
 
 
-def settings_to_record(data: Conversations) -> dict[str, Any]:
-    """Return the `Metadata` fields to save with the model, so that it is later prompted and scored as it trained."""
-    config = data.config
+def settings_to_record(config: ChatDataConfig) -> dict[str, Any]:
+    """Return the `Metadata` fields to save with the model, so that it is later prompted as it trained."""
     recorded = {}
     for key in fields(Metadata):
         if hasattr(config, key.name):
             recorded[key.name] = getattr(config, key.name)
-    recorded["split"] = Split(data.fingerprint, config.holdout, config.test, config.split_seed)
     return recorded
 
 
@@ -243,7 +241,8 @@ class Task(task.Task):
         self.base = None
         if config.model.pretrained:
             self.base = loading.find(config.model.pretrained)
-        parts = open_model(self.base, config.model, settings_to_record(self.data))
+        parts = open_model(self.base, config.model, settings_to_record(config.data))
+        parts.metadata = replace(parts.metadata, split=self.data.score_only_unseen(parts.metadata.split))
         if config.data.random_resolutions and not parts.family.any_size:
             raise InputError("data.random_resolutions is for Fuyu. This model takes one data.resolution.")
         # Fine-tuned answers may well repeat three tokens, which Florence-2's own generation settings forbid.

@@ -178,6 +178,14 @@ def test_no_validation_score_is_of_training_images(tuning, run):
     assert logged("all", "val_psnr") == [None] and logged("held", "val_psnr")[0] > 0
 
 
+def test_a_fine_tune_scores_no_image_that_its_base_trained_on(tuning, run):
+    perform([*tuning, "data.holdout=0.25"])
+    perform([*tuning, "data.holdout=0.5", "model.pretrained=run", "train.out=again", "train.lr=0"])
+    assert logged("again", "val_loss") == pytest.approx(logged("run", "val_loss"))  # the same weights and images
+    for flags in (["--data", "d"], ["--config", "again/config.json"]):
+        assert "only the 2 pictures held out" in run("eval", "--model", "again", "--steps", 1, *flags)
+
+
 def test_eval_scores_the_images_that_training_held_out(folder, tuning, run, refusal):
     def report(model, *flags):
         run("eval", "--model", model, "--out", "scores", "--steps", 1, *flags)

@@ -49,6 +49,22 @@ def edit(path, old, new):
     Path(path).write_text(text.replace(old, new))
 
 
+def test_a_fine_tune_scores_no_record_that_its_base_trained_on(tune):
+    def records(*parts):
+        return {tuple(row) for part in parts for row in part.tolist()}
+
+    write_lines(Path("many.jsonl"), [chat(f"question {number}", "red") for number in range(20)])
+    tune = [*tune, "data.path=many.jsonl"]
+    perform([*tune, "data.holdout=0.1", "data.test=0.1"])
+    trained = records(task_of(tune, "data.holdout=0.1", "data.test=0.1").data.train)
+    for keys, count in (("holdout=0.5", 4), ("holdout=0.1", 2), ("test=0.3", 4), ("split_seed=1", 0)):
+        task = task_of(tune, "model.pretrained=run", "data.holdout=0.2", f"data.{keys}")
+        scored = records(task.data.validation, task.data.test)
+        assert len(scored) == count and not scored & trained
+        recorded = task.parts.metadata.split  # which eval.py and the next fine-tune go by
+        assert recorded.holdout + recorded.test == pytest.approx(count / 20)
+
+
 def test_resuming_notices_an_edited_answer_or_image_but_not_a_move(root, tune, refusal, run):
     write_colours(Path("d"))
     recipe = [*tune, f"model.pretrained={root}/smolvlm", "data.resolution=16", "data.holdout=0.4"]

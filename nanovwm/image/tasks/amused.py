@@ -239,7 +239,10 @@ class Task(task.Task):
         images = Images(config.data, resolution)
         images.check_split()
         content_hash = images.content_hash()
-        self.parts = with_training_data(parts, config.data, content_hash)
+        holdout = config.data.holdout
+        if content_hash == parts.metadata.data.fingerprint:
+            holdout = images.score_only_unseen(parts.metadata.data.holdout)
+        self.parts = with_training_data(parts, replace(config.data, holdout=holdout), content_hash)
         self.model = TrainableParts(parts.transformer, parts.text_encoder)
         block_types = (uvit.Layer, uvit.ConvNext, uvit.CrossAttentionBlock, clip.Layer)
         self.blocks = [module for module in self.model.modules() if isinstance(module, block_types)]

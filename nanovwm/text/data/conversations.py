@@ -24,6 +24,7 @@ from ...data.pushing import PUSHING
 from ...formats.schema import require
 from ...messages import InputError, SetupError, note
 from ..chat import Chat, Conversation, Encoded, padded
+from ..loading import Split
 from ..network import Media
 from .chat_file import ChatFile, is_chat_file
 from .labels import Labels
@@ -137,6 +138,7 @@ class Conversations:
         self.groups = list(dict.fromkeys(groups))  # each once, in order
         self.fingerprint = hashlib.sha256(repr(keys).encode(errors="replace")).hexdigest()
 
+        self.keys = keys
         order, test_end, validation_end = split_by_key(keys, config)
         self.all = np.array(rows)[order]
         self.test = self.all[:test_end]
@@ -150,6 +152,25 @@ class Conversations:
                 set_rows = np.resize(set_rows, (samples, 2))  # leaves the last ones out, or repeats from the first
             epoch.append(set_rows)
         self.train = np.concatenate(epoch)
+
+    def score_only_unseen(self, trained_on: Split) -> Split:
+        """Score none of the records that a model with the split `trained_on` trained on. Return the split that is left.
+
+        Splits with one seed nest, so the records that both hold out are a split too. Training stays as it is.
+        """
+        config = self.config
+        spared = trained_on.test + trained_on.holdout if trained_on.split_seed == config.split_seed else 0.0
+        if trained_on.fingerprint == self.fingerprint and spared < config.test + config.holdout:
+            test = min(config.test, spared)
+            config = replace(config, test=test, holdout=spared - test)
+            _, test_end, validation_end = split_by_key(self.keys, config)
+            self.test = self.all[:test_end]
+            self.validation = self.all[test_end:validation_end]
+            note(
+                f"the model has trained on this data with data.split_seed={trained_on.split_seed}, so only"
+                f" {validation_end:,} records that it held out are scored"
+            )
+        return Split(self.fingerprint, config.holdout, config.test, config.split_seed)
 
     def content_hash(self) -> str:
         """Return a hash that changes with any text or image. `fingerprint` has only the keys of the split."""
