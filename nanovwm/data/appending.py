@@ -5,7 +5,6 @@ actions are checked apart from the rest, because they are known only once a proc
 """
 
 import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,10 +14,9 @@ from .convert import Converted
 from .environments import Actions, Environment
 from .episodes import NO_CAMERA, Episode, Reading
 from .find import blaming, entries_under, read_entry
-from .layouts.npz import Archive
+from .layouts.npz import COLLECTED_NAME, Archive
 from .write import DEFAULT_CAMERA
 
-FILE_NAME = re.compile(r"episode-(\d+)-seed\d+\.npz")
 RECORD = "collect.json"  # describes the action space
 
 
@@ -31,7 +29,7 @@ class Earlier(NamedTuple):
 
 
 def next_number(folder: Path) -> int:
-    matches = [FILE_NAME.fullmatch(file.name) for file in folder.iterdir()]
+    matches = [COLLECTED_NAME.fullmatch(file.name) for file in folder.iterdir()]
     return max((int(match[1]) + 1 for match in matches if match), default=0)
 
 
@@ -75,7 +73,7 @@ def _check_cameras(folder: Path, cameras: tuple[str, ...]) -> None:
     file, theirs = _first_cameras(folder)
     if file is None:
         return
-    if not cameras and not FILE_NAME.fullmatch(file.name):
+    if not cameras and not COLLECTED_NAME.fullmatch(file.name):
         # Another program wrote it. Any name will do, if training finds the camera without being told.
         views = [name for name in theirs if not NO_CAMERA.search(name)]
         if len(views) <= 1:

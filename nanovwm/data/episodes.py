@@ -86,6 +86,7 @@ class Stored(NamedTuple):
     state_columns: str = ""  # joined by spaces: a name for each column of the states, if the format has them
     unnamed_order: tuple[int, ...] = ()  # which of them an episode without names has, in its order, if that differs
     choices: int = 0  # the number of discrete actions, if the file says
+    collected: bool = False  # whether `collect` stored it, and so stretched the camera's frames to their size
     final_frame: np.ndarray | None = None  # uint8 [1, H, W, 3] after `frames`, if the format keeps that one apart
     upside_down: bool = False  # whether the file says that its frames are
     keeps_last_row: bool = False  # whether a reward or an ending counts in a last row that leads to no frame

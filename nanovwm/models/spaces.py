@@ -85,6 +85,7 @@ class DatasetInfo:
     stride: int = 1  # one step of the model is this many of the data's, with their actions joined
     camera: str | tuple[str, ...] | None = None  # several cameras' views are stacked from top to bottom
     camera_name: str | None = None  # the episodes' name for their one camera, to find it in a real environment
+    collected_size: tuple[int, ...] = ()  # the (height, width) that `collect` had stretched each camera to, if it had
     alignment: Literal["leads_from", "led_to"] | None = None
     upside_down: bool = False
     center_crop: bool = False

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ..data.episodes import MAX_SIDE
 from ..formats import adapters
 from ..formats.schema import build, require
 from ..formats.weights import (
@@ -238,6 +239,9 @@ def checked_metadata(metadata: Metadata) -> Metadata:
     for dataset in metadata.datasets.values():
         require(dataset, 1, "stride")
         require(dataset, 0, "action_size", "action_offset", "action_choices", "state_offset")
+        size = dataset.collected_size
+        if len(size) not in (0, 2) or not all(1 <= side <= MAX_SIDE for side in size):
+            raise InputError(f"collected_size must be empty, or a height and a width from 1 to {MAX_SIDE}")
         for name, space in (("action", dataset.actions), ("state", dataset.states)):
             if len(space.mean) != len(space.std) or any(std <= 0 for std in space.std):
                 raise InputError(f"{name}_std must be positive, and as long as {name}_mean")

@@ -276,14 +276,46 @@ class Cameras(Pushing):
 def test_real_frames_are_turned_over_and_cropped_as_the_training_data_was(model):
     env = Cameras(top=(16, 48), side=(40, 32))
     recorded = recorded_as(model, camera=("side", "top"), upside_down=True, center_crop=True)
-    wanted = np.concatenate([env.views["side"][::-1][12:28], env.views["top"][::-1, 8:40]])
-    assert np.array_equal(RealEnv(env, recorded).reset()[0], wanted)
+    views = [env.views["side"][::-1][12:28], env.views["top"][::-1, 8:40]]  # as training saw them
+    wanted = np.concatenate([view[::-1] for view in views])  # a policy sees them the episodes' way up
+    observation, _ = RealEnv(env, recorded).reset()
+    assert np.array_equal(observation, wanted)
+    assert np.array_equal(to_bytes(recorded.pixels(observation)), np.concatenate(views))
 
     seen = []
     compare_policies(
         recorded, env, {"": lambda frames: seen.append(frames[0]) or frames[:, 0, 0, :2] * 0}, starts=2, max_steps=1
     )
     assert len(seen) == 3 and (np.array(seen) == wanted).all()  # once in the model, and once for each real start
+
+
+def test_an_observation_can_be_handed_back_to_the_model(model):
+    flipped = recorded_as(model, upside_down=True)
+    options = {"temperature": 0, "render_mode": "rgb_array", "reward": lambda frames: frames.mean()}
+    env = WorldEnv(flipped, STARTS[:1], **options)
+    first, _ = env.reset()
+    assert np.array_equal(first, to_bytes(STARTS[0, 0])[::-1]) and np.array_equal(env.render(), first[::-1])
+    second, *_ = env.step([0.5, 0.5])
+    step = flipped.start(first[None, None], temperature=0).step([[0.5, 0.5]])
+    assert np.array_equal(to_bytes(step.frames[0, 0]), second[::-1])
+    assert np.array_equal(env.reset(options={"start": second[None]})[0], second)
+
+
+@pytest.mark.parametrize(("size", "is_older"), [((32, 32), False), ((24, 40), False), ((16, 16), True)])
+def test_real_frames_are_stretched_as_collect_did_before_they_are_cropped(model, size, is_older):
+    env = Cameras(image=(32, 96))
+    (file,) = collect(env, "episodes", 1, size=size, max_steps=1).glob("*.npz")
+    if is_older:  # it recorded nothing of the environment
+        write_episode(file, np.load(file)["image"], np.load(file)["action"])
+    for _ in ("decoded", "cached"):
+        mixture = Mixture(DataConfig("episodes", clip_frames=2, center_crop=True, upside_down=True), 32)
+        (record,) = describe(mixture).values()
+        recorded = recorded_as(model, center_crop=True, upside_down=True, collected_size=record.collected_size)
+        trained = mixture.datasets[0].train.stored([0])[0, 0]
+        assert np.array_equal(to_bytes(recorded.pixels(RealEnv(env, recorded).reset()[0])), trained)
+
+    write_episode("filmed/0.npz", np.load(file)["image"], None)
+    assert describe(Mixture(DataConfig("filmed", clip_frames=2), 32))["filmed"].collected_size == ()
 
 
 @pytest.mark.parametrize("named", [None, "image"])

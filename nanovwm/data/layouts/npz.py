@@ -7,6 +7,7 @@ pickled or oversized array beside them does no harm. npz_streams.py finds the ep
 import functools
 import math
 import os
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ TERMINAL_KEYS = ("terminals", "terminal", "terminated", "terminations")
 FLAT_KEYS = ("terminals", "timeouts", "dones")  # each marks the last row of an episode
 AGENT_PREFIXES = ("dyn/", "enc/", "dec/")  # DreamerV3's latents, which have the shape of grey images
 COLLECT_PREFIX = "collect/"  # of what `collect` knows of the environment, beyond the episode
+COLLECTED_NAME = re.compile(r"episode-(\d+)-seed\d+\.npz")
 
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -207,12 +209,13 @@ class Piece(NamedTuple):
 
 
 def _with_spaces(stored: Stored, archive: Archive) -> Stored:
-    """Add what `collect` has recorded of the environment's spaces."""
+    """Add what `collect` has recorded of the environment's spaces. Its older files are known only by name."""
     if f"{COLLECT_PREFIX}choices" not in archive.shapes:
-        return stored
+        return stored._replace(collected=bool(COLLECTED_NAME.fullmatch(archive.path.name)))
     if f"{COLLECT_PREFIX}source" in archive.shapes:
         stored = stored._replace(camera=archive.load(f"{COLLECT_PREFIX}source").tobytes().decode())
     return stored._replace(
+        collected=True,
         choices=int(archive.load(f"{COLLECT_PREFIX}choices")),
         state_columns=archive.load(f"{COLLECT_PREFIX}state_columns").tobytes().decode(),
         unnamed_order=tuple(archive.load(f"{COLLECT_PREFIX}unnamed_order").tolist()),

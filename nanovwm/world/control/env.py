@@ -1,5 +1,6 @@
 """Gymnasium environments that run inside a world model. Observations are uint8 [H, W, 3], and rewards are learned.
 
+They are the same way up as the episodes, as all uint8 frames that a model takes are. So they can be handed back to it.
 If the model reads the robot's state, an observation is a dict of those "pixels" and that "state", float32 [D].
 
 Shapes: B environments, N starts, C context frames, A action size, D state size.
@@ -74,6 +75,14 @@ def observation_space(model: WorldModel, size: Size | None) -> gym.Space:
         return pixels
     state = gym.spaces.Box(-np.inf, np.inf, (model.state_size,), np.float32)  # a start may lie outside the data's range
     return gym.spaces.Dict({"pixels": pixels, "state": state})
+
+
+def observed_pixels(model: WorldModel, frames: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Return the model's uint8 `frames` [B, H, W, 3] as a policy sees them: the episodes' way up, at `size`."""
+    if model.dataset.upside_down:
+        views = np.split(frames, model.dataset.views, axis=1)
+        frames = np.concatenate([view[:, ::-1] for view in views], axis=1)
+    return resize(frames, *size).copy()
 
 
 def indexed(observations: Any, index: Any) -> Any:
@@ -201,7 +210,7 @@ class WorldVectorEnv(gym.vector.VectorEnv):
         self._state = self._model.start(
             context, temperature=self._temperature, top_k=self._top_k, seed=model_seeds, states=states
         )
-        self._frames = to_bytes(context[:, -1])  # [B, H, W, 3] the latest observations
+        self._frames = to_bytes(context[:, -1])  # [B, H, W, 3] the latest, as the model sees them
         self._robot_states = None if states is None else states[:, -1].cpu().numpy().copy()  # [B, D]
         self._steps = np.zeros(self.num_envs, int)
         self._ended = np.zeros(self.num_envs, bool)
@@ -243,14 +252,15 @@ class WorldVectorEnv(gym.vector.VectorEnv):
 
     @property
     def pixels(self) -> np.ndarray:
-        """A copy of the latest frames, uint8 [B, H, W, 3], at the observations' size."""
+        """A copy of the latest frames, uint8 [B, H, W, 3], at the observations' size and upright, to render."""
         return resize(self._frames, *self._observation_size).copy()
 
     @property
     def observations(self) -> Any:
+        pixels = observed_pixels(self._model, self._frames, self._observation_size)
         if self._robot_states is None:
-            return self.pixels
-        return {"pixels": self.pixels, "state": self._robot_states.copy()}
+            return pixels
+        return {"pixels": pixels, "state": self._robot_states.copy()}
 
     @property
     def out_of_time(self) -> np.ndarray:

@@ -12,11 +12,11 @@ import numpy as np
 
 from ...arguments import as_tensor
 from ...data.environments import Step, with_kwargs
-from ...data.frame_arrays import Size, resize
+from ...data.frame_arrays import Size
 from ...messages import import_extra
 from ..checks import checked_actions
 from ..model import WorldModel
-from .env import action_space, observation_space, pixel_space
+from .env import action_space, observation_space, observed_pixels, pixel_space
 from .real_world import open_environment, robot_states
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ else:
 class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """`env` is a Gymnasium environment or its ID with any `env_kwargs`. The other options are as in `WorldEnv`.
 
-    Observations are the frames, and any states, as training saw them. One step takes the k joined actions of the
+    Observations are the frames, and any states, as `WorldEnv` gives them. One step takes the k joined actions of the
     model's stride, sums their rewards, and stops early if the episode does.
     """
 
@@ -76,6 +76,6 @@ class RealEnv(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def observation_of(self, step: Step) -> Any:
         """Resize from the model's size, as `WorldEnv` must, so that a policy sees no more detail here than there."""
-        pixels = resize(step.frame[None], *self._size)[0]
+        pixels = observed_pixels(self._model, step.frame[None], self._size)[0]
         states = robot_states(self._model, [step])
         return pixels if states is None else {"pixels": pixels, "state": states[0]}

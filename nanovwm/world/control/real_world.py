@@ -9,6 +9,7 @@ import torch
 
 from ...data.environments import Actions, Environment, Step
 from ...data.episodes import Camera
+from ...data.frame_arrays import resize
 from ...data.observations import ROOT, State
 from ...data.write import DEFAULT_CAMERA
 from ...formats.pictures import to_bytes
@@ -44,6 +45,8 @@ def _camera(dataset: DatasetInfo) -> Camera:
 
 def _prepared(dataset: DatasetInfo, frames: np.ndarray, height: int, width: int) -> np.ndarray:
     """Return uint8 `frames` [T, h, w, 3] turned over, cropped and resized as the training data was."""
+    if dataset.collected_size:  # a crop must cut the same part of the scene as it did from those frames
+        frames = resize(frames, *dataset.collected_size)
     return to_bytes(dataset.prepare(torch.from_numpy(frames.copy()), (height, width)))
 
 

@@ -42,6 +42,7 @@ class Source(NamedTuple):
     unnamed_order: Sequence[int] = ()  # as in `Stored`
     frame_hashes: Callable[[slice], np.ndarray] | None = None  # uint32 [t], to find the frames that repeat
     stored_pixels: int = 0  # in all of its frames, before they were resized
+    collected_size: Sequence[int] = ()  # as in `DatasetInfo`
 
 
 def read_source(entry: Entry, reading: Reading, sides: Sides, most: int | None = None) -> Source:
@@ -58,6 +59,7 @@ def read_source(entry: Entry, reading: Reading, sides: Sides, most: int | None =
         state_columns=converted.stored.state_columns,
         unnamed_order=converted.stored.unnamed_order,
         stored_pixels=len(converted.episode.frames) * math.prod(converted.stored_size),
+        collected_size=converted.stored_size if converted.stored.collected else (),
     )
 
 

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from ...data.appending import FILE_NAME
 from ...data.episodes import NON_FINITE_STATES
+from ...data.layouts.npz import COLLECTED_NAME
 from ...messages import InputError
 from ...models.spaces import Space
 from .columns import are_misplaced
@@ -55,7 +55,7 @@ def in_state_order(sources: Sequence[Source], model: Space) -> list[Source]:
     is_of_dict = len(keys) > 1 and keys != set(model.names)  # names such as position[0] are collect's
     ordered = []
     for source in sources:
-        if is_of_dict and source.states and not source.state_columns and FILE_NAME.search(source.name):
+        if is_of_dict and source.states and not source.state_columns and COLLECTED_NAME.search(source.name):
             raise InputError(
                 f"{source.name} doesn't name its state's columns, so they may not be in the model's order,"
                 f" {' '.join(model.names):.200}. Collect episodes into a new folder."

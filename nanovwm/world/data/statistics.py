@@ -3,6 +3,7 @@
 `describe` gives each data set's record, which is saved with the model. models/spaces.py says how it is used.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -34,10 +35,12 @@ def describe(mixture: Mixture, actions: bool = False, states: bool = False) -> R
         held_out = [source.identity for source in held if source.identity.content]  # a generated episode has none
         cameras = {source.camera for source in dataset.train.sources}
         cameras = cameras - {DEFAULT_CAMERA} or cameras  # episodes that record where that came from say more
+        collected_sizes = Counter(tuple(source.collected_size) for source in dataset.train.sources)
         record = DatasetInfo(
             stride=config.stride,
             camera=config.camera,
             camera_name=cameras.pop() if len(cameras) == 1 and config.camera in (None, DEFAULT_CAMERA) else None,
+            collected_size=collected_sizes.most_common(1)[0][0],
             alignment=config.alignment,
             upside_down=config.upside_down,
             center_crop=config.center_crop,
