@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar, get_args
 
 from ..formats.hub import download_dataset, is_hub_id
+from ..formats.pictures import is_own_animation
 from ..messages import InputError, SetupError, brief, note
 from .cameras import checked_camera, joined_entries
 from .convert import Converted, convert
@@ -252,6 +253,9 @@ def find_episodes(path: str | Path, camera: Camera) -> tuple[Path, list[Entry]]:
     else:
         raise InputError(f"{root}: no such file or folder. Give episodes, or 'pushing' for the built-in world.")
     if not entries:
+        drawn = min(filter(is_own_animation, root.rglob("*")), default=None)
+        if drawn:
+            raise InputError(f"{root} holds no episodes, only what nanovwm drew. To read {drawn}, give that file.")
         raise InputError(f"{root} holds no episodes. They can be {KINDS}.")
     entries.sort(key=lambda entry: natural_sort_key(entry.name))
     return root, entries

@@ -186,7 +186,10 @@ def test_outputs_under_the_data_path_are_no_episodes(episode_file):
 
     episode_file("runs/demo-tokenizer/collected/0.npz", seed=9, action=None)
     assert len(list(nanovwm.read_episodes("."))) == 5
-    assert len(list(nanovwm.read_episodes("runs/demo-tokenizer/samples"))) == 3  # asked for by name
+    sample = min(Path("runs/demo-tokenizer/samples").glob("*.gif"))
+    with pytest.raises(ValueError, match=f"only what nanovwm drew. To read {sample}, give that file"):
+        nanovwm.read_episodes(sample.parent)
+    assert len(list(nanovwm.read_episodes(sample))) == 1
 
 
 def test_outputs_under_the_data_path_are_no_images(run):
