@@ -177,3 +177,12 @@ def test_umis_codec_is_asked_for_by_name_and_then_registered(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", types.SimpleNamespace(register_codecs=register_codecs))
     assert_reads(BUFFER)
+
+
+def test_diffusion_policys_published_buffer_has_its_demonstrations(real_field):
+    folder = real_field / "diffusion-policy"
+    with np.load(folder / "demonstrations.npz") as rows:
+        actions, states = (np.split(rows[key], rows["episode_ends"])[:3] for key in ("action", "state"))
+    for got, action, state in zip(read_episodes(folder / "pusht_first_3.zarr"), actions, states, strict=True):
+        assert got.frames.shape == (len(state), 96, 96, 3) and got.frames.max() == 255
+        assert np.array_equal(got.actions, action[:-1]) and np.array_equal(got.states, state)
