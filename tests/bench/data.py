@@ -1,7 +1,7 @@
 """Loading clips, beside opening a compressed .npz for each as iVideoGPT does; and time and memory as the work grows.
 
-With the argument `containers`, only the reading of RLDS and zarr is measured. With `scale`, only large sets of videos
-are. A folder after that keeps their files for the next time.
+Arguments choose some of the parts: `clips`; `containers`, the reading of RLDS and zarr; and for large sets of videos
+`first-step`, `cores` (decoding on two against one, which needs an idle machine) and `adding` an episode.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ from nanovwm.world.tasks.dynamics import Examples
 
 EPISODES, FRAMES, CLIPS, BATCH = 50, 100, 256, 16
 CONTAINER_EPISODES, CONTAINER_FRAMES = 30, 30
-VIDEOS, VIDEO_SIZE, FPS, EPISODES_A_FILE, DECODED = 2000, "128x96", 25, 500, 300
+VIDEOS, VIDEO_SIZE, FPS, EPISODES_A_FILE, DECODED = 2000, "128x96", 25, 500, 1000
 
 
 def write_episodes(folder, count):
@@ -244,12 +244,16 @@ def first_step(*argv):
             return stepped.args
 
 
+def decode(folder, cache):
+    with contextlib.redirect_stderr(io.StringIO()):
+        Mixture(DataConfig(str(folder), cache=str(cache), on_demand=False), (48, 64))
+
+
 def decoding_seconds(folder, cache, cores):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     torch.set_num_threads(cores)
     began = time.perf_counter()
-    with contextlib.redirect_stderr(io.StringIO()):
-        Mixture(DataConfig(str(folder), cache=str(cache)), (48, 64))
+    decode(folder, cache)
     return time.perf_counter() - began
 
 
@@ -258,57 +262,79 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def scale(kept=None):
-    with tempfile.TemporaryDirectory(dir=kept and Path(kept).parent) as name:
-        scratch = Path(name)
-        data = Path(kept or name)
-        videos = data / "videos"
-        if not (data / "complete").exists():
-            data.mkdir(exist_ok=True)
-            write_videos(videos)
-            for count in (VIDEOS, 10 * VIDEOS):
-                write_mp4s(data / f"mp4-{count}", videos, range(count))
-                write_lerobot(data / f"lerobot-{count}", videos, count)
-            (data / "complete").touch()
+def first_steps(videos, scratch):
+    """A run checks that its whole cache would fit, so this needs 25 GB of free disk, and uses little of it."""
+    for count in (VIDEOS, 10 * VIDEOS):
+        write_mp4s(scratch / f"mp4-{count}", videos, range(count))
+        write_lerobot(scratch / f"lerobot-{count}", videos, count)
 
-        print(f"\nFrom the command to the end of its first step, with nothing cached. Episodes are {FRAMES} frames of")
-        print(f"{VIDEO_SIZE}. Targets: 60 s, and under 20% more memory.\n")
-        print(f"| Recipe | Episodes | {VIDEOS:,} | {10 * VIDEOS:,} | Memory |\n|---|---|---|---|---|")
-        for recipe, kind in (("world", "mp4"), ("finetune", "mp4"), ("lerobot", "lerobot")):
-            cells = []
-            memory = []
-            for count in (VIDEOS, 10 * VIDEOS):
-                out = scratch / f"{recipe}-{count}"
-                keys = [f"data.path={data}/{kind}-{count}", f"data.cache={out}-cache", f"train.out={out}"]
-                keys += [f"model.pretrained={DEMO_MODEL}", "model.check_tokenizer=false"] * (recipe == "finetune")
-                began = time.time()
-                ended, gigabytes = in_new_process(first_step, "--config", recipe, *keys)
-                cells.append(f"{ended - began:.1f} s, {gigabytes:.2f} GB")
-                memory.append(gigabytes)
-            print(f"| {recipe} | {kind} | {' | '.join(cells)} | {memory[1] / memory[0] - 1:+.0%} |")
+    print(f"\nFrom the command to the end of its first step, with nothing cached. Episodes are {FRAMES} frames of")
+    print(f"{VIDEO_SIZE}. Targets: 60 s, and under 20% more memory.\n")
+    print(f"| Recipe | Episodes | {VIDEOS:,} | {10 * VIDEOS:,} | Memory |\n|---|---|---|---|---|")
+    for recipe, kind in (("world", "mp4"), ("finetune", "mp4"), ("lerobot", "lerobot")):
+        cells = []
+        memory = []
+        for count in (VIDEOS, 10 * VIDEOS):
+            out = scratch / "runs" / f"{recipe}-{count}"
+            keys = [f"data.path={scratch}/{kind}-{count}", f"data.cache={out}-cache", f"train.out={out}"]
+            keys += [f"model.pretrained={DEMO_MODEL}", "model.check_tokenizer=false"] * (recipe == "finetune")
+            began = time.time()
+            ended, gigabytes = in_new_process(first_step, "--config", recipe, *keys)
+            cells.append(f"{ended - began:.1f} s, {gigabytes:.2f} GB")
+            memory.append(gigabytes)
+        print(f"| {recipe} | {kind} | {' | '.join(cells)} | {memory[1] / memory[0] - 1:+.0%} |")
 
-        write_mp4s(scratch / "mp4", videos, range(DECODED))
-        one, two = (in_new_process(decoding_seconds, scratch / "mp4", scratch / f"cache-{n}", n) for n in (1, 2))
-        print(f"\nDecoding {DECODED}: {one:.1f} s on one core, {two:.1f} s on two, {one / two:.2f}x (target: 1.7x)")
 
-        write_lerobot(scratch / "lerobot", videos, VIDEOS)
-        for kind, add in (
-            ("mp4", partial(write_mp4s, scratch / "mp4", videos, [DECODED])),
-            ("lerobot", partial(write_lerobot, scratch / "lerobot", videos, VIDEOS + 1)),
-        ):
-            cache = scratch / "cache-2"
-            decoding_seconds(scratch / kind, cache, os.cpu_count())
-            before = set(cache.glob("episodes/*/*"))
-            add()
-            decoding_seconds(scratch / kind, cache, os.cpu_count())
-            print(f"One episode added, {kind}: {len(set(cache.glob('episodes/*/*')) - before)} decoded before training")
+def on_two_cores(videos, scratch):
+    if len(os.sched_getaffinity(0)) < 2:
+        print("\nDecoding on two cores is not timed, as there is only one")
+        return
+    write_mp4s(scratch / "mp4", videos, range(DECODED))
+    one, two = (in_new_process(decoding_seconds, scratch / "mp4", scratch / f"cache-{n}", n) for n in (1, 2))
+    print(f"\nDecoding {DECODED:,}: {one:.1f} s on one core, {two:.1f} s on two, {one / two:.2f}x (target: 1.7x)")
+
+
+def adding_one(videos, scratch):
+    """The whole set is decoded first. On demand, not even the new episode would be until a batch needs it."""
+    cache = scratch / "cache"
+
+    def cached():  # with each file's inode, since decoding again may replace one under the same name
+        return {(file, file.stat().st_ino) for file in cache.glob("episodes/*/*")}
+
+    count = EPISODES_A_FILE
+    write_mp4s(scratch / "mp4", videos, range(count))
+    write_lerobot(scratch / "lerobot", videos, count)
+    print()
+    for kind, add in (
+        ("mp4", partial(write_mp4s, scratch / "mp4", videos, [count])),
+        ("lerobot", partial(write_lerobot, scratch / "lerobot", videos, count + 1)),
+    ):
+        decode(scratch / kind, cache)
+        before = cached()
+        add()
+        decode(scratch / kind, cache)
+        print(f"One episode added to {count}, {kind}: {len(cached() - before)} decoded (target: 1)")
+
+
+WITH_VIDEOS = {"first-step": first_steps, "cores": on_two_cores, "adding": adding_one}
+
+
+def measure(parts):
+    if "clips" in parts:
+        clips_and_memory()
+    if "containers" in parts:
+        containers()
+    with tempfile.TemporaryDirectory() as name:
+        videos = Path(name, "videos")
+        for part in filter(parts.__contains__, WITH_VIDEOS):
+            if not videos.exists():
+                write_videos(videos)
+            with tempfile.TemporaryDirectory(dir=name) as scratch:
+                WITH_VIDEOS[part](videos, Path(scratch))
 
 
 if __name__ == "__main__":
-    part, *arguments = sys.argv[1:] or ["all"]
-    if part == "all":
-        clips_and_memory()
-    if part in ("all", "containers"):
-        containers()
-    if part in ("all", "scale"):
-        scale(*arguments)
+    known = ["clips", "containers", *WITH_VIDEOS]
+    if not set(sys.argv[1:]) <= set(known):
+        sys.exit(f"the parts are {', '.join(known)}")
+    measure(sys.argv[1:] or known)
