@@ -22,9 +22,10 @@ Design choices:
   each they run `x = tap(stage, x)`. The context's stack is given a tap that writes the memory, and the future's stack
   a tap that attends to it. So all four stacks run the same `forward`.
 - Submodules and config keys are named as in iVideoGPT's published checkpoints.
-- Two options go beyond those. `fsq_levels` replaces both codebooks with FSQ. `subtract_background` has the networks
+- Three options go beyond those. `fsq_levels` replaces both codebooks with FSQ. `subtract_background` has the networks
   see and draw only what differs from one fixed image. Otherwise a still scene dominates every activation, the decoder
   gets most of the way by drawing that scene whatever the codes, and a small moving object is soon erased.
+  `keypoints` adds codes that say where things are (keypoints.py). They follow the grid's, and the decoder sees both.
 
 Shapes: B clips, C context frames, F future frames, H×W pixels, M codes per context frame, N codes per future frame,
 d the size of a codebook vector (`code_size`). A stage's feature map has `width` channels and h×w positions.
@@ -33,13 +34,16 @@ From vq.py: the first stage is `stem_stride` times smaller than the frame, and t
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .vq import Decoder, Encoder, FiniteScalarQuantizer, Quantized, Tap, VectorQuantizer, VQConfig, VQModel
+
+if TYPE_CHECKING:
+    from .keypoints import Keypoints
 
 HEADS = 4  # of every cross-attention block
 FOREGROUND_GAIN = 4  # brings differences from the background to about the size that a new layer expects
@@ -59,6 +63,8 @@ class CompressiveVQConfig(VQConfig):
     patch_size: int = 4  # the side of the patch of latents that becomes one future code
     fsq_levels: tuple[int, ...] = ()  # if set, it decides both codebooks' sizes and vq_embed_dim
     subtract_background: bool = False
+    keypoints: int | None = None  # in each view
+    views: int = 1  # the cameras that share a frame's height. Only keypoints tell them apart
 
     def __post_init__(self) -> None:
         levels = tuple(self.fsq_levels)
@@ -84,6 +90,10 @@ class CompressiveVQConfig(VQConfig):
             )
         if any(width % HEADS != 0 for width in self.block_out_channels):
             raise ValueError(f"block_out_channels {list(self.block_out_channels)} must split into {HEADS} heads")
+        if self.keypoints and not (self.subtract_background and levels):
+            raise ValueError("keypoints need subtract_background and fsq_levels")
+        if self.keypoints and (self.views * self.keypoints > 1024 or H % (self.views * self.stem_stride) != 0):
+            raise ValueError("views must each be a multiple of stem_stride high, with at most 1024 keypoints in all")
 
     @property
     def frame_size(self) -> tuple[int, int]:
@@ -102,8 +112,13 @@ class CompressiveVQConfig(VQConfig):
 
     @property
     def future_grid(self) -> tuple[int, int]:
-        """The rows and columns of a future frame's N codes."""
+        """The rows and columns of a future frame's codes, not counting any keypoints."""
         return self.size_at(self.downscale * self.patch_size)
+
+    @property
+    def future_codes(self) -> int:
+        """N."""
+        return math.prod(self.future_grid) + self.views * (self.keypoints or 0)
 
 
 def as_pair(size: int | tuple[int, ...]) -> tuple[int, int]:
@@ -238,7 +253,8 @@ class Reconstruction(NamedTuple):
 
     frames: Tensor  # [B, C + F, 3, H, W], not clamped to 0..1
     context: Quantized  # codes [B, C, M]
-    future: Quantized  # codes [B, F, N]
+    future: Quantized  # the grid's codes [B, F, N]
+    keypoint_loss: Tensor | None = None
 
 
 class CompressiveVQ(VQModel):
@@ -267,6 +283,14 @@ class CompressiveVQ(VQModel):
             for decoder in (self.decoder, self.cond_decoder):  # so a new model draws the background and nothing else
                 for parameter in decoder.conv_out.parameters():
                     nn.init.zeros_(parameter)
+        self.keypoints: Keypoints | None = None
+        if config.keypoints:  # they are painted onto the decoder's first feature map of the finest resolution
+            from . import keypoints  # only such a tokenizer needs that file
+
+            rows, columns = config.size_at(config.stem_stride)
+            width = config.block_out_channels[:2][-1]
+            cells = (rows // config.views, columns)
+            self.keypoints = keypoints.Keypoints(config.keypoints, config.views, cells, config.stem_stride, width)
 
     def without_background(self, frames: Tensor) -> Tensor:
         """Return what an encoder sees of `frames` [..., 3, H, W]."""
@@ -316,8 +340,8 @@ class CompressiveVQ(VQModel):
         frames = self.decode(grids, tap)  # [B·C, 3, H, W]; the tap fills `memory`
         return self.with_background(frames).unflatten(0, vectors.shape[:2]), memory
 
-    def decode_future(self, vectors: Tensor, memory: Memory) -> Tensor:
-        """Return the frames [B, F, 3, H, W] of `vectors` [B, F, N, d], given the decoder memory."""
+    def decode_future(self, vectors: Tensor, memory: Memory, points: Tensor | None = None) -> Tensor:
+        """Return the frames [B, F, 3, H, W] of `vectors` [B, F, N, d], given the decoder memory and any keypoints."""
         patches = self.post_quant_linear(vectors)  # [B, F, N, p·p·latent_channels]
 
         # Put the grid of p×p patches back together: the inverse of the cut in `encode_future`.
@@ -328,16 +352,55 @@ class CompressiveVQ(VQModel):
         latents = patches.reshape(len(patches), m * p, n * p, -1)
         latents = latents.permute(0, 3, 1, 2)  # [B·F, latent_channels, h, w]
 
-        tap = self.cond_decoder.cross_att_blocks.reader(memory)
+        attend = self.cond_decoder.cross_att_blocks.reader(memory)
+
+        def tap(stage: int, x: Tensor) -> Tensor:
+            x = attend(stage, x)
+            if self.keypoints is not None and points is not None and stage == len(self.config.block_out_channels) - 1:
+                x = x + self.keypoints.paint(points.flatten(0, 1))
+            return x
+
         frames = self.cond_decoder(latents, tap)  # [B·F, 3, H, W]
         return self.with_background(frames).unflatten(0, vectors.shape[:2])
 
-    def forward(self, clip: Tensor) -> Reconstruction:
-        """Encode and decode `clip` [B, C + F, 3, H, W], as training does."""
+    def find_keypoints(self, frames: Tensor) -> Tensor | None:
+        """Return the keypoints [B, F, views, keypoints, 2] of `frames` [B, F, 3, H, W], if this tokenizer has any."""
+        if self.keypoints is None or self.background is None:
+            return None
+        foreground = self.keypoints.by_view(frames - self.background)
+        return self.keypoints(foreground.flatten(0, 1)).unflatten(0, frames.shape[:2])
+
+    def future_codes(self, frames: Tensor, memory: Memory) -> Tensor:
+        """Return all the codes [B, F, N] of `frames` [B, F, 3, H, W]: the grid's, and then any keypoints'."""
+        codes = self.encode_future(frames, memory).codes
+        points = self.find_keypoints(frames)
+        if self.keypoints is None or points is None:
+            return codes
+        return torch.cat([codes, self.keypoints.codes(points)], dim=2)
+
+    def future_frames(self, codes: Tensor, memory: Memory) -> Tensor:
+        """Return the frames [B, F, 3, H, W] of `codes` [B, F, N], given the decoder memory."""
+        grid, keypoints = codes.tensor_split([math.prod(self.config.future_grid)], dim=2)
+        points = None if self.keypoints is None else self.keypoints.points(keypoints)
+        return self.decode_future(self.dynamics_quantize.embedding(grid), memory, points)
+
+    def forward(self, clip: Tensor, uniform: Tensor | None = None, dropped: Tensor | None = None) -> Reconstruction:
+        """Encode and decode `clip` [B, C + F, 3, H, W], as training does.
+
+        To train keypoints, give the `uniform` of `Keypoints.loss`, and `dropped` (bool [B, F, N]): the grid's codes to
+        hide from the decoder. It then learns to draw from the keypoints, which are predicted far more exactly.
+        """
         C = self.config.context_length
         context, encoder_memory = self.encode_context(clip[:, :C])
         future = self.encode_future(clip[:, C:], encoder_memory)
+        points = self.find_keypoints(clip[:, C:])
         context_frames, decoder_memory = self.decode_context(context.vectors)
-        future_frames = self.decode_future(future.vectors, decoder_memory)
+        vectors = future.vectors if dropped is None else future.vectors * ~dropped[..., None]
+        future_frames = self.decode_future(vectors, decoder_memory, None if points is None else points.detach())
         frames = torch.cat([context_frames, future_frames], dim=1)
-        return Reconstruction(frames, context, future)
+
+        keypoint_loss = None
+        if self.keypoints is not None and self.background is not None and points is not None and uniform is not None:
+            views, background = map(self.keypoints.by_view, (clip[:, C:], self.background))
+            keypoint_loss = self.keypoints.loss(points, views, background, uniform)
+        return Reconstruction(frames, context, future, keypoint_loss)

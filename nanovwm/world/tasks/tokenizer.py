@@ -41,11 +41,15 @@ from .video import VideoTask
 
 LORA_TARGETS = ("conv1", "conv2", "quant_linear", "post_quant_linear")
 BACKGROUND_FRAMES = 255
+DROPPED_FRAMES = 0.5  # the fraction of the frames whose grid is partly hidden from a decoder that has keypoints
 
 
 class Batch(NamedTuple):
     clips: Tensor  # uint8 [B, C + F, H, W, 3]
     actions: Tensor | None = None  # [B, F - 1, A] those between the future frames, for the inverse dynamics loss
+    # The random choices for a tokenizer with keypoints; see `CompressiveVQ.forward`.
+    uniform: Tensor | None = None  # [B, F, views, 4]
+    dropped: Tensor | None = None  # bool [B, F, the grid's codes]
 
 
 class Task(VideoTask):
@@ -57,7 +61,7 @@ class Task(VideoTask):
         config = self.config.loss
         C = self.context
         clips = as_floats(batch.clips)  # [B, C + F, 3, H, W]
-        out = model(clips)
+        out = model(clips, batch.uniform, batch.dropped)
         if batch.actions is not None:
             out, recovered_actions = out
         self.codebooks.count("context", out.context.codes)
@@ -76,6 +80,10 @@ class Task(VideoTask):
         vq_loss = out.context.loss + out.future.loss
         loss = config.context * context_loss + future_loss + config.vq * vq_loss
         terms = {"context_loss": context_loss, "future_loss": future_loss, "vq_loss": vq_loss}
+
+        if out.keypoint_loss is not None:  # it shares no weights with the other losses, so it needs no weight
+            terms["keypoint_loss"] = out.keypoint_loss
+            loss = loss + out.keypoint_loss
 
         if batch.actions is not None:
             action_errors = (recovered_actions.float() - batch.actions).square().mean(dim=(1, 2))  # [B]
@@ -107,7 +115,7 @@ class Task(VideoTask):
         self.lpips = self._load_lpips()
 
         self.load_data(config.data, self.tokenizer.config, [config.model.pretrained])
-        self.examples = Examples(self.mixture, self.context, config.loss.future_frames)
+        self.examples = Examples(self.mixture, self.tokenizer.config, config.loss.future_frames)
         if self.tokenizer.background is not None and self.base is None:
             if "background" not in self.history:  # a resumed run keeps the one it began with, even with more episodes
                 self.history["background"] = median_frame(self.mixture.sample()).tobytes().hex()
@@ -211,9 +219,9 @@ class WithActionHead(nn.Module):
         self.tokenizer = tokenizer
         self.head = nn.Linear(codes_per_frame * config.code_size, action_inputs)
 
-    def forward(self, clip: Tensor) -> tuple[Reconstruction, Tensor]:
+    def forward(self, clip: Tensor, *noise: Tensor | None) -> tuple[Reconstruction, Tensor]:
         """Return the reconstruction of `clip` [B, C + F, 3, H, W], and the actions [B, F - 1, A] between its frames."""
-        out = self.tokenizer(clip)
+        out = self.tokenizer(clip, *noise)
         vectors = out.future.vectors.flatten(2)  # [B, F, codes per frame · code size]
         return out, self.head(vectors.diff(dim=1))
 
@@ -229,7 +237,7 @@ class Examples:
     """Loads training batches on the CPU."""
 
     mixture: Mixture
-    context: int  # C
+    tokenizer: CompressiveVQConfig
     future_frames: int  # F, if the clips have that many
     records: Records | None = None  # set them to load the actions too
 
@@ -240,22 +248,31 @@ class Examples:
         """Return the batch of the examples `indices`, and its size.
 
         Each future frame is encoded from the context alone, so a random few of them will do, in any order. With
-        actions they are consecutive.
+        actions or keypoints they are consecutive.
         """
-        context_frames = list(range(self.context))
-        clips = []
-        actions = []
+        C = self.tokenizer.context_length
+        examples = []
         for index, rng in zip(indices, rngs, strict=True):
             dataset, clip_index = self.mixture.draw(index, rng)
-            available = dataset.train.frames - self.context
+            available = dataset.train.frames - C
             count = min(self.future_frames, available)
-            if self.records:
-                future_frames = self.context + rng.integers(available - count + 1) + np.arange(count)
-                actions.append(normalised_actions(dataset, clip_index, self.records)[future_frames[:-1]])
+            if self.records or self.tokenizer.keypoints:
+                future_frames = C + rng.integers(available - count + 1) + np.arange(count)
             else:
-                future_frames = self.context + rng.permutation(available)[:count]
-            clips.append(self.mixture.clip(dataset, clip_index, rng, context_frames + future_frames.tolist()))
-        return Batch(torch.stack(clips), torch.stack(actions) if actions else None), len(indices)
+                future_frames = C + rng.permutation(available)[:count]
+            example = Batch(self.mixture.clip(dataset, clip_index, rng, [*range(C), *future_frames.tolist()]))
+
+            if self.records:
+                actions = normalised_actions(dataset, clip_index, self.records)
+                example = example._replace(actions=actions[future_frames[:-1]])
+            if self.tokenizer.keypoints:
+                uniform = rng.random((count, self.tokenizer.views, 4), np.float32)
+                rates = 1 - rng.random((count, 1)) / DROPPED_FRAMES  # below 0 in the frames that stay whole
+                dropped = rng.random((count, math.prod(self.tokenizer.future_grid))) < 2 * rates
+                example = example._replace(uniform=torch.from_numpy(uniform), dropped=torch.from_numpy(dropped))
+            examples.append(example)
+        fields: list[Any] = [None if parts[0] is None else torch.stack(parts) for parts in zip(*examples, strict=True)]
+        return Batch(*fields), len(indices)
 
 
 def normalised_actions(dataset: Dataset, index: int, records: Records) -> Tensor:

@@ -1,0 +1,195 @@
+"""Keypoints: a few codes of each frame that say where things are, and that move smoothly as the things do.
+
+A grid's codes jump about when an object slides or turns, so a transformer can't learn from them what a touch does. From
+the places of a few points on each object, it can. These are learned from frames alone, by three losses:
+
+- Coverage. Each pixel that differs from the background should be near a keypoint of its colour, as in k-means.
+- Equivariance (Thewlis et al., 2017). If the picture is turned and shifted, each keypoint must move with it. So a point
+  keeps to one part of an object, where coverage alone would let the points trade places as the object turns.
+- Stillness. A point whose pixels are the same in the next frame must stay where it is. Without this, the points on one
+  object take their bearings from another.
+
+Coordinates are (x, y) from the middle of a camera's view, in units of half its longer side. A keypoint's code is both,
+each rounded to one of POSITIONS values.
+
+Shapes: n frames, or B clips of F consecutive ones; V views (cameras) of h×w pixels, stacked from top to bottom;
+K keypoints in each view; P pixels that are sampled from it.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+POSITIONS = 1024  # far finer than pixels, since one action changes a velocity by a fraction of a pixel
+WIDTH = 48  # of the finder's feature maps, for each view
+GAIN = 4  # brings the foreground to about the size that a new layer expects
+SAMPLED_PIXELS = 96  # P
+EQUIVARIANCE = 4.0  # the weight of its squared error, beside coverage's
+STILLNESS = 2.5  # at 1, taking bearings from another object often pays. Far higher, the points are slow to spread
+STILL_COLOUR = 0.03  # a pixel whose colour changes less than this has stayed the same
+
+
+class Keypoints(nn.Module):
+    """Finds `count` points in each of `views`, and paints them for a decoder as a map of `channels` and `cells`.
+
+    `cells` are one view's rows and columns, of `side` pixels. Each view has its own group of every convolution.
+    """
+
+    def __init__(self, count: int, views: int, cells: tuple[int, int], side: int, channels: int) -> None:
+        super().__init__()
+        self.views = views
+        self.cells = cells
+        self.stem_stride = math.ceil(side / 2)  # the finder sees every pixel: one can tell an object's two ends apart
+
+        def conv(inputs: int, outputs: int, stride: int = 1, padding: int = 0) -> nn.Conv2d:
+            return nn.Conv2d(views * inputs, views * outputs, stride + 2 * padding, stride, padding, groups=views)
+
+        stem = conv(3, 16, self.stem_stride, padding=math.ceil(self.stem_stride / 2))
+        self.downsamplers = nn.ModuleList([stem, conv(16, WIDTH, stride=2, padding=1)])
+        self.blocks = nn.ModuleList(conv(WIDTH, WIDTH, padding=1) for _ in range(2))
+        self.votes = conv(WIDTH, 3 * count)
+        self.brush = conv(3 * count, channels)
+        self.colours = nn.Parameter(0.5 + 0.1 * torch.randn(views * count * 3))  # flat, so that it doesn't decay
+        for layer in self.downsamplers:
+            nn.init.kaiming_normal_(layer.weight)  # type: ignore[arg-type]
+            nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+
+    def by_view(self, frames: Tensor) -> Tensor:
+        """Return `frames` [..., 3, V·h, w] as [..., V, 3, h, w]."""
+        return frames.unflatten(-2, (self.views, -1)).transpose(-4, -3)
+
+    def forward(self, foreground: Tensor) -> Tensor:
+        """Return the points [n, V, K, 2] in `foreground` [n, V, 3, h, w], the views less their background."""
+        rows, columns = self.cells
+        x = GAIN * foreground.flatten(1, 2).contiguous(memory_format=torch.channels_last)
+        size = (2 * self.stem_stride * rows, 2 * self.stem_stride * columns)  # the view's own, unless `side` is odd
+        x = F.interpolate(x, size, mode="bilinear")
+        for layer in self.downsamplers:
+            x = F.silu(layer(x))
+        for layer in self.blocks:
+            x = x + F.silu(layer(x))
+
+        # Each cell votes for a place near it, and a softmax over the cells weighs the votes.
+        with torch.autocast(x.device.type, enabled=False):  # half precision can't hold a place
+            votes = self.votes(x.float()).flatten(2).unflatten(1, (self.views, -1, 3))  # [n, V, K, 3, cells]
+            weights = votes[..., :1, :].softmax(dim=-1)
+            places = centres(rows, columns, x.device).T + votes[..., 1:, :] * 2 / max(self.cells)  # [n, V, K, 2, cells]
+            return (weights * places).sum(dim=-1)
+
+    def codes(self, points: Tensor) -> Tensor:
+        """Return the codes [..., V·K] of `points` [..., V, K, 2]."""
+        x, y = ((points.clamp(-1, 1) + 1) / 2 * (POSITIONS - 1)).round().long().unbind(dim=-1)
+        return (x * POSITIONS + y).flatten(-2)
+
+    def points(self, codes: Tensor) -> Tensor:
+        """The inverse of `codes`."""
+        return points_of(codes).unflatten(-2, (self.views, -1))
+
+    def paint(self, points: Tensor) -> Tensor:
+        """Return a feature map [n, channels, V·rows, columns] with a blob at each of `points` [n, V, K, 2]."""
+        offsets = (points[..., None] - centres(*self.cells, points.device).T) * max(self.cells) / 2  # in cells
+        blobs = (-offsets.square().sum(dim=3, keepdim=True)).exp()  # [n, V, K, 1, cells]
+        maps = torch.cat([blobs, 2 * blobs * offsets], dim=3)  # their slopes say where in a cell the point lies
+        painted = self.brush(4 * maps.flatten(1, 3).unflatten(2, self.cells))  # [n, V·channels, rows, columns]
+        return painted.unflatten(1, (self.views, -1)).transpose(1, 2).flatten(2, 3)
+
+    def loss(self, points: Tensor, frames: Tensor, background: Tensor, uniform: Tensor) -> Tensor:
+        """Return the sum of the three losses, for the `points` [B, F, V, K, 2] of consecutive frames.
+
+        `frames` are [B, F, V, 3, h, w], and `background` [V, 3, h, w]. `uniform` [B, F, V, 4] is random in [0, 1).
+        """
+        opacity = opacity_of(frames - background)  # [B, F, V, 1, h, w]
+        pixels = foreground_pixels(opacity, uniform[..., 0])  # [B, F, V, P] indices
+        h, w = frames.shape[-2:]
+        places = centres(h, w, frames.device)[pixels]  # [B, F, V, P, 2]
+        colours = colours_at(frames, pixels)  # [B, F, V, P, 3]
+
+        # Coverage: the squared distance, in place and colour, to the nearest keypoint. Near ties share a pixel.
+        own_colours = self.colours.view(self.views, 1, -1, 3)
+        distances = (places[..., None, :] - points[..., None, :, :]).square().sum(dim=-1)  # [B, F, V, P, K]
+        distances = distances + (colours[..., None, :] - own_colours).square().sum(dim=-1)
+        nearest = distances.detach().amin(dim=-1, keepdim=True).clamp(min=1e-4)  # [B, F, V, P, 1]
+        shares = (-10 * distances.detach() / nearest.mean(dim=-2, keepdim=True)).softmax(dim=-1)
+        coverage = (shares * distances).sum(dim=-1).mean(dim=-1)  # [B, F, V]
+
+        equivariance = self._equivariance(points, frames, background, opacity, places.mean(dim=-2), uniform[..., 1:])
+
+        # Stillness: how far each point moves, times the fraction of its pixels that don't change.
+        next_colours = colours_at(frames[:, 1:], pixels[:, :-1])
+        is_still = (next_colours - colours[:, :-1]).norm(dim=-1, keepdim=True) < STILL_COLOUR  # [B, F - 1, V, P, 1]
+        owners = (-distances.detach() / nearest).softmax(dim=-1)[:, :-1]  # [B, F - 1, V, P, K]
+        still_fraction = (owners * is_still).sum(dim=-2) / owners.sum(dim=-2).clamp(min=1e-6)
+        moves = still_fraction * points.diff(dim=1).norm(dim=-1)  # [B, F - 1, V, K]
+        stillness = moves.sum() / max(moves.numel(), 1)
+
+        return (coverage + EQUIVARIANCE * equivariance + 1e-8).sqrt().mean() + STILLNESS * stillness
+
+    def _equivariance(
+        self, points: Tensor, frames: Tensor, background: Tensor, opacity: Tensor, middle: Tensor, uniform: Tensor
+    ) -> Tensor:
+        """Return the mean squared distance [B, F, V] by which the points fail to follow a random turn and shift.
+
+        Points take their bearings from anything that turns with an object. So the foreground is cut out and laid over
+        the unturned background, and it turns about its own `middle` [B, F, V, 2], and not about the view's.
+        """
+        h, w = frames.shape[-2:]
+        half_sides = points.new_tensor([w, h]) / max(h, w)
+        angle = 2 * math.pi * uniform[..., 0]
+        turn = torch.stack([angle.cos(), angle.sin()], dim=-1)[..., None, :]  # [B, F, V, 1, 2]
+        new_middle = ((uniform[..., 1:] - 0.5) * half_sides)[..., None, :]
+        middle = middle[..., None, :]
+
+        def to_original(places: Tensor) -> Tensor:
+            return turned(places - new_middle, turn) + middle
+
+        sources = to_original(centres(h, w, points.device)) / half_sides  # [B, F, V, h·w, 2]
+        cutout = torch.cat([opacity, frames - (1 - opacity) * background], dim=-3).flatten(0, 2)
+        moved = F.grid_sample(cutout, sources.view(-1, h, w, 2), align_corners=False).unflatten(0, (-1, self.views))
+        found = self(moved[:, :, 1:] - moved[:, :, :1] * background).view(points.shape)
+
+        expected = turned(points - middle, turn * turn.new_tensor([1, -1])) + new_middle
+        is_in_view = (expected.abs() < 0.9 * half_sides).all(dim=-1)  # [B, F, V, K]
+        return ((to_original(found) - points).square().sum(dim=-1) * is_in_view).mean(dim=-1)
+
+
+def opacity_of(foreground: Tensor) -> Tensor:
+    """Return how much of each pixel [..., 1, h, w] is covered, given `foreground` [..., 3, h, w].
+
+    A pixel is opaque from half of the typical contrast on. So an object counts alike over any background, while noise
+    and faint shadows hardly do.
+    """
+    contrast = foreground.square().sum(dim=-3, keepdim=True) + 1e-12  # squared
+    typical = contrast.square().sum(dim=(-2, -1), keepdim=True) / contrast.sum(dim=(-2, -1), keepdim=True)
+    return (4 * contrast / typical).clamp(max=1).sqrt()
+
+
+def foreground_pixels(opacity: Tensor, uniform: Tensor) -> Tensor:
+    """Sample pixels' indices [..., P] by their squared `opacity` [..., 1, h, w], from one `uniform` [...] each."""
+    totals = opacity.square().flatten(-3).cumsum(dim=-1)
+    quantiles = (torch.arange(SAMPLED_PIXELS, device=uniform.device) + uniform[..., None]) / SAMPLED_PIXELS
+    return torch.searchsorted(totals, quantiles * totals[..., -1:]).clamp(max=totals.shape[-1] - 1)
+
+
+def colours_at(views: Tensor, pixels: Tensor) -> Tensor:
+    """Return the colours [..., P, 3] of `views` [..., 3, h, w] at the indices `pixels` [..., P]."""
+    return views.flatten(-2).mT.take_along_dim(pixels[..., None], dim=-2)
+
+
+def centres(rows: int, columns: int, device: torch.device) -> Tensor:
+    """Return the coordinates [rows·columns, 2] of the middle of each square of a view, row by row."""
+    y, x = (torch.arange(side, device=device) * 2 + 1 - side for side in (rows, columns))
+    return torch.cartesian_prod(y, x).flip(1) / max(rows, columns)
+
+
+def turned(places: Tensor, turn: Tensor) -> Tensor:
+    """Rotate `places` [..., 2] about 0, by the angle whose cosine and sine are `turn` [..., 2]."""
+    x, y = places.unbind(dim=-1)
+    cos, sin = turn.unbind(dim=-1)
+    return torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
+
+
+def points_of(codes: Tensor) -> Tensor:
+    """Return the points [..., 2] of `codes` [...]."""
+    return torch.stack([codes // POSITIONS, codes % POSITIONS], dim=-1) * 2 / (POSITIONS - 1) - 1

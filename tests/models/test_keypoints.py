@@ -1,0 +1,126 @@
+"""Keypoints: their codes, the pixels that they cover, and that their losses find an object's pose."""
+
+import math
+
+import pytest
+import torch
+
+from nanovwm.models.keypoints import POSITIONS, Keypoints, centres, foreground_pixels, opacity_of, turned
+from nanovwm.training.config import TrainConfig
+from nanovwm.training.optim import make_optimizers
+
+RED, BLUE = torch.tensor([0.9, 0.1, 0.1]), torch.tensor([0.1, 0.2, 0.9])
+
+
+def scene(corner, angle, dot, size=(32, 32)):
+    """Frames [..., 1 view, 3, h, w] of a red L with its `corner` and `angle`, and a blue `dot`, on black."""
+    places = centres(*size, "cpu")
+    x, y = turned(places - corner[..., None, :], torch.stack([angle.cos(), -angle.sin()], -1)[..., None, :]).unbind(-1)
+
+    def bar(along, across, length):
+        return (16 * torch.minimum(0.07 - across.abs(), torch.minimum(along + 0.07, length - along)) + 0.5).clamp(0, 1)
+
+    shape = torch.maximum(bar(x, y, 0.45), bar(y, x, 0.25))
+    spot = (16 * (0.09 - (places - dot[..., None, :]).norm(dim=-1)) + 0.5).clamp(0, 1)
+    frames = (shape * (1 - spot))[..., None, :] * RED[:, None] + spot[..., None, :] * BLUE[:, None]
+    return frames.unflatten(-1, size)[..., None, :, :, :]
+
+
+def test_a_point_comes_back_from_its_code_to_within_half_a_position():
+    finder = Keypoints(5, 2, (8, 8), 4, 4)
+    points = torch.rand(100, 2, 5, 2) * 2 - 1
+    assert (finder.points(finder.codes(points)) - points).abs().max() <= 1.001 / (POSITIONS - 1)
+    codes = torch.randint(POSITIONS**2, (100, 10))
+    assert torch.equal(finder.codes(finder.points(codes)), codes)
+    assert finder.codes(torch.tensor([[[-5.0, -5.0]], [[5.0, 5.0]]])).tolist() == [0, POSITIONS**2 - 1]
+
+
+def test_pixels_are_sampled_by_area_whatever_their_contrast_and_noise_is_left_out():
+    foreground = 0.004 * torch.randn(50, 3, 16, 16)
+    foreground[..., :2, :] += 1.0
+    foreground[..., 8:12, :] -= 0.6
+    rows = foreground_pixels(opacity_of(foreground), torch.rand(50)) // 16
+    assert (rows < 2).float().mean() == pytest.approx(1 / 3, abs=0.02)
+    assert ((rows >= 8) & (rows < 12)).float().mean() == pytest.approx(2 / 3, abs=0.02)
+
+
+@pytest.mark.parametrize("size", [(32, 32), (24, 40)])
+def test_only_points_that_turn_with_the_picture_are_equivariant(size):
+    class Centroids(Keypoints):
+        """Its two points are the middles of the red and of the blue, plus an `offset` that doesn't turn."""
+
+        offset = 0.0
+
+        def forward(self, foreground):
+            mass = (foreground[:, :, [0, 2]] - foreground[:, :, [2, 0]]).clamp(min=0).flatten(-2)
+            return (mass / mass.sum(dim=-1, keepdim=True)) @ centres(*size, "cpu") + self.offset
+
+    finder = Centroids(2, 1, (8, 8), 4, 4)
+    frames = scene(0.02 * torch.randn(20, 1, 2), torch.rand(20, 1), torch.full((20, 1, 2), -0.12), size)
+
+    def error():
+        points = finder(frames[:, 0])[:, None]
+        return (
+            finder._equivariance(
+                points, frames, 0 * frames[0, 0], opacity_of(frames), points.mean(dim=-2), torch.rand(20, 1, 1, 3)
+            )
+            .mean()
+            .sqrt()
+        )
+
+    assert error() < 0.015
+    finder.offset = 0.1
+    assert error() > 0.1
+
+
+def test_an_empty_or_single_frame_has_a_finite_loss_and_gradient():
+    finder = Keypoints(3, 2, (4, 6), 4, 8)
+    for count in (1, 2):
+        frames = torch.zeros(2, count, 2, 3, 16, 24)
+        points = finder(frames.flatten(0, 1)).unflatten(0, (2, count))
+        loss = finder.loss(points, frames, frames[0, 0], torch.rand(2, count, 2, 4))
+        gradients = torch.autograd.grad(loss, [finder.colours, finder.votes.weight])
+        assert loss.isfinite() and all(gradient.isfinite().all() for gradient in gradients)
+
+
+def test_a_view_has_its_own_points_and_is_painted_in_its_own_rows():
+    finder = Keypoints(1, 2, (8, 8), 4, 4)
+    frames = torch.rand(1, 3, 64, 32)
+    changed = frames.clone()
+    changed[..., 32:, :] = 0
+    first, second = finder(finder.by_view(frames)), finder(finder.by_view(changed))
+    assert torch.equal(first[:, 0], second[:, 0]) and not torch.equal(first[:, 1], second[:, 1])
+
+    points = torch.tensor([[[[-0.625, 0.375]], [[0.875, -0.875]]]])  # the middles of the cells (5, 1) and (0, 7)
+    with torch.no_grad():
+        finder.brush.bias.zero_()
+        finder.brush.weight.copy_(torch.tensor([1.0, 0, 0]).view(1, 3, 1, 1))
+    brightest = finder.paint(points)[0, 0].flatten().topk(2).indices.sort().values
+    assert brightest.tolist() == [5 * 8 + 1, 8 * 8 + 7]
+
+
+@pytest.mark.slow
+def test_the_losses_alone_teach_it_the_pose_of_an_object_that_turns():
+    finder = Keypoints(8, 1, (8, 8), 4, 4).to(memory_format=torch.channels_last)
+    optimizers = make_optimizers(finder, TrainConfig(optimizer="muon", betas=(0.9, 0.95)))
+
+    def poses(count):  # of two frames each, between which only the dot moves
+        corner, angle = torch.rand(count, 1, 2) - 0.5, 2 * math.pi * torch.rand(count, 1)
+        return corner.expand(-1, 2, -1), angle.expand(-1, 2), 1.6 * torch.rand(count, 2, 2) - 0.8
+
+    for step in range(900):
+        frames = scene(*poses(16))
+        points = finder(frames.flatten(0, 1)).unflatten(0, (16, 2))
+        finder.loss(points, frames, 0 * frames[0, 0], torch.rand(16, 2, 1, 4)).backward()
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = 6e-3 * min((step + 1) / 30, 1, (900 - step) / 500)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    corner, angle, dot = (part[:, 0] for part in poses(1000))
+    found = finder(scene(corner, angle, dot)).detach().flatten(1)
+    inputs = torch.cat([found, torch.ones(1000, 1)], dim=1)
+    truth = torch.cat([corner, dot, 0.3 * angle.cos()[:, None], 0.3 * angle.sin()[:, None]], dim=1)
+    errors = inputs @ torch.linalg.lstsq(inputs, truth).solution - truth
+    assert (16 * errors.abs().median(dim=0).values < 0.5).all()  # in pixels
