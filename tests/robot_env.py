@@ -8,10 +8,12 @@ CAMERAS = ["front", "wrist"]
 TINY = {
     "data": {"camera": CAMERAS, "clip_frames": 5, "stride": 1, "val_examples": 2, "holdout": 0.3, "start_every": 2},
     "train": {"steps": 2, "batch_size": 2, "warmup_steps": 2, "log_every": 1, "device": "cpu"},
+    "train.precision": "fp32",  # the default depends on the processor
     "model": {"states": True, "llama": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}},
     "tokenizer.model.vq": {"block_out_channels": [8, 8], "stem_stride": 4, "fsq_levels": [3, 3]},
     "tokenizer.train": {"batch_size": 2, "steps": 2},
     "goal": {"model.hidden_size": 8, "train": {"batch_size": 2, "steps": 2}},
+    "policy": {"model": {"hidden_size": 8, "horizon": 3}, "train": {"steps": 2, "batch_size": 2}},
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, Sampler
 from ..models.lora import merged_copy
+from ..models.one_pass import OnePassSampler
 from . import cuda_graphs, int8, layers
 from .block import FusedTransformer
 from .precision import Precision
@@ -39,13 +40,15 @@ def accelerate(network: Network, precision: Precision = "float32") -> Network:
 
 def fast_sampler(sampler: Sampler, precision: Precision) -> Sampler:
     dynamics = merged_copy(sampler.dynamics)
-    head_weight = dynamics.llm.lm_head.weight[sampler.layout.dynamics_ids]  # [D, W]: only codes can be sampled
+    weight = dynamics.llm.lm_head.weight
+    is_one_pass = isinstance(sampler, OnePassSampler)
 
-    if cuda_graphs.can_capture(head_weight):
+    if cuda_graphs.can_capture(weight) and not is_one_pass:
         fast = over(sampler, copy_sharing_weights(dynamics))
         cuda_graphs.enable(fast.transformer, max_tokens=1 + sampler.layout.frame_tokens)
         return fast
-    if not head_weight.is_cpu or head_weight.dtype not in (torch.float32, torch.bfloat16):
+    fused_dtypes = (torch.float32,) if is_one_pass else (torch.float32, torch.bfloat16)
+    if not weight.is_cpu or weight.dtype not in fused_dtypes:
         return over(sampler, dynamics)
 
     make_linear: Any = layers.PlainLinear
@@ -53,14 +56,15 @@ def fast_sampler(sampler: Sampler, precision: Precision) -> Sampler:
         make_linear = partial(int8.Int8Linear, bits=int8.input_bits())
     elif precision == "bfloat16":
         make_linear = layers.Bfloat16Linear
-    elif head_weight.shape[1] > PLAIN_UP_TO_WIDTH and layers.available():
+    elif weight.shape[1] > PLAIN_UP_TO_WIDTH and layers.available():
         make_linear = layers.PackedLinear
     key_dtype = torch.float32 if precision == "float32" else torch.float16
 
     dynamics = with_float32_heads(dynamics)
     fast = FusedSampler(dynamics, key_dtype) if type(sampler) is Sampler else over(sampler, dynamics)
     fast.transformer = FusedTransformer(dynamics.llm.model, make_linear)  # type: ignore[assignment]
-    fast.head = make_linear(head_weight.float())
+    if not is_one_pass:
+        fast.head = make_linear(weight[sampler.layout.dynamics_ids].float())  # [D, W]: only codes can be sampled
     return fast
 
 

@@ -103,10 +103,7 @@ def encode_context(tokenizer: CompressiveVQ, frames: Tensor) -> tuple[Tensor, Me
 def encode_future(tokenizer: CompressiveVQ, frames: Tensor, memory: Memory) -> Tensor:
     """Return the codes [G, F, N] of future `frames` [G, F, 3, H, W]."""
 
-    def encode(chunk: Tensor, own_memory: Memory) -> Tensor:
-        return tokenizer.encode_future(chunk, own_memory).codes
-
-    return over_futures(tokenizer, encode, frames, memory)
+    return over_futures(tokenizer, tokenizer.future_codes, frames, memory)
 
 
 def decode_context(tokenizer: CompressiveVQ, codes: Tensor) -> tuple[Tensor, Memory]:
@@ -117,7 +114,7 @@ def decode_context(tokenizer: CompressiveVQ, codes: Tensor) -> tuple[Tensor, Mem
 
 def decode_future(tokenizer: CompressiveVQ, codes: Tensor, memory: Memory) -> Tensor:
     """Return the frames [G, F, 3, H, W] of future `codes` [G, F, N]."""
-    frames = over_futures(tokenizer, tokenizer.decode_future, tokenizer.dynamics_quantize.embedding(codes), memory)
+    frames = over_futures(tokenizer, tokenizer.future_frames, codes, memory)
     return frames.clamp(0, 1).contiguous()
 
 

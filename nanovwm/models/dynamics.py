@@ -33,7 +33,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +53,9 @@ class TokenLayout:
     context_tokens: int  # M, the codes per context frame
     frame_tokens: int  # N, the codes per future frame, not counting its separator
     frame_columns: int | None = None  # of the grid of those N codes, unless it is square
+    # Only one_pass.py reads these.
+    fsq_levels: tuple[int, ...] = ()
+    keypoints: int = 0  # how many of the N codes, after the grid's, are keypoints
 
     @classmethod
     def of(cls, config: CompressiveVQConfig) -> Self:
@@ -63,8 +66,10 @@ class TokenLayout:
             dynamics_codes=config.num_dyn_embeddings,
             context_frames=config.context_length,
             context_tokens=math.prod(config.context_grid),
-            frame_tokens=rows * columns,
+            frame_tokens=config.future_codes,
             frame_columns=None if rows == columns else columns,
+            fsq_levels=config.fsq_levels,
+            keypoints=config.future_codes - rows * columns,
         )
 
     @property
@@ -140,7 +145,7 @@ class Readout(NamedTuple):
 class Prediction(NamedTuple):
     """What `Dynamics` returns for whole clips."""
 
-    logits: Tensor  # [B, P, vocab_size] for each of `TokenLayout.targets`
+    logits: Any  # [B, P, vocab_size] for each of `TokenLayout.targets`
     readout: Readout
     recovered_actions: Tensor | None  # [B, F, 1 + N, action_size] each frame's action, as read back from each token
     scored: Tensor | None = None  # bool [B, P] the targets that count in the loss; None means all
@@ -188,7 +193,9 @@ class Dynamics(nn.Module):
             nn.init.zeros_(self.action_linear.bias)
 
     @classmethod
-    def for_weights(cls, config: LlamaConfig, layout: TokenLayout, weights: Mapping[str, Tensor]) -> Self:
+    def for_weights(
+        cls, config: LlamaConfig, layout: TokenLayout, weights: Mapping[str, Tensor], **options: Any
+    ) -> Self:
         """Return an untrained model that the state dict `weights` will load into.
 
         No config file records which optional layers a checkpoint has, so they are found among its tensors.
@@ -200,7 +207,8 @@ class Dynamics(nn.Module):
         reward = "reward_linear.weight" in weights
         action_recon = "action_recon_linear.weight" in weights
         termination = "termination_linear.weight" in weights
-        return cls(config, layout, action_size, reward, action_recon, termination=termination, state_size=state_size)
+        options |= {"termination": termination, "state_size": state_size}
+        return cls(config, layout, action_size, reward, action_recon, **options)
 
     def forward(self, ids: Tensor, actions: Tensor | None = None) -> Prediction:
         """Predict the future tokens of whole clips `ids` [B, L] in one pass, with teacher forcing.
@@ -269,14 +277,7 @@ class Dynamics(nn.Module):
         They are among the F frames, and their heads' targets should be NaN. `distances` [vocab_size, vocab_size]
         between tokens adds a loss on the expected distance from the true one.
         """
-        targets = self.layout.targets(ids)  # [B, P]
-        scored = out.scored
-        if given_frames:
-            given_tokens = given_frames * (1 + self.layout.frame_tokens)
-            is_predicted = torch.arange(targets.shape[1], device=ids.device) >= given_tokens  # [P]
-            scored = is_predicted.expand_as(targets) if scored is None else scored & is_predicted
-        losses = {"token_loss": mean_where(scored, cross_entropy(out.logits, targets))}
-
+        losses = self.code_losses(out, ids, given_frames, distances)
         readout = out.readout
         if readout.rewards is not None and rewards is not None:
             losses["reward_loss"] = head_loss(F.mse_loss, readout.rewards, rewards)
@@ -292,11 +293,28 @@ class Dynamics(nn.Module):
         if readout.state_changes is not None and state_changes is not None:
             # Huber's loss, since a column such as a gripper's mostly rests, and then jumps by many typical changes.
             losses["state_loss"] = head_loss(F.huber_loss, readout.state_changes, state_changes)
+        return losses
+
+    def code_losses(
+        self, out: Prediction, ids: Tensor, given_frames: int, distances: Tensor | None
+    ) -> dict[str, Tensor]:
+        """Return those of `losses` that score the predicted codes."""
+        targets = self.layout.targets(ids)  # [B, P]
+        scored = out.scored
+        if given_frames:
+            given_tokens = given_frames * (1 + self.layout.frame_tokens)
+            is_predicted = torch.arange(targets.shape[1], device=ids.device) >= given_tokens  # [P]
+            scored = is_predicted.expand_as(targets) if scored is None else scored & is_predicted
+        losses = {"token_loss": mean_where(scored, cross_entropy(out.logits, targets))}
         if distances is not None:
             probs = out.logits.float().softmax(dim=-1)  # [B, P, vocab_size]
             expected_distances = (probs * distances[targets]).sum(dim=-1)  # [B, P]
             losses["code_distance_loss"] = mean_where(scored, expected_distances)
         return losses
+
+    def log_probs(self, out: Prediction, ids: Tensor) -> Tensor:
+        """Return the log-probability [B, F] of each future frame of `ids`, under `out = self(ids, actions)`."""
+        return -self.layout.at_codes(cross_entropy(out.logits, self.layout.targets(ids))).sum(dim=2)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -325,6 +343,7 @@ class Past(NamedTuple):
     cache: KVCache
     length: int  # the positions of the cache that are filled, which is also the position of the next token
     last_frame: Tensor  # [B, N, W] the latest frame's embeddings. Samplers that predict in parallel start from them
+    # In one_pass.py it is [B, 2, digits] instead: the last two frames themselves.
     readout: Readout | None = None  # of the frame that `next_frame` or `read_frames` has just added
 
 
@@ -411,19 +430,23 @@ class Sampler:
         self.transformer(x, cache=cache)  # run only to fill the cache
         return Past(cache, length, last_frame=x.new_zeros(B, N, W))
 
+    def positions(self, frames: int) -> int:
+        """Return how many positions of the KV cache a context and `frames` future frames take."""
+        return self.layout.length(frames)
+
     def fork(self, past: Past, branches: int, frames: int) -> Past:
         """Return a state in which each row has become `branches` adjacent rows, which share its tokens as a prefix.
 
         They have room for `frames` future frames, counting those so far. `past` can still be used.
         """
-        cache = past.cache.fork(branches, past.length, self.layout.length(frames))
+        cache = past.cache.fork(branches, past.length, self.positions(frames))
         return Past(cache, past.length, past.last_frame.repeat_interleave(branches, dim=0))
 
     def extend(self, past: Past, branches: int, frames: int) -> Past:
         """Like `fork`, for the result of `prefill`. One branch gets a copy, as attention over one buffer is faster."""
         if branches > 1:
             return self.fork(past, branches, frames)
-        return past._replace(cache=past.cache.resized(self.layout.length(frames)))
+        return past._replace(cache=past.cache.resized(self.positions(frames)))
 
     def splice(self, past: Past, rows: Tensor, other: Past, frames: int) -> Past:
         """Return a state in which the rows with indices `rows` hold `other`, whose cache is full. The rest go on.
@@ -431,5 +454,5 @@ class Sampler:
         Rows then differ in length, so the shorter ones are padded on the left. There is room for the longest to reach
         `frames` future frames. `past` can still be used.
         """
-        cache, length = past.cache.splice(past.length, rows, other.cache, self.layout.length(frames))
+        cache, length = past.cache.splice(past.length, rows, other.cache, self.positions(frames))
         return Past(cache, length, past.last_frame.index_copy(0, rows, other.last_frame))

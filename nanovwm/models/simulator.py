@@ -19,7 +19,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -29,11 +29,14 @@ from torch import Tensor
 
 from .compressive_vq import CompressiveVQ, CompressiveVQConfig
 from .context import Context, tokenize
-from .dynamics import Dynamics, Sampler, TokenLayout, cross_entropy
+from .dynamics import Dynamics, Sampler, TokenLayout
 from .llama import LlamaConfig
 from .spaces import DatasetInfo, Metadata
 from .state import Rollout, State, Step, row_rngs
 from .windows import Window, first_frames
+
+if TYPE_CHECKING:
+    from .agent import Agent
 
 DEFAULT_CLIP_FRAMES = 16  # iVideoGPT's usual training clip, context included
 
@@ -53,6 +56,7 @@ class Simulator:
         self.tokenizer = tokenizer
         self.dynamics = dynamics
         self.metadata = metadata or Metadata()
+        self.agent: Agent | None = None  # a policy and a value, for `State.act`
         self.context_frames = tokenizer.config.context_length
         self.frame_size = tokenizer.config.frame_size  # (H, W). Several cameras' views share the height equally
         # The horizon is how many frames a training clip predicts.
@@ -98,7 +102,15 @@ class Simulator:
             weights["llm.lm_head.weight"] = weights["llm.model.embed_tokens.weight"]
         dynamics = dynamics_class(metadata).for_weights(llama_config, TokenLayout.of(tokenizer.config), weights)
         dynamics.load_state_dict(weights)
-        return cls(tokenizer.to(device).eval(), dynamics.to(device).eval(), metadata, dataset)
+        model = cls(tokenizer.to(device).eval(), dynamics.to(device).eval(), metadata, dataset)
+
+        if (folder / "agent/config.json").exists():
+            from .agent import Agent, AgentConfig
+
+            config, weights = read_network(folder / "agent")
+            model.agent = Agent(AgentConfig(**config)).to(device)
+            model.agent.load_state_dict(weights)
+        return model
 
     @torch.no_grad()
     def start(
@@ -196,16 +208,15 @@ class Simulator:
 
     def _clip_log_prob(self, clip: Tensor, inputs: Tensor) -> Tensor:
         """Return the log-probabilities [B, F] of the future of `clip` [B, C + F, 3, H, W], laid out as in training."""
-        tokenizer, sampler = self.networks()
+        tokenizer, _ = self.networks()
         given = self.context_frames if self.metadata.overlap else 0  # see windows.py
         ids = tokenize(tokenizer, torch.cat([clip[:, :given], clip], dim=1))
         was_training = self.dynamics.training
         try:
-            logits = self.dynamics.eval()(ids, F.pad(inputs, (0, 0, given, 0))).logits  # without dropout
+            prediction = self.dynamics.eval()(ids, F.pad(inputs, (0, 0, given, 0)))  # without dropout
         finally:
             self.dynamics.train(was_training)
-        losses = cross_entropy(logits, sampler.layout.targets(ids))
-        return -sampler.layout.at_codes(losses)[:, given:].sum(dim=2)
+        return self.dynamics.log_probs(prediction, ids)[:, given:]
 
     def networks(self) -> tuple[CompressiveVQ, Sampler]:
         """Return the tokenizer and the sampler that states run. A subclass can return faster ones."""
@@ -251,7 +262,7 @@ class Simulator:
 
 
 def read_network(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return the config and the weights in tokenizer/ or transformer/. The weights may be in several shards."""
+    """Return the config and the weights in a folder such as tokenizer/. The weights may be in several shards."""
     weights: dict[str, Tensor] = {}
     for file in sorted(folder.glob("*.safetensors")):
         weights |= load_file(file)
@@ -269,6 +280,10 @@ def dynamics_class(metadata: Metadata) -> type[Dynamics]:
         from .masked_dynamics import MaskedDynamics  # only such a model needs that file
 
         return MaskedDynamics
+    if metadata.decoding == "one_pass":
+        from .one_pass import OnePassDynamics
+
+        return OnePassDynamics
     return Dynamics
 
 
@@ -277,4 +292,8 @@ def make_sampler(dynamics: Dynamics, metadata: Metadata) -> Sampler:
         from .masked_dynamics import MaskedSampler
 
         return MaskedSampler(dynamics, metadata.passes, metadata.confidence_noise)
+    if metadata.decoding == "one_pass":
+        from .one_pass import OnePassSampler
+
+        return OnePassSampler(dynamics)
     return Sampler(dynamics)

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FORMAT_VERSION = 4
+Decoding = Literal["autoregressive", "maskgit", "one_pass"]  # dynamics.py, masked_dynamics.py and one_pass.py
 RESIZED_AT_ONCE = 16  # frames that are held as floats at their original size
 
 
@@ -164,7 +165,7 @@ class Metadata:
     format_version: int = FORMAT_VERSION
     horizon: int | None = None  # the number of predicted frames in a training clip
     goal_conditioned: bool = False  # whether the first context frame is the goal
-    decoding: Literal["autoregressive", "maskgit"] = "autoregressive"
+    decoding: Decoding = "autoregressive"
     passes: int = 4  # with maskgit, the forward passes per frame
     confidence_noise: float = 1.0  # with maskgit, the noise on the order in which codes are unmasked
     reward_transform: Literal["none", "symlog"] = "none"  # what was applied to the reward head's targets

@@ -183,6 +183,27 @@ class State:
         frames = repeat_rows(self.model.pixels(frame), self.window.rows)
         return self.window.context.encode(tokenizer, frames).unflatten(0, self.shape)
 
+    @torch.no_grad()
+    def act(self, temperature: float = 0.0) -> Tensor:
+        """Return the action [B, S, A] of the model's policy. A `temperature` of 1 samples as in training."""
+        agent = self.model.agent
+        assert agent is not None, "this model has no policy"
+        return agent.action(agent.choose(self, self.features(), temperature), self.model.dataset.stride)
+
+    @torch.no_grad()
+    def value(self) -> Tensor:
+        """Return the discounted return [B, S] that the model's policy expects from here on."""
+        assert self.model.agent is not None, "this model has no policy"
+        return self.model.agent.value(self.features())
+
+    def features(self) -> Tensor:
+        """Return what a policy reads [B, S, ...] of a one-pass model's latest frames; see agent.py."""
+        dynamics: Any = self.model.dynamics
+        features = dynamics.frame_features(self.past.last_frame)[:, 0] * dynamics.digits.policy_gains
+        if self.robot_states is not None:
+            features = torch.cat([features, self.model.states.normalise(self.robot_states, dynamics.state_size)], dim=1)
+        return features.unflatten(0, self.shape)
+
     def _inputs(self, action: Any) -> Tensor:
         """Return the action layer's inputs [R, ...] for a caller's `action`, taken in the robot's present state."""
         B, S = self.shape
@@ -206,7 +227,7 @@ class State:
         renewing, sliding = self.window.due(frames)
         if len(renewing):
             tokenizer, sampler = self.model.networks()
-            self.window = self.window.renewed(tokenizer, renewing)
+            self.window = self.window.renewed(tokenizer, renewing, frames)
             self.past = self.window.splice(sampler, self.past, renewing)
         if len(sliding):
             _, sampler = self.model.networks()

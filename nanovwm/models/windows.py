@@ -17,7 +17,8 @@ action. With C = 1, a horizon of 8 and an overlap of 3:
     age                          0      1   2   3  4 ...  8
 
 A window's age is how many of the horizon's frames it holds, so after sliding it starts at overlap - C. A sliding model
-still renews when its latest frames are real ones, which bring no errors. That is how it follows a moving camera.
+still renews when its latest frames are real ones, which bring no errors. That is how it follows a moving camera. It
+then encodes the frames that it carries over again, so it never forgets how things were moving.
 
 Contexts can be reset one by one, so each has an age of its own. `chosen` is always an array of contexts' indices.
 
@@ -52,7 +53,7 @@ class Window:
     # The latest frames, newest last.
     codes: Tensor  # [≤ R, K, N]
     actions: Tensor  # [≤ R, K, A] those that led to them
-    pixels: tuple[Tensor | None, ...] = ()  # of the last C: [≤ R, 3, H, W], or None where a frame wasn't decoded
+    pixels: tuple[Tensor | None, ...] = ()  # of the last K: [≤ R, 3, H, W], or None where a frame wasn't decoded
     observed: int = 0  # how many of the last frames in a row were real ones
 
     @property
@@ -80,7 +81,7 @@ class Window:
             ages=self.ages + 1,
             codes=torch.cat([repeat_rows(self.codes, self.rows)[:, 1:], codes[:, None]], dim=1),
             actions=torch.cat([repeat_rows(self.actions, self.rows)[:, 1:], action[:, None]], dim=1),
-            pixels=(*self.pixels, pixels)[-self.context_frames :],
+            pixels=(*self.pixels, pixels)[-self.codes.shape[1] :],
             observed=self.observed + 1 if is_real else 0,
         )
 
@@ -98,8 +99,10 @@ class Window:
         ages[chosen] = min(self.overlap - self.given_frames, self.horizon - frames)
         return replace(self, ages=ages)
 
-    def renewed(self, tokenizer: CompressiveVQ, chosen: np.ndarray) -> "Window":
-        """Return the window in which `chosen` have their latest frames as their context."""
+    def renewed(self, tokenizer: CompressiveVQ, chosen: np.ndarray, frames: int) -> "Window":
+        """Return the window in which `chosen` have their latest frames as their context, and room for `frames`."""
+        if self.overlap:
+            return self._renewed_from_real_frames(tokenizer, chosen, frames)
         by_context = (len(self.ages), self.samples)
         real_frames = self.context_frames - self.goal_frames
         latest = []
@@ -119,6 +122,22 @@ class Window:
             kept = old[b, :, self.goal_frames + count :]
             contexts.append(torch.cat([goal, kept, new[b, :, len(latest) - count :]], dim=1))  # [S, C, 3, H, W]
         return self.restarted(tokenizer, chosen, torch.cat(contexts))
+
+    def _renewed_from_real_frames(self, tokenizer: CompressiveVQ, chosen: np.ndarray, frames: int) -> "Window":
+        """Carry over up to `overlap` real frames. The first C of them are the new context."""
+        C = self.context_frames
+        count = min(self.observed, int(self.ages[chosen].min()), self.overlap, C + self.horizon - frames)
+        latest = [repeat_rows(pixels, self.rows) for pixels in self.pixels[-count:] if pixels is not None]
+        rows = self.rows_of(chosen)
+        window = self.restarted(tokenizer, chosen, torch.stack(latest[:C], dim=1)[rows])
+
+        codes = repeat_rows(window.codes, self.rows)  # [R, K, N]
+        for pixels in latest[C:]:
+            newest = window.context.encode(tokenizer, pixels)[:, None]
+            codes = codes.index_copy(0, rows, torch.cat([codes[:, 1:], newest], dim=1)[rows])
+        ages = window.ages.copy()
+        ages[chosen] = count - C
+        return replace(window, ages=ages, codes=codes, actions=repeat_rows(self.actions, self.rows))
 
     def restarted(self, tokenizer: CompressiveVQ, chosen: np.ndarray, frames: Tensor) -> "Window":
         """Return the window in which `chosen` have new `frames` [..., C, 3, H, W]: one context each, or one a row."""
@@ -179,8 +198,7 @@ def first_frames(tokenizer: CompressiveVQ, context: Context, overlap: int, input
     """Return `Window.codes` and `Window.actions` before any step. A sliding model's end with the context's frames."""
     G, C, _ = context.codes.shape
     K = max(overlap, C)
-    rows, columns = tokenizer.config.future_grid
-    codes = context.codes.new_zeros(G, K, rows * columns)  # fillers, which are pushed out before they can be read
+    codes = context.codes.new_zeros(G, K, tokenizer.config.future_codes)  # fillers, which are never read
     if overlap:
         given = context.encode(tokenizer, context.frames.flatten(0, 1)).unflatten(0, (G, C))  # [G, C, N]
         codes = F.pad(given, (0, 0, K - C, 0))

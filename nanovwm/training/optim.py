@@ -59,7 +59,7 @@ def make_optimizers(model: nn.Module, config: TrainConfig) -> list[torch.optim.O
     for_muon, decayed, undecayed = group_parameters(model, config)
     optimizers: list[torch.optim.Optimizer] = []
     if for_muon:
-        optimizers.append(Muon(for_muon, config.lr, config.weight_decay))
+        optimizers.append(Muon(for_muon, config.lr, config.weight_decay, config.precision == "bf16"))
 
     groups = []
     if decayed:
@@ -128,12 +128,13 @@ class Muon(torch.optim.Optimizer):
 
     The update is that of `torch.optim.Muon(adjust_lr_fn="match_rms_adamw")`, so one learning rate serves it and AdamW.
     torch's version works in bfloat16, one matrix at a time. On a CPU without bfloat16 units, that costs as much as the
-    rest of the demo's step. This one batches matrices of equal shape, keeps float32 on a CPU, and takes convolutions
-    too, flattened to [outputs, -1].
+    rest of the demo's step. This one batches matrices of equal shape, keeps float32 on a CPU unless `bfloat16`,
+    and takes convolutions too, flattened to [outputs, -1].
     """
 
-    def __init__(self, params: list[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(self, params: list[Tensor], lr: float, weight_decay: float, bfloat16: bool = False) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        self.bfloat16 = bfloat16
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -159,7 +160,7 @@ class Muon(torch.optim.Optimizer):
             direction = unsharded(direction)  # FSDP shards by rows, but orthogonalising needs the whole matrix
             directions.append(direction.flatten(1))
 
-        updates = orthogonalise(torch.stack(directions))  # [n, rows, columns]
+        updates = orthogonalise(torch.stack(directions), self.bfloat16)  # [n, rows, columns]
         _, rows, columns = updates.shape
         # The entries of an orthogonal matrix have a root mean square of 1 / sqrt(max(rows, columns)).
         step_size = lr * ADAMW_RMS * max(rows, columns) ** 0.5
@@ -169,18 +170,18 @@ class Muon(torch.optim.Optimizer):
             parameter.sub_(local_shard(update, parameter), alpha=step_size)
 
 
-def orthogonalise(x: Tensor) -> Tensor:
+def orthogonalise(x: Tensor, bfloat16: bool = False) -> Tensor:
     """Return the matrices `x` [n, rows, columns] with their singular values pushed towards 1.
 
     Each Newton-Schulz iteration is X <- a X + (b G + c G²) X, where G = X Xᵀ is the Gram matrix.
     """
     _, rows, columns = x.shape
     if rows > columns:
-        return orthogonalise(x.mT).mT  # transposed, so that the Gram matrix is the smaller one
+        return orthogonalise(x.mT, bfloat16).mT  # transposed, so that the Gram matrix is the smaller one
 
     # The iteration needs singular values of at most 1, and dividing by the Frobenius norm ensures that.
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda:
+    if bfloat16 or x.is_cuda:
         x = x.bfloat16()
     a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(NEWTON_SCHULZ_STEPS):

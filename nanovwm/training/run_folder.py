@@ -113,7 +113,7 @@ def changes(saved: dict[str, Any], recipe: dict[str, Any], source: Path) -> list
 
 def may_change(key: str) -> bool:
     """Return whether a resumed run may give this dotted key a new value."""
-    key = re.sub(r"^(tokenizer|goal)\.", "", key)  # the task `world` has these stages' tables too
+    key = re.sub(r"^(tokenizer|goal|policy)\.", "", key)  # the task `world` has these stages' tables too
     if key.startswith("train."):
         return key not in FIXED
     return MOVABLE.fullmatch(key) is not None

@@ -271,6 +271,8 @@ def moved(batch: Any, device: torch.device) -> Any:
     for value in batch:
         if isinstance(value, Tensor):
             value = value.to(device, non_blocking=True)
+        elif hasattr(value, "_fields"):  # another batch inside it
+            value = moved(value, device)
         values.append(value)
     return type(batch)(*values)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..arguments import as_tensor, checked_count, checked_pixels, checked_seed, has_shape
 from ..messages import InputError
 from ..models.dynamics import TokenLayout
+from ..models.keypoints import POSITIONS
 from ..models.simulator import Simulator
 from ..models.spaces import Space
 from ..models.state import State, Step
@@ -60,6 +61,18 @@ class CheckedState(State):
 
     def encode(self, frame: Any) -> Tensor:
         return super().encode(checked_frames(self.model, frame, "frame", self.shape[0]))
+
+    def act(self, temperature: float = 0.0) -> Tensor:
+        self._check_agent()
+        return super().act(checked_temperature(temperature))
+
+    def value(self) -> Tensor:
+        self._check_agent()
+        return super().value()
+
+    def _check_agent(self) -> None:
+        if self.model.agent is None:
+            raise InputError("this model has no policy. The recipe world trains one from episodes that have rewards.")
 
     def _checked_action(self, action: Any) -> Tensor | None:
         B, S = self.shape
@@ -207,7 +220,9 @@ def checked_ids(ids: Tensor, layout: TokenLayout) -> Tensor:
 
     context, future = layout.split(ids.long())
     # A valid sequence is unchanged by clamping its codes and putting the separators back.
-    rebuilt = layout.join(context.clamp(0, layout.context_codes - 1), future.clamp(0, layout.dynamics_codes - 1))
+    largest = torch.full_like(future, layout.dynamics_codes - 1)
+    largest[..., layout.frame_tokens - layout.keypoints :] = POSITIONS**2 - 1
+    rebuilt = layout.join(context.clamp(0, layout.context_codes - 1), future.clamp(min=0).minimum(largest))
     wrong = (rebuilt != ids).nonzero()
     if len(wrong):
         raise InputError(f"ids{wrong[0].tolist()} is not the kind of token that belongs at that position")

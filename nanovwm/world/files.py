@@ -3,6 +3,7 @@
     tokenizer/config.json      tokenizer/diffusion_pytorch_model.safetensors
     transformer/config.json    transformer/model.safetensors
     goal_cost/config.json      goal_cost/model.safetensors      (optional)
+    agent/config.json          agent/model.safetensors          (optional)
     nanovwm.json
 
 A LoRA adapter's folder loads too, as its base model with the adapter merged in. docs/formats.md describes every file.
@@ -31,19 +32,22 @@ from ..formats.weights import (
     write_tensors,
 )
 from ..messages import InputError
+from ..models.agent import Agent, AgentConfig
 from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.goal_cost import GoalCost, GoalCostConfig
 from ..models.llama import LlamaConfig
 from ..models.lora import merged_copy
+from ..models.one_pass import digit_count
 from ..models.published import published_metadata
-from ..models.simulator import dynamics_class, dynamics_weights
+from ..models.simulator import Simulator, dynamics_class, dynamics_weights
 from ..models.spaces import FORMAT_VERSION, Metadata
 
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
 TRANSFORMER = "transformer/model.safetensors"
 GOAL_COST = "goal_cost/model.safetensors"
+AGENT = "agent/model.safetensors"
 # peft records the folder that transformers opened as an adapter's base, and that is MODEL/transformer.
 TRANSFORMER_FOLDER = re.compile(r"[/\\]transformer[/\\]?$")
 EMBEDDINGS = "llm.model.embed_tokens.weight"
@@ -58,6 +62,7 @@ def find(source: str | Path) -> Path:
         "transformer/*.json",
         "transformer/*.safetensors",
         "goal_cost/*",
+        "agent/*",
         "nanovwm.json",
         "adapter_*",
     ]
@@ -102,7 +107,7 @@ def file_hashes(folder: Path) -> dict[str, str]:
         _, base, _ = over_base(folder)
         hashes = file_hashes(base)
     files: list[Path] = []
-    for pattern in ("tokenizer/*", "transformer/*", "goal_cost/*", "adapter_model.*"):
+    for pattern in ("tokenizer/*", "transformer/*", "goal_cost/*", "agent/*", "adapter_model.*"):
         files += folder.glob(pattern)
     for file in sorted(files):
         if file.suffix in (".safetensors", ".bin"):
@@ -217,6 +222,27 @@ def load_goal_cost(folder: Path, layout: TokenLayout) -> GoalCost | None:
     return goal_cost.eval()
 
 
+def load_agent(folder: Path, model: Simulator) -> Agent | None:
+    """Return the policy and the value in `folder`, if it has any. They must suit `model`."""
+    config_path = folder / "agent/config.json"
+    if not config_path.exists() and not (folder / AGENT).exists():
+        return None
+    table = read_json(config_path)
+    try:
+        config = build(AgentConfig, table)
+    except InputError as error:
+        raise InputError(f"{config_path}: {error}") from error
+    inputs = 2 * digit_count(model.dynamics.layout) + model.state_size
+    fits_actions = len(config.low) == len(config.high) == model.action_size / model.dataset.stride
+    fits_actions = fits_actions and config.choices == model.actions.choices
+    if model.metadata.decoding != "one_pass" or config.inputs != inputs or not fits_actions:
+        raise InputError(f"{config_path.parent} was trained on other codes or actions. Remove it, or train it again.")
+    with building(config_path):
+        agent = Agent(config)
+    assign(agent, *read_part(folder / AGENT))
+    return agent.eval()
+
+
 def load_metadata(folder: Path) -> Metadata:
     """Return the folder's nanovwm.json. An adapter without one takes its base's, and a model the published one's."""
     metadata = read_record(folder / "nanovwm.json", Metadata)
@@ -285,10 +311,11 @@ def save_dynamics(folder: Path, dynamics: Dynamics, horizon: int) -> None:
     write_tensors(stored_tensors(module), folder / TRANSFORMER)
 
 
-def save_goal_cost(folder: Path, goal_cost: GoalCost) -> None:
-    """Write goal_cost/."""
-    write_json(folder / "goal_cost/config.json", asdict(goal_cost.config))
-    write_tensors(stored_tensors(goal_cost), folder / GOAL_COST)
+def save_addition(folder: Path, network: GoalCost | Agent) -> None:
+    """Write goal_cost/ or agent/."""
+    file = folder / (AGENT if isinstance(network, Agent) else GOAL_COST)
+    write_json(file.with_name("config.json"), asdict(network.config))
+    write_tensors(stored_tensors(network), file)
 
 
 def save_metadata(folder: Path, metadata: Metadata) -> None:

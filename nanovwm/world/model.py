@@ -99,13 +99,15 @@ class WorldModel(Simulator):
         dtype = checked_dtype(dtype, device)
         folder = files.find(source)
         metadata = files.load_metadata(folder)
+        if is_default_dtype and metadata.decoding == "one_pass":
+            dtype = torch.float32  # bfloat16 would round its keypoints
         if horizon is not None:
             horizon = checked_count(horizon, "horizon", files.MAX_HORIZON)
         maskgit_options = {"passes": passes, "confidence_noise": confidence_noise}
         overrides = {key: value for key, value in maskgit_options.items() if value is not None}
         if overrides:
             if metadata.decoding != "maskgit":
-                raise InputError(f"{source} draws one code at a time, so it has no passes or confidence noise to set")
+                raise InputError(f"{source} is no MaskGIT model, so it has no passes or confidence noise to set")
             metadata = files.checked_metadata(build(Metadata, asdict(metadata) | overrides))
 
         # `Watch` reads the weights' version counters, which tensors made in inference mode lack.
@@ -119,6 +121,9 @@ class WorldModel(Simulator):
         goal_cost = files.load_goal_cost(folder, dynamics.layout)
         if goal_cost is not None:
             model.goal_cost = goal_cost.to(device)
+        agent = files.load_agent(folder, model)
+        if agent is not None:
+            model.agent = agent.to(device)
         model.horizon = horizon or model.horizon  # `metadata` keeps any recorded one, and that is what gets saved
         if quantize is not None:
             model.quantize = quantize
@@ -134,7 +139,8 @@ class WorldModel(Simulator):
         check_can_save(self.quantize)
         horizon = self.metadata.horizon or self.horizon
         dynamics = saving.unrounded(self.dynamics, self.originals)
-        saving.save(Path(folder).expanduser(), self.tokenizer, dynamics, self.metadata, horizon, self.goal_cost)
+        folder = Path(folder).expanduser()
+        saving.save(folder, self.tokenizer, dynamics, self.metadata, horizon, self.goal_cost, self.agent)
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the model and a model card to the Hugging Face Hub, and return the commit's URL."""

@@ -15,10 +15,12 @@ from ..formats.runs import is_checkpoint, is_run
 from ..formats.upload import Card, count_parameters
 from ..formats.weights import find_folder
 from ..messages import InputError
+from ..models.agent import Agent
 from ..models.compressive_vq import CompressiveVQ
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.goal_cost import GoalCost
 from ..models.lora import merged_copy
+from ..models.simulator import Simulator
 from ..models.spaces import Metadata
 from . import files
 
@@ -32,6 +34,7 @@ def save(
     metadata: Metadata,
     horizon: int,
     goal_cost: GoalCost | None = None,
+    agent: Agent | None = None,
 ) -> None:
     """Write the model's files into `folder`, all or none of them. Its other files stay."""
     check_destination(folder)
@@ -41,8 +44,9 @@ def save(
         files.save_tokenizer(staging, tokenizer)
         files.save_dynamics(staging, dynamics, horizon)
         files.save_metadata(staging, metadata)
-        if goal_cost is not None:
-            files.save_goal_cost(staging, goal_cost)
+        for network in (goal_cost, agent):
+            if network is not None:
+                files.save_addition(staging, network)
         if (folder / "tokenizer").exists():
             check_loads(staging, folder)
         move_files(staging, folder)
@@ -86,9 +90,10 @@ def check_loads(staging: Path, folder: Path) -> None:
     """Refuse to replace the model in `folder` with one that won't load, such as one whose training diverged."""
     try:
         tokenizer = files.load_tokenizer(staging)
-        files.load_dynamics(staging, TokenLayout.of(tokenizer.config))
+        metadata = files.load_metadata(staging)
+        dynamics = files.load_dynamics(staging, TokenLayout.of(tokenizer.config))
         files.load_goal_cost(staging, TokenLayout.of(tokenizer.config))
-        files.load_metadata(staging)
+        files.load_agent(staging, Simulator(tokenizer, dynamics, metadata, next(iter(metadata.datasets), None)))
     except InputError as error:
         cause = str(error).replace(str(staging), "the new model")
         raise InputError(f"{folder} is left as it was, because the new model would not load: {cause}") from error
@@ -108,7 +113,8 @@ def move_files(staging: Path, folder: Path) -> None:
 
     backup = Path(tempfile.mkdtemp(prefix=".replaced-", dir=folder))  # kept, if the files can't be put back either
     moves = []
-    outdated = {*names, Path(files.GOAL_COST), Path("goal_cost/config.json")}  # the new model may have no goal cost
+    additions = [Path(files.GOAL_COST), Path(files.AGENT)]  # the new model may have neither
+    outdated = {*names, *additions, *(file.with_name("config.json") for file in additions)}
     for name in sorted(outdated, reverse=True):
         if (folder / name).exists():
             (backup / name).parent.mkdir(exist_ok=True)

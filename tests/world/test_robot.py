@@ -44,7 +44,7 @@ def robot(tmp_path_factory):
     nanovwm.collect(ENV, root / "episodes", 12, size=(HEIGHT, WIDTH), camera=CAMERAS, seed=0, workers=1)
     paths = {"data.path": str(root / "episodes"), "data.cache": str(root / "cache"), "train.out": str(root / "run")}
     learns = {"train.steps": 120, "train.batch_size": 6, "train.log_every": 60, "model.own_samples": 0, "loss.state": 5}
-    nanovwm.train("world", TINY | paths | learns)
+    nanovwm.train("world", TINY | paths | learns | {"train.lr": 1e-2})
     return root
 
 

@@ -141,7 +141,9 @@ def test_observing_is_reading_the_real_clip(model):
             rtol=0,
         )
     # At the horizon, the real frames become the context, and not their reconstructions.
-    assert torch.equal(step(state, plan[:, 3]).codes[:, 0], codes(model, clip[:, -C:], plan[:, 3:])[:, 0])
+    kept = min(max(model.metadata.overlap, C), 3)  # a sliding model keeps those after its context in view too
+    fresh = model.start(clip[:, -kept:], temperature=0, past_actions=None if given is None else plan[:, 4 - kept : 3])
+    assert torch.equal(step(state, plan[:, 3]).codes[:, 0], step(fresh, plan[:, 3]).codes[:, 0])
 
 
 @pytest.mark.parametrize("model", MOSTLY_SLOW, indirect=True)

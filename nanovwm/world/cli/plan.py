@@ -16,6 +16,7 @@ from ...messages import InputError, note
 from ..control import pushing
 from ..control.controller import REWARD_BUDGET, NoRewards, Result, score_goals, score_rewards, write_animation
 from ..control.goals import Goals, NoGoals
+from ..control.plan import wider_search
 from ..control.trials import Planner
 from ..model import WorldModel
 from .inputs import refuse_flags
@@ -103,7 +104,10 @@ def _in_environment(model: WorldModel, planner: Planner, report: dict[str, Any],
     for task in [args.task] if args.task else ["goal", "reward"]:
         try:
             if task == "goal":
-                result = score_goals(model, env, goals, planner, later_steps=reward_steps, **options)
+                wider = {key: value for key, value in wider_search(model).items() if getattr(args, key) is None}
+                own = planner._replace(search=replace(planner.search, **wider))
+                result = score_goals(model, env, goals, own, later_steps=reward_steps, **options)
+                result.report["search"] = own.settings()
                 print_goals(result, args.starts)
             else:
                 result = score_rewards(model, env, planner, only_if_rewarded=not args.task, **options)
@@ -147,11 +151,17 @@ def print_rewards(result: Result) -> None:
     report = result.report
     print(f"By reward, from a reset to the ending or for {report['budget']} steps, on {report['starts']} starts")
     print(f"{'':<10}{'Return':>10}   95% interval")
-    for name in ("planner", "random", "difference"):
-        interval = report[name]["interval"]
-        text = f"{interval[0]:.4g} to {interval[1]:.4g}" if interval else "none for one start"
-        print(f"{name:<10}{report[name]['return']:>10.4g}   {text}")
+    for name in ("planner", "policy", "random", "difference"):
+        if name in report:
+            interval = report[name]["interval"]
+            text = f"{interval[0]:.4g} to {interval[1]:.4g}" if interval else "none for one start"
+            print(f"{name:<10}{report[name]['return']:>10.4g}   {text}")
+    if "policy" in report:
+        verdict = "better" if report["policy"]["better_than_random"] else "no better"
+        print(f"The difference is the planner's from random. The policy alone is {verdict} than random actions.")
     _print_verdict(report)
+    if "at_fault" in report:
+        print(f"{report['at_fault']['reason']}\n")
 
 
 def _print_verdict(report: dict[str, Any]) -> None:

@@ -21,19 +21,20 @@ from ...data.environments import Environment, Registered
 from ...formats.pictures import write_pictures
 from ...messages import InputError
 from ..model import WorldModel
+from .faults import at_fault
 from .goals import Goals, Start, find_starts, held_out_seeds
 from .real_world import open_environment
-from .trials import SHOWN_TRIALS, Planner, Trial, at_random, frames_of, planning, run_trials, side_by_side
+from .trials import SHOWN_TRIALS, Planner, Trial, acting, at_random, frames_of, planning, run_trials, side_by_side
 
 CONFIDENCE = 0.95
-REWARD_BUDGET = 100  # steps
+REWARD_BUDGET = 200  # steps, as in an episode of `collect`
 ROLLOUTS_PER_BATCH = 2048  # starts × plans
 MAX_BATCH_SIZE = 64  # each start of a batch has its own copy of the environment
 
 
 class Result(NamedTuple):
     report: dict[str, Any]  # for plan.json
-    trials: dict[str, list[Trial]]  # "planner" and "random"
+    trials: dict[str, list[Trial]]  # "planner", "random", and "policy" if the model has one and plans by reward
 
 
 class NoRewards(InputError):
@@ -74,7 +75,7 @@ def score_goals(
         "picture_threshold": test.threshold,
         **compare_successes(planned, random),
     }
-    return _result(report, planned, random)
+    return _result(report, {"planner": planned, "random": random})
 
 
 def score_rewards(
@@ -107,8 +108,18 @@ def score_rewards(
         if only_if_rewarded and not returns_can_differ:
             reward = rewards.pop()
             raise NoRewards(f"every step of the random runs gave the reward {reward:g}. --task reward plans anyway.")
-        planned = run_trials(planning(model, planner), environments, found, budget, None, "planner")
-    return _result({"starts": starts, "budget": budget, **compare_returns(planned, random)}, planned, random)
+        trials = {"planner": [], "random": random}
+        if model.agent is not None:
+            trials["policy"] = run_trials(acting(model, planner), environments, found, budget, None, "policy")
+        trials["planner"] = run_trials(planning(model, planner), environments, found, budget, None, "planner")
+
+    report = {"starts": starts, "budget": budget, **compare_returns(trials["planner"], random)}
+    if model.agent is not None:
+        own = compare_returns(trials["policy"], random)
+        report["policy"] = own["planner"] | {key: own[key] for key in ("difference", "better_than_random")}
+        if not report["better_than_random"] and not own["better_than_random"]:
+            report["at_fault"] = at_fault(model, random[:SHOWN_TRIALS], trials["policy"][:SHOWN_TRIALS])
+    return _result(report, trials)
 
 
 @contextmanager
@@ -171,11 +182,10 @@ def mean_interval(values: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _result(report: dict[str, Any], planned: list[Trial], random: list[Trial]) -> Result:
+def _result(report: dict[str, Any], trials: dict[str, list[Trial]]) -> Result:
     """Add to `report` what each controller did from each start."""
-    trials = {"planner": planned, "random": random}
     outcomes: list[dict[str, Any]] = [
-        {"reset_seed": trial.start.seed, "start_step": len(trial.start.rows)} for trial in planned
+        {"reset_seed": trial.start.seed, "start_step": len(trial.start.rows)} for trial in trials["random"]
     ]
     for name, runs in trials.items():
         for outcome, trial in zip(outcomes, runs, strict=True):

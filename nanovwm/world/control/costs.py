@@ -12,6 +12,7 @@ from torch import Tensor
 from ...models.goal_cost import GoalCost
 from ...models.spaces import Space
 from ...models.state import Rollout
+from ..model import ENDING_THRESHOLD
 
 Score = Callable[[Rollout, Tensor], Tensor]  # from a rollout and its actions to a score [B, P]; higher is better
 
@@ -21,11 +22,23 @@ def reward_score(rollout: Rollout, actions: Tensor) -> Tensor:
     return rollout.rewards.sum(dim=2)
 
 
+def closed_return(rollout: Rollout, values: Tensor, discount: float) -> Tensor:
+    """Return each plan's discounted rewards [B, P], plus the `values` [B, P] at its end, unless the task has ended."""
+    assert rollout.rewards is not None
+    frames = rollout.rewards.shape[2]
+    discounts = discount ** torch.arange(frames, device=values.device)
+    if rollout.terminated is not None:
+        values = values.where(rollout.terminated[..., -1] <= ENDING_THRESHOLD, 0)
+    return rollout.rewards @ discounts + discount**frames * values
+
+
 def learned_score(goal_cost: GoalCost, goal: Tensor) -> Score:
     """Return a score function for `plan`, which is higher for reaching the codes `goal` [B, 1, N] sooner."""
 
     def score(rollout: Rollout, actions: Tensor) -> Tensor:
-        steps_left = goal_cost.steps_between(rollout.codes, goal[:, :, None])  # [B, P, F]
+        steps_left = goal_cost.cost(rollout.codes, goal[:, :, None])  # [B, P, F]
+        if goal_cost.config.keypoints:  # to push a thing, a plan must first move away, so where it ends counts most
+            return -steps_left.mean(dim=2) - steps_left[..., -1]
         return -steps_left.sum(dim=2)
 
     return score

@@ -17,8 +17,11 @@ from ...messages import InputError
 from ...models.state import Rollout, State
 from ..checks import checked_actions, checked_frames, checked_states
 from ..model import ENDING_THRESHOLD, WorldModel
-from .costs import Score, balanced, learned_score, pixel_score, reward_score, state_score
+from .costs import Score, balanced, closed_return, learned_score, pixel_score, reward_score, state_score
 from .search import DEFAULT_METHOD, Search, best_plan
+
+WIDE_SEARCH: dict[str, Any] = {"plans": 128, "rounds": 5, "elites": 8}  # a one-pass model's steps are cheap
+PLANS_PER_PROPOSAL = 4  # in the first round, one plan in so many is the policy's
 
 
 @torch.no_grad()
@@ -28,8 +31,8 @@ def plan(
     *,
     goal: Any = None,
     frames: int = 5,
-    plans: int = 64,
-    rounds: int = 3,
+    plans: int | None = None,
+    rounds: int | None = None,
     elites: int = 8,
     previous: Any = None,
     bounds: tuple[Any, Any] | None = None,
@@ -41,6 +44,7 @@ def plan(
     """Return the best actions [B, F, A] found from `state`, which has one sample and is left as it was.
 
     Plans are ranked by `score(rollout, actions)` [B, P], by closeness to the image `goal`, or else by their rewards.
+    Then, if the model has a policy and a value, the one proposes plans and the other scores what follows them.
     Closeness is the model's learned goal cost if it has one, and else a difference of pixels.
     `goal_state` [B, D] is a goal for the robot's own state. Beside `goal`, the two count equally.
     Nothing after a predicted ending counts. `decode=False` says that `score` needs no pixels.
@@ -51,19 +55,30 @@ def plan(
     assert isinstance(model, WorldModel)
     if not model.action_size or state.shape[1] != 1:
         raise InputError("planning needs a model that takes actions, and a state started with samples=1")
-    search = Search(frames, plans, rounds, elites, method, beta)
+    sizes = {"plans": 64, "rounds": 3} | (wider_search(model) if goal is not None else {})
+    plans = sizes["plans"] if plans is None else plans
+    search = Search(frames, plans, sizes["rounds"] if rounds is None else rounds, elites, method, beta)
     bounds = action_bounds(model, bounds)
     first_guess = None if previous is None else shifted(previous, state, search.frames).clamp(*bounds)
     state = state.with_room(search.frames)  # once, and not in every round's fork
     objective, needs_pixels = chosen_objective(state, score, decode, goal, goal_state)
     rngs = planning_rngs(state)
+    agent = model.agent if objective is reward_score else None  # it knows nothing of any other objective
+
+    def fork(branches: int) -> State:
+        return state.fork(branches, search.frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])
 
     def imagine(actions: Tensor) -> Tensor:
         """Roll out the plans `actions` [B, P, F, A], and return their scores [B, P]."""
-        branches = state.fork(search.plans, search.frames, seed=[int(rng.integers(1 << 62)) for rng in rngs])
-        rollout = Rollout.stack([branches.step(action, needs_pixels) for action in actions.unbind(dim=2)])
-        scores = objective(until_ending(rollout), actions.to(model.device))
-        return checked_scores(scores, actions)
+        branches = fork(search.plans)
+        rollout = until_ending(Rollout.stack([branches.step(action, needs_pixels) for action in actions.unbind(dim=2)]))
+        if agent is not None:
+            return closed_return(rollout, branches.value(), agent.config.discount)
+        return checked_scores(objective(rollout, actions.to(model.device)), actions)
+
+    if agent is not None:
+        proposals = policy_plans(fork(1 + search.plans // PLANS_PER_PROPOSAL), search.frames).cpu().clamp(*bounds)
+        first_guess = proposals if first_guess is None else torch.cat([proposals, first_guess], dim=1)
 
     choices = model.actions.choices
     stride = model.dataset.stride
@@ -74,6 +89,11 @@ def plan(
     if len(unranked):
         raise InputError(f"the score of every plan for context {unranked[0].item()} is NaN or -inf, so none is best")
     return best.long() if choices else best
+
+
+def wider_search(model: WorldModel) -> dict[str, Any]:
+    """Return the settings that replace the defaults for a goal image."""
+    return WIDE_SEARCH if model.metadata.decoding == "one_pass" else {}
 
 
 def chosen_objective(state: State, score: Score | None, decode: bool, goal: Any, goal_state: Any) -> tuple[Score, bool]:
@@ -102,6 +122,15 @@ def chosen_objective(state: State, score: Score | None, decode: bool, goal: Any,
         parts.append(reward_score)
     needs_pixels = goal is not None and model.goal_cost is None
     return parts[0] if len(parts) == 1 else balanced(*parts), needs_pixels
+
+
+def policy_plans(branches: State, frames: int) -> Tensor:
+    """Return the plans [B, S, F, A] that the model's policy makes in `branches`. The first is its greedy one."""
+    actions = []
+    for _ in range(frames):
+        actions.append(torch.cat([branches.act()[:, :1], branches.act(temperature=1)[:, 1:]], dim=1))
+        branches.step(actions[-1], decode=False)
+    return torch.stack(actions, dim=2).float()
 
 
 def shifted(previous: Any, state: State, frames: int) -> Tensor:

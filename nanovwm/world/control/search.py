@@ -4,7 +4,7 @@ Each round samples plans, scores them, and refits the distribution to them by we
 weighs the best plans, the elites, equally. MPPI weighs every plan by exp(score), and starts around the last step's
 plan, so it goes on improving one plan from step to step. Both refit the deviation too, as TD-MPC2 does.
 
-The noise is correlated in time, since a plan that only jitters gets nowhere. A model at stride k takes k real actions
+Some noise is correlated in time, since a plan that only jitters gets nowhere. A model at stride k takes k real actions
 a step, joined, so time here is real time: F·k actions of size A / k. Nothing here knows of world models.
 
 Shapes: B independent problems, P plans, F steps per plan, A action size, k stride.
@@ -22,9 +22,11 @@ from ...arguments import checked_count, checked_number
 from ...messages import InputError
 
 DEFAULT_METHOD = "mppi"
-MIN_STD = 0.05  # as a fraction of the action range: a floor, so that later rounds still explore
+MIN_STD = 0.02  # as a fraction of the action range: a floor, so that later rounds still explore
+MIN_SHARE = 0.05  # likewise, of a discrete action's probability
+LEAST_SCALE = 0.25  # each plan's noise is scaled by a factor from this to 1, so that some make fine corrections
 SHARPNESS = 3.0  # in MPPI, the last elite has exp(-SHARPNESS) of the best plan's weight
-WARM_START = 0.5  # how far MPPI's first distribution is moved towards the last step's plan
+WARM_START = 0.5  # how far MPPI's first distribution is moved towards the first guess
 MAX_BETA = 10  # by now only the lowest frequency is left
 
 
@@ -59,12 +61,12 @@ def best_plan(
     choices: int,
     stride: int,
     rngs: Sequence[np.random.Generator],
-    best: Tensor | None = None,
+    guesses: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the best plan [B, F, A] that was tried, and its score [B].
 
     `score` maps actions [B, P, F, A] to scores [B, P]. `bounds` are the least and the greatest action [A].
-    `choices` is the number of discrete actions, or 0 for continuous ones. `best` [B, 1, F, A] is a first guess.
+    `choices` is the number of discrete actions, or 0 for continuous ones. `guesses` [B, n, F, A] are tried first.
     Each problem has its own RNG, so its result doesn't depend on the rest of the batch.
     """
     low, high = bounds
@@ -78,11 +80,12 @@ def best_plan(
     integers = torch.arange(choices)
     allowed = (low[:, None] <= integers) & (integers <= high[:, None])  # [A, choices]
     probs = allowed / allowed.sum(dim=1, keepdim=True)
-    if is_mppi and best is not None:
+    best = None
+    if is_mppi and guesses is not None:
         if choices:
-            probs = probs.lerp(F.one_hot(best.long(), choices).float(), WARM_START)
+            probs = probs.lerp(F.one_hot(guesses[:, :1].long(), choices).float(), WARM_START)
         else:
-            mean = mean.lerp(best, WARM_START)
+            mean = mean.lerp(guesses[:, :1], WARM_START)
 
     for _ in range(search.rounds):
         # Sample plans. The first is the best so far.
@@ -90,12 +93,15 @@ def best_plan(
             gumbel = gumbel_noise(rngs, (*shape, choices), stride, search.beta)
             actions = (probs.log() + gumbel).argmax(dim=-1).float()  # the Gumbel-max trick samples from `probs`
         else:
-            noise = gaussian_noise(rngs, shape, stride, search.beta)
+            scales = np.array([LEAST_SCALE ** rng.random((search.plans, 1, 1), np.float32) for rng in rngs])
+            noise = gaussian_noise(rngs, shape, stride, search.beta) * torch.from_numpy(scales)
             if is_mppi and search.plans > 2:
                 noise[:, 1] = 0  # the weighted mean is MPPI's own answer, so it is tried too
             actions = (mean + std * noise).clamp(low, high)
         if best is not None:
             actions[:, :1] = best
+        elif guesses is not None:
+            actions[:, : guesses.shape[1]] = guesses[:, : search.plans]
 
         # Score and weigh them.
         scores = score(actions).cpu()  # [B, P]
@@ -105,7 +111,7 @@ def best_plan(
         # Refit the distribution.
         if choices:
             probs = (weights[..., None] * F.one_hot(actions.long(), choices)).sum(dim=1, keepdim=True)
-            probs = probs + allowed * MIN_STD / choices
+            probs = probs + allowed * MIN_SHARE / choices
         else:
             mean = (weights * actions).sum(dim=1, keepdim=True)  # [B, 1, F, A]
             variance = (weights * (actions - mean).square()).sum(dim=1, keepdim=True)
@@ -140,7 +146,8 @@ def gaussian_noise(
 ) -> Tensor:
     """Return noise [B, P, F, A] of unit variance, for `shape` (P, F, A).
 
-    By default half of the variance is shared by the whole plan, and half by the k actions of a step.
+    By default a step's k actions share their noise. In every fourth plan, half of the variance is shared by all steps,
+    so that it travels far. The others can turn at every step, as getting round an object needs.
     With `beta`, it is iCEM's coloured noise.
     """
     P, frames, A = shape
@@ -148,7 +155,8 @@ def gaussian_noise(
     noises = []
     for rng in rngs:
         if beta is None:
-            noise = (rng.normal(size=(P, frames, size)) + rng.normal(size=(P, 1, size))) / np.sqrt(2)
+            noise = rng.normal(size=(P, frames, size))
+            noise[3::4] = (noise[3::4] + rng.normal(size=(P // 4, 1, size))) / np.sqrt(2)
             noise = np.tile(noise, stride)
         else:
             noise = coloured(rng.normal(size=(P, frames * stride, size)), beta)

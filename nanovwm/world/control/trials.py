@@ -174,11 +174,21 @@ def planning(model: WorldModel, planner: Planner) -> Controller:
     return controller
 
 
+def acting(model: WorldModel, planner: Planner) -> Controller:
+    """Return the model's own policy, greedy and with no search."""
+
+    def controller(trials: list[Trial]) -> np.ndarray:
+        actions = observed_state(model, trials, planner, seed=0).act()[:, 0]  # [E, k·A]
+        return actions.unflatten(1, (model.dataset.stride, -1)).cpu().numpy()
+
+    return controller
+
+
 def observed_state(model: WorldModel, trials: list[Trial], planner: Planner, seed: int | list[int]) -> State:
     """Return one state that has seen the latest real frames of all `trials`, which have made equally many steps.
 
     It is built anew for every plan, at the cost of a few frames where the plan takes hundreds. So finished trials cost
-    nothing, and there is always room for a plan after the history: a renewed context would forget the history.
+    nothing.
     """
     stride = model.dataset.stride
     steps = len(trials[0].rows)

@@ -129,7 +129,7 @@ class Clips:
         """Return the actions [B, T - 1, k * A] and the rewards [B, T - 1]. Either is None if the episodes lack it."""
         windows = []
         for source, start in self.locate(indices):
-            windows.append(source.steps(slice(start, start + self.span - 1)))
+            windows.append(source.steps(slice(start, start + self.span - 1)).copy())  # a view keeps its file open
         rows = np.stack(windows)  # [B, span - 1, columns]: the action, then any reward
         if self.goal:  # the step from the goal to the first real frame has zero action and zero reward
             rows = np.pad(rows, ((0, 0), (self.stride, 0), (0, 0)))
@@ -152,7 +152,7 @@ class Clips:
         """Return the rows [B, T, ...] of the episodes' `array`, which has one for each frame."""
         windows = []
         for source, start in self.locate(indices):
-            windows.append(getattr(source, array)(slice(start, start + self.span, self.stride)))
+            windows.append(getattr(source, array)(slice(start, start + self.span, self.stride)).copy())
         rows = np.stack(windows)
         if self.goal:
             rows = np.concatenate([rows[:, -1:], rows], axis=1)

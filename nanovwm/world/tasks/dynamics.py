@@ -16,8 +16,9 @@ clip, A action columns, D state columns, H and W the height and width of a frame
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,14 +30,15 @@ from ...formats.pictures import as_floats
 from ...formats.schema import build, require
 from ...formats.weights import digest, new_model
 from ...messages import InputError, note
-from ...models.compressive_vq import CompressiveVQ
+from ...models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ...models.context import tokenize
 from ...models.dynamics import Dynamics, TokenLayout
 from ...models.llama import LlamaConfig
 from ...models.lora import LoRAConfig, merge_lora
 from ...models.maskgit import cosine_mask
+from ...models.one_pass import OnePassDynamics, digit_count
 from ...models.simulator import dynamics_class
-from ...models.spaces import Metadata, symlog
+from ...models.spaces import Decoding, Metadata, symlog
 from ...training.config import TrainConfig
 from ...training.task import History
 from ...training.trainer import moved
@@ -47,12 +49,13 @@ from ..data.dataset import Mixture
 from ..data.statistics import Records, describe, input_sizes, keep_units, reward_weight, termination_weight
 from ..data.token_cache import TokenCache, fill_caches
 from .finetune import Base, add_adapter
-from .mistakes import Mistakes, with_own_samples, with_random_codes
+from .mistakes import Mistakes, with_own_frames, with_own_samples, with_random_codes
 from .validation import ValidationConfig, load_scoring, rollout_scores, tokenizer_fault, validation_losses
 from .video import VideoTask
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
 TRIAL_STEPS = 10
+CLEAN_SHARE = 0.6  # of a one-pass model's steps come before any own samples, which cost a pass and blur what it learns
 
 
 class Batch(NamedTuple):
@@ -81,11 +84,14 @@ class Task(VideoTask):
             ids = self.tokenize(as_floats(batch.clips), exact=not is_augmented)
 
         inputs = ids  # the targets are always the true `ids`
+        given = self.given_frames
         is_masked = batch.masked is not None
         if batch.mistakes is not None:
             sampled, random = batch.mistakes.unbind(dim=-1)
-            if self.config.model.own_samples:
-                inputs = with_own_samples(model, self.layout, ids, batch.actions, sampled, self.given_frames, is_masked)
+            if self.uses_own_samples and isinstance(self.model, OnePassDynamics):
+                inputs = with_own_frames(model, self.model.digits, self.layout, ids, batch.actions, sampled, given)
+            elif self.uses_own_samples:
+                inputs = with_own_samples(model, self.layout, ids, batch.actions, sampled, given, is_masked)
             inputs = with_random_codes(self.layout, inputs, random)
 
         prediction = model(inputs, batch.actions, batch.masked) if is_masked else model(inputs, batch.actions)
@@ -96,7 +102,7 @@ class Task(VideoTask):
             batch.rewards,
             batch.terminations,
             batch.state_changes,
-            given_frames=self.given_frames,
+            given_frames=given,
             ending_weight=self.termination_weight,
             distances=self.distances,
         )
@@ -144,7 +150,7 @@ class Task(VideoTask):
         self.model = new_model(lambda: self._transformer(sizes), "model.llama")
         if base:
             base.copy_weights(self.model, self.metadata.datasets)
-        else:
+        elif self.metadata.decoding != "one_pass":
             embed_codebooks(self.model, self.tokenizer)
         self.goal_cost = base.goal_cost if base else None
         parts = [files.TRANSFORMER] if config.model.tokenizer else [files.TRANSFORMER, files.TOKENIZER]
@@ -156,12 +162,18 @@ class Task(VideoTask):
         self.fast_tokenizer = accelerate(self.tokenizer.to(device))
         if history is None and config.model.check_tokenizer:
             ranks.on_rank0(self._check_tokenizer)
-        self.distances = token_distances(self.tokenizer, self.layout) if config.loss.code_distance else None
+        has_distances = config.loss.code_distance and self.metadata.decoding != "one_pass"
+        self.distances = token_distances(self.tokenizer, self.layout) if has_distances else None
         self.termination_weight = termination_weight(self.mixture)
         self.loss_weights = {"token": 1.0, **vars(config.loss)}  # by a term's name, without "_loss"
         if config.loss.sparse_rewards:
             self.loss_weights["reward"] *= reward_weight(self.mixture)
         self.examples = self._examples()
+        self.uses_own_samples = config.model.own_samples > 0
+
+    def before_step(self, step: int, steps: int) -> None:
+        if self.metadata.decoding == "one_pass":
+            self.uses_own_samples = self.config.model.own_samples > 0 and step > CLEAN_SHARE * steps
 
     def _check_tokenizer(self) -> None:
         """Refuse episodes that the tokenizer can't reconstruct, since no transformer could then predict them."""
@@ -192,7 +204,7 @@ class Task(VideoTask):
             horizon=horizon,
             overlap=overlap,
             goal_conditioned=config.data.goal,
-            decoding=config.model.decoding or "autoregressive",
+            decoding=decoding_for(self.tokenizer.config, config.model.decoding),
             passes=config.model.passes,
             reward_transform="symlog",
             datasets=records,
@@ -203,6 +215,7 @@ class Task(VideoTask):
         loss = self.config.loss
         records = self.metadata.datasets
         action_size, state_size = input_sizes(records)
+        options: dict[str, Any] = {"modes": self.config.model.modes} if self.metadata.decoding == "one_pass" else {}
         return dynamics_class(self.metadata)(
             sizes,
             self.layout,
@@ -212,6 +225,7 @@ class Task(VideoTask):
             termination=loss.termination > 0 and any(info.terminations for info in records.values()),
             action_recon=loss.action_recon > 0 and action_size > 0,
             dropout=self.config.model.dropout,
+            **options,
         )
 
     def _examples(self) -> "Examples":
@@ -221,7 +235,10 @@ class Task(VideoTask):
         if self.metadata.decoding == "maskgit":
             examples.masked_codes = self.layout.frame_tokens
         if config.model.own_samples or config.model.random_codes:
-            examples.mistakes = Mistakes(config.model.own_samples, config.model.random_codes, self.layout.frame_tokens)
+            noise_size = self.layout.frame_tokens
+            if self.metadata.decoding == "one_pass":
+                noise_size = 1 + digit_count(self.layout)
+            examples.mistakes = Mistakes(config.model.own_samples, config.model.random_codes, noise_size)
 
         clips_seen = config.train.total_steps(len(self.mixture)) * config.train.batch_size
         if config.data.cache_tokens and config.data.augment == "none":  # augmentation changes the tokens each time
@@ -235,7 +252,8 @@ class Task(VideoTask):
         def losses_of(name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> dict[str, Tensor]:
             if self.given_frames:
                 clips = SlidingClips(clips, self.context)
-            batch = self.examples.batch_of(clips.stored(indices), name, clips, indices, rng)
+            batch = self.examples.batch_of(clips.stored(indices), name, clips, indices)
+            batch = batch._replace(masked=self.examples.masks(clips, len(indices), rng))
             return self.losses(model, moved(batch, self.device))
 
         losses = validation_losses(losses_of, self.mixture, self.config.train)
@@ -251,7 +269,7 @@ class Task(VideoTask):
         files.save_dynamics(folder / "model", model, self.metadata.horizon)
         files.save_metadata(folder / "model", self.with_lineage(self.metadata))
         if self.goal_cost is not None:
-            files.save_goal_cost(folder / "model", self.goal_cost)
+            files.save_addition(folder / "model", self.goal_cost)
 
     def export_adapter(self, model: Dynamics, folder: Path) -> bool:
         if self.adapter is None:
@@ -281,22 +299,27 @@ class Examples:
         return len(self.mixture)
 
     def load(self, indices: list[int], rngs: list[np.random.Generator]) -> tuple[Batch, int]:
-        examples = []  # each a batch of one
-        for index, rng in zip(indices, rngs, strict=True):
-            dataset, clip_index = self.mixture.draw(index, rng)
+        drawn = [self.mixture.draw(index, rng) for index, rng in zip(indices, rngs, strict=True)]
+        clips, masks, mistakes = [], [], []
+        for (dataset, index), rng in zip(drawn, rngs, strict=True):
             if self.caches:
-                clip = self.caches[dataset.name].read([clip_index])  # [1, L]
+                clips.append(self.caches[dataset.name].read([index]))  # [1, L]
             else:
-                clip = self.mixture.clip(dataset, clip_index, rng)[None]  # [1, C + F, H, W, 3], perhaps augmented
-            example = self.batch_of(clip, dataset.name, dataset.train, [clip_index], rng)
-            if self.mistakes is not None:
-                future_frames = dataset.train.frames - self.context
-                example = example._replace(mistakes=self.mistakes.choose(rng, future_frames)[None])
-            examples.append(example)
-        fields: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*examples, strict=True)]
-        return Batch(*fields), len(indices)  # all clips have the same number of tokens, so each weighs the same
+                clips.append(self.mixture.clip(dataset, index, rng)[None])  # [1, C + F, H, W, 3], perhaps augmented
+            masks.append(self.masks(dataset.train, 1, rng))
+            mistakes.append(self.mistakes and self.mistakes.choose(rng, dataset.train.frames - self.context)[None])
 
-    def batch_of(self, frames: Tensor, name: str, clips: Clips, indices: list[int], rng: np.random.Generator) -> Batch:
+        parts = []  # adjacent examples of the same clips get their actions and targets together, which is faster
+        for _, places in groupby(range(len(drawn)), key=lambda place: id(drawn[place][0].train)):
+            own = list(places)
+            dataset, _ = drawn[own[0]]
+            frames = torch.cat([clips[place] for place in own])
+            parts.append(self.batch_of(frames, dataset.name, dataset.train, [drawn[place][1] for place in own]))
+        batch = Batch(*map(joined, zip(*parts, strict=True)))
+        # All clips have the same number of tokens, so each weighs the same.
+        return batch._replace(masked=joined(masks), mistakes=joined(mistakes)), len(indices)
+
+    def batch_of(self, frames: Tensor, name: str, clips: Clips, indices: list[int]) -> Batch:
         """Return the batch of the clips `indices` of the data set `name`, given their `frames` or token ids."""
         B, T, C = len(indices), clips.frames, self.context
         A, D = input_sizes(self.records)
@@ -317,15 +340,33 @@ class Examples:
         inputs[:, :given] = 0
         for target in targets:
             target[:, :given] = torch.nan
+        return Batch(frames, inputs, *targets)
 
-        masked = None
-        if self.masked_codes:
-            generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
-            by_frame = torch.zeros(B * (T - C), self.masked_codes, dtype=torch.bool)  # each has its own mask ratio
-            masked = cosine_mask(by_frame, min_rate=0, generator=generator).unflatten(0, (B, T - C))
-            masked[:, :given] = False
-        rewards, terminations, changes = targets
-        return Batch(frames, inputs, rewards, terminations, changes, masked)
+    def masks(self, clips: Clips, count: int, rng: np.random.Generator) -> Tensor | None:
+        """Return the codes, bool [count, F, N], that MaskGIT hides in so many of `clips`. None for other models."""
+        if not self.masked_codes:
+            return None
+        generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
+        frames = clips.frames - self.context
+        by_frame = torch.zeros(count * frames, self.masked_codes, dtype=torch.bool)  # each has its own mask ratio
+        masked = cosine_mask(by_frame, min_rate=0, generator=generator).unflatten(0, (count, frames))
+        if isinstance(clips, SlidingClips):
+            masked[:, : self.context] = False
+        return masked
+
+
+def joined(parts: Any) -> Any:
+    """Concatenate tensors, or return None for a field that the examples lack."""
+    return None if parts[0] is None else torch.cat(parts)
+
+
+def decoding_for(tokenizer: CompressiveVQConfig, asked: Decoding | None) -> Decoding:
+    """Return the decoding that was `asked` for, if it suits the tokenizer, or else the tokenizer's own."""
+    if tokenizer.keypoints and asked not in (None, "one_pass"):
+        raise InputError(f"model.decoding is {asked}, but only one_pass can predict this tokenizer's keypoints")
+    if asked == "one_pass" and not tokenizer.fsq_levels:
+        raise InputError("model.decoding=one_pass needs a tokenizer with fsq_levels, and this one has a codebook")
+    return asked or ("one_pass" if tokenizer.keypoints else "autoregressive")
 
 
 @torch.no_grad()
@@ -377,7 +418,9 @@ class ModelConfig:
     context_frames: int | None = None  # set it to use fewer context frames than the tokenizer was trained with
     dropout: float = 0.1
     actions: bool = True  # condition on actions, if the data has them
-    decoding: Literal["autoregressive", "maskgit"] | None = None  # default: the pretrained model's, or autoregressive
+    # Default: the pretrained model's; or one_pass if the tokenizer has keypoints, and else autoregressive.
+    decoding: Decoding | None = None
+    modes: int = 4  # with one_pass, how many different outcomes a step can have
     passes: int = 4  # MaskGIT's forward passes per frame, when sampling
     llama: dict[str, Any] = field(default_factory=dict)  # the transformer's sizes: the fields of LlamaConfig
     # Corrupt the inputs, so that the model learns to recover: scheduled sampling (mistakes.py).
@@ -390,7 +433,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         require(self, 0, "dropout", maximum=0.9)  # the number before the field names is their minimum
         require(self, 0, "own_samples", "random_codes", maximum=1)
-        require(self, 1, "context_frames", "passes", maximum=1024)
+        require(self, 1, "context_frames", "passes", "modes", maximum=1024)
         if not (self.pretrained or self.tokenizer):
             raise ValueError("pretrained or model.tokenizer must be set, to a run folder, a model folder or a Hub id")
         if "vocab_size" in self.llama:
@@ -404,12 +447,13 @@ class LossConfig:
     reward: float = 1.0  # the squared error of a head that predicts each step's reward
     action_recon: float = 0.0  # the squared error of a head that recovers the input action from the hidden states
     code_distance: float = 0.0  # the expected distance from the predicted code to the true one; see token_distances
+    digit: float = 10.0  # with one_pass, the absolute error of the predicted digits; see models/one_pass.py
     termination: float = 1.0  # the cross-entropy of a head that predicts the steps that end the task, if any do
     sparse_rewards: bool = False  # whether `reward` is multiplied up for rewards that are rare or small
     state: float = 1.0  # the error of the state's predicted change, with model.states
 
     def __post_init__(self) -> None:
-        require(self, 0, "reward", "action_recon", "code_distance", "termination", "state")
+        require(self, 0, "reward", "action_recon", "code_distance", "digit", "termination", "state")
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from ...formats.adapters import is_adapter, record_base, write_adapter
 from ...messages import InputError, note
 from ...models.dynamics import Dynamics, TokenLayout
 from ...models.lora import LoRAConfig
+from ...models.one_pass import OnePassDynamics
 from ...models.spaces import DatasetInfo, Space
 from ...training.pretrained import adapt, base_name, check_architecture
 from .. import files
@@ -58,6 +59,10 @@ class Base:
         sizes = asdict(self.dynamics.llm.config)
         del sizes["vocab_size"]
         model = replace(model, llama=sizes, decoding=model.decoding or self.metadata.decoding)
+        if (model.decoding == "one_pass") != (self.metadata.decoding == "one_pass"):
+            raise InputError(f"model.decoding is {model.decoding}, but {self.source} is {self.metadata.decoding}")
+        if isinstance(self.dynamics, OnePassDynamics):
+            model = replace(model, modes=self.dynamics.modes)
         if model.states is None:
             model = replace(model, states=self.dynamics.state_size > 0)
         return replace(config, data=data, model=model)
@@ -114,14 +119,11 @@ class Base:
     def copy_weights(self, model: Dynamics, records: Records) -> None:
         """Copy the base's LLaMA into `model`, along with the parts of its heads that fit the data sets `records`."""
         base = self.dynamics
-        model.llm.load_state_dict(base.llm.state_dict())
-        for name, _ in base.named_children():
+        for name, layer in base.named_children():
             if getattr(model, name) is None:
                 note(f"the pretrained {name} is dropped: this run has nothing to train it with")
-        if model.reward_linear and base.reward_linear:
-            model.reward_linear.load_state_dict(base.reward_linear.state_dict())
-        if model.termination_linear and base.termination_linear:
-            model.termination_linear.load_state_dict(base.termination_linear.state_dict())
+            elif name not in ("action_linear", "action_recon_linear", "state_linear"):  # those go column by column
+                getattr(model, name).load_state_dict(layer.state_dict())
 
         actions, base_actions = self.kept_columns(records, "action", base.action_size > 0)
         states, base_states = self.kept_columns(records, "state", base.state_size > 0)

@@ -182,6 +182,10 @@ class Task(VideoTask):
         D, d = codebook.shape
         sizes = self.config.model
         config = GoalCostConfig(self.layout.frame_tokens, D, d, sizes.hidden_size, sizes.output_size)
+        if self.layout.keypoints:
+            H, W = self.world.frame_size
+            sides = (W, H // self.world.tokenizer.config.views)
+            config = replace(config, keypoints=self.layout.keypoints, view=tuple(side / max(sides) for side in sides))
         model = new_model(lambda: GoalCost(config), "model")
         centred = codebook - codebook.mean(dim=0)
         model.codebook.weight.copy_(centred / centred.std().clamp(min=1e-9))

@@ -321,6 +321,8 @@ def load_base(config: Config) -> tuple[WorldModel, str]:
             f"{source} decodes with MaskGIT, which can't give the probability of a rollout. GRPO needs it."
         )
 
+    if metadata.decoding == "one_pass":
+        raise InputError(f"{source} predicts a frame at once, and GRPO needs a model.decoding=autoregressive one")
     if any(info.states.size for info in metadata.datasets.values()):
         raise InputError(f"{source} reads the robot's state, and GRPO rewards only frames. Use a model without states.")
 

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.dynamics import TokenLayout
 from ...models.llama import sample
+from ...models.one_pass import Digits, FrameDistribution
 
 TEMPERATURE = 1.2  # a little worse than a rollout's samples, since a rollout's errors also add up
 KEEP = -1.0
@@ -26,17 +28,17 @@ KEEP = -1.0
 class Mistakes(NamedTuple):
     own_samples: float  # the fraction of the frames that are the model's own samples
     random_codes: float  # each clip picks a rate of random codes from 0 to this
-    frame_tokens: int  # N
+    size: int  # the random numbers that sample a frame: N, or more for a one-pass model
 
     def choose(self, rng: np.random.Generator, frames: int) -> Tensor:
-        """Return one clip's noise [F, N, 2]: a uniform number for each code that is replaced, and KEEP for the others.
+        """Return one clip's noise [F, size, 2]: a uniform number for each code that is replaced, and else KEEP.
 
         Channel 0 is for own samples, and channel 1 for random codes.
         """
-        noise = rng.random((frames, self.frame_tokens, 2), np.float32)
+        noise = rng.random((frames, self.size, 2), np.float32)
         noise[rng.random(frames) >= self.own_samples, :, 0] = KEEP
         rate = rng.random() * self.random_codes
-        noise[rng.random((frames, self.frame_tokens)) >= rate, 1] = KEEP
+        noise[rng.random((frames, self.size)) >= rate, 1] = KEEP
         return torch.from_numpy(noise)
 
 
@@ -59,8 +61,23 @@ def with_own_samples(
     return layout.join(context, future.masked_scatter(replaced, samples))
 
 
-def with_random_codes(layout: TokenLayout, ids: Tensor, uniform: Tensor) -> Tensor:
-    """Return `ids` [B, L] with a random code wherever `uniform` [B, F, N] isn't KEEP."""
+@torch.no_grad()
+def with_own_frames(
+    model: Any, digits: Digits, layout: TokenLayout, ids: Tensor, actions: Tensor, uniform: Tensor, given: int
+) -> Tensor:
+    """`with_own_samples` for a one-pass model, whose `uniform` is [B, F, 1 + its digits]."""
     context, future = layout.split(ids)
+    replaced = uniform[..., 0] != KEEP  # [B, F]
+    replaced[:, :given] = False
+    distribution = FrameDistribution(*(part[replaced] for part in model(ids, actions).logits))
+    torch.clear_autocast_cache()
+    future[replaced] = digits.codes(distribution.sample(uniform[replaced], TEMPERATURE, digits.levels))
+    return layout.join(context, future)
+
+
+def with_random_codes(layout: TokenLayout, ids: Tensor, uniform: Tensor) -> Tensor:
+    """Return `ids` [B, L] with a random code of the grid wherever `uniform` [B, F, N or more] isn't KEEP."""
+    context, future = layout.split(ids)
+    uniform = F.pad(uniform[..., : layout.frame_tokens - layout.keypoints], (0, layout.keypoints), value=KEEP)
     random_codes = (uniform * layout.dynamics_codes).long().clamp(max=layout.dynamics_codes - 1)
     return layout.join(context, torch.where(uniform == KEEP, future, random_codes))

@@ -12,30 +12,83 @@ from ...data.frame_arrays import Size, height_and_width, side_or_pair
 CODES = 16  # of a view, as nearly as its shape allows
 CHOSEN_CODES = range(12, 33)  # a frame size that is chosen from the episodes has so many
 MAX_CODES = 64
+MINUTES = 10  # the default time of a run. Times are rough, and are for 2 cores, at a scale of 1
+STEPS = 3000  # of the transformer in that time, for one view
+TRANSFORMER_SHARE = 0.45  # of that time
 MIN_FRAME_SIZE = 16
 MAX_CHOSEN_FRAME_SIZE = 64  # larger frames are shrunk to this, unless the recipe sets frame_size
 
 
-def sizes(view: tuple[int, int], views: int, scale: int, steps: int | None) -> dict[str, Any]:
+def sizes(
+    view: tuple[int, int], views: int, scale: int, steps: int | None, minutes: float, one_pass: bool
+) -> dict[str, Any]:
     """Return default values by their dotted keys. `steps` is the transformer's, if the recipe sets them."""
-    steps = steps or 3000 * scale
     height, width = view
     patch = patch_side(view)
     assert patch is not None
-    return {
+    shared = {
         "tokenizer.model.vq.resolution": side_or_pair((views * height, width)),
         "tokenizer.model.vq.stem_stride": patch // 2,  # its one downsampling does the rest
         "tokenizer.model.vq.max_att_resolution": min(views * height, width) // patch,  # only on the grid of codes
         "tokenizer.model.vq.block_out_channels": [32 * scale, 48 * scale],
+        "model.llama.num_hidden_layers": 2 + scale,
+        "goal.train.batch_size": 32 * scale,
+    }
+    if one_pass:
+        return shared | one_pass_sizes(views, scale, steps, minutes)
+    return shared | token_sizes(scale, steps or max(1, round(STEPS * scale * minutes / MINUTES)))
+
+
+def one_pass_sizes(views: int, scale: int, steps: int | None, minutes: float) -> dict[str, Any]:
+    """The default model: keypoints beside the grid, and a transformer whose every token is a frame."""
+    length = steps / (STEPS * scale) if steps else minutes / MINUTES
+    # The other stages soon stop gaining, so most of a longer run goes to the transformer.
+    others = min(length, math.sqrt(length))
+    transformer = (length - (1 - TRANSFORMER_SHARE) * others) / TRANSFORMER_SHARE
+
+    def count(default_steps: float) -> int:
+        return max(1, round(default_steps * scale))
+
+    return {
+        "tokenizer.model.vq.keypoints": 8 * scale,
+        "tokenizer.model.vq.views": views,
+        "tokenizer.loss.future_frames": 3,
+        "tokenizer.train.batch_size": 12 * scale,
+        "tokenizer.train.lr": 1e-2,
+        "tokenizer.train.steps": count(1500 * others / (0.6 + 0.4 * views)),
+        "model.decoding": "one_pass",
+        "model.llama.hidden_size": 128 * scale,
+        "model.llama.intermediate_size": 384 * scale,
+        "model.llama.num_attention_heads": 2 * scale,
+        "model.llama.initializer_range": 0.04,
+        "train.batch_size": 64 * scale,
+        "train.lr": 4e-3,
+        "train.steps": steps or count(STEPS * transformer / (0.8 + 0.2 * views)),
+        "goal.train.steps": count(1500 * others),
+        "policy.train.batch_size": 16 * scale,
+        "policy.train.steps": count(800 * others),
+    }
+
+
+def token_sizes(scale: int, steps: int) -> dict[str, Any]:
+    """A model whose every token is a code, as in iVideoGPT: autoregressive, or MaskGIT."""
+    return {
+        "tokenizer.loss.action_recon": 1.0,
+        "tokenizer.loss.future_frames": 5,
         "tokenizer.train.batch_size": 8 * scale,
+        "tokenizer.train.lr": 6e-3,
         "tokenizer.train.steps": max(1, round(0.5 * steps)),
+        "model.random_codes": 0.04,
         "model.llama.hidden_size": 64 * scale,
         "model.llama.intermediate_size": 128 * scale,
-        "model.llama.num_hidden_layers": 2 + scale,
         "model.llama.num_attention_heads": max(4, scale),
+        "model.llama.initializer_range": 0.08,
+        "model.llama.tie_word_embeddings": True,  # so the head too starts out knowing which codes look alike
+        "loss.code_distance": 10.0,
+        "loss.action_recon": 2.0,
         "train.batch_size": 12 * scale,
+        "train.lr": 1e-2,
         "train.steps": steps,
-        "goal.train.batch_size": 32 * scale,
         "goal.train.steps": max(1, round(0.5 * steps)),
     }
 

@@ -1,9 +1,10 @@
-"""The task `world`: train a tokenizer, a transformer and a goal cost, one after another, as one run.
+"""The task `world`: train a tokenizer, a transformer, a goal cost and a policy, one after another, as one run.
 
     config.json          the recipe, with all that was chosen from the episodes
     stages/tokenizer/    an ordinary run of each task, with its own logs, samples and checkpoints
     stages/dynamics/
     stages/goal/
+    stages/policy/
     model/               a copy of the last stage's
 
 The run keeps no count of its stages. It resumes each in turn, and a finished one has no step left.
@@ -28,6 +29,7 @@ from ...data.cameras import view_count, view_size
 from ...data.episodes import Camera
 from ...data.frame_arrays import Size, height_and_width, side_or_pair
 from ...devices import checked_device
+from ...fast.layers import bfloat16_available
 from ...formats.runs import checkpoints_of, exported_step, step_of
 from ...formats.schema import build, require
 from ...formats.weights import check_sizes, read_json, write_json
@@ -47,8 +49,9 @@ from ..data.config import DataConfig
 from ..data.dataset import Mixture
 from ..data.states import state_size
 from ..data.survey import choose_stride, survey
-from . import dynamics, goal, tokenizer
-from .sizes import MAX_CHOSEN_FRAME_SIZE, check_frame_size, nearest_view, sizes
+from ..model import WorldModel
+from . import dynamics, goal, policy, tokenizer
+from .sizes import MAX_CHOSEN_FRAME_SIZE, MINUTES, check_frame_size, nearest_view, sizes
 from .validation import ValidationConfig, load_scoring
 from .video import OtherEpisodes
 
@@ -56,9 +59,10 @@ from .video import OtherEpisodes
 # to a late signal.
 TrainTask = Callable[[str, Any, str | None, dict[str, Any] | None, list[Stage]], int]
 # The tables that a stage's checkpoints depend on, besides [data].
-TABLES = {"tokenizer": ["tokenizer"], "dynamics": ["model", "loss", "train"], "goal": ["goal"]}
-TRANSFORMER_RECORD = ".transformer.json"  # in the goal stage's folder: the transformer's checkpoint that it builds on
-# The keys of [train] that the tokenizer and the goal cost take too, unless their own tables set them.
+TABLES = {"tokenizer": ["tokenizer"], "dynamics": ["model", "loss", "train"], "goal": ["goal"], "policy": ["policy"]}
+TRANSFORMER_RECORD = ".transformer.json"  # in a later stage's folder: the transformer's checkpoint that it builds on
+ADDITIONS = ("goal", "policy")  # the stages that add a network to the finished transformer
+# The keys of [train] that the other stages take too, unless their own tables set them.
 SHARED_KEYS = (
     *("seed", "device", "parallel", "precision", "tf32", "compile", "gradient_checkpointing", "workers"),
     *("micro_batch_size", "log_every", "log_to", "validate_every", "validate_first_step"),
@@ -67,11 +71,12 @@ SHARED_KEYS = (
 
 # The time that a stage takes over one clip, roughly, as measured on a CPU at the default sizes.
 CLIP_COSTS = {"tokenizer": 1.5, "dynamics": 1.0, "goal": 0.075}
+ONE_PASS_CLIP_COSTS = {"tokenizer": 8.0, "dynamics": 1.0, "goal": 0.3, "policy": 3.5}
 
 
 @dataclass(frozen=True)
 class StageConfig:
-    """The [tokenizer] or [goal] table. Its tables have the keys of that task, and are checked in `stage_configs`."""
+    """The [tokenizer], [goal] or [policy] table. It has that task's tables, which `stage_configs` checks."""
 
     model: dict[str, Any] = field(default_factory=dict)
     loss: dict[str, Any] = field(default_factory=dict)
@@ -93,17 +98,21 @@ class Config:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     tokenizer: StageConfig = field(default_factory=StageConfig)
     goal: StageConfig = field(default_factory=StageConfig)
+    policy: StageConfig = field(default_factory=StageConfig)
+    minutes: float = MINUTES  # about how long it trains on 2 cores, unless train.steps is set
     scale: int = 1
     frame_size: Size | None = None  # of each camera's view: a side, or the height and the width
 
     def __post_init__(self) -> None:
         require(self, 1, "scale", maximum=16)
+        require(self, 0, "minutes", maximum=10**6)
         if self.frame_size is not None:
             check_frame_size(self.frame_size)
         if self.model.get("pretrained"):
             raise ValueError("model.pretrained is set, but this task trains from nothing. Use the recipe finetune.")
-        if "pretrained" in self.goal.model:
-            raise ValueError("goal.model.pretrained can't be set: it is the model that this run trains")
+        for stage in ADDITIONS:
+            if "pretrained" in getattr(self, stage).model:
+                raise ValueError(f"{stage}.model.pretrained can't be set: it is the model that this run trains")
         if self.data.goal:
             raise ValueError("data.goal is set, but this task learns a goal cost instead. Use the task dynamics.")
 
@@ -119,22 +128,23 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
         stages = stage_configs(config)
 
         def train_stage(stage: str, number: int, previous: str | None) -> None:
-            note(f"stage {number} of 3: {stage}")
+            note(f"stage {number} of 4: {stage}")
             history = ranks.on_rank0(lambda: _split_of(config, previous))
             has_begun = ranks.on_rank0(lambda: run_folder.is_used(stage_folder(config, stage)))
-            later = [Stage(stages[name].train, CLIP_COSTS[name] / CLIP_COSTS[stage]) for name in list(stages)[number:]]
+            costs = ONE_PASS_CLIP_COSTS if stages["dynamics"].model.decoding == "one_pass" else CLIP_COSTS
+            later = [Stage(stages[name].train, costs[name] / costs[stage]) for name in list(costs)[number:]]
             try:
                 late_signal = train_task(stage, stages[stage], run_folder.LATEST if has_begun else None, history, later)
             except OtherEpisodes as error:
                 # Episodes may be removed between stages, so no one set of them need suit every stage.
                 is_finished = ranks.on_rank0(lambda: _is_finished(config, stage, stages[stage].train))
-                if is_finished and (stage == "goal" or not error.has_new):
+                if is_finished and (stage in ADDITIONS or not error.has_new):
                     note(f"the {stage} stage is finished, and stays as it is, though its episodes have changed")
                     return
-                if stage != "goal":
+                if stage not in ADDITIONS:
                     raise
-                note("the goal stage began on other episodes, so it begins again")
-                ranks.on_rank0(lambda: _drop_outdated_goal_stage(config, always=True))
+                note(f"the {stage} stage began on other episodes, so it begins again")
+                ranks.on_rank0(lambda: _drop_if_outdated(config, stage, always=True))
                 late_signal = train_task(stage, stages[stage], None, history, later)
             if late_signal:
                 note(f"stopped after the {stage} stage. To go on, run the same command with --resume.")
@@ -142,7 +152,7 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
 
         # Once the transformer has learned the codes, the tokenizer must stay as it is.
         if config.model.get("tokenizer") or ranks.on_rank0(lambda: _newest(config, "dynamics")):
-            note(f"stage 1 of 3: the tokenizer in {stages['dynamics'].model.tokenizer} stays as it is")
+            note(f"stage 1 of 4: the tokenizer in {stages['dynamics'].model.tokenizer} stays as it is")
         else:
             if stages["dynamics"].model.states:
                 _check_states(stages["tokenizer"])
@@ -152,16 +162,32 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
         model = stage_folder(config, "dynamics") / "model"
 
         if any(dataset.action_size for dataset in files.load_metadata(model).datasets.values()):
-            ranks.on_rank0(lambda: _drop_outdated_goal_stage(config))
+            ranks.on_rank0(lambda: _drop_if_outdated(config, "goal"))
             train_stage("goal", 3, previous="dynamics")
             model = stage_folder(config, "goal") / "model"
         else:
-            note("stage 3 of 3: no goal cost is trained, as there are no actions to plan")
+            note("stage 3 of 4: no goal cost is trained, as there are no actions to plan")
+
+        fault = _no_policy(model)
+        if fault is None:
+            ranks.on_rank0(lambda: _drop_if_outdated(config, "policy"))
+            train_stage("policy", 4, previous="dynamics")
+            model = stage_folder(config, "policy") / "model"
+        else:
+            note(f"stage 4 of 4: no policy is trained, as {fault}")
 
         def export(folder: Path) -> None:
             shutil.copytree(model, folder / "model")
 
         ranks.on_rank0(lambda: exports.publish(out, export))
+
+
+def _no_policy(model: Path) -> str | None:
+    """Return why the transformer's `model` gets no policy, if it doesn't."""
+    fault = policy.cannot_have_policy(files.load_metadata(model))
+    if fault is None and not WorldModel.from_pretrained(model).predicts_rewards:
+        return "it has no reward head"
+    return fault
 
 
 def stage_folder(config: Config, stage: str) -> Path:
@@ -191,15 +217,21 @@ def stage_configs(config: Config) -> dict[str, Any]:
 
     goal_tables = tables_of("goal", config.goal, {"pretrained": str(stage_folder(config, "dynamics"))})
     goal_config = build(goal.Config, goal_tables, "goal")
-    return {"tokenizer": tokenizer_config, "dynamics": dynamics_config, "goal": goal_config}
+    policy_tables = tables_of("policy", config.policy, {"pretrained": str(stage_folder(config, "goal"))})
+    policy_config = build(policy.Config, policy_tables, "policy")
+    return {"tokenizer": tokenizer_config, "dynamics": dynamics_config, "goal": goal_config, "policy": policy_config}
 
 
 def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     """Return a new run's defaults, by their dotted keys. `settings` are the keys that were set to make `config`."""
     camera = _most_cameras(config.data)
     view = None if config.frame_size is None else height_and_width(config.frame_size)
+    decoding = config.model.get("decoding")
+    vq = config.tokenizer.model.get("vq", {})
+    has_keypoints = bool(vq.get("fsq_levels") and vq.get("subtract_background") and config.data.sliding)  # by default
     if config.model.get("tokenizer"):
         given = files.load_tokenizer(files.find(str(config.model["tokenizer"]))).config
+        has_keypoints = bool(given.keypoints)
         own_view = view_size(given.frame_size, camera)
         if view not in (None, own_view):
             own = side_or_pair(own_view)
@@ -225,13 +257,21 @@ def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     chosen: dict[str, Any] = {"frame_size": side_or_pair(view), "data.stride": stride}
     if config.model.get("context_frames") and not config.model.get("tokenizer"):
         chosen["tokenizer.model.vq.context_length"] = config.model["context_frames"]
-    return chosen | sizes(view, view_count(camera), config.scale, config.train.steps)
+    one_pass = decoding == "one_pass" or (decoding is None and has_keypoints)
+    is_on_cpu = checked_device(config.train.device).type == "cpu"
+    if one_pass and is_on_cpu and config.train.precision is None and bfloat16_available():
+        # It is about three times as fast for the transformer's products, and no faster for the other stages.
+        chosen |= {"train.precision": "bf16"} | {
+            f"{stage}.train.precision": "fp32" for stage in ("tokenizer", *ADDITIONS)
+        }
+    return chosen | sizes(view, view_count(camera), config.scale, config.train.steps, config.minutes, one_pass)
 
 
 def chosen_before(recorded: dict[str, Any]) -> dict[str, Any]:
     """Return a resumed run's defaults, from its config.json. Neither new episodes nor a new release changes them."""
-    prefixes = ("model.", "tokenizer.", "goal.")
-    keys = ("frame_size", "data.stride", "data.old_rules", "train.steps", "train.epochs", "train.batch_size")
+    prefixes = ("model.", "loss.", "tokenizer.", "goal.", "policy.")
+    keys: tuple[str, ...] = ("frame_size", "minutes", "data.stride", "data.old_rules")
+    keys += tuple(f"train.{key}" for key in ("steps", "epochs", "batch_size", "lr", "precision"))
     return {key: value for key, value in dotted(recorded) if key in keys or key.startswith(prefixes)}
 
 
@@ -249,7 +289,7 @@ def _most_cameras(data: DataConfig) -> Camera:
     return max((part.camera for _, part in data.parts().values()), key=view_count)
 
 
-def _check_stages(config: Config) -> None:
+def check_stages(config: Config) -> None:
     """Refuse now all that a stage would refuse as it begins, whatever its episodes, so that none fails after hours."""
     stages = stage_configs(config)
     for stage in stages.values():
@@ -267,6 +307,7 @@ def _check_stages(config: Config) -> None:
             f" {vq.context_length}. Remove one, or set a new train.out if that stage has begun."
         )
     load_scoring(config.validation, config.data.clip_frames, vq.frame_size, torch.device("cpu"))
+    dynamics.decoding_for(vq, model.decoding)
     layout = TokenLayout.of(vq)
     llama = build(LlamaConfig, model.llama | {"vocab_size": layout.vocab_size}, "model.llama")
     check_sizes(lambda: Dynamics(llama, layout), "model.llama")
@@ -291,7 +332,7 @@ def _begin(config: Config, settings: dict[str, Any], resume: str | None, cleanup
     else:
         config = completed(config, settings, chosen_before(recorded))
         _check_same_run(config, recorded)
-    _check_stages(config)
+    check_stages(config)
 
     cleanup.enter_context(run_folder.locked(out))
     if _recorded(config, resume) != recorded:
@@ -333,6 +374,8 @@ def _check_same_run(config: Config, recorded: dict[str, Any]) -> None:
     for stage, tables in TABLES.items():
         if run_folder.is_used(stage_folder(config, stage)):
             names += tables
+    if config.minutes != recorded.get("minutes", config.minutes):
+        raise InputError(f"{out} began with minutes={recorded['minutes']:g}. To train it for longer, set train.steps.")
     run_folder.changes({name: recorded.get(name) for name in names}, {name: recipe[name] for name in names}, out)
 
     if _newest(config, "dynamics"):
@@ -368,9 +411,9 @@ def _split_of(config: Config, stage: str | None) -> dict[str, Any] | None:
     return {"splits": checkpoints.read_state(newest)["history"]["splits"]}
 
 
-def _drop_outdated_goal_stage(config: Config, always: bool = False) -> None:
-    """Delete the goal stage if the transformer has trained further since it began, so that it is trained again."""
-    folder = stage_folder(config, "goal")
+def _drop_if_outdated(config: Config, stage: str, always: bool = False) -> None:
+    """Delete one of ADDITIONS if the transformer has trained further since it began, so that it is trained again."""
+    folder = stage_folder(config, stage)
     record = folder / TRANSFORMER_RECORD
     newest = _newest(config, "dynamics")
     assert newest is not None

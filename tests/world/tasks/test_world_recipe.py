@@ -27,6 +27,7 @@ from tiny_runs import at_step, logged, on_ranks, terminate, weights
 TINY = {
     "data": {"path": "episodes", "clip_frames": 3, "val_examples": 2, "holdout": 0.3, "start_every": 1},
     "train": {"steps": 2, "batch_size": 2, "warmup_steps": 2, "log_every": 1, "device": "cpu"},
+    "train.precision": "fp32",  # the default depends on the processor
     "model.llama": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
     "tokenizer.model.vq": {"block_out_channels": [8], "fsq_levels": [3, 3]},
     "tokenizer.train.batch_size": 2,
@@ -83,7 +84,7 @@ def test_collect_train_repeat(capsys):
     second = dataset_of(RUN)
     assert (second.action_mean, second.action_std) == (first.action_mean, first.action_std)
     assert min(second.action_high) > 40
-    assert logged(RUN / "stages/dynamics", "lr") == pytest.approx([0.005, 0.01, 0.005, 0.01])
+    assert logged(RUN / "stages/dynamics", "lr") == pytest.approx([0.002, 0.004, 0.002, 0.004])
     changed = {name.split("/")[0] for name, tensor in weights(RUN).items() if not tensor.equal(first_weights[name])}
     assert changed == {"transformer", "goal_cost"}
 
@@ -175,6 +176,26 @@ def test_the_time_left_counts_the_later_stages():
     assert status(trainer, 1.5, later) == "loss=1.5, all stages: about 7 min left"  # 2 + 4 + 1
 
 
+@pytest.mark.parametrize(
+    ("keys", "decoding", "precision"),
+    [
+        ({}, "one_pass", "bf16"),
+        ({"model.decoding": "autoregressive"}, "autoregressive", None),
+        ({"model.decoding": "maskgit"}, "maskgit", None),
+        ({"tokenizer.model.vq.fsq_levels": []}, "autoregressive", None),
+        ({"data.sliding": False}, "autoregressive", None),
+    ],
+)
+def test_only_a_one_pass_model_gets_keypoints_a_policy_and_bfloat16(keys, decoding, precision, monkeypatch):
+    monkeypatch.setattr("nanovwm.world.tasks.stages.bfloat16_available", lambda: True)
+    write(range(4), reward=np.arange(5.0))
+    nanovwm.train("world", TINY | {"train.precision": None, "tokenizer.model.vq.block_out_channels": [8, 8]} | keys)
+    model = WorldModel.from_pretrained(RUN)
+    assert model.metadata.decoding == decoding
+    assert (model.tokenizer.keypoints is not None) == (model.agent is not None) == (decoding == "one_pass")
+    assert json.loads((RUN / "stages/dynamics/config.json").read_text())["train"]["precision"] == precision
+
+
 def test_scale_sets_only_the_keys_that_are_left_open():
     def completed_with(*overrides):
         overrides = ["data.path=pushing", "data.stride=1", "frame_size=48", *overrides]
@@ -186,6 +207,10 @@ def test_scale_sets_only_the_keys_that_are_left_open():
     large = completed_with("scale=4")
     for stage, config in small.items():
         assert large[stage].train.steps > config.train.steps and large[stage].train.batch_size > config.train.batch_size
+    longer = completed_with("minutes=20")
+    for stage, config in small.items():  # the transformer gains most from the time
+        ratio = longer[stage].train.steps / config.train.steps
+        assert ratio > 2 if stage == "dynamics" else 1 < ratio < 2
     own = completed_with("scale=4", "train.steps=20", "tokenizer.train.epochs=2", "train.seed=5", "train.lr=7")
     assert own["dynamics"].train.steps == 20 and own["dynamics"].model.llama == large["dynamics"].model.llama
     train = own["tokenizer"].train
