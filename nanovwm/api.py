@@ -36,10 +36,12 @@ from .training.task import History
 # Each task's module defines `Config`, a dataclass with a field for each section of the recipe, and a `Task` class.
 # Only the chosen module is imported, so a world model trains without the image and text code.
 TASKS = {
-    "world": "nanovwm.world.tasks.stages",  # a whole world model: it has no `Task`, but runs the next three in turn
+    "agent": "nanovwm.world.tasks.agent",  # collects episodes with a policy, and trains it and its world model, in turn
+    "world": "nanovwm.world.tasks.stages",  # a whole world model: it has no `Task`, but runs the next four in turn
     "tokenizer": "nanovwm.world.tasks.tokenizer",  # a world model's video tokenizer: frames to discrete codes and back
     "dynamics": "nanovwm.world.tasks.dynamics",  # a world model's transformer: predicts the next frame's codes
     "goal": "nanovwm.world.tasks.goal",  # a world model's goal cost for planning: the steps between two frames
+    "policy": "nanovwm.world.tasks.policy",  # a world model's policy and value, learned in its imagination
     "grpo": "nanovwm.world.tasks.grpo",  # the same transformer, post-trained with RL on its own rollouts
     "vq": "nanovwm.image.tasks.vq",  # an image tokenizer
     "amused": "nanovwm.image.tasks.amused",  # the aMUSEd text-to-image model
@@ -88,10 +90,10 @@ def run(source: Recipe, overrides: Sequence[Override], resume: str | None) -> tu
 
     with ranks.process_group(config.train.device):  # sets up torch.distributed under torchrun, and else does nothing
         run_folder.check_shared(out)
-        if TASKS[task_name].startswith("nanovwm.world."):
+        if TASKS[task_name].startswith("nanovwm.world.") and task_name != "agent":
             overrides = [*overrides, *keys_of_base(config, read_settings(source, overrides), resume)]
             _, config = load_config(source, overrides, resume)
-        if task_name == "world":
+        if task_name in ("world", "agent"):
             settings = read_settings(source, overrides)  # it chooses the keys that these leave open
             importlib.import_module(TASKS[task_name]).run(config, settings, resume, train_task)
             return out, 0

@@ -13,6 +13,7 @@ import secrets
 import signal
 import tempfile
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -41,11 +42,19 @@ MAX_WORKERS = 256
 Policy = Callable[[Any], Any]  # from the environment's own observation to its own action
 
 
+class FramePolicy(ABC):
+    """A policy that sees an episode as it is being stored, and not the environment's observations."""
+
+    @abstractmethod
+    def __call__(self, history: list[Step], rows: list[np.ndarray]) -> np.ndarray:
+        """Return the next action's row [A], after the steps `history` and the action `rows` between them."""
+
+
 def collect(
     env: Any,
     folder: str | Path,
     episodes: int | None = None,
-    policy: Policy | str | None = None,
+    policy: Policy | FramePolicy | str | None = None,
     size: int | tuple[int, int] = 64,
     seed: int | None = None,
     *,
@@ -165,7 +174,7 @@ class Job:
     """All that a process needs to record episodes."""
 
     env: Any
-    policy: Policy | None
+    policy: Policy | FramePolicy | None
     size: tuple[int, int]  # of each camera's frames: (height, width)
     cameras: tuple[str, ...]  # empty if the user named none
     seed: int
@@ -239,7 +248,7 @@ class Job:
 
 
 def run_episode(
-    environment: Environment, policy: Policy | None, seed: int, max_steps: int
+    environment: Environment, policy: Policy | FramePolicy | None, seed: int, max_steps: int
 ) -> tuple[list[Step], list[np.ndarray]]:
     """Return the T steps of one episode, beginning with its reset, and the T - 1 action rows between them."""
     random_rows = environment.actions.explore(np.random.default_rng([seed, 1]))  # not the environment's own stream
@@ -250,6 +259,8 @@ def run_episode(
     while len(rows) < max_steps and not step.terminated and not step.truncated:
         if policy is None:
             row = next(random_rows)
+        elif isinstance(policy, FramePolicy):
+            row = environment.actions.to_row(environment.actions.from_row(policy(history, rows)))
         else:
             row = act(policy, step.observation, environment.actions)
         step = environment.step(row)
@@ -299,7 +310,7 @@ def _stack_states(history: list[Step], columns: Sequence[str]) -> np.ndarray | N
     return rows if np.isfinite(rows).all() else None
 
 
-def _can_use_workers(env: Any, policy: Policy | None) -> bool:
+def _can_use_workers(env: Any, policy: object) -> bool:
     if not isinstance(env, Registered) or multiprocessing.current_process().daemon:  # a daemon may start no process
         return False
     try:

@@ -1,0 +1,286 @@
+"""The task `agent`: collect episodes, train a world model on them and a policy inside it, and go round again.
+
+    episodes/round-01/ ...   what each round collected: the first at random, and each later one with the last policy
+    rounds/01/tokenizer/     an ordinary run of each task, on all episodes so far, from the last round's weights
+    rounds/01/dynamics/
+    rounds/01/policy/
+    model/                   a copy of the last round's
+
+The run keeps no count of its progress. It goes through every round, and skips what its folders already hold.
+"""
+
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import ranks
+from ...data.collect import FramePolicy, collect
+from ...data.environments import Step
+from ...data.episodes import Camera
+from ...data.find import read_episodes
+from ...data.frame_arrays import Size, height_and_width, resize
+from ...data.write import DEFAULT_CAMERA, write_episode
+from ...formats.atomic import adding_to
+from ...formats.schema import build, require
+from ...formats.weights import read_json, write_json
+from ...messages import InputError, note
+from ...models.state import State
+from ...training import exports, run_folder
+from ...training.config import TrainConfig
+from ...training.loop import Stopped
+from ...training.recipe import as_json
+from .. import files
+from ..control.real_world import robot_states
+from ..metrics import returns
+from ..model import WorldModel
+from . import stages
+from .sizes import nearest_view
+
+STAGES = ("tokenizer", "dynamics", "policy")
+# The fraction of the first round's steps that a stage gets in each later one, where it only has to keep up.
+LATER_SHARES = {"tokenizer": 0.15, "dynamics": 0.4, "policy": 0.5}
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """The [env] table of a recipe."""
+
+    id: str  # as `collect` takes it
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    steps: int = 100_000  # of the environment, in all rounds
+    rounds: int = 10
+    max_steps: int = 5000  # of an episode
+    size: Size = 64  # of each camera's stored frames
+    camera: Camera = None
+    demonstrations: str | None = None  # episodes to train on from the first round
+
+    def __post_init__(self) -> None:
+        require(self, 1, "steps", "max_steps", maximum=10**9)
+        require(self, 1, "rounds", maximum=99)
+        if self.steps < 100 * self.rounds:
+            raise ValueError(f"steps is {self.steps}, but each of the {self.rounds} env.rounds needs 100 or more")
+
+
+@dataclass(frozen=True)
+class Config:
+    """A whole recipe. All but `env` are the keys of the task `world`, for the first round."""
+
+    env: EnvConfig
+    data: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    loss: dict[str, Any] = field(default_factory=dict)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    tokenizer: dict[str, Any] = field(default_factory=dict)
+    goal: dict[str, Any] = field(default_factory=dict)
+    policy: dict[str, Any] = field(default_factory=dict)
+    minutes: float = stages.Config.minutes
+    scale: int = 1
+    frame_size: Size | None = None
+
+    def __post_init__(self) -> None:
+        if self.data.get("path") or self.data.get("mixture"):
+            raise ValueError("data.path is this run's own episodes. Give others as env.demonstrations.")
+
+
+def run(config: Config, settings: dict[str, Any], resume: str | None, train_task: stages.TrainTask) -> None:
+    """Go through every round that is left. `settings` are the recipe's keys that `config` was built from."""
+    out = Path(config.train.out)
+    env = config.env
+    base = config.model.get("pretrained")  # the model that the next round builds on
+    actor = None  # the model whose policy collects, once there is one
+    with ExitStack() as cleanup:
+        ranks.on_rank0(lambda: _begin(config, settings, resume, cleanup))
+        seconds: list[float] = []  # of each round that trained here
+        for number in range(1, env.rounds + 1):
+            began = time.perf_counter()
+            if not _collect_round(config, number, actor):
+                continue
+            configs = stages.stage_configs(ranks.on_rank0(lambda: _world_config(config, settings)))
+            folder = out / "rounds" / f"{number:02}"
+            was_finished = ranks.on_rank0((folder / "policy/model").exists)
+            for stage in STAGES:
+                own = _stage_config(stage, configs[stage], folder, base, actor)
+                _train_stage(f"round {number} of {env.rounds}", stage, own, train_task)
+            base = actor = str(folder / "policy/model")
+
+            if not was_finished and number < env.rounds:
+                seconds.append(time.perf_counter() - began)
+                left = (env.rounds - number) * seconds[-1] * (0.5 if len(seconds) == 1 else 1)  # the first is longer
+                note(f"about {left / 60:.0f} min left for the other rounds")
+
+        if actor is None:
+            raise InputError(
+                f"{env.id} gave the same reward at every one of {env.steps:,} random steps, so there is nothing to"
+                f" learn. Check its rewards, or give env.demonstrations. The episodes are in {out / 'episodes'}."
+            )
+        ranks.on_rank0(lambda: exports.publish(out, _copier(Path(actor))))
+
+
+def _copier(model: Path) -> Callable[[Path], None]:
+    def export(folder: Path) -> None:
+        shutil.copytree(model, folder / "model")
+
+    return export
+
+
+class Acting(FramePolicy):
+    """A model's policy in the real environment. It samples its actions, and so explores."""
+
+    def __init__(self, model: WorldModel) -> None:
+        self.model = model
+        self.state: State | None = None
+
+    def __call__(self, history: list[Step], rows: list[np.ndarray]) -> np.ndarray:
+        model = self.model
+        stride = model.dataset.stride
+        if len(rows) % stride:
+            return rows[-1]
+        frame = history[-1].frame[None]
+        states = robot_states(model, history[-1:])
+        if self.state is None or not rows:
+            context = np.repeat(frame[:, None], model.context_frames, axis=1)
+            states = None if states is None else np.repeat(states[:, None], model.context_frames, axis=1)
+            self.state = model.start(context, seed=np.random.randint(1 << 31), states=states)  # `collect` seeds that
+        else:
+            taken = np.concatenate(rows[-stride:])[None]
+            self.state.observe(frame, taken.clip(*(bound.numpy() for bound in model.action_range)), states)
+        return self.state.act(temperature=1)[0, 0, : model.action_size // stride].cpu().numpy()
+
+
+def _collect_round(config: Config, number: int, actor: str | None) -> bool:
+    """Collect what the round still lacks, and report the returns. Return whether there are rewards to learn from."""
+    out = Path(config.train.out)
+    env = config.env
+    folder = out / "episodes" / f"round-{number:02}"
+
+    def work() -> bool:
+        wanted = env.steps * number // env.rounds - env.steps * (number - 1) // env.rounds
+        missing = wanted - sum(len(rewards) for rewards in returns.rewards_in(folder))
+        if missing > 0:
+            note(f"round {number} of {env.rounds}: collecting {'with the policy' if actor else 'at random'}")
+            policy = Acting(WorldModel.from_pretrained(actor)) if actor else None
+            options: dict[str, Any] = {"max_steps": env.max_steps, "camera": env.camera, "env_kwargs": env.kwargs}
+            # With one worker, each episode is in the folder as soon as it ends.
+            seed = config.train.seed * env.rounds + number
+            collect(env.id, folder, None, policy, height_and_width(env.size), seed, steps=missing, workers=1, **options)
+        returns.report(out, number, env.camera)
+
+        so_far = [out / "episodes/demonstrations", *sorted((out / "episodes").glob("round-*"))[:number]]
+        if actor or returns.can_differ(so_far):
+            return True
+        note("every step so far gave the same reward, and none ended the task, so the next round explores at random")
+        return False
+
+    return ranks.on_rank0(work)
+
+
+def _train_stage(label: str, stage: str, config: Any, train_task: stages.TrainTask) -> None:
+    folder = Path(config.train.out)
+    if ranks.on_rank0((folder / "model").exists):
+        return
+    note(f"{label}: {stage}")
+    resume = run_folder.LATEST if ranks.on_rank0(lambda: run_folder.is_used(folder)) else None
+    late_signal = train_task(stage, config, resume, None, [])
+    if late_signal:
+        note("stopped. To go on, run the same command with --resume.")
+        raise Stopped(128 + late_signal)
+
+
+def _stage_config(stage: str, first: Any, folder: Path, base: str | None, actor: str | None) -> Any:
+    """Return a stage's config for the round in `folder`, given the `first` round's, and the model to build on."""
+    model = first.model
+    if stage == "tokenizer" and base:
+        model = replace(model, pretrained=base, vq={})
+    elif stage == "dynamics":
+        model = replace(model, tokenizer=str(folder / "tokenizer"), check_tokenizer=False)
+        model = replace(model, pretrained=base, llama={}) if base else model
+    elif stage == "policy":
+        model = replace(model, pretrained=str(folder / "dynamics"), policy=actor)
+
+    train = replace(first.train, out=str(folder / stage))
+    if actor and train.steps:  # at half the rate, so that the codes keep their meaning for the policy
+        train = replace(train, steps=max(1, round(train.steps * LATER_SHARES[stage])), lr=train.lr / 2)
+    return replace(first, model=model, train=train)
+
+
+def _world_settings(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the recipe's keys as those of a `world` run on this run's episodes."""
+    world = {key: value for key, value in settings.items() if key != "env"}
+    world["data"] = {"camera": config.env.camera} | config.data | {"path": str(Path(config.train.out, "episodes"))}
+    world["model"] = {key: value for key, value in config.model.items() if key != "pretrained"}
+    world["train"] = settings.get("train", {}) | {"out": config.train.out}
+    if config.model.get("pretrained"):  # it gives the frame size and the stride
+        world["model"]["tokenizer"] = config.model["pretrained"]
+        for info in files.load_metadata(files.find(config.model["pretrained"])).datasets.values():
+            world["data"].setdefault("stride", info.stride)
+    return world
+
+
+def _world_config(config: Config, settings: dict[str, Any]) -> stages.Config:
+    """Return the first round's complete config. What it chooses from the episodes is kept in world.json."""
+    record = Path(config.train.out, "world.json")
+    complete = _completed(_world_settings(config, settings), read_json(record) if record.exists() else None)
+    write_json(record, as_json("world", complete))
+    return complete
+
+
+def _completed(world: dict[str, Any], recorded: dict[str, Any] | None) -> stages.Config:
+    given = build(stages.Config, {key: value for key, value in world.items() if key != "task"})
+    chosen = stages.choose(given, world) if recorded is None else stages.chosen_before(recorded)
+    complete = stages.completed(given, world, chosen)
+    stages.check_stages(complete)
+    return complete
+
+
+def _begin(config: Config, settings: dict[str, Any], resume: str | None, cleanup: ExitStack) -> None:
+    """Check that the run can start, lock its folder until `cleanup` ends, and copy any demonstrations into it."""
+    out = Path(config.train.out)
+    if resume not in (None, run_folder.LATEST):
+        raise InputError(f"an agent run goes on only from its own folder, not {resume}. Use --resume alone.")
+    recipe = as_json("agent", config)
+    if any(out.glob("episodes/*/*.npz")):
+        if resume is None:
+            raise run_folder.already_exists(out)
+        recorded = read_json(out / "config.json")
+        recorded.pop("origin", None)
+        run_folder.changes(recorded, recipe, out)
+    elif any(path.name not in ("config.json", "episodes") for path in out.glob("[!.]*")) or out.is_file():
+        raise InputError(f"{out} already exists, and is no run of the task agent. Set train.out=FOLDER.")
+
+    # Refuse a mistyped key or an unfit model now, and not after the first round's episodes.
+    base = config.model.get("pretrained")
+    decoding = files.load_metadata(files.find(base)).decoding if base else config.model.get("decoding", "one_pass")
+    if decoding != "one_pass":
+        raise InputError(f"a policy is learned only in a one-pass model, and {base or 'model.decoding'} is {decoding}")
+    trial = _world_settings(config, settings)
+    trial["data"].setdefault("stride", 1)  # with this and a frame size, no episode is needed
+    if not base and not config.frame_size:
+        trial["frame_size"] = list(nearest_view(height_and_width(config.env.size)))
+    _completed(trial, recorded=None)
+
+    cleanup.enter_context(run_folder.locked(out))
+    run_folder.record(out, recipe, step=0)
+    if config.env.demonstrations and not (out / "episodes/demonstrations").exists():
+        _copy_demonstrations(config.env, out / "episodes/demonstrations")
+
+
+def _copy_demonstrations(env: EnvConfig, folder: Path) -> None:
+    """Write the demonstrations as `collect` would have, so that they and the run's own episodes are one data set."""
+    assert env.demonstrations is not None
+    cameras = [env.camera] if isinstance(env.camera, str) else list(env.camera or [DEFAULT_CAMERA])
+    size = height_and_width(env.size)
+    with adding_to(folder.parent) as staging:
+        for number, episode in enumerate(read_episodes(env.demonstrations, env.camera)):
+            if episode.actions is None or episode.rewards is None:
+                raise InputError(f"env.demonstrations need actions and rewards, which {env.demonstrations} lacks")
+            views = np.split(episode.frames, len(cameras), axis=1)
+            frames = {name: resize(view, *size) for name, view in zip(cameras, views, strict=True)}
+            terminated = np.zeros(len(episode.rewards), bool) if episode.terminated is None else episode.terminated
+            file = staging / folder.name / f"episode-{number:06}.npz"
+            write_episode(file, frames, episode.actions, episode.rewards, terminated, episode.states)
