@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The tests' models are too small to keep two threads busy, so two processes are quicker.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
-BENCH ?= rollout small precision training data simulator images text control policies robot quantizers
+BENCH ?= rollout small precision training data simulator images text control policies robot quantizers one_pass agent
 
 # Nothing is compiled at install, so without cached bytecode each of the tests' processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE

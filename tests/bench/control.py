@@ -15,16 +15,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bench.poses import print_errors
 from nanovwm import WorldModel, collect, train
+from nanovwm.data.environments import with_kwargs
 from nanovwm.devices import checked_device
 from nanovwm.formats.weights import write_json
 from nanovwm.world.cli.plan import print_goals
-from nanovwm.world.control.controller import compare_successes, score_goals, write_animation
+from nanovwm.world.control.controller import score_goals, write_animation
 from nanovwm.world.control.goals import Goals
+from nanovwm.world.control.plan import WIDE_SEARCH
 from nanovwm.world.control.search import Search
 from nanovwm.world.control.trials import Planner
 
-RECIPE = {"data.stride": 5, "frame_size": 32}  # all else is `world`'s own
+RECIPE = {"data.stride": 5, "frame_size": 32, "loss.reward": 0}  # their rewards are for a goal that no frame shows
 WALL = 112  # its x, in TwoRoom's pixels
 
 
@@ -71,10 +74,14 @@ def within_20_px_and_20_degrees(observation, goal):
     return np.linalg.norm(error[:4]) < 20 and turn(error[4]) < np.radians(20)
 
 
-def block_must_move(start):
+def block_must_move(observation, goal):
     """Return whether no position of the pusher would make up for the block's error."""
-    error = start.first.observation["state"] - start.goal.observation["state"]
+    error = observation["state"] - goal["state"]
     return np.linalg.norm(error[2:4]) >= 20 or turn(error[4]) >= np.radians(20)
+
+
+def replay(observation):
+    return observation.replayed_action
 
 
 def turn(angle):
@@ -90,29 +97,41 @@ class World(NamedTuple):
 
 
 TWOROOM = World("tworoom", "bench.swm:swm/TwoRoom-v1", None, 50_000, RECIPE)
-PUSHT = World("pusht", "bench.swm:swm/PushT-v1", wander, 150_000, {**RECIPE, "train.steps": 9000})
-PROTOCOLS = {  # the world, the goals, the budget and the target
-    "tworoom-near": (TWOROOM, Goals(25, NoisyExpert(), within_16_px, latest_start=75), 50, "90%"),
+PUSHT = World("pusht", "bench.swm:swm/PushT-v1", wander, 500_000, {**RECIPE, "minutes": 20})
+REPLAYED = World("replayed", "bench.swm:swm/ReplayedPushT-v1", replay, 200_000, {**RECIPE, "minutes": 15})
+PROTOCOLS = {  # the world, the goals and the budget
+    "tworoom-near": (TWOROOM, Goals(25, NoisyExpert(), within_16_px, latest_start=75), 50),
     "tworoom-far": (
         TWOROOM,
         Goals(100, NoisyExpert(), within_16_px, keep=across_the_wall, latest_start=0, or_last=True),
         150,
-        "70%",
     ),
-    "pusht": (PUSHT, Goals(25, wander, within_20_px_and_20_degrees), 50, "30%, and three times random's"),
+    "pusht": (PUSHT, Goals(25, wander, within_20_px_and_20_degrees, keep=block_must_move), 50),
+    "pusht-human": (REPLAYED, Goals(25, replay, within_20_px_and_20_degrees, latest_start=200), 50),
 }
 
 
-def trained(world, out, overrides):
-    """Return the run folder of `world`. A stage gets its folder's name only when it is complete."""
-    episodes = out / f"{world.name}-episodes"
-    run = out / world.name
+def environment(world, demonstrations, held_out):
+    options = {"file": str(demonstrations), "held_out": held_out} if world is REPLAYED else {}
+    return with_kwargs(world.env, options)
+
+
+def collected(folder, env, policy, steps, seed):
+    """Return `folder`, which gets that name only when it is complete."""
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        collect(env.id, partial, None, policy, 32, seed, steps=steps, env_kwargs=env.kwargs).rename(folder)
+    return folder
+
+
+def trained(world, args, overrides):
+    """Return the run folder of `world`, which gets that name only when it is complete."""
+    run = args.out / world.name
     if run.exists():
         return run
-    if not episodes.exists():
-        partial = episodes.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        collect(world.env, partial, policy=world.policy, seed=0, steps=world.steps).rename(episodes)
+    env = environment(world, args.demonstrations, held_out=False)
+    episodes = collected(args.out / f"{world.name}-episodes", env, world.policy, world.steps, seed=0)
     began = time.perf_counter()
     partial = run.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -121,27 +140,21 @@ def trained(world, out, overrides):
     return partial.rename(run)
 
 
-def measure(name, folder, planner, starts, seed, out):
-    world, goals, budget, target = PROTOCOLS[name]
+def measure(name, folder, planner, seed, args):
+    world, goals, budget = PROTOCOLS[name]
+    starts, out = args.starts, args.out
+    env = environment(world, args.demonstrations, held_out=True)
     model = WorldModel.from_pretrained(folder, checked_device(None))
     planner = planner._replace(search=replace(planner.search, frames=min(planner.search.frames, model.horizon)))
     began = time.perf_counter()
-    result = score_goals(model, world.env, goals, planner, starts, budget, seed)
+    result = score_goals(model, env, goals, planner, starts, budget, seed)
     report = {"model": str(folder), "seed": seed, "search": planner.settings(), **result.report}
-    print(f"\n{name}, seed {seed}, in {time.perf_counter() - began:.0f} s (target: {target})")
+    print(f"\n{name}, seed {seed}, in {time.perf_counter() - began:.0f} s")
     print_goals(result, starts)
 
-    if world is PUSHT:
-        for label, moves in (("block_must_move", True), ("pusher_only", False)):
-            planned, random = (
-                [trial for trial in result.trials[controller] if block_must_move(trial.start) == moves]
-                for controller in ("planner", "random")
-            )
-            if planned:
-                part = report[label] = {"starts": len(planned), **compare_successes(planned, random)}
-                print(
-                    f"{label}: planner {part['planner']['solved']}, random {part['random']['solved']} of {len(planned)}"
-                )
+    if world is not TWOROOM:
+        unseen = collected(out / f"{world.name}-unseen", env, world.policy, 10_000, seed=1)
+        print_errors(model, out / f"{world.name}-episodes", unseen)
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / f"{name}-seed{seed}.json", report)
     write_animation(out / f"{name}-seed{seed}.gif", result)
@@ -151,28 +164,32 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("protocols", nargs="*", help=f"of {', '.join(PROTOCOLS)} (default: all)")
     parser.add_argument("--model", type=Path, help="score this one, and neither collect nor train")
+    parser.add_argument("--demonstrations", type=Path, help="for pusht-human: an .npz of action, state, episode_ends")
     parser.add_argument("--out", type=Path, default=Path("runs/bench/control"))
     parser.add_argument("--starts", type=int, default=50)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each gives other starts")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=JSON", help="overrides for training")
-    for key, default in Planner().settings().items():
+    wide = Planner(replace(Planner().search, **WIDE_SEARCH))
+    for key, default in wide.settings().items():
         parser.add_argument(
             f"--{key.replace('_', '-')}", type=float if key == "beta" else type(default), default=default
         )
     args = parser.parse_args()
-    names = args.protocols or list(PROTOCOLS)
+    names = args.protocols or [name for name in PROTOCOLS if args.demonstrations or name != "pusht-human"]
+    if "pusht-human" in names and not args.demonstrations:
+        parser.error("pusht-human needs --demonstrations")
     if not set(names) <= PROTOCOLS.keys():
         parser.error(f"the protocols are {', '.join(PROTOCOLS)}")
-    if args.model and len({PROTOCOLS[name][0] for name in names}) > 1:
+    if args.model and len({PROTOCOLS[name][0].name for name in names}) > 1:
         parser.error("--model is of one environment, so name its protocols")
 
     search = Search(args.frames, args.plans, args.rounds, args.elites, args.method, args.beta)
     planner = Planner(search, args.temperature, args.top_k, args.history)
     overrides = {key: json.loads(value) for key, value in (pair.split("=", 1) for pair in args.set)}
     for name in names:
-        folder = args.model or trained(PROTOCOLS[name][0], args.out, overrides)
+        folder = args.model or trained(PROTOCOLS[name][0], args, overrides)
         for seed in args.seeds:
-            measure(name, folder, planner, args.starts, seed, args.out)
+            measure(name, folder, planner, seed, args)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python -m bench.quantizers [--world RUN ...] [--rollouts RUN ...]
 
-Each RUN is a finished run of `world`, such as those of bench.control. Its tokenizer is trained again with a codebook.
+Each RUN is a finished run of `world model.decoding=autoregressive`. Its tokenizer is trained again with a codebook.
 With --rollouts its transformer is too, and the scores are those of its rollouts.
 """
 

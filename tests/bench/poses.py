@@ -1,0 +1,109 @@
+"""How well a PushT model's codes hold the true pose, and how well it predicts that one and five steps on.
+
+A small probe learns to read the pose from the codes of real frames, and then reads the predicted codes.
+"""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nanovwm import read_episodes
+from nanovwm.models.one_pass import Digits
+
+CENTRE = 45  # px from the block's origin to its middle, along the stem
+PROBE_EPISODES = 200
+CLIPS = 600
+HISTORY = 3  # real frames before the five steps
+
+
+def as_targets(poses):
+    """From the pusher's x and y, the block's, and its angle, to numbers that are smooth and of about unit size."""
+    cos, sin = poses[..., 4:].cos(), poses[..., 4:].sin()
+    middle = poses[..., 2:4] + CENTRE * torch.cat([-sin, cos], dim=-1)
+    return torch.cat([poses[..., :2] / 100 - 2.56, middle / 100 - 2.56, cos, sin], dim=-1)
+
+
+def errors(targets, poses):
+    """Return the pusher's and the block's errors in px, and the angle's in degrees."""
+    angle = torch.atan2(targets[..., 5], targets[..., 4])
+    pusher, middle = (100 * (targets[..., :4] + 2.56)).split(2, dim=-1)
+    block = middle - CENTRE * torch.stack([-angle.sin(), angle.cos()], dim=-1)
+    turn = ((angle - poses[..., 4] + math.pi) % (2 * math.pi) - math.pi).abs()
+    return (pusher - poses[..., :2]).norm(dim=-1), (block - poses[..., 2:4]).norm(dim=-1), turn.rad2deg()
+
+
+def is_right(pusher, block, turn):
+    return (pusher.hypot(block) < 20) & (turn < 20)
+
+
+def clips_of(episodes, count, stride, frames, rng):
+    """Return uint8 frames [count, T, h, w, 3], the actions between them and the poses [count, T, 5]."""
+    clips = []
+    for index in rng.integers(len(episodes), size=count):
+        episode = episodes[index]
+        start = rng.integers(len(episode.actions) - stride * (frames - 1) + 1)
+        end = start + stride * (frames - 1)
+        shown = slice(start, end + 1, stride)
+        clips.append((episode.frames[shown], episode.actions[start:end].reshape(frames - 1, -1), episode.states[shown]))
+    pixels, actions, states = (torch.from_numpy(np.stack(part)) for part in zip(*clips, strict=True))
+    return pixels, actions, states[..., 4:9].float()  # after the four columns of "proprio"
+
+
+def fit_probe(inputs, poses, steps=2000):
+    torch.manual_seed(0)
+    inputs, targets = inputs.flatten(0, 1), as_targets(poses).flatten(0, 1)
+    probe = nn.Sequential(nn.Linear(inputs.shape[1], 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU(), nn.Linear(128, 6))
+    optimizer = torch.optim.Adam(probe.parameters(), 4e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    for _ in range(steps):
+        rows = torch.randint(len(inputs), (256,))
+        optimizer.zero_grad()
+        F.l1_loss(probe(inputs[rows]), targets[rows]).backward()
+        optimizer.step()
+        schedule.step()
+    return probe.requires_grad_(False)
+
+
+def print_errors(model, training_folder, unseen_folder):
+    """Print median errors on unseen clips whose block must move, for the probe alone and for greedy predictions."""
+    rng = np.random.default_rng(0)
+    layout = model.dynamics.layout
+    digits = Digits(layout, model.device)
+    stride = model.dataset.stride
+    frames = HISTORY + 5
+
+    def inputs_of(codes):
+        values = (digits.of(codes) - digits.middle) * digits.gains
+        return values[..., digits.grid_digits :] if layout.keypoints else values
+
+    def real_inputs(pixels):
+        _, codes = layout.split(model.tokenize(torch.cat([pixels[:, :1], pixels], dim=1)))
+        return inputs_of(codes)
+
+    def long_enough(folder, most):
+        episodes = (episode for episode in read_episodes(folder) if len(episode.actions) >= stride * frames)
+        return [episode for episode, _ in zip(episodes, range(most), strict=False)]
+
+    pixels, _, poses = clips_of(long_enough(training_folder, PROBE_EPISODES), 1000, stride, frames, rng)
+    probe = fit_probe(real_inputs(pixels), poses)
+
+    pixels, actions, poses = clips_of(long_enough(unseen_folder, CLIPS), CLIPS, stride, frames, rng)
+    _, block, turn = errors(as_targets(poses[:, HISTORY - 1]), poses[:, -1])
+    moves = (block >= 20) | (turn >= 20)
+    pixels, actions, poses = pixels[moves], actions[moves], poses[moves]
+    past, future = actions.tensor_split([HISTORY - 1], dim=1)
+    rollout = model.rollout(pixels[:, :HISTORY], future, past_actions=past, temperature=0, decode=False)
+    predicted = probe(inputs_of(rollout.codes[:, 0]))
+
+    print(f"On {len(poses)} unseen clips whose block moves:")
+    for name, found in (
+        ("the probe", errors(probe(real_inputs(pixels))[:, -1], poses[:, -1])),
+        ("after 1 step", errors(predicted[:, 0], poses[:, HISTORY])),
+        ("after 5 steps", errors(predicted[:, -1], poses[:, -1])),
+    ):
+        pusher, block, turn = (part.median() for part in found)
+        right = is_right(*found).float().mean()
+        print(f"  {name}: {right:.0%} right; pusher {pusher:.1f} px, block {block:.1f} px and {turn:.1f}°")
