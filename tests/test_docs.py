@@ -125,12 +125,14 @@ def test_every_config_key_is_listed(task):
     own = re.sub(r"`(data|model|loss)\.", "`", own)
     if page:
         sections |= {"data": own, "model": own, "loss": own, "text_lora": sections["lora"]}
-    if task == "goal":
+    if task in ("goal", "policy"):
         sections |= {"model": own, "loss": own}
     if task == "grpo":
         sections["model"] = own
     if task == "world":
-        sections |= {"tokenizer": own, "goal": own}
+        sections |= {"tokenizer": own, "goal": own, "policy": own}
+    if task == "agent":
+        sections["env"] = own
 
     for section in fields(importlib.import_module(TASKS[task]).Config):
         if is_dataclass(section.type):
