@@ -25,10 +25,11 @@ def test_coloured_noise_has_its_power_law_along_real_time(beta):
     assert noise.std() == pytest.approx(1, abs=0.03)
 
 
-def test_default_noise_holds_an_action_through_a_step_and_half_of_it_through_a_plan():
-    noise = gaussian_noise(rngs(), (4000, 2, 6), 3, None).view(4000, 12)
-    in_time = np.kron([[1, 0.5], [0.5, 1]], np.ones((3, 3)))
-    np.testing.assert_allclose(noise.T.cov(), np.kron(in_time, np.eye(2)), atol=0.07)
+def test_default_noise_holds_an_action_through_a_step_and_half_of_it_through_every_fourth_plan():
+    noise = gaussian_noise(rngs(), (16_000, 2, 6), 3, None).view(4000, 4, 12)
+    for plans, shared in zip(noise.unbind(dim=1), [0, 0, 0, 0.5], strict=True):
+        in_time = np.kron([[1, shared], [shared, 1]], np.ones((3, 3)))
+        np.testing.assert_allclose(plans.T.cov(), np.kron(in_time, np.eye(2)), atol=0.07)
 
 
 @pytest.mark.parametrize("beta", [None, 3])

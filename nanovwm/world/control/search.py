@@ -22,9 +22,7 @@ from ...arguments import checked_count, checked_number
 from ...messages import InputError
 
 DEFAULT_METHOD = "mppi"
-MIN_STD = 0.02  # as a fraction of the action range: a floor, so that later rounds still explore
-MIN_SHARE = 0.05  # likewise, of a discrete action's probability
-LEAST_SCALE = 0.25  # each plan's noise is scaled by a factor from this to 1, so that some make fine corrections
+MIN_STD = 0.05  # as a fraction of the action range: a floor, so that later rounds still explore
 SHARPNESS = 3.0  # in MPPI, the last elite has exp(-SHARPNESS) of the best plan's weight
 WARM_START = 0.5  # how far MPPI's first distribution is moved towards the first guess
 MAX_BETA = 10  # by now only the lowest frequency is left
@@ -93,8 +91,7 @@ def best_plan(
             gumbel = gumbel_noise(rngs, (*shape, choices), stride, search.beta)
             actions = (probs.log() + gumbel).argmax(dim=-1).float()  # the Gumbel-max trick samples from `probs`
         else:
-            scales = np.array([LEAST_SCALE ** rng.random((search.plans, 1, 1), np.float32) for rng in rngs])
-            noise = gaussian_noise(rngs, shape, stride, search.beta) * torch.from_numpy(scales)
+            noise = gaussian_noise(rngs, shape, stride, search.beta)
             if is_mppi and search.plans > 2:
                 noise[:, 1] = 0  # the weighted mean is MPPI's own answer, so it is tried too
             actions = (mean + std * noise).clamp(low, high)
@@ -111,7 +108,7 @@ def best_plan(
         # Refit the distribution.
         if choices:
             probs = (weights[..., None] * F.one_hot(actions.long(), choices)).sum(dim=1, keepdim=True)
-            probs = probs + allowed * MIN_SHARE / choices
+            probs = probs + allowed * MIN_STD / choices
         else:
             mean = (weights * actions).sum(dim=1, keepdim=True)  # [B, 1, F, A]
             variance = (weights * (actions - mean).square()).sum(dim=1, keepdim=True)
