@@ -106,7 +106,7 @@ def test_a_masked_model_trains_from_scratch_and_everything_runs_on_it(dynamics, 
     model = WorldModel.from_pretrained("whole")
     assert plan(model.start(torch.rand(2, 1, 3, 32, 32)), plans=4, rounds=1).shape == (2, 5, 2)
     assert Game(model, model.start, None).step({"action": [1, 0]})["step"] == 1
-    assert "one code at a time" in refusal("sample", "--steps", 4)
+    assert "is no MaskGIT model" in refusal("sample", "--steps", 4)
     assert "confidence_noise" in refusal("sample", "--model", "whole", "--confidence-noise", -1)
 
 

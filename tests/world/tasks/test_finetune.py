@@ -56,7 +56,7 @@ def test_a_data_set_keeps_its_predictions_when_its_columns_move(base):
 
     def prediction_for_b(task):
         (clips,) = (dataset.train for dataset in task.mixture.datasets if dataset.name == "b")
-        batch = task.examples.batch_of(clips.stored([0]), "b", clips, [0], rng)
+        batch = task.examples.batch_of(clips.stored([0]), "b", clips, [0])
         out = task.model.eval()(task.tokenize(clips.pixels([0])), batch.actions)
         info = task.metadata.datasets["b"]
         changes = out.readout.state_changes[..., info.states.columns]

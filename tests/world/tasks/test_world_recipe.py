@@ -188,7 +188,7 @@ def test_the_time_left_counts_the_later_stages():
 )
 def test_only_a_one_pass_model_gets_keypoints_a_policy_and_bfloat16(keys, decoding, precision, monkeypatch):
     monkeypatch.setattr("nanovwm.world.tasks.stages.bfloat16_available", lambda: True)
-    write(range(4), reward=np.arange(5.0))
+    write(range(4), rewards=np.arange(5.0))
     nanovwm.train("world", TINY | {"train.precision": None, "tokenizer.model.vq.block_out_channels": [8, 8]} | keys)
     model = WorldModel.from_pretrained(RUN)
     assert model.metadata.decoding == decoding
