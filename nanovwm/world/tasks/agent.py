@@ -44,7 +44,7 @@ from .sizes import nearest_view
 
 STAGES = ("tokenizer", "dynamics", "policy")
 # The fraction of the first round's steps that a stage gets in each later one, where it only has to keep up.
-LATER_SHARES = {"tokenizer": 0.15, "dynamics": 0.4, "policy": 0.5}
+LATER_SHARES = {"tokenizer": 0.1, "dynamics": 0.625, "policy": 0.75}
 
 
 @dataclass(frozen=True)
