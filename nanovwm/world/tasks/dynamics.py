@@ -55,7 +55,6 @@ from .video import VideoTask
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "embed_tokens", "lm_head")
 TRIAL_STEPS = 10
-CLEAN_SHARE = 0.6  # of a one-pass model's steps come before any own samples, which cost a pass and blur what it learns
 
 
 class Batch(NamedTuple):
@@ -88,9 +87,9 @@ class Task(VideoTask):
         is_masked = batch.masked is not None
         if batch.mistakes is not None:
             sampled, random = batch.mistakes.unbind(dim=-1)
-            if self.uses_own_samples and isinstance(self.model, OnePassDynamics):
+            if self.config.model.own_samples and isinstance(self.model, OnePassDynamics):
                 inputs = with_own_frames(model, self.model.digits, self.layout, ids, batch.actions, sampled, given)
-            elif self.uses_own_samples:
+            elif self.config.model.own_samples:
                 inputs = with_own_samples(model, self.layout, ids, batch.actions, sampled, given, is_masked)
             inputs = with_random_codes(self.layout, inputs, random)
 
@@ -169,11 +168,6 @@ class Task(VideoTask):
         if config.loss.sparse_rewards:
             self.loss_weights["reward"] *= reward_weight(self.mixture)
         self.examples = self._examples()
-        self.uses_own_samples = config.model.own_samples > 0
-
-    def before_step(self, step: int, steps: int) -> None:
-        if self.metadata.decoding == "one_pass":
-            self.uses_own_samples = self.config.model.own_samples > 0 and step > CLEAN_SHARE * steps
 
     def _check_tokenizer(self) -> None:
         """Refuse episodes that the tokenizer can't reconstruct, since no transformer could then predict them."""

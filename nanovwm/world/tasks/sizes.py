@@ -78,6 +78,7 @@ def token_sizes(scale: int, steps: int) -> dict[str, Any]:
         "tokenizer.train.batch_size": 8 * scale,
         "tokenizer.train.lr": 6e-3,
         "tokenizer.train.steps": max(1, round(0.5 * steps)),
+        "model.own_samples": 0.5,
         "model.random_codes": 0.04,
         "model.llama.hidden_size": 64 * scale,
         "model.llama.intermediate_size": 128 * scale,
