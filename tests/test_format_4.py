@@ -84,7 +84,7 @@ if __name__ == "__main__":
         "train.save_model": False,
         "train.keep_checkpoints": 1,
     }
-    nanovwm.train("world", TINY | small | {"data.path": "episodes", "train.out": "world", "model.own_samples": 0})
+    nanovwm.train("world", TINY | small | {"data.path": "episodes", "train.out": "world"})
     data = {"path": "episodes", "camera": CAMERAS, "clip_frames": 5, "val_examples": 1}
     lora = {"model.pretrained": "world/model", "lora.rank": 2, "train.steps": 2, "train.lr": 1e-2, "train.out": "lora"}
     nanovwm.train({"task": "dynamics", "data": data}, lora)

@@ -149,6 +149,7 @@ class Prediction(NamedTuple):
     readout: Readout
     recovered_actions: Tensor | None  # [B, F, 1 + N, action_size] each frame's action, as read back from each token
     scored: Tensor | None = None  # bool [B, P] the targets that count in the loss; None means all
+    passed_noise: Tensor | None = None  # how much of any noise on its keypoints a one-pass model would keep
 
     @property
     def rewards(self) -> Tensor | None:

@@ -80,8 +80,7 @@ class Keypoints(nn.Module):
 
     def codes(self, points: Tensor) -> Tensor:
         """Return the codes [..., V·K] of `points` [..., V, K, 2]."""
-        x, y = ((points.clamp(-1, 1) + 1) / 2 * (POSITIONS - 1)).round().long().unbind(dim=-1)
-        return (x * POSITIONS + y).flatten(-2)
+        return codes_of(points).flatten(-2)
 
     def points(self, codes: Tensor) -> Tensor:
         """The inverse of `codes`."""
@@ -188,6 +187,12 @@ def turned(places: Tensor, turn: Tensor) -> Tensor:
     x, y = places.unbind(dim=-1)
     cos, sin = turn.unbind(dim=-1)
     return torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
+
+
+def codes_of(points: Tensor) -> Tensor:
+    """Return the codes [...] of `points` [..., 2]."""
+    x, y = ((points.clamp(-1, 1) + 1) / 2 * (POSITIONS - 1)).round().long().unbind(dim=-1)
+    return x * POSITIONS + y
 
 
 def points_of(codes: Tensor) -> Tensor:

@@ -13,6 +13,9 @@ Design choices:
   to the right. So the frame's distribution is a mixture. One of a few modes is sampled first, and then every digit.
 - The means learn from their absolute error, and only the scales and the modes' weights from the likelihood. That weighs
   an error by the model's confidence, and so would neglect the few hard steps, such as a touch.
+- Small errors in the keypoints would add up, until a long rollout had bent its objects. So a linear layer also moves
+  the last keypoints, and is penalised for any noise that it lets through. It keeps only the ways in which they really
+  vary, and so pulls them back into shape.
 - The heads read the output that predicted a frame together with that frame, so a reward suits the mode that was drawn.
 
 Shapes are those of dynamics.py, with G digits in a frame and K modes.
@@ -33,6 +36,7 @@ from .llama import MLP, KVCache, LlamaConfig, sample
 KEYPOINT_GAIN = 4  # a keypoint's digits enter as -4..4 and the grid's as -1..1, since small moves matter
 CHANGE_GAIN = 0.25  # of the head's output, so that a new model predicts little change
 ROLLOUT_SPREAD = 0.3  # of a mode's scales. Its digits' noise is independent, so all of it would distort objects
+NOISE_PENALTY = 0.008  # on `straighten`. Much more, and it shrinks what the LLaMA must then put back
 LOSER_SHARE = 0.05  # of the error's weight goes to all modes alike, so that none stops learning
 
 
@@ -97,7 +101,7 @@ class FrameDistribution(NamedTuple):
         return self.logits.log_softmax(dim=-1) + log_probs.sum(dim=-1) + inner.sum(dim=-1)
 
     def sample(self, uniform: Tensor, temperature: float, levels: Tensor, spread: float = 1.0) -> Tensor:
-        """Return each row's digits [B, G], from the random numbers `uniform` [B, 1 + G]. `spread` scales their noise."""
+        """Return each row's digits [B, G], from the random numbers `uniform` [B, 1 + G]. `spread` scales the noise."""
         mode = sample(self.logits, uniform[:, 0], temperature, top_k=None)  # [B]
         digits = self.means.take_along_dim(mode[:, None, None], dim=1)[:, 0]
         if temperature:
@@ -119,6 +123,10 @@ class OnePassDynamics(Dynamics):
         self.context_linear = nn.Linear(layout.context_frames * layout.context_tokens * len(layout.fsq_levels), W)
         self.llm.model.embed_tokens = nn.Linear(2 * G, W)  # type: ignore[assignment]
         self.llm.lm_head = nn.Linear(W, modes + modes * G + G)
+        self.straighten = None
+        if layout.keypoints:
+            self.straighten = nn.Linear(2 * layout.keypoints, 2 * layout.keypoints, bias=False)
+            nn.init.zeros_(self.straighten.weight)
         heads = (self.reward_linear, self.termination_linear, self.state_linear, self.action_recon_linear)
         self.readout_mlp = MLP(config) if any(heads) else None
 
@@ -153,7 +161,12 @@ class OnePassDynamics(Dynamics):
         recovered_actions = None
         if self.action_recon_linear is not None:
             recovered_actions = self.action_recon_linear(readout.hidden)[:, :, None]
-        return Prediction(self.distribution(hidden, frames[:, 1:-1]), readout, recovered_actions)
+        passed_noise = None
+        if self.straighten is not None:  # FSDP has the whole weight only during this call
+            weight = self.straighten.weight.float()
+            passed_noise = (weight + torch.eye(len(weight), device=ids.device)).norm(dim=1).mean()
+        distribution = self.distribution(hidden, frames[:, 1:-1])
+        return Prediction(distribution, readout, recovered_actions, passed_noise=passed_noise)
 
     def embed_context(self, context: Tensor) -> Tensor:
         """Return the one token [B, 1, W] of the codes `context` [B, C, M]."""
@@ -186,6 +199,11 @@ class OnePassDynamics(Dynamics):
         gains = self.digits.gains
         K, G = self.modes, len(gains)
         logits, changes, log_scales = self.llm.lm_head(hidden).float().split([K, K * G, G], dim=-1)
+        if self.straighten is not None:
+            grid_digits = self.digits.grid_digits
+            points = (last - self.digits.middle)[..., grid_digits:].to(self.straighten.weight.dtype)
+            with torch.autocast(last.device.type, enabled=False):
+                last = last + F.pad(self.straighten(points), (grid_digits, 0))
         means = last[..., None, :] + changes.unflatten(-1, (K, G)) * (CHANGE_GAIN / gains)
         scales = 0.03 + (log_scales - 2).clamp(max=2).exp() / gains  # at the floor, a digit is as good as certain
         return FrameDistribution(logits, means, scales)
@@ -214,8 +232,8 @@ class OnePassDynamics(Dynamics):
         shares = joint.detach().softmax(dim=-1) * (1 - LOSER_SHARE) + LOSER_SHARE / self.modes
         errors = (distribution.means - targets[:, :, None]).abs() * digits.gains  # [B, F, K, G]
         error = errors[..., : digits.grid_digits].mean(dim=-1)
-        if digits.keypoints:
-            error = error + errors[..., digits.grid_digits :].mean(dim=-1)
+        if out.passed_noise is not None:
+            error = error + errors[..., digits.grid_digits :].mean(dim=-1) + NOISE_PENALTY * out.passed_noise
         return {
             "token_loss": -joint.logsumexp(dim=-1).mean() / self.layout.frame_tokens,
             "digit_loss": (shares * error).sum(dim=-1).mean(),

@@ -154,7 +154,7 @@ def measure(name, folder, planner, seed, args):
 
     if world is not TWOROOM:
         unseen = collected(out / f"{world.name}-unseen", env, world.policy, 10_000, seed=1)
-        print_errors(model, out / f"{world.name}-episodes", unseen)
+        print_errors(model, out / f"{world.name}-episodes", unseen, out / f"{name}-lasting.png")
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / f"{name}-seed{seed}.json", report)
     write_animation(out / f"{name}-seed{seed}.gif", result)

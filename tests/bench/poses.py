@@ -1,13 +1,15 @@
-"""How well a PushT model's codes hold the true pose, and how well it predicts that one and five steps on.
+"""How well a PushT model's codes hold the true pose, how well it predicts that, and whether its objects last.
 
 A small probe learns to read the pose from the codes of real frames, and then reads the predicted codes.
 """
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
 from nanovwm import read_episodes
@@ -17,6 +19,8 @@ CENTRE = 45  # px from the block's origin to its middle, along the stem
 PROBE_EPISODES = 200
 CLIPS = 600
 HISTORY = 3  # real frames before the five steps
+LONG_RUNS = 50
+MOST_MISFIT = 0.3  # of the objects' own squared difference from the empty table
 
 
 def as_targets(poses):
@@ -26,13 +30,18 @@ def as_targets(poses):
     return torch.cat([poses[..., :2] / 100 - 2.56, middle / 100 - 2.56, cos, sin], dim=-1)
 
 
+def as_poses(targets):
+    """The inverse of `as_targets`."""
+    angle = torch.atan2(targets[..., 5:], targets[..., 4:5])
+    pusher, middle = (100 * (targets[..., :4] + 2.56)).split(2, dim=-1)
+    return torch.cat([pusher, middle - CENTRE * torch.cat([-angle.sin(), angle.cos()], dim=-1), angle], dim=-1)
+
+
 def errors(targets, poses):
     """Return the pusher's and the block's errors in px, and the angle's in degrees."""
-    angle = torch.atan2(targets[..., 5], targets[..., 4])
-    pusher, middle = (100 * (targets[..., :4] + 2.56)).split(2, dim=-1)
-    block = middle - CENTRE * torch.stack([-angle.sin(), angle.cos()], dim=-1)
-    turn = ((angle - poses[..., 4] + math.pi) % (2 * math.pi) - math.pi).abs()
-    return (pusher - poses[..., :2]).norm(dim=-1), (block - poses[..., 2:4]).norm(dim=-1), turn.rad2deg()
+    pusher, block, angle = (as_poses(targets) - poses).split(2, dim=-1)
+    turn = ((angle[..., 0] + math.pi) % (2 * math.pi) - math.pi).abs()
+    return pusher.norm(dim=-1), block.norm(dim=-1), turn.rad2deg()
 
 
 def is_right(pusher, block, turn):
@@ -67,7 +76,38 @@ def fit_probe(inputs, poses, steps=2000):
     return probe.requires_grad_(False)
 
 
-def print_errors(model, training_folder, unseen_folder):
+def rendered(poses):
+    """Return PushT's own uint8 frames of `poses` [B, 5]."""
+    env = gym.make("bench.swm:swm/PushT-v1", render_mode="rgb_array")
+    frames = []
+    for pose in poses.tolist():
+        env.reset(options={"state": np.array([*pose, 0, 0])})
+        frames.append(env.render())
+    return np.stack(frames)
+
+
+def print_lasting(model, first_frames, targets_of, picture):
+    """Steer the pusher at random about the block for 1,000 of the model's steps, at temperature 1."""
+    generator = torch.Generator().manual_seed(0)
+    state = model.start(first_frames[:, None])
+    codes = state.encode(first_frames)
+    for time in range(1000):
+        pusher, block, _ = targets_of(codes[:, 0]).split(2, dim=-1)
+        aim = block + 0.6 * torch.randn(block.shape, generator=generator) + 0.5 * F.normalize(block, dim=-1)
+        move = (aim.clamp(-2.2, 2.2) - pusher).clamp(-1, 1) / 2
+        step = state.step(move.tile(model.dataset.stride), decode=time == 999)
+        codes = step.codes
+    last = step.frames[:, 0]
+    real = model.pixels(rendered(as_poses(targets_of(codes[:, 0]))))
+    misfit = (last - real).square().sum(dim=(1, 2, 3))
+    size = (real - real.median(dim=0).values).square().sum(dim=(1, 2, 3))
+    intact = (misfit < MOST_MISFIT * size).float().mean()
+    print(f"  after 1,000 steps: {intact:.0%} of {len(last)} runs show a frame that PushT could have drawn")
+    grid = last.unflatten(0, (5, -1)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+    Image.fromarray((255 * grid.clamp(0, 1)).byte().numpy()).save(picture)
+
+
+def print_errors(model, training_folder, unseen_folder, picture):
     """Print median errors on unseen clips whose block must move, for the probe alone and for greedy predictions."""
     rng = np.random.default_rng(0)
     layout = model.dynamics.layout
@@ -107,3 +147,4 @@ def print_errors(model, training_folder, unseen_folder):
         pusher, block, turn = (part.median() for part in found)
         right = is_right(*found).float().mean()
         print(f"  {name}: {right:.0%} right; pusher {pusher:.1f} px, block {block:.1f} px and {turn:.1f}°")
+    print_lasting(model, pixels[:LONG_RUNS, 0], lambda codes: probe(inputs_of(codes)), picture)

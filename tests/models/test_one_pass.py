@@ -1,6 +1,7 @@
 """One-pass prediction: its digits, its distribution, and that sampling runs the model that was trained."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from scipy import stats
 
 from nanovwm.models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from nanovwm.models.dynamics import TokenLayout
-from nanovwm.models.keypoints import POSITIONS, points_of
+from nanovwm.models.keypoints import POSITIONS, codes_of, points_of
 from nanovwm.models.llama import LlamaConfig
 from nanovwm.models.one_pass import Digits, FrameDistribution, OnePassDynamics, OnePassSampler
 from nanovwm.models.simulator import Simulator
@@ -49,10 +50,8 @@ def test_probabilities_are_scipys_and_samples_follow_them(seed):
     upper = (frames + 0.5).where(frames < levels - 1, torch.inf)[:, None]
     lower = (frames - 0.5).where(frames > 0, -torch.inf)[:, None]
     logistic = stats.logistic(distribution.means, distribution.scales)
-    expected = torch.tensor(logistic.cdf(upper) - logistic.cdf(lower)).prod(
-        dim=2
-    ).float() @ distribution.logits.softmax(0)
-    torch.testing.assert_close(probs, expected)
+    by_mode = torch.tensor(logistic.cdf(upper) - logistic.cdf(lower)).prod(dim=2).float()
+    torch.testing.assert_close(probs, by_mode @ distribution.logits.softmax(0))
 
     count = 20_000
     many = FrameDistribution(*(part.expand(count, *part.shape) for part in distribution))
@@ -119,6 +118,33 @@ def test_in_a_random_world_samples_differ_and_each_is_a_possible_frame():
     went_down = (moves + 80).abs().amax(dim=1) < 15
     assert (went_up | went_down).float().mean() > 0.97 and 0.35 < went_up.float().mean() < 0.65
     assert rewards[went_up].min() > 0.5 and rewards[went_down].max() < -0.5
+
+
+def test_a_rollout_puts_an_object_back_into_shape_and_leaves_it_where_it_is():
+    """Three points on a still rod. To copy them is never wrong, so only the penalty on noise can teach this."""
+    layout = replace(LAYOUT, frame_tokens=5, keypoints=3)
+    model = dynamics(layout, width=8).requires_grad_(False)
+    for parameter in model.llm.lm_head.parameters():
+        parameter.zero_()
+    optimizer = torch.optim.SGD(model.straighten.requires_grad_().parameters(), 1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.985)
+
+    def clips_of(points):
+        codes = torch.nn.functional.pad(codes_of(points), (2, 0))[:, None].expand(-1, 2, -1)
+        return layout.join(torch.zeros(len(points), 1, 2, dtype=torch.long), codes)
+
+    for _ in range(500):
+        middle, direction = torch.rand(2, 32, 1, 2) - 0.5
+        ids = clips_of(middle + torch.tensor([[-0.3], [0], [0.3]]) * direction)
+        optimizer.zero_grad()
+        model.losses(model(ids), ids, given_frames=1)["digit_loss"].backward()
+        optimizer.step()
+        schedule.step()
+
+    points = torch.tensor([[[0.1, 0], [0.25, 0.09], [0.4, 0]]])
+    for _ in range(30):
+        points = points_of(model.digits.codes(model(clips_of(points)).logits.means[:, 1, 0].round())[:, 2:])
+    torch.testing.assert_close(points[0], torch.tensor([[0.1, 0.03], [0.25, 0.03], [0.4, 0.03]]), atol=0.02, rtol=0)
 
 
 @pytest.fixture

@@ -43,8 +43,8 @@ from . import stages
 from .sizes import nearest_view
 
 STAGES = ("tokenizer", "dynamics", "policy")
-# The fraction of the first round's steps that a stage gets in each later one, where it only has to keep up.
-LATER_SHARES = {"tokenizer": 0.1, "dynamics": 0.625, "policy": 0.75}
+# The fraction of the first round's steps that a stage gets in each later one. Only the policy has as much to learn.
+LATER_SHARES = {"tokenizer": 0.1, "dynamics": 0.625, "policy": 1.25}
 
 
 @dataclass(frozen=True)

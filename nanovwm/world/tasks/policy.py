@@ -184,8 +184,8 @@ class ModelConfig:
     pretrained: str  # the world model: a run folder, a model folder or a Hub id
     policy: str | None = None  # a model whose policy and value to go on from
     hidden_size: int = 128
-    discount: float = 0.98  # of each of the model's steps
-    horizon: int = 30  # imagined steps from each start
+    discount: float = 0.97  # of each of the model's steps
+    horizon: int = 12  # imagined steps from each start
     samples: int = 4  # rollouts from each start
 
     def __post_init__(self) -> None:
@@ -198,7 +198,7 @@ class ModelConfig:
 class LossConfig:
     """The [loss] table of a recipe."""
 
-    entropy: float = 0.05  # the weight of the bonus that keeps the policy random
+    entropy: float = 0.02  # the weight of the bonus that keeps the policy random
     value: float = 1.0
     lam: float = 0.9  # λ: how far a return trusts the imagined rewards, before it falls back on the value
 

@@ -65,8 +65,8 @@ def one_pass_sizes(views: int, scale: int, steps: int | None, minutes: float) ->
         "train.lr": 4e-3,
         "train.steps": steps or count(STEPS * transformer / (0.8 + 0.2 * views)),
         "goal.train.steps": count(1500 * others),
-        "policy.train.batch_size": 16 * scale,
-        "policy.train.steps": count(800 * others),
+        "policy.train.batch_size": 32 * scale,
+        "policy.train.steps": count(1200 * others),
     }
 
 
@@ -79,7 +79,6 @@ def token_sizes(scale: int, steps: int) -> dict[str, Any]:
         "tokenizer.train.lr": 6e-3,
         "tokenizer.train.steps": max(1, round(0.5 * steps)),
         "model.own_samples": 0.5,
-        "model.random_codes": 0.04,
         "model.llama.hidden_size": 64 * scale,
         "model.llama.intermediate_size": 128 * scale,
         "model.llama.num_attention_heads": max(4, scale),

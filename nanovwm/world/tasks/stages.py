@@ -71,7 +71,7 @@ SHARED_KEYS = (
 
 # The time that a stage takes over one clip, roughly, as measured on a CPU at the default sizes.
 CLIP_COSTS = {"tokenizer": 1.5, "dynamics": 1.0, "goal": 0.075}
-ONE_PASS_CLIP_COSTS = {"tokenizer": 8.0, "dynamics": 1.0, "goal": 0.3, "policy": 3.5}
+ONE_PASS_CLIP_COSTS = {"tokenizer": 10.0, "dynamics": 1.0, "goal": 0.5, "policy": 4.0}
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,9 @@ def test_a_batch_has_the_actions_between_its_own_future_frames():
     write_dot_episodes(2)
     mixture = Mixture(DataConfig("episodes", clip_frames=6, sliding=True, holdout=0), 32)
     datasets = describe(mixture, actions=True)
-    batch, _ = Examples(mixture, CompressiveVQConfig(context_length=1), 3, datasets).load([0, 7, 30], [np.random.default_rng(0)] * 3)
+    batch, _ = Examples(mixture, CompressiveVQConfig(context_length=1), 3, datasets).load(
+        [0, 7, 30], [np.random.default_rng(0)] * 3
+    )
     is_red = (batch.clips[:, 1:] == torch.tensor([255, 0, 0])).all(dim=-1)
     places = is_red.nonzero()[::4, 2:].view(3, 3, 2)
     info = datasets["episodes"]
