@@ -146,7 +146,8 @@ class OnePassDynamics(Dynamics):
         """It isn't kept in buffers, since a model may be built on the meta device, or cast to 16 bits."""
         device = self.context_linear.weight.device
         if device not in self._digits:
-            self._digits[device] = Digits(self.layout, device)
+            with torch.inference_mode(False):  # training may use it later
+                self._digits[device] = Digits(self.layout, device)
         return self._digits[device]
 
     def forward(self, ids: Tensor, actions: Tensor | None = None) -> Prediction:

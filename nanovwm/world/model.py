@@ -86,7 +86,7 @@ class WorldModel(Simulator):
         """Load a model folder, a run folder or a Hub id.
 
         `dtype` is the transformer's: bfloat16 on a GPU that has it, else float32. Asking for bfloat16 also
-        decodes frames in it. The tokenizer's own weights, and encoding, stay in float32.
+        decodes frames in it. Encoding, and a tokenizer's or a one-pass transformer's weights, stay in float32.
         `horizon` is how many frames are predicted before the KV cache is rebuilt (see models/windows.py).
         `dataset` names the data set whose actions the model will be given, if it was trained on several.
         `passes` per frame and `confidence_noise` (on the order of unmasking) override those of a MaskGIT model.
@@ -95,11 +95,11 @@ class WorldModel(Simulator):
         """
         device = checked_device(device)
         check_quantize(quantize, dtype, device, tuned)
-        is_default_dtype = dtype is None
+        wants_bfloat16 = dtype is not None and checked_dtype(dtype, device) == torch.bfloat16
         dtype = checked_dtype(dtype, device)
         folder = files.find(source)
         metadata = files.load_metadata(folder)
-        if is_default_dtype and metadata.decoding == "one_pass":
+        if metadata.decoding == "one_pass":
             dtype = torch.float32  # bfloat16 would round its keypoints
         if horizon is not None:
             horizon = checked_count(horizon, "horizon", files.MAX_HORIZON)
@@ -130,7 +130,7 @@ class WorldModel(Simulator):
             model.precision = usable_precision("int8", device)
             tokenizer.register_forward_pre_hook(refuse_training)
             dynamics.register_forward_pre_hook(refuse_training)
-        elif dtype == torch.bfloat16 and not is_default_dtype:
+        elif wants_bfloat16:
             model.precision = usable_precision("bfloat16", device)
         return model
 

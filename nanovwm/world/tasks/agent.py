@@ -107,7 +107,7 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
             for stage in STAGES:
                 own = _stage_config(stage, configs[stage], folder, base, actor)
                 _train_stage(f"round {number} of {env.rounds}", stage, own, train_task)
-            base = actor = str(folder / "policy/model")
+            base, actor = str(folder / "dynamics/model"), str(folder / "policy/model")
 
             if not was_finished and number < env.rounds:
                 seconds.append(time.perf_counter() - began)

@@ -45,6 +45,8 @@ class Base:
         self.tokenizer = files.load_tokenizer(tokenizer_folder, context_frames=context_frames)
         layout = TokenLayout.of(self.tokenizer.config)
         self.dynamics = files.load_dynamics(self.folder, layout)
+        if (self.folder / files.AGENT).exists():
+            note(f"the policy of {source} is dropped, as it suits only that transformer. The task policy trains one.")
         # The goal cost holds only while the codes keep their meaning.
         self.goal_cost = files.load_goal_cost(self.folder, layout) if self.keeps_tokenizer else None
 
@@ -62,6 +64,8 @@ class Base:
         if (model.decoding == "one_pass") != (self.metadata.decoding == "one_pass"):
             raise InputError(f"model.decoding is {model.decoding}, but {self.source} is {self.metadata.decoding}")
         if isinstance(self.dynamics, OnePassDynamics):
+            if model.modes not in (type(model).modes, self.dynamics.modes):
+                raise InputError(f"model.modes is {model.modes}, but {self.source} has {self.dynamics.modes}")
             model = replace(model, modes=self.dynamics.modes)
         if model.states is None:
             model = replace(model, states=self.dynamics.state_size > 0)

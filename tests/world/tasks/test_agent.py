@@ -192,6 +192,31 @@ def test_the_policy_learns_under_mixed_precision(finished):
     assert WorldModel.from_pretrained(run).agent.actor[-1].weight.any()  # it starts at zero
 
 
+@pytest.mark.parametrize(
+    ("task", "keys", "message"),
+    [
+        ("tokenizer", {"data.camera": CAMERAS[0]}, "keypoints are for 2"),
+        ("dynamics", {"data.camera": CAMERAS, "model.modes": 7}, "model.modes is 7"),
+    ],
+)
+def test_fine_tuning_refuses_what_the_weights_have_fixed(finished, task, keys, message):
+    with pytest.raises(ValueError, match=message):
+        nanovwm.train(
+            {"task": task}, {"model.pretrained": str(finished), "data.path": str(finished / "episodes")} | keys
+        )
+
+
+def test_bfloat16_leaves_the_keypoints_exact_and_inference_mode_leaves_the_model_trainable(finished):
+    model = WorldModel.from_pretrained(finished, dtype="bfloat16")
+    assert model.dynamics.straighten.weight.dtype == torch.float32
+    with torch.inference_mode():
+        started(model, finished).act()
+    ids = model.tokenize(torch.rand(1, 3, 3, 2 * HEIGHT, WIDTH))
+    dynamics = model.dynamics.requires_grad_()
+    dynamics.losses(dynamics(ids, torch.zeros(1, 2, 7)), ids)["digit_loss"].backward()
+    assert dynamics.straighten.weight.grad.any()
+
+
 def test_it_starts_from_a_model_and_from_demonstrations(finished):
     shutil.copytree(finished / "episodes/round-02", "shown")
     keys = {"env.rounds": 1, "env.steps": 100, "env.demonstrations": "shown", "model.pretrained": str(finished)}
