@@ -228,9 +228,9 @@ def add_world_flags(parser: Parser, command: str) -> None:
 def add_controller_flags(parser: Parser) -> None:
     add = parser.flags_for("world models, with --plan (--frames is a plan's length: 5, or in pushing 4)", "world")
     add("--method", choices=("cem", "mppi"), help="the search (default: mppi)")
-    add("--plans", type=integer(1, 65_536), metavar="N", help="per round of the search (default: 32; in pushing, 24)")
-    add("--rounds", type=integer(1, 1000), metavar="N", help="of the search, at each step (default: 3; in pushing, 2)")
-    add("--elites", type=integer(1, 65_536), metavar="N", help="the best plans, which lead the next round (default: 4)")
+    add("--plans", type=integer(1, 65_536), metavar="N", help="per round of the search (default: 24 to 128, by task)")
+    add("--rounds", type=integer(1, 1000), metavar="N", help="of the search, at each step (default: 2 to 5, by task)")
+    add("--elites", type=integer(1, 65_536), metavar="N", help="the plans that lead the next round (default: 4 or 8)")
     add("--beta", type=float, metavar="X", help="search with iCEM's noise, of power 1/f^X in time")
 
     add = parser.flags_for("world models, with --plan --env", "world")
@@ -238,7 +238,7 @@ def add_controller_flags(parser: Parser) -> None:
     add("--env-kwargs", action=Keywords, nargs="+", metavar="KEY=VALUE", help="for gymnasium.make, such as g=9.8")
     add("--task", choices=("goal", "reward"), help="plan to goal pictures, or by reward (default: each that applies)")
     add("--goal-steps", type=integer(1, 1000), metavar="N", help="from a start to its goal (default: 25)")
-    add("--budget", type=integer(1, 10_000), metavar="N", help="steps (default: twice --goal-steps; by reward, 100)")
+    add("--budget", type=integer(1, 10_000), metavar="N", help="steps (default: twice --goal-steps; by reward, 200)")
     add("--policy", metavar="MODULE:FUNCTION", help="makes the runs that goals come from (default: random exploration)")
     add("--success", metavar="MODULE:FUNCTION", help="of (observation, goal_observation) (default: compare pictures)")
 

@@ -53,7 +53,7 @@ class TokenLayout:
     context_tokens: int  # M, the codes per context frame
     frame_tokens: int  # N, the codes per future frame, not counting its separator
     frame_columns: int | None = None  # of the grid of those N codes, unless it is square
-    # Only one_pass.py reads these.
+    # These are for one-pass models.
     fsq_levels: tuple[int, ...] = ()
     keypoints: int = 0  # how many of the N codes, after the grid's, are keypoints
 

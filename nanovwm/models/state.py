@@ -37,7 +37,7 @@ class Step:
     """One new frame of each rollout. It unpacks to frames, codes and rewards. What a model can't predict is None."""
 
     frames: Tensor | None  # [B, S, 3, H, W] in 0..1, or None if not decoded
-    codes: Tensor  # [B, S, N] indices into the tokenizer's codebook for future frames
+    codes: Tensor  # [B, S, N] indices into the codebook for future frames, and then any keypoints' codes
     rewards: Tensor | None  # [B, S]
     terminated: Tensor | None = None  # [B, S] the probability that this step ended the task
     states: Tensor | None = None  # [B, S, state_size] the robot's state at the new frame

@@ -96,9 +96,9 @@ class World(NamedTuple):
     overrides: dict
 
 
-TWOROOM = World("tworoom", "bench.swm:swm/TwoRoom-v1", None, 50_000, RECIPE)
+TWOROOM = World("tworoom", "bench.swm:swm/TwoRoom-v1", None, 50_000, {**RECIPE, "minutes": 6})
 PUSHT = World("pusht", "bench.swm:swm/PushT-v1", wander, 500_000, {**RECIPE, "minutes": 20})
-REPLAYED = World("replayed", "bench.swm:swm/ReplayedPushT-v1", replay, 200_000, {**RECIPE, "minutes": 15})
+REPLAYED = World("replayed", "bench.swm:swm/ReplayedPushT-v1", replay, 150_000, {**RECIPE, "minutes": 12})
 PROTOCOLS = {  # the world, the goals and the budget
     "tworoom-near": (TWOROOM, Goals(25, NoisyExpert(), within_16_px, latest_start=75), 50),
     "tworoom-far": (
