@@ -26,7 +26,7 @@ from nanovwm.models.spaces import DatasetInfo, Metadata
 from nanovwm.models.state import Step
 from nanovwm.world.cli.inputs import load_model
 from nanovwm.world.cli.play import make_game
-from nanovwm.world.control.costs import balanced
+from nanovwm.world.control.costs import balanced, learned_score, state_score
 from nanovwm.world.data.augment import LEVELS, augment_views
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
@@ -43,7 +43,7 @@ def robot(tmp_path_factory):
     root = tmp_path_factory.mktemp("robot")
     nanovwm.collect(ENV, root / "episodes", 12, size=(HEIGHT, WIDTH), camera=CAMERAS, seed=0, workers=1)
     paths = {"data.path": str(root / "episodes"), "data.cache": str(root / "cache"), "train.out": str(root / "run")}
-    learns = {"train.steps": 120, "train.batch_size": 6, "train.log_every": 60, "model.own_samples": 0, "loss.state": 5}
+    learns = {"train.steps": 120, "train.batch_size": 6, "train.log_every": 60, "loss.state": 5}
     nanovwm.train("world", TINY | paths | learns | {"train.lr": 1e-2})
     return root
 
@@ -249,9 +249,17 @@ def test_planning_reaches_a_goal_state(robot):
     state = model.start(frame[None], states=episode.states[None, :1], temperature=0)
     for direction in ([1, -1], [-1, 1]):
         goal = episode.states[:1] + np.float32([[200 * direction[0], 0.0002 * direction[1], 0]])
-        for picture in (None, frame):
-            actions = plan(state, goal=picture, goal_state=goal, frames=2, plans=32)
-            assert actions[0].mean(dim=0).sign().tolist() == direction
+        actions = plan(state, goal_state=goal, frames=2, plans=32)
+        assert actions[0].mean(dim=0).sign().tolist() == direction
+
+        # This model has not learned the pixels, so a picture may pull any way. It must count as much as the state.
+        both = balanced(
+            learned_score(model.goal_cost, state.encode(frame)), state_score(torch.tensor(goal), model.states)
+        )
+        with_picture = plan(state, goal=frame, goal_state=goal, frames=2, plans=32, rounds=3)
+        assert torch.equal(with_picture, plan(state, both, frames=2, plans=32)) and not torch.equal(
+            with_picture, actions
+        )
 
 
 def test_balanced_scores_count_equally_whatever_their_units():

@@ -49,11 +49,11 @@ class VideoTask(Task):
             raise InputError(f"data.clip_frames is {data.clip_frames}, which leaves no frame after {C} of context")
         if data.goal and C < 2:
             raise InputError("data.goal takes one of the context frames, so it needs a tokenizer that has two or more")
-        cameras = max(view_count(part.camera) for _, part in data.parts().values())
+        cameras, name = max((view_count(part.camera), name) for name, (_, part) in data.parts().items())
         if tokenizer.keypoints and cameras != tokenizer.views:
             raise InputError(
-                f"data.camera gives {cameras} of the cameras, but the tokenizer's keypoints are for {tokenizer.views}."
-                " For another number, train a new tokenizer, with that as its model.vq.views."
+                f"data.camera gives {name} {cameras} of its cameras, but the tokenizer's keypoints are for"
+                f" {tokenizer.views}. For another number, train a new tokenizer, with that as its model.vq.views."
             )
         if "ancestors" not in self.history:  # a resumed run keeps those that it began with, whatever became of them
             records = [files.load_metadata(files.find(parent)) for parent in parents if parent]
