@@ -54,9 +54,8 @@ def _saved():
 
 @pytest.mark.usefixtures("_saved")
 def test_saved_models_give_what_they_gave():
-    torch.testing.assert_close(
-        outputs(), load_file("expected.safetensors"), atol=5e-3, rtol=0
-    )  # a keypoint may round either way
+    # A keypoint may round either way on another processor.
+    torch.testing.assert_close(outputs(), load_file("expected.safetensors"), atol=5e-3, rtol=0)
 
 
 @pytest.mark.usefixtures("_saved")
