@@ -90,10 +90,10 @@ class CompressiveVQConfig(VQConfig):
             )
         if any(width % HEADS != 0 for width in self.block_out_channels):
             raise ValueError(f"block_out_channels {list(self.block_out_channels)} must split into {HEADS} heads")
-        if self.keypoints and not (self.subtract_background and levels):
-            raise ValueError("keypoints need subtract_background and fsq_levels")
-        if self.keypoints and (self.views * self.keypoints > 1024 or H % (self.views * self.stem_stride) != 0):
-            raise ValueError("views must each be a multiple of stem_stride high, with at most 1024 keypoints in all")
+        if self.keypoints and not (self.subtract_background and levels and len(self.block_out_channels) > 1):
+            raise ValueError("keypoints need subtract_background, fsq_levels and two or more block_out_channels")
+        if self.keypoints and (self.views * self.keypoints > 1024 or 2 * H % (self.views * self.downscale) != 0):
+            raise ValueError("views must each be a multiple of half a patch high, with at most 1024 keypoints in all")
 
     @property
     def frame_size(self) -> tuple[int, int]:
@@ -254,6 +254,7 @@ class Reconstruction(NamedTuple):
     frames: Tensor  # [B, C + F, 3, H, W], not clamped to 0..1
     context: Quantized  # codes [B, C, M]
     future: Quantized  # the grid's codes [B, F, N]
+    points: Tensor | None = None  # [B, F, views, keypoints, 2]
     keypoint_loss: Tensor | None = None
 
 
@@ -284,13 +285,14 @@ class CompressiveVQ(VQModel):
                 for parameter in decoder.conv_out.parameters():
                     nn.init.zeros_(parameter)
         self.keypoints: Keypoints | None = None
-        if config.keypoints:  # they are painted onto the decoder's first feature map of the finest resolution
+        if config.keypoints:  # they are painted onto the decoder's feature map after each upsampling
             from . import keypoints  # only such a tokenizer needs that file
 
-            rows, columns = config.size_at(config.stem_stride)
-            width = config.block_out_channels[:2][-1]
+            side = config.downscale // 2
+            rows, columns = config.size_at(side)
             cells = (rows // config.views, columns)
-            self.keypoints = keypoints.Keypoints(config.keypoints, config.views, cells, config.stem_stride, width)
+            widths = config.block_out_channels[:0:-1]
+            self.keypoints = keypoints.Keypoints(config.keypoints, config.views, cells, side, widths)
 
     def without_background(self, frames: Tensor) -> Tensor:
         """Return what an encoder sees of `frames` [..., 3, H, W]."""
@@ -356,11 +358,14 @@ class CompressiveVQ(VQModel):
 
         def tap(stage: int, x: Tensor) -> Tensor:
             x = attend(stage, x)
-            if self.keypoints is not None and points is not None and stage == len(self.config.block_out_channels) - 1:
-                x = x + self.keypoints.paint(points.flatten(0, 1))
+            if self.keypoints is not None and points is not None and 0 < stage <= len(self.keypoints.brushes):
+                x = x + self.keypoints.paint(points.flatten(0, 1), level=stage - 1)
             return x
 
         frames = self.cond_decoder(latents, tap)  # [B·F, 3, H, W]
+        if self.keypoints is not None and points is not None:
+            H, W = self.config.frame_size
+            frames = frames + self.keypoints.dots(points.flatten(0, 1), H // self.config.views, W)
         return self.with_background(frames).unflatten(0, vectors.shape[:2])
 
     def find_keypoints(self, frames: Tensor) -> Tensor | None:
@@ -403,4 +408,4 @@ class CompressiveVQ(VQModel):
         if self.keypoints is not None and self.background is not None and points is not None and uniform is not None:
             views, background = map(self.keypoints.by_view, (clip[:, C:], self.background))
             keypoint_loss = self.keypoints.loss(points, views, background, uniform)
-        return Reconstruction(frames, context, future, keypoint_loss)
+        return Reconstruction(frames, context, future, points, keypoint_loss)

@@ -4,6 +4,7 @@ A grid's codes jump about when an object slides or turns, so a transformer can't
 the places of a few points on each object, it can. These are learned from frames alone, by three losses:
 
 - Coverage. Each pixel that differs from the background should be near a keypoint of its colour, as in k-means.
+  Objects count about alike whatever their size, or a ball of two pixels would not be worth a keypoint.
 - Equivariance (Thewlis et al., 2017). If the picture is turned and shifted, each keypoint must move with it. So a point
   keeps to one part of an object, where coverage alone would let the points trade places as the object turns.
 - Stillness. A point whose pixels are the same in the next frame must stay where it is. Without this, the points on one
@@ -17,6 +18,7 @@ K keypoints in each view; P pixels that are sampled from it.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -26,18 +28,23 @@ POSITIONS = 1024  # far finer than pixels, since one action changes a velocity b
 WIDTH = 48  # of the finder's feature maps, for each view
 GAIN = 4  # brings the foreground to about the size that a new layer expects
 SAMPLED_PIXELS = 96  # P
+COLOUR = 0.3  # its weight beside place. At 1, points share out the shades of an object's edge, and not its parts
+ALIKE = (0.15, 0.3)  # pixels within these distances, of place and of colour, share one weight in the coverage
 EQUIVARIANCE = 4.0  # the weight of its squared error, beside coverage's
 STILLNESS = 2.5  # at 1, taking bearings from another object often pays. Far higher, the points are slow to spread
+NEAR = 0.09  # the reach of `nearness`: 3 of 64 pixels
+DOT_PIXELS = 1.2  # the radius of a dot
 STILL_COLOUR = 0.03  # a pixel whose colour changes less than this has stayed the same
 
 
 class Keypoints(nn.Module):
-    """Finds `count` points in each of `views`, and paints them for a decoder as a map of `channels` and `cells`.
+    """Finds `count` points in each of `views`, and paints them onto a decoder's feature maps, of `widths` channels.
 
-    `cells` are one view's rows and columns, of `side` pixels. Each view has its own group of every convolution.
+    `cells` are one view's rows and columns, of `side` pixels, in the first map. Each later map is twice as fine.
+    Each view has its own group of every convolution.
     """
 
-    def __init__(self, count: int, views: int, cells: tuple[int, int], side: int, channels: int) -> None:
+    def __init__(self, count: int, views: int, cells: tuple[int, int], side: int, widths: Sequence[int]) -> None:
         super().__init__()
         self.views = views
         self.cells = cells
@@ -50,8 +57,9 @@ class Keypoints(nn.Module):
         self.downsamplers = nn.ModuleList([stem, conv(16, WIDTH, stride=2, padding=1)])
         self.blocks = nn.ModuleList(conv(WIDTH, WIDTH, padding=1) for _ in range(2))
         self.votes = conv(WIDTH, 3 * count)
-        self.brush = conv(3 * count, channels)
+        self.brushes = nn.Sequential(*(conv(3 * count, width) for width in widths))
         self.colours = nn.Parameter(0.5 + 0.1 * torch.randn(views * count * 3))  # flat, so that it doesn't decay
+        self.inks = nn.Parameter(torch.zeros(views * count * 3))
         for layer in self.downsamplers:
             nn.init.kaiming_normal_(layer.weight)  # type: ignore[arg-type]
             nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
@@ -86,13 +94,23 @@ class Keypoints(nn.Module):
         """The inverse of `codes`."""
         return points_of(codes).unflatten(-2, (self.views, -1))
 
-    def paint(self, points: Tensor) -> Tensor:
-        """Return a feature map [n, channels, V·rows, columns] with a blob at each of `points` [n, V, K, 2]."""
-        offsets = (points[..., None] - centres(*self.cells, points.device).T) * max(self.cells) / 2  # in cells
+    def paint(self, points: Tensor, level: int) -> Tensor:
+        """Return feature map `level` [n, width, V·rows, columns], with a blob at each of `points` [n, V, K, 2]."""
+        rows, columns = (count << level for count in self.cells)
+        offsets = (points[..., None] - centres(rows, columns, points.device).T) * max(rows, columns) / 2  # in cells
         blobs = (-offsets.square().sum(dim=3, keepdim=True)).exp()  # [n, V, K, 1, cells]
         maps = torch.cat([blobs, 2 * blobs * offsets], dim=3)  # their slopes say where in a cell the point lies
-        painted = self.brush(4 * maps.flatten(1, 3).unflatten(2, self.cells))  # [n, V·channels, rows, columns]
+        painted = self.brushes[level](4 * maps.flatten(1, 3).unflatten(2, (rows, columns)))  # [n, V·width, ...]
         return painted.unflatten(1, (self.views, -1)).transpose(1, 2).flatten(2, 3)
+
+    def dots(self, points: Tensor, h: int, w: int) -> Tensor:
+        """Return a picture [n, 3, V·h, w] with a dot of a learned colour at each of `points` [n, V, K, 2].
+
+        From blobs alone, a decoder is very slow to learn to draw an object of a pixel or two.
+        """
+        down, across = gaussians(points, h, w, DOT_PIXELS * 2 / max(h, w))
+        inks = self.inks.view(self.views, -1, 3)
+        return torch.einsum("vkc,nvky,nvkx->ncvyx", inks, down, across).flatten(2, 3)
 
     def loss(self, points: Tensor, frames: Tensor, background: Tensor, uniform: Tensor) -> Tensor:
         """Return the sum of the three losses, for the `points` [B, F, V, K, 2] of consecutive frames.
@@ -108,12 +126,16 @@ class Keypoints(nn.Module):
         # Coverage: the squared distance, in place and colour, to the nearest keypoint. Near ties share a pixel.
         own_colours = self.colours.view(self.views, 1, -1, 3)
         distances = (places[..., None, :] - points[..., None, :, :]).square().sum(dim=-1)  # [B, F, V, P, K]
-        distances = distances + (colours[..., None, :] - own_colours).square().sum(dim=-1)
+        distances = distances + COLOUR * (colours[..., None, :] - own_colours).square().sum(dim=-1)
         nearest = distances.detach().amin(dim=-1, keepdim=True).clamp(min=1e-4)  # [B, F, V, P, 1]
         shares = (-10 * distances.detach() / nearest.mean(dim=-2, keepdim=True)).softmax(dim=-1)
-        coverage = (shares * distances).sum(dim=-1).mean(dim=-1)  # [B, F, V]
+        shares = shares * rarity(places, colours)[..., None]
+        coverage = (shares * distances).sum(dim=(-2, -1))  # [B, F, V]
 
-        equivariance = self._equivariance(points, frames, background, opacity, places.mean(dim=-2), uniform[..., 1:])
+        # Equivariance, but not of a point whose object is out of sight, as it has nothing to follow.
+        errors = self._equivariance(points, frames, background, opacity, places.mean(dim=-2), uniform[..., 1:])
+        presence = (2 * points.shape[-2] * shares.sum(dim=-2)).clamp(max=1)  # [B, F, V, K] 1 from half an even share on
+        equivariance = (presence * errors).mean(dim=-1)
 
         # Stillness: how far each point moves, times the fraction of its pixels that don't change.
         next_colours = colours_at(frames[:, 1:], pixels[:, :-1])
@@ -128,7 +150,7 @@ class Keypoints(nn.Module):
     def _equivariance(
         self, points: Tensor, frames: Tensor, background: Tensor, opacity: Tensor, middle: Tensor, uniform: Tensor
     ) -> Tensor:
-        """Return the mean squared distance [B, F, V] by which the points fail to follow a random turn and shift.
+        """Return the squared distance [B, F, V, K] by which each point fails to follow a random turn and shift.
 
         Points take their bearings from anything that turns with an object. So the foreground is cut out and laid over
         the unturned background, and it turns about its own `middle` [B, F, V, 2], and not about the view's.
@@ -150,7 +172,21 @@ class Keypoints(nn.Module):
 
         expected = turned(points - middle, turn * turn.new_tensor([1, -1])) + new_middle
         is_in_view = (expected.abs() < 0.9 * half_sides).all(dim=-1)  # [B, F, V, K]
-        return ((to_original(found) - points).square().sum(dim=-1) * is_in_view).mean(dim=-1)
+        return (to_original(found) - points).square().sum(dim=-1) * is_in_view
+
+
+def gaussians(points: Tensor, h: int, w: int, radius: float) -> tuple[Tensor, Tensor]:
+    """Return the factors [..., h] and [..., w] whose outer product is a bump of `radius` at each of `points`."""
+    grid = centres(h, w, points.device).unflatten(0, (h, w))
+    down = (points[..., 1:] - grid[:, 0, 1]) / radius
+    across = (points[..., :1] - grid[0, :, 0]) / radius
+    return (-down.square()).exp(), (-across.square()).exp()
+
+
+def nearness(points: Tensor, h: int, w: int) -> Tensor:
+    """Return a map [..., V·h, w] that is 1 at each of `points` [..., V, K, 2], and fades to 0 within a few pixels."""
+    down, across = gaussians(points, h, w, NEAR)
+    return (down.mT @ across).clamp(max=1).flatten(-3, -2)
 
 
 def opacity_of(foreground: Tensor) -> Tensor:
@@ -169,6 +205,13 @@ def foreground_pixels(opacity: Tensor, uniform: Tensor) -> Tensor:
     totals = opacity.square().flatten(-3).cumsum(dim=-1)
     quantiles = (torch.arange(SAMPLED_PIXELS, device=uniform.device) + uniform[..., None]) / SAMPLED_PIXELS
     return torch.searchsorted(totals, quantiles * totals[..., -1:]).clamp(max=totals.shape[-1] - 1)
+
+
+def rarity(places: Tensor, colours: Tensor) -> Tensor:
+    """Return weights [..., P] that sum to 1, and are larger the fewer pixels are like a pixel in place and colour."""
+    features = torch.cat([places / ALIKE[0], colours / ALIKE[1]], dim=-1)  # [..., P, 5]
+    density = (-torch.cdist(features, features).square() / 2).exp().sum(dim=-1)
+    return F.normalize(1 / density, p=1, dim=-1)
 
 
 def colours_at(views: Tensor, pixels: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .dynamics import Dynamics, Past, Prediction, Readout, Sampler, TokenLayout
 from .keypoints import POSITIONS
@@ -36,8 +37,11 @@ from .llama import MLP, KVCache, LlamaConfig, sample
 KEYPOINT_GAIN = 4  # a keypoint's digits enter as -4..4 and the grid's as -1..1, since small moves matter
 CHANGE_GAIN = 0.25  # of the head's output, so that a new model predicts little change
 ROLLOUT_SPREAD = 0.3  # of a mode's scales. Its digits' noise is independent, so all of it would distort objects
-NOISE_PENALTY = 0.008  # on `straighten`. Much more, and it shrinks what the LLaMA must then put back
-LOSER_SHARE = 0.05  # of the error's weight goes to all modes alike, so that none stops learning
+NOISE_PENALTY = 0.005  # on `straighten`. Much more, and it shrinks what the LLaMA must then put back
+KEYPOINT_WEIGHT = 6  # of their error, beside the grid's. At 1, the grid's noise takes most of what the LLaMA can learn
+# Of the error's weight, this goes to all modes alike. They then part for outcomes that really differ, but not for noise,
+# which a rollout would take for a change in speed.
+LOSER_SHARE = 0.3
 
 
 class Digits:
@@ -156,7 +160,8 @@ class OnePassDynamics(Dynamics):
         frames = torch.cat([nothing, self.digits.of(future)], dim=1)  # [B, 2 + F, G]
         embeddings = self.embed_frames(frames)  # [B, 1 + F, W]
         x = torch.cat([self.embed_context(context), self.with_actions(embeddings[:, :-1], actions)], dim=1)
-        hidden = self.llm.model(x)[:, 1:]  # [B, F, W]
+        with sdpa_kernel(SDPBackend.MATH):  # for so few tokens, a fused kernel's backward pass is many times slower
+            hidden = self.llm.model(x)[:, 1:]  # [B, F, W]
 
         readout = self.read_frame(hidden, embeddings[:, 1:], actions)
         recovered_actions = None
@@ -234,7 +239,8 @@ class OnePassDynamics(Dynamics):
         errors = (distribution.means - targets[:, :, None]).abs() * digits.gains  # [B, F, K, G]
         error = errors[..., : digits.grid_digits].mean(dim=-1)
         if out.passed_noise is not None:
-            error = error + errors[..., digits.grid_digits :].mean(dim=-1) + NOISE_PENALTY * out.passed_noise
+            keypoint_error = errors[..., digits.grid_digits :].mean(dim=-1) + NOISE_PENALTY * out.passed_noise
+            error = error + KEYPOINT_WEIGHT * keypoint_error
         return {
             "token_loss": -joint.logsumexp(dim=-1).mean() / self.layout.frame_tokens,
             "digit_loss": (shares * error).sum(dim=-1).mean(),

@@ -48,7 +48,7 @@ def pong(out):
     for name, steps, seed in (("pong-episodes", 20_000, 0), ("pong-unseen", 3000, 1)):
         if not (out / name).exists():
             collect("ALE/Pong-v5", out / name, seed=seed, steps=steps, max_steps=1000)
-    model = trained(out / "pong", {"data.path": str(out / "pong-episodes"), "data.stride": 1, "minutes": 7})
+    model = trained(out / "pong", {"data.path": str(out / "pong-episodes"), "data.stride": 1})
 
     episodes = list(read_episodes(out / "pong-unseen"))
     starts = [(episode, t) for episode in episodes for t in range(20, len(episode.actions) - 7, 7)]

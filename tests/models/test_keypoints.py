@@ -27,7 +27,7 @@ def scene(corner, angle, dot, size=(32, 32), letter="L"):
 
 
 def test_a_point_comes_back_from_its_code_to_within_half_a_position():
-    finder = Keypoints(5, 2, (8, 8), 4, 4)
+    finder = Keypoints(5, 2, (8, 8), 4, [4])
     points = torch.rand(100, 2, 5, 2) * 2 - 1
     assert (finder.points(finder.codes(points)) - points).abs().max() <= 1.001 / (POSITIONS - 1)
     codes = torch.randint(POSITIONS**2, (100, 10))
@@ -55,7 +55,7 @@ def test_only_points_that_turn_with_the_picture_are_equivariant(size):
             mass = (foreground[:, :, [0, 2]] - foreground[:, :, [2, 0]]).clamp(min=0).flatten(-2)
             return (mass / mass.sum(dim=-1, keepdim=True)) @ centres(*size, "cpu") + self.offset
 
-    finder = Centroids(2, 1, (8, 8), 4, 4)
+    finder = Centroids(2, 1, (8, 8), 4, [4])
     frames = scene(0.02 * torch.randn(20, 1, 2), torch.rand(20, 1), torch.full((20, 1, 2), -0.12), size)
 
     def error():
@@ -74,7 +74,7 @@ def test_only_points_that_turn_with_the_picture_are_equivariant(size):
 
 
 def test_an_empty_or_single_frame_has_a_finite_loss_and_gradient():
-    finder = Keypoints(3, 2, (4, 6), 4, 8)
+    finder = Keypoints(3, 2, (4, 6), 4, [8])
     for count in (1, 2):
         frames = torch.zeros(2, count, 2, 3, 16, 24)
         points = finder(frames.flatten(0, 1)).unflatten(0, (2, count))
@@ -84,7 +84,7 @@ def test_an_empty_or_single_frame_has_a_finite_loss_and_gradient():
 
 
 def test_a_view_has_its_own_points_and_is_painted_in_its_own_rows():
-    finder = Keypoints(1, 2, (8, 8), 4, 4)
+    finder = Keypoints(1, 2, (8, 8), 4, [4])
     frames = torch.rand(1, 3, 64, 32)
     changed = frames.clone()
     changed[..., 32:, :] = 0
@@ -93,9 +93,9 @@ def test_a_view_has_its_own_points_and_is_painted_in_its_own_rows():
 
     points = torch.tensor([[[[-0.625, 0.375]], [[0.875, -0.875]]]])  # the middles of the cells (5, 1) and (0, 7)
     with torch.no_grad():
-        finder.brush.bias.zero_()
-        finder.brush.weight.copy_(torch.tensor([1.0, 0, 0]).view(1, 3, 1, 1))
-    brightest = finder.paint(points)[0, 0].flatten().topk(2).indices.sort().values
+        finder.brushes[0].bias.zero_()
+        finder.brushes[0].weight.copy_(torch.tensor([1.0, 0, 0]).view(1, 3, 1, 1))
+    brightest = finder.paint(points, 0)[0, 0].flatten().topk(2).indices.sort().values
     assert brightest.tolist() == [5 * 8 + 1, 8 * 8 + 7]
 
 
@@ -104,7 +104,7 @@ def test_a_view_has_its_own_points_and_is_painted_in_its_own_rows():
     "letter", ["T", pytest.param("L", marks=pytest.mark.xfail(reason="it finds this thin L's turn only to about 15°"))]
 )
 def test_the_losses_alone_teach_it_the_pose_of_an_object_that_turns(letter):
-    finder = Keypoints(8, 1, (8, 8), 4, 4).to(memory_format=torch.channels_last)
+    finder = Keypoints(8, 1, (8, 8), 4, [4]).to(memory_format=torch.channels_last)
     optimizers = make_optimizers(finder, TrainConfig(optimizer="muon", betas=(0.9, 0.95)))
 
     def poses(count):  # of two frames each, between which only the dot moves

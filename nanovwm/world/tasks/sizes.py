@@ -26,11 +26,13 @@ def sizes(
     height, width = view
     patch = patch_side(view)
     assert patch is not None
+    # Large patches get a third, finer stage. Drawing 8×8 pixels from one feature vector blurs every edge.
+    widths = [16, 32, 48] if one_pass and patch > 8 and patch % 4 == 0 else [32, 48]
     shared = {
         "tokenizer.model.vq.resolution": side_or_pair((views * height, width)),
-        "tokenizer.model.vq.stem_stride": patch // 2,  # its one downsampling does the rest
+        "tokenizer.model.vq.stem_stride": patch >> (len(widths) - 1),  # downsampling does the rest
         "tokenizer.model.vq.max_att_resolution": min(views * height, width) // patch,  # only on the grid of codes
-        "tokenizer.model.vq.block_out_channels": [32 * scale, 48 * scale],
+        "tokenizer.model.vq.block_out_channels": [width * scale for width in widths],
         "model.llama.num_hidden_layers": 2 + scale,
         "goal.train.batch_size": 32 * scale,
     }

@@ -24,6 +24,7 @@ from ...formats.weights import new_model
 from ...messages import InputError
 from ...metrics.lpips import LPIPS, load_lpips
 from ...models.compressive_vq import CompressiveVQ, CompressiveVQConfig, Reconstruction
+from ...models.keypoints import nearness
 from ...models.lora import LoRAConfig, merge_lora
 from ...models.spaces import Metadata
 from ...models.vq import ResnetBlock
@@ -74,7 +75,7 @@ class Task(VideoTask):
         future_loss = pixel_loss(decoded[:, C:], clips[:, C:])
         errors = pixel_loss(decoded, clips, reduction="none").mean(dim=2)  # [B, C + F, H, W]
         if config.focus:
-            errors = focused(errors, config.focus)
+            errors = focused(errors, config.focus, out.points)
             context_loss = errors[:, :C].mean()
             future_loss = errors[:, C:].mean()
         vq_loss = out.context.loss + out.future.loss
@@ -191,11 +192,16 @@ class Task(VideoTask):
         return True
 
 
-def focused(errors: Tensor, strength: float) -> Tensor:
-    """Return the pixels' `errors` [B, C + F, H, W], each weighted up in proportion to its own size.
+def focused(errors: Tensor, strength: float, points: Tensor | None = None) -> Tensor:
+    """Return the pixels' `errors` [B, C + F, H, W], with more weight on small objects, which a plain mean gives up.
 
-    A small object that is missing leaves a few large errors, which a plain mean would give up for many small ones.
+    Those are at the keypoints, `points` [B, F, views, keypoints, 2]. Without any, each error is weighted up by its own
+    size, as a missing object leaves a few large ones. That blurs the rest.
     """
+    if points is not None:
+        _, T, H, W = errors.shape
+        near = nearness(points.detach(), H // points.shape[2], W)  # [B, F, H, W]
+        return errors * (1 + strength * F.pad(near, (0, 0, 0, 0, T - near.shape[1], 0)))
     sizes = errors.detach()
     # A clip's mean error, weighted by itself, so that it doesn't depend on how many pixels are already right.
     within_clip = (1, 2, 3)
@@ -320,7 +326,7 @@ class LossConfig:
     vq: float = 1.0  # the weight of the codebook and commitment losses
     future_frames: int = 7  # how many to sample from each clip
     revive_every: int = 100  # the steps between restarts of dead codes; 0 leaves them where they are
-    focus: float = 0.0  # the extra weight of the pixels with the largest errors; see `focused`
+    focus: float = 0.0  # the extra weight of small objects' pixels; see `focused`
     context: float = 1.0  # the weight of the context frames' pixel error
     action_recon: float = 0.0  # the weight of the inverse dynamics loss, relative to the pixel error
 
