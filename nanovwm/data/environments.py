@@ -25,6 +25,7 @@ from .write import DEFAULT_CAMERA
 MIN_CAMERA_SIDE = 32  # a smaller array is more often a grid of symbols than pixels, so render() is preferred to it
 EVALUATION_SEEDS = range(1 << 30, 1 << 31)  # collection resets only with seeds below these
 MAX_CORRELATION_STEPS = 30
+AT_EACH_LIMIT = 0.2  # of random actions. Good policies often hold a limit, so a model must have seen that
 UNBOUNDED = 1e9  # a Box often has the largest number of its dtype in place of infinity
 HOLD_EXPONENT = 2.5  # of the Zipf distribution of how long a discrete action is held: 1 step in 3 of 4 draws
 RENDER = "render()"  # as a source of frames
@@ -149,10 +150,11 @@ class Actions:
 
 
 def _spread(normal: float, low: float, high: float) -> float:
-    """Map a standard normal value into low..high: uniformly if both are real bounds."""
+    """Map a standard normal value into low..high: between real bounds, uniformly or else at one of them."""
     if low > -UNBOUNDED and high < UNBOUNDED:
         uniform = (1 + math.erf(normal / math.sqrt(2))) / 2
-        return low + uniform * (high - low)
+        fraction = (uniform - AT_EACH_LIMIT) / (1 - 2 * AT_EACH_LIMIT)
+        return low + min(max(fraction, 0), 1) * (high - low)
     if low > -UNBOUNDED:
         return low + abs(normal)
     if high < UNBOUNDED:

@@ -20,8 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .llama import sample
+from .one_pass import digit_count
 
 if TYPE_CHECKING:
+    from .simulator import Simulator
     from .state import State
 
 MIN_STD = 0.1  # of a continuous action, whose range is -1..1 here
@@ -72,6 +74,11 @@ class Trajectories(NamedTuple):
     choices: Tensor  # [H, B, S, A]
     rewards: Tensor  # [H, B, S]
     continues: Tensor  # [H, B, S] the probability that the task goes on after the step
+
+
+def input_size(model: Simulator) -> int:
+    """I: the size of `State.features`."""
+    return 2 * digit_count(model.dynamics.layout) + model.state_size
 
 
 def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:

@@ -90,10 +90,17 @@ class CompressiveVQConfig(VQConfig):
             )
         if any(width % HEADS != 0 for width in self.block_out_channels):
             raise ValueError(f"block_out_channels {list(self.block_out_channels)} must split into {HEADS} heads")
-        if self.keypoints and not (self.subtract_background and levels and len(self.block_out_channels) > 1):
-            raise ValueError("keypoints need subtract_background, fsq_levels and two or more block_out_channels")
-        if self.keypoints and (self.views * self.keypoints > 1024 or 2 * H % (self.views * self.downscale) != 0):
-            raise ValueError("views must each be a multiple of half a patch high, with at most 1024 keypoints in all")
+        if self.keypoints and not (self.subtract_background and levels):
+            raise ValueError("keypoints need subtract_background and fsq_levels")
+        if self.keypoints and (self.views * self.keypoints > 1024 or H % (self.views * self.keypoint_cell) != 0):
+            raise ValueError(
+                f"views must be multiples of {self.keypoint_cell} high, with at most 1024 keypoints in all"
+            )
+
+    @property
+    def keypoint_cell(self) -> int:
+        """The side in pixels of the cells in which keypoints are found: those of a decoder's first upsampling."""
+        return max(self.downscale // 2, self.stem_stride)
 
     @property
     def frame_size(self) -> tuple[int, int]:
@@ -288,11 +295,10 @@ class CompressiveVQ(VQModel):
         if config.keypoints:  # they are painted onto the decoder's feature map after each upsampling
             from . import keypoints  # only such a tokenizer needs that file
 
-            side = config.downscale // 2
-            rows, columns = config.size_at(side)
+            rows, columns = config.size_at(config.keypoint_cell)
             cells = (rows // config.views, columns)
             widths = config.block_out_channels[:0:-1]
-            self.keypoints = keypoints.Keypoints(config.keypoints, config.views, cells, side, widths)
+            self.keypoints = keypoints.Keypoints(config.keypoints, config.views, cells, config.keypoint_cell, widths)
 
     def without_background(self, frames: Tensor) -> Tensor:
         """Return what an encoder sees of `frames` [..., 3, H, W]."""
@@ -364,8 +370,7 @@ class CompressiveVQ(VQModel):
 
         frames = self.cond_decoder(latents, tap)  # [B·F, 3, H, W]
         if self.keypoints is not None and points is not None:
-            H, W = self.config.frame_size
-            frames = frames + self.keypoints.dots(points.flatten(0, 1), H // self.config.views, W)
+            frames = self.keypoints.sharpen(frames, points.flatten(0, 1))
         return self.with_background(frames).unflatten(0, vectors.shape[:2])
 
     def find_keypoints(self, frames: Tensor) -> Tensor | None:

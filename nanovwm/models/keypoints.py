@@ -33,7 +33,7 @@ ALIKE = (0.15, 0.3)  # pixels within these distances, of place and of colour, sh
 EQUIVARIANCE = 4.0  # the weight of its squared error, beside coverage's
 STILLNESS = 2.5  # at 1, taking bearings from another object often pays. Far higher, the points are slow to spread
 NEAR = 0.09  # the reach of `nearness`: 3 of 64 pixels
-DOT_PIXELS = 1.2  # the radius of a dot
+DOT_GAIN = 10  # the unit of `dot_gains`, so that they are learned in few steps
 STILL_COLOUR = 0.03  # a pixel whose colour changes less than this has stayed the same
 
 
@@ -59,7 +59,7 @@ class Keypoints(nn.Module):
         self.votes = conv(WIDTH, 3 * count)
         self.brushes = nn.Sequential(*(conv(3 * count, width) for width in widths))
         self.colours = nn.Parameter(0.5 + 0.1 * torch.randn(views * count * 3))  # flat, so that it doesn't decay
-        self.inks = nn.Parameter(torch.zeros(views * count * 3))
+        self.dot_gains = nn.Parameter(torch.zeros(views * count * 3))
         for layer in self.downsamplers:
             nn.init.kaiming_normal_(layer.weight)  # type: ignore[arg-type]
             nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
@@ -103,14 +103,15 @@ class Keypoints(nn.Module):
         painted = self.brushes[level](4 * maps.flatten(1, 3).unflatten(2, (rows, columns)))  # [n, V·width, ...]
         return painted.unflatten(1, (self.views, -1)).transpose(1, 2).flatten(2, 3)
 
-    def dots(self, points: Tensor, h: int, w: int) -> Tensor:
-        """Return a picture [n, 3, V·h, w] with a dot of a learned colour at each of `points` [n, V, K, 2].
+    def sharpen(self, drawn: Tensor, points: Tensor) -> Tensor:
+        """Return the foreground `drawn` [n, 3, V·h, w], multiplied by a learned gain in a dot around each of `points`.
 
-        From blobs alone, a decoder is very slow to learn to draw an object of a pixel or two.
+        A decoder draws an object of a pixel or two as a faint smear. It is a product, so an absent object stays absent.
         """
-        down, across = gaussians(points, h, w, DOT_PIXELS * 2 / max(h, w))
-        inks = self.inks.view(self.views, -1, 3)
-        return torch.einsum("vkc,nvky,nvkx->ncvyx", inks, down, across).flatten(2, 3)
+        h, w = drawn.shape[2] // self.views, drawn.shape[3]
+        down, across = gaussians(points, h, w, radius=2 / max(h, w))  # of one pixel
+        dots = torch.einsum("vkc,nvky,nvkx->ncvyx", self.dot_gains.view(self.views, -1, 3), down, across)
+        return drawn * (1 + DOT_GAIN * dots.flatten(2, 3))
 
     def loss(self, points: Tensor, frames: Tensor, background: Tensor, uniform: Tensor) -> Tensor:
         """Return the sum of the three losses, for the `points` [B, F, V, K, 2] of consecutive frames.

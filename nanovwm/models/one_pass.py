@@ -39,8 +39,8 @@ CHANGE_GAIN = 0.25  # of the head's output, so that a new model predicts little 
 ROLLOUT_SPREAD = 0.3  # of a mode's scales. Its digits' noise is independent, so all of it would distort objects
 NOISE_PENALTY = 0.005  # on `straighten`. Much more, and it shrinks what the LLaMA must then put back
 KEYPOINT_WEIGHT = 6  # of their error, beside the grid's. At 1, the grid's noise takes most of what the LLaMA can learn
-# Of the error's weight, this goes to all modes alike. They then part for outcomes that really differ, but not for noise,
-# which a rollout would take for a change in speed.
+# Of the error's weight, this goes to all modes alike. They then part for outcomes that really differ, but not for
+# noise, which a rollout would take for a change in speed.
 LOSER_SHARE = 0.3
 
 

@@ -12,6 +12,7 @@ A LoRA adapter's folder loads too, as its base model with the adapter merged in.
 import re
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -32,17 +33,17 @@ from ..formats.weights import (
     write_tensors,
 )
 from ..messages import InputError
-from ..models.agent import Agent, AgentConfig
+from ..models.agent import Agent, AgentConfig, input_size
 from ..models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from ..models.dynamics import Dynamics, TokenLayout
 from ..models.goal_cost import GoalCost, GoalCostConfig
 from ..models.llama import LlamaConfig
 from ..models.lora import merged_copy
-from ..models.one_pass import digit_count
 from ..models.published import published_metadata
 from ..models.simulator import Simulator, dynamics_class, dynamics_weights
 from ..models.spaces import FORMAT_VERSION, Metadata
 
+T = TypeVar("T")
 MAX_HORIZON = 1024
 TOKENIZER = "tokenizer/diffusion_pytorch_model.safetensors"
 TRANSFORMER = "transformer/model.safetensors"
@@ -204,14 +205,9 @@ def load_goal_cost(folder: Path, layout: TokenLayout) -> GoalCost | None:
             return None
         folder = base
     config_path = folder / "goal_cost/config.json"
-    if not config_path.exists() and not (folder / GOAL_COST).exists():
+    config = addition_config(GoalCostConfig, config_path, folder / GOAL_COST)
+    if config is None:
         return None
-
-    table = read_json(config_path)
-    try:
-        config = build(GoalCostConfig, table)
-    except InputError as error:
-        raise InputError(f"{config_path}: {error}") from error
     if (config.frame_tokens, config.codebook_size) != (layout.frame_tokens, layout.dynamics_codes):
         raise InputError(
             f"{config_path.parent} was trained on another tokenizer's codes. Remove it, or train it again."
@@ -225,22 +221,28 @@ def load_goal_cost(folder: Path, layout: TokenLayout) -> GoalCost | None:
 def load_agent(folder: Path, model: Simulator) -> Agent | None:
     """Return the policy and the value in `folder`, if it has any. They must suit `model`."""
     config_path = folder / "agent/config.json"
-    if not config_path.exists() and not (folder / AGENT).exists():
+    config = addition_config(AgentConfig, config_path, folder / AGENT)
+    if config is None:
         return None
-    table = read_json(config_path)
-    try:
-        config = build(AgentConfig, table)
-    except InputError as error:
-        raise InputError(f"{config_path}: {error}") from error
-    inputs = 2 * digit_count(model.dynamics.layout) + model.state_size
     fits_actions = len(config.low) == len(config.high) == model.action_size / model.dataset.stride
     fits_actions = fits_actions and config.choices == model.actions.choices
-    if model.metadata.decoding != "one_pass" or config.inputs != inputs or not fits_actions:
+    if model.metadata.decoding != "one_pass" or config.inputs != input_size(model) or not fits_actions:
         raise InputError(f"{config_path.parent} was trained on other codes or actions. Remove it, or train it again.")
     with building(config_path):
         agent = Agent(config)
     assign(agent, *read_part(folder / AGENT))
     return agent.eval()
+
+
+def addition_config(kind: type[T], file: Path, weights: Path) -> T | None:
+    """Return the config in `file` of a goal cost or an agent, or None if neither it nor the `weights` exist."""
+    if not file.exists() and not weights.exists():
+        return None
+    table = read_json(file)
+    try:
+        return build(kind, table)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
 
 
 def load_metadata(folder: Path) -> Metadata:

@@ -1,6 +1,6 @@
-"""The recipe `world`'s one-pass model: its speed beside the autoregressive one, and whether it keeps Pong's ball.
+"""The recipe `world`'s one-pass model: its speed, whether it keeps Pong's ball, and its samples of random worlds.
 
-PYTHONPATH=tests python -m bench.one_pass [speed] [pong] [--out FOLDER]
+PYTHONPATH=tests python -m bench.one_pass [speed] [pong] [random] [--out FOLDER]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bench.timing import header, race, row
-from nanovwm import WorldModel, collect, read_episodes, train
+from nanovwm import WorldModel, collect, read_episodes, train, write_episode
 
 ROWS = 256
 COURT = (slice(12, 58), slice(11, 53))  # of a 64 px frame: below the scores, and between the paddles
@@ -69,8 +69,40 @@ def pong(out):
         )
 
 
+def board(cells):
+    """Return uint8 frames [..., 32, 32, 3] of a red square in `cells` [..., 2] of a 4×4 board."""
+    is_covered = np.arange(32) // 8 == np.asarray(cells)[..., None]  # [..., 2, 32]
+    square = is_covered[..., 0, :, None] & is_covered[..., 1, None, :]
+    return np.where(square[..., None], [220, 40, 40], 30).astype(np.uint8)
+
+
+def random(out):
+    """The square jumps at random, and stops at the walls. A sample is possible if it is all but some true outcome."""
+    straight = [(0, 1), (1, 0), (0, -1), (-1, 0)]
+    for jumps in np.array(straight), np.array([*straight, (1, 1), (1, -1), (-1, 1), (-1, -1)]):
+        episodes = out / f"random-{len(jumps)}-episodes"
+        rng = np.random.default_rng(0)
+        for number in range(0 if episodes.exists() else 100):
+            cells = [rng.integers(4, size=2)]
+            for jump in rng.choice(jumps, 100):
+                cells.append((cells[-1] + jump).clip(0, 3))
+            write_episode(episodes / f"{number}.npz", board(cells), None)
+        model = trained(out / f"random-{len(jumps)}", {"data.path": str(episodes), "minutes": 3})
+
+        starts = np.argwhere(np.ones((4, 4)))
+        samples = model.start(board(starts)[:, None], samples=64).step().frames  # [16, 64, 3, H, W]
+        outcomes = model.pixels(board((starts[:, None] + jumps).clip(0, 3)))  # [16, jumps, 3, H, W]
+        errors, nearest = torch.cdist(samples.flatten(2), outcomes.flatten(2)).square().min(dim=2)
+        possible = errors < 0.1 * (outcomes[5, 0] - outcomes[5, 1]).square().sum() / 2  # a tenth of a missing square
+        seen = np.mean([len(nearest[start][possible[start]].unique()) for start in (5, 6, 9, 10)])  # off the walls
+        print(
+            f"{len(jumps)} outcomes, {model.metadata.decoding}: {possible.float().mean():.0%} of samples are possible,"
+            f" and they show {seen:.1f} of the outcomes"
+        )
+
+
 if __name__ == "__main__":
-    parts = {"speed": speed, "pong": pong}
+    parts = {"speed": speed, "pong": pong, "random": random}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--out", type=Path, default=Path("runs/bench/one-pass"))

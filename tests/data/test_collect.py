@@ -145,7 +145,8 @@ def explored(space, episodes, steps):
 
 def test_continuous_exploration_covers_the_range_with_jitter_and_long_runs():
     rows = explored(spaces.Box(2, 6, (1,)), 40, 100)
-    assert stats.kstest(rows.ravel(), "uniform", (2, 4)).statistic < 0.07
+    assert [(rows == limit).mean() for limit in (2, 6)] == pytest.approx([0.2, 0.2], abs=0.06)
+    assert stats.kstest(rows[(rows > 2) & (rows < 6)], "uniform", (2, 4)).statistic < 0.07
     correlations = [np.corrcoef(row[:-1], row[1:])[0, 1] for row in rows]
     assert 0.1 < min(correlations) < 0.5 and max(correlations) > 0.9
     assert abs(explored(spaces.Box(-3e38, 3e38, (1,)), 1, 50)).max() < 5

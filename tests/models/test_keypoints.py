@@ -5,7 +5,16 @@ import math
 import pytest
 import torch
 
-from nanovwm.models.keypoints import POSITIONS, Keypoints, centres, foreground_pixels, opacity_of, turned
+from nanovwm.models.keypoints import (
+    POSITIONS,
+    Keypoints,
+    centres,
+    foreground_pixels,
+    nearness,
+    opacity_of,
+    rarity,
+    turned,
+)
 from nanovwm.training.config import TrainConfig
 from nanovwm.training.optim import make_optimizers
 
@@ -42,6 +51,22 @@ def test_pixels_are_sampled_by_area_whatever_their_contrast_and_noise_is_left_ou
     rows = foreground_pixels(opacity_of(foreground), torch.rand(50)) // 16
     assert (rows < 2).float().mean() == pytest.approx(1 / 3, abs=0.02)
     assert ((rows >= 8) & (rows < 12)).float().mean() == pytest.approx(2 / 3, abs=0.02)
+
+
+def test_a_small_object_weighs_as_much_as_a_large_one():
+    places = torch.tensor([[-0.5, 0.0]] * 90 + [[0.5, 0.0]] * 6)
+    colours = torch.stack([RED] * 94 + [BLUE] * 2)
+    weights = rarity(places, colours).split([90, 4, 2])
+    assert [part.sum().item() for part in weights] == pytest.approx([1 / 3] * 3, abs=0.01)
+
+
+def test_dots_and_nearness_are_at_their_points_pixels():
+    finder = Keypoints(1, 2, (4, 8), 4, [4])
+    finder.dot_gains.data = torch.tensor([1.0, 0, 0, 0, 0, 1])
+    points = (torch.tensor([[[[3, 12]], [[30, 1]]]]) + 0.5 - torch.tensor([16, 8])) / 16  # in two views of 16×32
+    assert (finder.sharpen(torch.ones(1, 3, 32, 32), points)[0] > 10).nonzero().tolist() == [[0, 12, 3], [2, 16 + 1, 30]]
+    assert not finder.sharpen(torch.zeros(1, 3, 32, 32), points).any()
+    assert (nearness(points, 16, 32)[0] > 0.9).nonzero().tolist() == [[12, 3], [16 + 1, 30]]
 
 
 @pytest.mark.parametrize("size", [(32, 32), (24, 40)])
@@ -100,9 +125,7 @@ def test_a_view_has_its_own_points_and_is_painted_in_its_own_rows():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "letter", ["T", pytest.param("L", marks=pytest.mark.xfail(reason="it finds this thin L's turn only to about 15°"))]
-)
+@pytest.mark.parametrize("letter", "TL")
 def test_the_losses_alone_teach_it_the_pose_of_an_object_that_turns(letter):
     finder = Keypoints(8, 1, (8, 8), 4, [4]).to(memory_format=torch.channels_last)
     optimizers = make_optimizers(finder, TrainConfig(optimizer="muon", betas=(0.9, 0.95)))

@@ -1,10 +1,13 @@
-"""Look at a sample of the episodes, to choose a stride at which things visibly move from one frame to the next.
+"""Look at a sample of the episodes, to choose a stride at which things visibly move, and to see how random they are.
 
 Where little changes in a step, a model scores well by copying its last frame, and never learns what the actions do.
+Where a step has more outcomes than a one-pass model has modes, its samples blend them.
 
 A change is the mean squared difference between two frames of one episode.
 """
 
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -27,6 +30,7 @@ PUSHING_SIZE = 32
 PUSHING_FRAMES = 48
 MAX_STRIDE = 5
 PERCENTILE = 75  # of the changes in a step: a policy may dawdle much of the time
+MIN_REPEATS = 100  # of steps whose situation recurs, to judge how random the episodes are
 ENOUGH = 0.5  # that change, as a fraction of the median change between random frames
 
 
@@ -37,7 +41,8 @@ class Survey(NamedTuple):
     length: int  # in frames
     changes: dict[int, np.ndarray]  # by stride, between frames that far apart
     random_changes: np.ndarray  # between two random frames
-    has_actions: bool = True
+    frames: list[int]  # the checksum of each
+    actions: list[int]  # likewise, or empty
 
 
 def survey(config: DataConfig, max_side: int) -> list[Survey]:
@@ -65,8 +70,7 @@ def _survey_entries(entries: Sequence[Entry], reading: Reading, max_side: int) -
         height, width = converted.stored_size
         if reading.center_crop:
             height = width = min(height, width)
-        has_actions = converted.episode.actions is not None
-        return measure(converted.episode.frames)._replace(size=(height, width), has_actions=has_actions)
+        return measure(converted.episode.frames, converted.episode.actions)._replace(size=(height, width))
 
     sample = evenly(len(entries), EPISODES)
     others = sorted(set(range(len(entries))) - set(sample))  # only for when none of the sample can be read
@@ -83,12 +87,12 @@ def _survey_entries(entries: Sequence[Entry], reading: Reading, max_side: int) -
             break
     if not surveys:
         raise nothing_readable(errors[0], len(errors))
-    with_actions = [episode for episode in surveys if episode.has_actions]
+    with_actions = [episode for episode in surveys if episode.actions]
     return with_actions if 2 * len(with_actions) >= len(surveys) else surveys  # training skips previews likewise
 
 
-def measure(frames: np.ndarray) -> Survey:
-    """Return the survey of one episode's uint8 `frames` [T, H, W, 3]."""
+def measure(frames: np.ndarray, actions: np.ndarray | None = None) -> Survey:
+    """Return the survey of one episode's uint8 `frames` [T, H, W, 3], and its `actions` [T - 1, A]."""
     T, H, W, _ = frames.shape
 
     def changes_between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -101,7 +105,8 @@ def measure(frames: np.ndarray) -> Survey:
         starts = np.array(evenly(max(T - stride, 0), PAIRS), dtype=int)
         changes[stride] = changes_between(starts, starts + stride)
     first, second = np.random.default_rng(0).integers(T, size=(2, min(T, PAIRS)))
-    return Survey((H, W), T, changes, changes_between(first, second))
+    checksums = [[zlib.crc32(row.tobytes()) for row in rows] for rows in (frames, [] if actions is None else actions)]
+    return Survey((H, W), T, changes, changes_between(first, second), *checksums)
 
 
 def choose_stride(surveys: Sequence[Survey], clip_frames: int) -> tuple[int, str]:
@@ -124,3 +129,21 @@ def choose_stride(surveys: Sequence[Survey], clip_frames: int) -> tuple[int, str
         if stride < MAX_STRIDE and 2 * steps[holds_longer_clip].sum() <= steps.sum():
             return stride, f"{measured}, but the episodes are too short for clips at a larger one"
     return MAX_STRIDE, f"{measured}, and no larger one is tried"
+
+
+def count_outcomes(surveys: Sequence[Survey], stride: int) -> float:
+    """Return about how many different frames follow one situation: the same two frames, and the same actions.
+
+    That is one over the chance that two such steps end alike. It is 1 if situations hardly ever recur exactly.
+    """
+    outcomes: dict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
+    for episode in surveys:
+        frames = episode.frames
+        for t in range(stride, len(frames) - stride):
+            outcomes[frames[t - stride], frames[t], *episode.actions[t : t + stride]][frames[t + stride]] += 1
+    repeated = [counts for counts in outcomes.values() if counts.total() > 1]
+    steps = sum(counts.total() for counts in repeated)
+    if steps < MIN_REPEATS:
+        return 1
+    alike = sum(n * (n - 1) / (counts.total() - 1) for counts in repeated for n in counts.values())
+    return steps / max(alike, 1)

@@ -39,8 +39,10 @@ from .. import files
 from ..control.real_world import robot_states
 from ..metrics import returns
 from ..model import WorldModel
-from . import stages
+from .settings import Config as WorldConfig
+from .settings import check_stages, choose, chosen_before, completed, stage_configs
 from .sizes import nearest_view
+from .stages import TrainTask
 
 STAGES = ("tokenizer", "dynamics", "policy")
 # The fraction of the first round's steps that a stage gets in each later one. Only the policy has as much to learn.
@@ -79,7 +81,7 @@ class Config:
     tokenizer: dict[str, Any] = field(default_factory=dict)
     goal: dict[str, Any] = field(default_factory=dict)
     policy: dict[str, Any] = field(default_factory=dict)
-    minutes: float = stages.Config.minutes
+    minutes: float = WorldConfig.minutes
     scale: int = 1
     frame_size: Size | None = None
 
@@ -88,7 +90,7 @@ class Config:
             raise ValueError("data.path is this run's own episodes. Give others as env.demonstrations.")
 
 
-def run(config: Config, settings: dict[str, Any], resume: str | None, train_task: stages.TrainTask) -> None:
+def run(config: Config, settings: dict[str, Any], resume: str | None, train_task: TrainTask) -> None:
     """Go through every round that is left. `settings` are the recipe's keys that `config` was built from."""
     out = Path(config.train.out)
     env = config.env
@@ -101,7 +103,7 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
             began = time.perf_counter()
             if not _collect_round(config, number, actor):
                 continue
-            configs = stages.stage_configs(ranks.on_rank0(lambda: _world_config(config, settings)))
+            configs = stage_configs(ranks.on_rank0(lambda: _world_config(config, settings)))
             folder = out / "rounds" / f"{number:02}"
             was_finished = ranks.on_rank0((folder / "policy/model").exists)
             for stage in STAGES:
@@ -180,7 +182,7 @@ def _collect_round(config: Config, number: int, actor: str | None) -> bool:
     return ranks.on_rank0(work)
 
 
-def _train_stage(label: str, stage: str, config: Any, train_task: stages.TrainTask) -> None:
+def _train_stage(label: str, stage: str, config: Any, train_task: TrainTask) -> None:
     folder = Path(config.train.out)
     if ranks.on_rank0((folder / "model").exists):
         return
@@ -214,6 +216,7 @@ def _world_settings(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     world = {key: value for key, value in settings.items() if key != "env"}
     world["data"] = {"camera": config.env.camera} | config.data | {"path": str(Path(config.train.out, "episodes"))}
     world["model"] = {key: value for key, value in config.model.items() if key != "pretrained"}
+    world["model"]["decoding"] = "one_pass"  # however random the episodes are, as no other can have a policy
     world["train"] = settings.get("train", {}) | {"out": config.train.out}
     if config.model.get("pretrained"):  # it gives the frame size and the stride
         world["model"]["tokenizer"] = config.model["pretrained"]
@@ -222,7 +225,7 @@ def _world_settings(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     return world
 
 
-def _world_config(config: Config, settings: dict[str, Any]) -> stages.Config:
+def _world_config(config: Config, settings: dict[str, Any]) -> WorldConfig:
     """Return the first round's complete config. What it chooses from the episodes is kept in world.json."""
     record = Path(config.train.out, "world.json")
     complete = _completed(_world_settings(config, settings), read_json(record) if record.exists() else None)
@@ -230,11 +233,11 @@ def _world_config(config: Config, settings: dict[str, Any]) -> stages.Config:
     return complete
 
 
-def _completed(world: dict[str, Any], recorded: dict[str, Any] | None) -> stages.Config:
-    given = build(stages.Config, {key: value for key, value in world.items() if key != "task"})
-    chosen = stages.choose(given, world) if recorded is None else stages.chosen_before(recorded)
-    complete = stages.completed(given, world, chosen)
-    stages.check_stages(complete)
+def _completed(world: dict[str, Any], recorded: dict[str, Any] | None) -> WorldConfig:
+    given = build(WorldConfig, {key: value for key, value in world.items() if key != "task"})
+    chosen = choose(given, world) if recorded is None else chosen_before(recorded)
+    complete = completed(given, world, chosen)
+    check_stages(complete)
     return complete
 
 

@@ -18,9 +18,8 @@ from ...formats.pictures import as_floats
 from ...formats.schema import require
 from ...formats.weights import digest, new_model
 from ...messages import InputError
-from ...models.agent import Agent, AgentConfig
+from ...models.agent import Agent, AgentConfig, input_size
 from ...models.context import Context
-from ...models.one_pass import digit_count
 from ...models.spaces import Metadata
 from ...models.state import State, row_rngs
 from ...models.windows import Window
@@ -119,7 +118,7 @@ class Task(VideoTask):
         sizes = self.config.model
         A = world.action_size // world.dataset.stride
         low, high = (tuple(bound[:A].tolist()) for bound in world.action_range)
-        inputs = 2 * digit_count(world.dynamics.layout) + world.state_size
+        inputs = input_size(world)
         unit = self.history.setdefault("value_unit", 0.2 * self._largest_reward() / (1 - sizes.discount))
         config = AgentConfig(inputs, low, high, world.actions.choices, sizes.discount, unit, sizes.hidden_size)
         model = new_model(lambda: Agent(config), "model")

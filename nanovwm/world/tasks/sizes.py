@@ -20,14 +20,16 @@ MAX_CHOSEN_FRAME_SIZE = 64  # larger frames are shrunk to this, unless the recip
 
 
 def sizes(
-    view: tuple[int, int], views: int, scale: int, steps: int | None, minutes: float, one_pass: bool
+    view: tuple[int, int], views: int, scale: int, steps: int | None, minutes: float, one_pass: bool, finer: bool
 ) -> dict[str, Any]:
-    """Return default values by their dotted keys. `steps` is the transformer's, if the recipe sets them."""
+    """Return default values by their dotted keys. `steps` is the transformer's, if the recipe sets them.
+
+    With `finer`, a tokenizer with large patches gets a third stage. Drawing 8×8 pixels from one vector blurs edges.
+    """
     height, width = view
     patch = patch_side(view)
     assert patch is not None
-    # Large patches get a third, finer stage. Drawing 8×8 pixels from one feature vector blurs every edge.
-    widths = [16, 32, 48] if one_pass and patch > 8 and patch % 4 == 0 else [32, 48]
+    widths = [16, 32, 48] if finer and patch > 8 and patch % 4 == 0 else [32, 48]
     shared = {
         "tokenizer.model.vq.resolution": side_or_pair((views * height, width)),
         "tokenizer.model.vq.stem_stride": patch >> (len(widths) - 1),  # downsampling does the rest

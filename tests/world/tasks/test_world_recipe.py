@@ -19,9 +19,9 @@ from nanovwm.training.recipe import read_settings
 from nanovwm.training.trainer import Trainer
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
-from nanovwm.world.data.survey import choose_stride, measure
+from nanovwm.world.data.survey import choose_stride, count_outcomes, measure
 from nanovwm.world.files import load_metadata
-from nanovwm.world.tasks.stages import choose, completed, stage_configs
+from nanovwm.world.tasks.settings import choose, completed, stage_configs
 from tiny_runs import at_step, logged, on_ranks, terminate, weights
 
 TINY = {
@@ -187,7 +187,7 @@ def test_the_time_left_counts_the_later_stages():
     ],
 )
 def test_only_a_one_pass_model_gets_keypoints_a_policy_and_bfloat16(keys, decoding, precision, monkeypatch):
-    monkeypatch.setattr("nanovwm.world.tasks.stages.bfloat16_available", lambda: True)
+    monkeypatch.setattr("nanovwm.world.tasks.settings.bfloat16_available", lambda: True)
     write(range(4), rewards=np.arange(5.0))
     nanovwm.train("world", TINY | {"train.precision": None, "tokenizer.model.vq.block_out_channels": [8, 8]} | keys)
     model = WorldModel.from_pretrained(RUN)
@@ -239,6 +239,40 @@ def drifting(length, speed, rest=1):
 def test_the_stride(frames, stride, reason):
     chosen, why = choose_stride([measure(frames)], clip_frames=9)
     assert chosen == stride and reason in why
+
+
+def walk(seed, outcomes, momentum=False):
+    """Frames of one of 12 shades. A step adds its action, one of `outcomes` at random, and perhaps the last step."""
+    rng = np.random.default_rng(seed)
+    actions = rng.integers(3, size=(300, 1))
+    steps = actions[:, 0] + rng.integers(outcomes, size=300)
+    shades = np.append(0, steps.cumsum() if momentum else steps).cumsum() % 12
+    return np.broadcast_to(20 * shades.astype(np.uint8)[:, None, None, None], (301, 16, 16, 3)), actions
+
+
+@pytest.mark.parametrize("momentum", [False, True])
+@pytest.mark.parametrize("outcomes", [1, 2, 4, 9])
+def test_chance_is_told_from_actions_and_momentum(outcomes, momentum):
+    surveys = [measure(*walk(seed, outcomes, momentum)) for seed in range(16)]
+    assert count_outcomes(surveys, stride=1) == pytest.approx(outcomes, rel=0.08)
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "keys", "decoding"),
+    [
+        (4, [], "one_pass"),
+        (9, [], None),
+        (9, ["model.modes=12"], "one_pass"),
+        (9, ["model.decoding=one_pass"], "one_pass"),
+    ],
+)
+def test_a_world_too_random_for_one_pass_is_decoded_a_code_at_a_time(outcomes, keys, decoding):
+    for seed in range(8):
+        write_episode(f"episodes/{seed}.npz", *walk(seed, outcomes))
+    overrides = ["data.path=episodes", "data.stride=1", "frame_size=16", *keys]
+    _, config = api.load_config("world", overrides)
+    chosen = choose(config, read_settings("world", overrides))
+    assert chosen.get("model.decoding") == decoding and ("tokenizer.model.vq.keypoints" in chosen) == bool(decoding)
 
 
 @pytest.mark.parametrize("rule", ["hashed", "last"])
