@@ -20,6 +20,7 @@ PROBE_EPISODES = 200
 CLIPS = 600
 HISTORY = 3  # real frames before the five steps
 LONG_RUNS = 50
+EDGE = 2.0  # in 100 px from the table's middle: beyond this, part of the block can be out of view
 MOST_MISFIT = 0.3  # of the objects' own squared difference from the empty table
 
 
@@ -101,8 +102,10 @@ def print_lasting(model, first_frames, targets_of, picture):
     real = model.pixels(rendered(as_poses(targets_of(codes[:, 0]))))
     misfit = (last - real).square().sum(dim=(1, 2, 3))
     size = (real - real.median(dim=0).values).square().sum(dim=(1, 2, 3))
-    intact = (misfit < MOST_MISFIT * size).float().mean()
-    print(f"  after 1,000 steps: {intact:.0%} of {len(last)} runs show a frame that PushT could have drawn")
+    intact = misfit < MOST_MISFIT * size
+    print(f"  after 1,000 steps: {intact.sum()} of {len(last)} runs show a frame that PushT could have drawn")
+    in_view = targets_of(codes[:, 0])[:, 2:4].abs().amax(dim=1) < EDGE  # in PushT too, a block is pushed out of view
+    print(f"  and {intact[in_view].sum()} of the {in_view.sum()} whose block is away from the edges")
     grid = last.unflatten(0, (5, -1)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
     Image.fromarray((255 * grid.clamp(0, 1)).byte().numpy()).save(picture)
 
