@@ -105,8 +105,9 @@ def measure(frames: np.ndarray, actions: np.ndarray | None = None) -> Survey:
         starts = np.array(evenly(max(T - stride, 0), PAIRS), dtype=int)
         changes[stride] = changes_between(starts, starts + stride)
     first, second = np.random.default_rng(0).integers(T, size=(2, min(T, PAIRS)))
-    checksums = [[zlib.crc32(row.tobytes()) for row in rows] for rows in (frames, [] if actions is None else actions)]
-    return Survey((H, W), T, changes, changes_between(first, second), *checksums)
+    frame_checksums = [zlib.crc32(frame.tobytes()) for frame in frames]
+    action_checksums = [] if actions is None else [zlib.crc32(row.tobytes()) for row in actions]
+    return Survey((H, W), T, changes, changes_between(first, second), frame_checksums, action_checksums)
 
 
 def choose_stride(surveys: Sequence[Survey], clip_frames: int) -> tuple[int, str]:
