@@ -72,7 +72,7 @@ def main():
     episodes = collected(args.out / "episodes", 150, seed=0)
     unseen = collected(args.out / "unseen", 24, seed=1)
     rows = {name: scored(args.out / name, episodes, unseen, known[name]) for name in args.variants or known}
-    print("\nIn brackets: against repeating the last frame (target: +3 dB) or the last state (target: under 50%)")
+    print("\nIn brackets: against repeating the last frame (target: +5 dB) or the last state (target: under 50%)")
     print("| Model | PSNR, front | PSNR, wrist | State error |\n|---|---|---|---|")
     for name, cells in rows.items():
         print(f"| {name} | {' | '.join(cells)} |")

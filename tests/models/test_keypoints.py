@@ -64,7 +64,10 @@ def test_dots_and_nearness_are_at_their_points_pixels():
     finder = Keypoints(1, 2, (4, 8), 4, [4])
     finder.dot_gains.data = torch.tensor([1.0, 0, 0, 0, 0, 1])
     points = (torch.tensor([[[[3, 12]], [[30, 1]]]]) + 0.5 - torch.tensor([16, 8])) / 16  # in two views of 16×32
-    assert (finder.sharpen(torch.ones(1, 3, 32, 32), points)[0] > 10).nonzero().tolist() == [[0, 12, 3], [2, 16 + 1, 30]]
+    assert (finder.sharpen(torch.ones(1, 3, 32, 32), points)[0] > 10).nonzero().tolist() == [
+        [0, 12, 3],
+        [2, 16 + 1, 30],
+    ]
     assert not finder.sharpen(torch.zeros(1, 3, 32, 32), points).any()
     assert (nearness(points, 16, 32)[0] > 0.9).nonzero().tolist() == [[12, 3], [16 + 1, 30]]
 
