@@ -17,10 +17,7 @@ from torch.utils.data import Dataset
 from .. import cores, ranks
 from ..messages import InputError
 from .config import TrainConfig
-from .task import Counts, Examples
-
-# One rank's part of a step: each micro-batch, with its counts.
-MicroBatches = list[tuple[Any, Counts]]
+from .task import Counts, Examples, MicroBatches
 
 
 class StepDataset(Dataset):

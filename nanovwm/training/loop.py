@@ -26,10 +26,10 @@ from .. import ranks
 from ..formats.runs import newest_checkpoint
 from ..messages import InputError, note, progress
 from . import checkpoints, exports, run_folder
-from .batches import MicroBatches, load_steps
+from .batches import load_steps
 from .config import TrainConfig
 from .logs import Logs, peak_gigabytes
-from .task import Task
+from .task import MicroBatches, Task
 from .trainer import Trainer
 from .validation import validate
 

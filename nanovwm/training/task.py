@@ -7,7 +7,7 @@ image/tasks/vq.py is the shortest example.
 Under torchrun every rank builds its own task, from the same seed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +19,8 @@ from ..messages import InputError
 
 # For each loss, by name, the number of items that it is a mean over. A loss that isn't listed has the count of "loss".
 Counts = dict[str, int]
+# One rank's part of a step: each micro-batch, with its counts.
+MicroBatches = list[tuple[Any, Counts]]
 # A JSON object that a task hands on to itself when the run resumes, such as how it split and normalised its data.
 History = dict[str, Any]
 
@@ -67,6 +69,10 @@ class Task:
         been averaged over the whole step.
         """
         raise NotImplementedError
+
+    def updates(self, micro_batches: MicroBatches) -> Iterable[MicroBatches]:
+        """Return what each of a step's optimizer updates gives to `losses`. By default there is one update."""
+        return [micro_batches]
 
     def before_step(self, step: int, steps: int) -> None:
         """Do any work that is due before step `step` of `steps`, such as restarting dead codes. Runs on every rank."""

@@ -1,7 +1,7 @@
 """One optimizer step: gradient accumulation, mixed precision, loss scaling, gradient clipping and the EMA of weights.
 
 The `Trainer` knows no model. A `Task` gives it the model, the data and the losses, and loop.py calls `Trainer.step`
-once per step.
+once per step. A step is one update of the weights, unless the task makes several of its batch, as PPO does.
 
 On several GPUs each process (a rank) has its own `Trainer`. With DDP every rank holds the whole model. With FSDP it
 holds a shard of each weight, and gathers the rest for each pass. Either way `backward` averages the gradients over
@@ -25,11 +25,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import ranks
 from ..devices import fastest_dtype
-from .batches import MicroBatches
 from .config import TrainConfig
 from .optim import learning_rate, make_optimizers, trainable_parameters, update_ema
 from .parallel import Copier, is_sharded, parallelise, unsharded
-from .task import Counts, Task
+from .task import Counts, MicroBatches, Task
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -104,12 +103,26 @@ class Trainer:
         return learning_rate(self.progress.step - self.progress.round_start, self.round_steps, self.config)
 
     def step(self, micro_batches: MicroBatches) -> dict[str, float]:
-        """Make one optimizer step from this rank's micro-batches, and return the metrics to log.
+        """Make one step from this rank's micro-batches, and return the metrics to log, which are its last update's.
 
-        If a loss or the gradient isn't finite, the weights are left as they were and the result is empty.
+        An update whose loss or gradient isn't finite changes no weight. It ends the step, and the result is empty.
         """
         self.progress.step += 1
         self.task.before_step(self.progress.step, self.steps)
+        for batches in self.task.updates(micro_batches):
+            metrics = self._update(batches)
+            if not metrics:
+                return {}
+        self.progress.updates += 1
+        self.progress.failures = 0
+
+        if self.ema:
+            ema_updates = self.progress.updates - self.config.ema_start  # until it is positive, the EMA = the weights
+            update_ema(self.ema, self.task.model, ema_updates, self.config.ema_decay)
+        return metrics
+
+    def _update(self, micro_batches: MicroBatches) -> dict[str, float]:
+        """Step the optimizers once, and return the metrics, or none if those aren't finite."""
         uses_fp16 = self.dtype == torch.float16
         scale = self.progress.loss_scale if uses_fp16 else 1.0
 
@@ -200,18 +213,12 @@ class Trainer:
             torch._foreach_mul_(gradients, factor)
 
     def _update_weights(self) -> None:
-        """Step the optimizers at the scheduled learning rate, and move the EMA towards the new weights."""
+        """Step the optimizers at the scheduled learning rate."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = self.lr
             optimizer.step()
         self.task.model.zero_grad()
-        self.progress.updates += 1
-        self.progress.failures = 0
-
-        if self.ema:
-            ema_updates = self.progress.updates - self.config.ema_start  # until it is positive, the EMA = the weights
-            update_ema(self.ema, self.task.model, ema_updates, self.config.ema_decay)
 
     def _grow_loss_scale(self) -> None:
         """Count an update with no overflow, and double the loss scale after enough of them."""
