@@ -2,20 +2,38 @@
 
     PYTHONPATH=tests python -m bench.agent [TASK ...] [--seed N] [--set KEY=VALUE ...]
 
-What is finished already is only scored.
+What is finished already is only scored. Meta-World's demonstrations are read from $NANOVWM_EPISODES/metaworld.
 """
 
 import argparse
+import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
+import gymnasium as gym
+import numpy as np
+import torch
+
+from nanovwm import WorldModel
 from nanovwm.cli.main import main
+from nanovwm.data.environments import EVALUATION_SEEDS, Actions
 
-# The environment, its steps in all and its steps in one episode. bench.dmc repeats each action 8 or 4 times.
+
+class Task(NamedTuple):
+    env: str  # each of these repeats its actions itself
+    steps: int
+    episode_steps: int
+    starts: int = 10
+
+
 TASKS = {
-    "cartpole-swingup": ("bench.dmc:cartpole-swingup-v0", 12_500, 125),
-    "cup-catch": ("bench.dmc:cup-catch-v0", 25_000, 250),
-    "reacher-easy": ("bench.dmc:reacher-easy-v0", 25_000, 250),
+    "cartpole-swingup": Task("bench.dmc:cartpole-swingup-v0", 12_500, 125),
+    "cup-catch": Task("bench.dmc:cup-catch-v0", 25_000, 250),
+    "reacher-easy": Task("bench.dmc:reacher-easy-v0", 25_000, 250),
+    "pong": Task("bench.atari:Pong100k-v0", 100_000, 5000, starts=5),
+    "boxing": Task("bench.atari:Boxing100k-v0", 100_000, 5000, starts=5),
+    "plate-slide": Task("bench.meta_world:plate-slide-v0", 10_000, 100),
 }
 
 
@@ -23,21 +41,48 @@ def command(name, *words):
     assert main(name, [str(word) for word in words]) == 0
 
 
-def run(task, out, seed, overrides):
-    folder = out / f"{task}-seed{seed}"
+def successes(model, env_id, episodes=20):
+    """Print how many episodes have a successful step, as Meta-World counts them."""
+    env = gym.make(env_id)
+    solved = {"policy": 0, "random": 0}
+    for name in solved:
+        for seed in EVALUATION_SEEDS[:episodes]:
+            frame, _ = env.reset(seed=seed)
+            state = model.start(frame[None, None])
+            random_actions = Actions(env.action_space).explore(np.random.default_rng(seed))
+            info, is_over = {"success": False}, False
+            while not is_over and not info["success"]:
+                action = state.act()[0, 0].numpy() if name == "policy" else next(random_actions)
+                frame, _, _, is_over, info = env.step(action)
+                state.observe(frame[None], torch.from_numpy(action)[None])
+            solved[name] += info["success"]
+    env.close()
+    print(f"successes in {episodes} episodes: {solved}")
+
+
+def run(name, out, seed, overrides):
+    folder = out / f"{name}-seed{seed}"
     common = [f"train.out={folder}", f"train.seed={seed}", *overrides, "--resume"]
+    task = TASKS.get(name, Task("Pendulum-v1", 0, 200))
+    is_meta_world = task.env.startswith("bench.meta_world")
     began = time.perf_counter()
-    if task == "pendulum":
-        env, budget, episodes = "Pendulum-v1", 200, out / f"pendulum-episodes-seed{seed}"
+    if name == "pendulum":
+        episodes = out / f"pendulum-episodes-seed{seed}"
         if not episodes.exists():
-            command("collect", "--env", env, "--out", episodes, "--seed", seed)
+            command("collect", "--env", task.env, "--out", episodes, "--seed", seed)
         command("train", "--config", "world", f"data.path={episodes}", *common)
     else:
-        env, steps, budget = TASKS[task]
-        command("train", "--config", "agent", f"env.id={env}", f"env.steps={steps}", "data.stride=1", *common)
-    print(f"{task} took {(time.perf_counter() - began) / 60:.1f} min")
-    flags = ["--plan", "--env", env, "--task", "reward", "--starts", 10, "--budget", budget]
-    command("eval", "--model", folder, *flags, "--out", folder / "eval")
+        keys = [f"env.id={task.env}", f"env.steps={task.steps}", "data.stride=1"]
+        if is_meta_world:
+            keys.append(f"env.demonstrations={os.environ['NANOVWM_EPISODES']}/metaworld/{name}")
+        command("train", "--config", "agent", *keys, *common)
+    print(f"{name} took {(time.perf_counter() - began) / 60:.1f} min")
+
+    if is_meta_world:
+        successes(WorldModel.from_pretrained(folder), task.env)
+    else:
+        flags = ["--plan", "--env", task.env, "--task", "reward", "--starts", task.starts]
+        command("eval", "--model", folder, *flags, "--budget", task.episode_steps, "--out", folder / "eval")
 
 
 if __name__ == "__main__":
@@ -47,5 +92,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for training")
     args = parser.parse_args()
-    for task in args.tasks or ["pendulum", *TASKS]:
-        run(task, args.out, args.seed, args.set)
+    for name in args.tasks or ["pendulum", *TASKS]:
+        run(name, args.out, args.seed, args.set)
