@@ -1,7 +1,8 @@
 """An actor-critic that learns inside the world model, as in Dreamer (Hafner et al., 2023).
 
 From real frames, the policy acts in imagined rollouts. The value learns their λ-returns, and the policy learns by
-REINFORCE to take the actions whose returns beat the value. No gradient enters the world model, and nothing is decoded.
+PPO (Schulman et al., 2017) to take the actions whose returns beat the value. Imagining costs ten times as much as
+learning, and PPO can learn from a rollout several times. No gradient enters the world model, and nothing is decoded.
 
 Both read what a one-pass model (one_pass.py) reads: the latest frame's digits and their change, which gives velocities,
 and then any state of the robot. The policy chooses one action of the data's, and holds it through a step's stride.
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .state import State
 
 MIN_STD = 0.1  # of a continuous action, whose range is -1..1 here
+CLIP = 0.2  # PPO gains nothing by changing an action's probability by more than this fraction
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Policy(NamedTuple):
         # A mean beyond the range lets it hold a limit in spite of its noise.
         return torch.distributions.Normal(1.5 * mean.tanh(), std, validate_args=False)
 
+    def log_prob(self, choices: Tensor) -> Tensor:
+        return self.distribution().log_prob(choices).sum(dim=-1)
+
     def randomness(self) -> Tensor:
         """Return the bonus [..., A] that keeps it exploring: a Gaussian's entropy, or the mean log-probability.
 
@@ -76,25 +81,44 @@ class Trajectories(NamedTuple):
     continues: Tensor  # [H, B, S] the probability that the task goes on after the step
 
 
+class Experience(NamedTuple):
+    """Imagined steps, with all that the losses need of each. Every field begins with the same dimensions."""
+
+    inputs: Tensor  # [..., I]
+    choices: Tensor  # [..., A]
+    log_probs: Tensor  # of those, when they were made
+    rewards: Tensor
+    returns: Tensor
+    advantages: Tensor
+    weights: Tensor
+
+
 def input_size(model: Simulator) -> int:
     """I: the size of `State.features`."""
     return 2 * digit_count(model.dynamics.layout) + model.state_size
 
 
-def mlp(inputs: int, width: int, outputs: int) -> nn.Sequential:
-    last = nn.Linear(width, outputs)
-    nn.init.zeros_(last.weight)
-    nn.init.zeros_(last.bias)
-    layers = [nn.Linear(inputs, width), nn.RMSNorm(width), nn.SiLU(), nn.Linear(width, width), nn.RMSNorm(width)]
-    return nn.Sequential(*layers, nn.SiLU(), last)
+class MLP(nn.Module):
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(inputs, width), nn.Linear(width, width)])
+        self.head = nn.Linear(width, outputs)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x)
+            x = F.silu(F.rms_norm(x, x.shape[-1:]))
+        return self.head(x)
 
 
 class Agent(nn.Module):
     def __init__(self, config: AgentConfig) -> None:
         super().__init__()
         self.config = config
-        self.actor = mlp(config.inputs, config.hidden_size, len(config.low) * (config.choices or 2))
-        self.critic = mlp(config.inputs, config.hidden_size, 1)
+        self.actor = MLP(config.inputs, config.hidden_size, len(config.low) * (config.choices or 2))
+        self.critic = MLP(config.inputs, config.hidden_size, 1)
 
     def policy(self, inputs: Tensor) -> Policy:
         outputs = self.actor(inputs).float().unflatten(-1, (len(self.config.low), -1))
@@ -110,6 +134,17 @@ class Agent(nn.Module):
             low, high = choices.new_tensor([self.config.low, self.config.high])
             choices = low.lerp(high, (choices.clamp(-1, 1) + 1) / 2)
         return choices.tile(stride)
+
+    def surprise(self, inputs: Tensor, action: Tensor) -> Tensor:
+        """Return by how many nats [...] the model's `action` [..., stride·A] is less likely than the greedy one."""
+        policy = self.policy(inputs)
+        choices = action.unflatten(-1, (-1, len(self.config.low))).movedim(-2, 0)  # [stride, ..., A]
+        greedy = policy.choose(torch.full_like(choices[0], 0.5), temperature=0)
+        if not self.config.choices:
+            low, high = action.new_tensor([self.config.low, self.config.high])
+            choices = 2 * (choices - low) / (high - low).clamp(min=1e-9) - 1
+            greedy = greedy.clamp(-1, 1)
+        return policy.log_prob(greedy) - policy.log_prob(choices).mean(dim=0)
 
     def choose(self, state: State, inputs: Tensor, temperature: float) -> Tensor:
         """Return the policy's choices [B, S, A]. Unless it is greedy, it draws on the state's RNGs."""
@@ -130,25 +165,34 @@ class Agent(nn.Module):
             continues.append(torch.ones_like(step.rewards) if step.terminated is None else 1 - step.terminated)
         return Trajectories(*map(torch.stack, (inputs, choices, rewards, continues)))
 
-    def forward(self, imagined: Trajectories, weights: Tensor, lam: float = 0.95) -> dict[str, Tensor]:
-        """Return the unweighted losses. `weights` [B] is 0 for a start at which the task was already over."""
+    @torch.no_grad()
+    def experience(self, imagined: Trajectories, is_going_on: Tensor, lam: float) -> Experience:
+        """Return the steps [H, B, S] to learn from. `is_going_on` [B] is false where the task was already over."""
         values = self.value(imagined.inputs)  # [H + 1, B, S]
-        returns = lambda_returns(imagined.rewards, self.config.discount * imagined.continues, values.detach(), lam)
+        returns = lambda_returns(imagined.rewards, self.config.discount * imagined.continues, values, lam)
         # A step counts as much as it is likely to be reached.
-        reached = F.pad(imagined.continues[:-1], (0, 0, 0, 0, 1, 0), value=1).cumprod(dim=0) * weights[:, None]
+        reached = F.pad(imagined.continues[:-1], (0, 0, 0, 0, 1, 0), value=1).cumprod(dim=0) * is_going_on[:, None]
 
-        errors = (returns - values[:-1]) / self.config.value_unit  # [H, B, S]
+        advantages = (returns - values[:-1]) / self.config.value_unit  # [H, B, S]
         # The samples of one start share the value's error there, so their mean is a better baseline than the value.
-        advantages = errors.detach() - errors.detach().mean(dim=2, keepdim=True)
+        advantages = advantages - advantages.mean(dim=2, keepdim=True)
         advantages = advantages / (reached * advantages.square()).mean().sqrt().clamp(min=1e-3)
 
-        policy = self.policy(imagined.inputs[:-1])
-        log_probs = policy.distribution().log_prob(imagined.choices).sum(dim=-1)
+        inputs, choices = imagined.inputs[:-1], imagined.choices
+        log_probs = self.policy(inputs).log_prob(choices)
+        return Experience(inputs, choices, log_probs, imagined.rewards, returns, advantages, reached)
+
+    def forward(self, steps: Experience) -> dict[str, Tensor]:
+        """Return the unweighted losses."""
+        errors = (self.value(steps.inputs) - steps.returns) / self.config.value_unit
+        policy = self.policy(steps.inputs)
+        ratios = (policy.log_prob(steps.choices) - steps.log_probs).exp()
+        gains = torch.minimum(ratios * steps.advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * steps.advantages)
         return {
-            "value_loss": (reached * errors.square()).mean(),
-            "policy_loss": -(reached * advantages * log_probs).mean(),
-            "entropy": (reached * policy.randomness().sum(dim=-1)).mean(),
-            "imagined_reward": imagined.rewards.mean(),
+            "value_loss": (steps.weights * errors.square()).mean(),
+            "policy_loss": -(steps.weights * gains).mean(),
+            "entropy": (steps.weights * policy.randomness().sum(dim=-1)).mean(),
+            "imagined_reward": steps.rewards.mean(),
         }
 
 

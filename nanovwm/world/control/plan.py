@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...arguments import as_tensor
 from ...messages import InputError
+from ...models.agent import Agent
 from ...models.state import Rollout, State
 from ..checks import checked_actions, checked_frames, checked_states
 from ..model import ENDING_THRESHOLD, WorldModel
@@ -22,6 +23,9 @@ from .search import DEFAULT_METHOD, Search, best_plan
 
 WIDE_SEARCH: dict[str, Any] = {"plans": 128, "rounds": 5, "elites": 8}  # a one-pass model's steps are cheap
 PLANS_PER_PROPOSAL = 4  # in the first round, one plan in so many is the policy's
+# A plan pays this many of the value's units for each nat by which it surprises the policy. The best of many plans is
+# otherwise the one that the model's errors flatter most, and is worse than the policy's own.
+SURPRISE_COST = 0.001
 
 
 @torch.no_grad()
@@ -71,9 +75,9 @@ def plan(
     def imagine(actions: Tensor) -> Tensor:
         """Roll out the plans `actions` [B, P, F, A], and return their scores [B, P]."""
         branches = fork(search.plans)
-        rollout = until_ending(Rollout.stack([branches.step(action, needs_pixels) for action in actions.unbind(dim=2)]))
         if agent is not None:
-            return closed_return(rollout, branches.value(), agent.config.discount)
+            return agent_score(agent, branches, actions.to(model.device))
+        rollout = until_ending(Rollout.stack([branches.step(action, needs_pixels) for action in actions.unbind(dim=2)]))
         return checked_scores(objective(rollout, actions.to(model.device)), actions)
 
     if agent is not None:
@@ -122,6 +126,17 @@ def chosen_objective(state: State, score: Score | None, decode: bool, goal: Any,
         parts.append(reward_score)
     needs_pixels = goal is not None and model.goal_cost is None
     return parts[0] if len(parts) == 1 else balanced(*parts), needs_pixels
+
+
+def agent_score(agent: Agent, branches: State, actions: Tensor) -> Tensor:
+    """Take `actions` [B, P, F, A] in `branches`, and return the returns [B, P], less a cost for leaving the policy."""
+    inputs, steps = [], []
+    for action in actions.unbind(dim=2):
+        inputs.append(branches.features())
+        steps.append(branches.step(action, decode=False))
+    returns = closed_return(until_ending(Rollout.stack(steps)), branches.value(), agent.config.discount)
+    nats = agent.surprise(torch.stack(inputs, dim=2), actions).sum(dim=2)
+    return returns - SURPRISE_COST * agent.config.value_unit * nats
 
 
 def policy_plans(branches: State, frames: int) -> Tensor:

@@ -21,7 +21,7 @@ import numpy as np
 
 from ... import ranks
 from ...data.collect import FramePolicy, collect
-from ...data.environments import Step
+from ...data.environments import Actions, Environment, Step, with_kwargs
 from ...data.episodes import Camera
 from ...data.find import read_episodes
 from ...data.frame_arrays import Size, height_and_width, resize
@@ -47,6 +47,7 @@ from .stages import TrainTask
 STAGES = ("tokenizer", "dynamics", "policy")
 # The fraction of the first round's steps that a stage gets in each later one. Only the policy has as much to learn.
 LATER_SHARES = {"tokenizer": 0.1, "dynamics": 0.625, "policy": 1.25}
+MOST_CLIPPED = 0.75  # of a demonstration's numbers. If more are out of range, they are in other units
 
 
 @dataclass(frozen=True)
@@ -278,12 +279,27 @@ def _copy_demonstrations(env: EnvConfig, folder: Path) -> None:
     assert env.demonstrations is not None
     cameras = [env.camera] if isinstance(env.camera, str) else list(env.camera or [DEFAULT_CAMERA])
     size = height_and_width(env.size)
+    with Environment(with_kwargs(env.id, env.kwargs), size) as environment:
+        space = environment.actions
     with adding_to(folder.parent) as staging:
         for number, episode in enumerate(read_episodes(env.demonstrations, env.camera)):
             if episode.actions is None or episode.rewards is None:
                 raise InputError(f"env.demonstrations need actions and rewards, which {env.demonstrations} lacks")
+            actions = _as_taken(episode.actions, space, env)
             views = np.split(episode.frames, len(cameras), axis=1)
             frames = {name: resize(view, *size) for name, view in zip(cameras, views, strict=True)}
             terminated = np.zeros(len(episode.rewards), bool) if episode.terminated is None else episode.terminated
             file = staging / folder.name / f"episode-{number:06}.npz"
-            write_episode(file, frames, episode.actions, episode.rewards, terminated, episode.states)
+            write_episode(file, frames, actions, episode.rewards, terminated, episode.states)
+
+
+def _as_taken(asked: np.ndarray, space: Actions, env: EnvConfig) -> np.ndarray:
+    """Return a demonstration's actions [T, A], clipped. A script's may not be, and would widen the policy's range."""
+    if asked.shape[1] == space.size:
+        taken = np.stack([space.to_row(space.from_row(row)) for row in asked])
+        if np.mean(taken != asked) <= (0 if space.choices else MOST_CLIPPED):
+            return taken
+    raise InputError(
+        f"the actions in {env.demonstrations} have size {asked.shape[1]} and go from {asked.min():.3g} to"
+        f" {asked.max():.3g}, but {env.id}'s are {space.space!s:.200}"
+    )

@@ -1,11 +1,12 @@
 """The training task of the policy and the value (models/agent.py), which it adds to a trained one-pass world model.
 
 An example is a start: a few consecutive frames from anywhere in a real episode, as codes. Each step imagines a few
-futures of each start, with the policy's own actions, and learns from them once.
+futures of each start, with the policy's own actions. Each of its updates then learns from one future of every start.
 
 Shapes: B starts, F frames of a clip, K frames of a start, N codes per frame, A + D inputs of the action layer.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +19,14 @@ from ...formats.pictures import as_floats
 from ...formats.schema import require
 from ...formats.weights import digest, new_model
 from ...messages import InputError
-from ...models.agent import Agent, AgentConfig, input_size
+from ...models.agent import Agent, AgentConfig, Experience, input_size
 from ...models.context import Context
 from ...models.spaces import Metadata
 from ...models.state import State, row_rngs
 from ...models.windows import Window
 from ...training.config import TrainConfig
-from ...training.task import History
+from ...training.task import History, MicroBatches
+from ...training.trainer import moved
 from .. import files
 from ..data.config import DataConfig
 from ..data.lineage import Lineage
@@ -45,15 +47,23 @@ class Task(VideoTask):
     config: "Config"
     model: Agent
 
-    def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        """Return the total to minimise, under "loss", and its unweighted terms for the log."""
+    def updates(self, micro_batches: MicroBatches) -> Iterator[MicroBatches]:
         config = self.config
-        # Rollouts are in float32. Autocast would also cache the actor's weights without their gradients.
-        with torch.autocast(self.device.type, enabled=False):
-            state, is_going_on = self.start(batch)
+        experiences = []
+        for batch, counts in micro_batches:
+            state, is_going_on = self.start(moved(batch, self.device))
             imagined = self.model.imagine(state, config.model.horizon)
-        terms = model(imagined, is_going_on.float(), config.loss.lam)
-        loss = terms["policy_loss"] - config.loss.entropy * terms["entropy"] + config.loss.value * terms["value_loss"]
+            experiences.append((self.model.experience(imagined, is_going_on, config.loss.lam), counts))
+        for _ in range(config.loss.epochs):
+            for sample in range(config.model.samples):
+                yield [(Experience(*(x[:, :, sample] for x in steps)), counts) for steps, counts in experiences]
+
+    def losses(self, model: Any, batch: Experience) -> dict[str, Tensor]:
+        """Return the total to minimise, under "loss", and its unweighted terms for the log."""
+        weights = self.config.loss
+        with torch.autocast(self.device.type, enabled=False):  # rounding would pass for a change in the policy
+            terms = model(batch)
+        loss = terms["policy_loss"] - weights.entropy * terms["entropy"] + weights.value * terms["value_loss"]
         return {"loss": loss, **terms}
 
     @torch.no_grad()
@@ -129,7 +139,7 @@ class Task(VideoTask):
                     f"{sizes.policy} has no policy with a hidden_size of {sizes.hidden_size} to go on from"
                 )
             model.load_state_dict(earlier.state_dict())
-            for parameter in model.critic[-1].parameters():
+            for parameter in model.critic.head.parameters():
                 parameter.data *= earlier.config.value_unit / unit
         return model
 
@@ -200,10 +210,12 @@ class LossConfig:
     entropy: float = 0.02  # the weight of the bonus that keeps the policy random
     value: float = 1.0
     lam: float = 0.9  # λ: how far a return trusts the imagined rewards, before it falls back on the value
+    epochs: int = 2  # how often each imagined step is learned from
 
     def __post_init__(self) -> None:
         require(self, 0, "entropy", "value")
         require(self, 0, "lam", maximum=1)
+        require(self, 1, "epochs", maximum=1024)
 
 
 @dataclass(frozen=True)

@@ -163,10 +163,8 @@ def choose(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
         one_pass = False
     is_on_cpu = checked_device(config.train.device).type == "cpu"
     if one_pass and is_on_cpu and config.train.precision is None and bfloat16_available():
-        # It is about three times as fast for the transformer's products, and no faster for the other stages.
-        chosen |= {"train.precision": "bf16"} | {
-            f"{stage}.train.precision": "fp32" for stage in ("tokenizer", *ADDITIONS)
-        }
+        # It is about three times as fast for the transformer's products and for Muon, and no faster for convolutions.
+        chosen |= {"train.precision": "bf16"} | {f"{stage}.train.precision": "fp32" for stage in ("tokenizer", "goal")}
     finer = one_pass and not {"block_out_channels", "stem_stride"} & vq.keys()  # each of those depends on the other
     return chosen | sizes(view, view_count(camera), config.scale, config.train.steps, config.minutes, one_pass, finer)
 

@@ -69,8 +69,8 @@ def one_pass_sizes(views: int, scale: int, steps: int | None, minutes: float) ->
         "train.lr": 4e-3,
         "train.steps": steps or count(STEPS * transformer / (0.8 + 0.2 * views)),
         "goal.train.steps": count(1500 * others),
-        "policy.train.batch_size": 32 * scale,
-        "policy.train.steps": count(1200 * others),
+        "policy.train.batch_size": 64 * scale,
+        "policy.train.steps": count(400 * others),
     }
 
 

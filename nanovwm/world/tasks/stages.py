@@ -44,7 +44,7 @@ TRANSFORMER_RECORD = ".transformer.json"  # in a later stage's folder: the trans
 
 # The time that a stage takes over one clip, roughly, as measured on a CPU at the default sizes.
 CLIP_COSTS = {"tokenizer": 1.5, "dynamics": 1.0, "goal": 0.075}
-ONE_PASS_CLIP_COSTS = {"tokenizer": 10.0, "dynamics": 1.0, "goal": 0.5, "policy": 4.0}
+ONE_PASS_CLIP_COSTS = {"tokenizer": 10.0, "dynamics": 1.0, "goal": 0.5, "policy": 5.0}
 
 
 def run(config: Config, settings: dict[str, Any], resume: str | None, train_task: TrainTask) -> None:

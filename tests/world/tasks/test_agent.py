@@ -7,11 +7,12 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import scipy
 import torch
 from robot_env import CAMERAS, HEIGHT, TINY, WIDTH
 
 import nanovwm
-from nanovwm import WorldModel, plan, read_episode, read_episodes
+from nanovwm import WorldModel, plan, read_episode, read_episodes, write_episode
 from nanovwm.models.agent import Agent, AgentConfig, Trajectories, lambda_returns
 from nanovwm.models.simulator import Simulator
 from nanovwm.models.state import Rollout
@@ -80,13 +81,41 @@ def test_it_learns_the_best_action_and_its_return_and_nothing_from_past_an_endin
             chosen = agent.policy(inputs[:-1]).choose(torch.rand(2, 2, 32, 1), temperature=1)
         rewards = 1 - (agent.action(chosen, stride=1)[..., 0] - best).abs()
         rewards[1] *= -10  # after the ending
-        losses = agent(Trajectories(inputs, chosen, rewards, torch.zeros(2, 2, 32)), torch.ones(2))
+        imagined = Trajectories(inputs, chosen, rewards, torch.zeros(2, 2, 32))
+        losses = agent(agent.experience(imagined, torch.ones(2, dtype=torch.bool), lam=0.9))
         optimizer.zero_grad()
         (losses["policy_loss"] + losses["value_loss"]).backward()
         optimizer.step()
     greedy = agent.policy(inputs[0, :, :1]).choose(torch.rand(2, 1, 1), temperature=0)
     torch.testing.assert_close(agent.action(greedy, stride=2)[:, 0].float(), best.expand(2, 2), atol=0.05, rtol=0)
     torch.testing.assert_close(agent.value(inputs[0, :, 0]), torch.ones(2), atol=0.15, rtol=0)
+
+
+def test_learning_again_from_the_same_steps_stops_moving_the_policy():
+    agent = Agent(AgentConfig(1, (0.0,), (1.0,), choices=2, discount=0.9, value_unit=1.0, hidden_size=16))
+    chosen = torch.tensor([0, 1]).view(1, 1, 2, 1)
+    imagined = Trajectories(torch.ones(2, 1, 2, 1), chosen, chosen[..., 0].float(), torch.zeros(1, 1, 2))
+    steps = agent.experience(imagined, torch.ones(1, dtype=torch.bool), lam=0.9)
+    optimizer = torch.optim.SGD(agent.parameters(), 2e-3)
+    for _ in range(300):
+        optimizer.zero_grad()
+        agent(steps)["policy_loss"].backward()
+        optimizer.step()
+    assert agent.policy(torch.ones(1)).distribution().probs[0, 1].item() == pytest.approx(0.5 * 1.2, abs=0.01)
+
+
+def test_surprise_is_the_mean_log_ratio_of_the_greedy_actions_likelihood_to_each_real_ones():
+    agent = Agent(AgentConfig(1, (0.0,), (4.0,), choices=0, discount=0.9, value_unit=1.0))
+    agent.actor.head.bias.data[0] = 1  # the mean lies beyond the range, so the greedy action is 4
+    gaussian = agent.policy(torch.zeros(1)).distribution()
+    log_pdf = scipy.stats.norm(gaussian.mean.item(), gaussian.stddev.item()).logpdf
+    found = agent.surprise(torch.zeros(2, 1), torch.tensor([[4.0, 4.0], [0.0, 3.0]]))
+    assert found.tolist() == pytest.approx([0, log_pdf(1) - log_pdf([-1, 0.5]).mean()], abs=1e-5)
+
+    agent = Agent(AgentConfig(1, (0.0,), (2.0,), choices=3, discount=0.9, value_unit=1.0))
+    agent.actor.head.bias.data = torch.tensor([0.1, 0.7, 0.2]).log()
+    found = agent.surprise(torch.zeros(2, 1), torch.tensor([[1.0, 1.0], [0.0, 2.0]]))
+    assert found.tolist() == pytest.approx([0, np.log([7, 3.5]).mean()], abs=1e-5)
 
 
 def test_a_plan_gets_the_value_at_its_end_unless_the_task_has_ended():
@@ -149,6 +178,26 @@ def test_plan_tries_the_policys_plan_and_follows_the_value(finished, monkeypatch
     assert ends[0] > ends[1]
 
 
+def test_plan_leaves_the_policy_for_no_gain_as_small_as_a_models_noise(finished, monkeypatch):
+    model = WorldModel.from_pretrained(finished)
+    model.dynamics.reward_linear.weight.data.zero_()
+    noise = 1e-6 * model.agent.config.value_unit
+    monkeypatch.setattr(model.agent, "value", lambda inputs: noise * torch.randn(inputs.shape[:-1]))
+    state = started(model, finished)
+    torch.testing.assert_close(plan(state, frames=2)[:, 0], state.act()[:, 0], atol=0.05, rtol=0)
+
+
+def test_a_step_of_the_policy_imagines_once_and_updates_for_each_sample_in_each_epoch(finished, monkeypatch):
+    calls = []
+    for name in ("imagine", "forward"):
+        original = getattr(Agent, name)
+        monkeypatch.setattr(Agent, name, lambda *args, own=original: calls.append(own.__name__) or own(*args))
+    keys = {"train.out": "again", "train.steps": 2, "loss.epochs": 3, "model.samples": 2}
+    run = nanovwm.train(str(finished / "rounds/01/policy/config.json"), keys)
+    assert calls == 2 * ["imagine", *6 * ["forward"]]
+    assert json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["skipped_steps"] == 0
+
+
 def test_eval_scores_the_policy_and_names_the_part_at_fault(finished, run):
     flags = ["--plan", "--env", "robot_env:Robot-v0", "--task", "reward", "--starts", 2, "--plans", 4, "--frames", 2]
     printed = run("eval", "--model", finished, *flags, "--out", "scores")
@@ -189,7 +238,7 @@ def test_a_run_that_dies_resumes_to_the_same_model_with_every_finished_episode(f
 def test_the_policy_learns_under_mixed_precision(finished):
     recipe = str(finished / "rounds/01/policy/config.json")
     run = nanovwm.train(recipe, {"train.out": "mixed", "train.precision": "bf16", "train.parallel": "fsdp"})
-    assert WorldModel.from_pretrained(run).agent.actor[-1].weight.any()  # it starts at zero
+    assert WorldModel.from_pretrained(run).agent.actor.head.weight.any()  # it starts at zero
 
 
 @pytest.mark.parametrize(
@@ -226,6 +275,27 @@ def test_it_starts_from_a_model_and_from_demonstrations(finished):
     assert ours.dataset.stride == 2 and torch.equal(ours.dynamics.llm.lm_head.weight, base.dynamics.llm.lm_head.weight)
 
 
+def demonstrated(finished, change):
+    """Return the keys of a short run with one demonstration, whose actions have gone through `change`."""
+    episode = read_episode(min(finished.glob("episodes/round-01/*.npz")), CAMERAS)
+    views = dict(zip(CAMERAS, np.split(episode.frames, 2, axis=1), strict=True))
+    write_episode("shown/0.npz", views, change(episode.actions), episode.rewards, states=episode.states)
+    return AGENT | {"env.rounds": 1, "env.steps": 100, "env.demonstrations": "shown"}
+
+
+def test_a_scripts_unclipped_actions_do_not_widen_the_policys_range(finished):
+    run = nanovwm.train("agent", demonstrated(finished, lambda actions: actions * [5, 1]))
+    config = WorldModel.from_pretrained(run).agent.config
+    assert (config.low, config.high) == ((-1, -1), (1, 1))
+
+
+@pytest.mark.parametrize("change", [lambda actions: 256 + 200 * actions, lambda actions: actions[:, :1]])
+def test_demonstrations_of_other_actions_are_refused_before_any_episode(finished, change):
+    with pytest.raises(ValueError, match=r"the actions in shown have size \d and go from .* but .* are Box"):
+        nanovwm.train("agent", demonstrated(finished, change))
+    assert not list(Path("runs/agent").rglob("*.npz"))
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -245,7 +315,7 @@ def test_what_cannot_be_learned_is_named_before_any_training(keys, message):
 @pytest.mark.slow
 def test_it_learns_to_walk_to_a_late_reward_by_discrete_actions():
     env = {"id": "Corridor-v0", "steps": 3000, "rounds": 2, "size": 32}
-    keys = {"env": env, "data.stride": 1, "tokenizer.train.steps": 150, "train.steps": 300, "policy.train.steps": 80}
+    keys = {"env": env, "data.stride": 1, "tokenizer.train.steps": 150, "train.steps": 300, "policy.train.steps": 30}
     model = WorldModel.from_pretrained(nanovwm.train("agent", keys))
     corridor = Corridor()
     for seed in range(4):
