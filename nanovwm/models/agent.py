@@ -196,6 +196,15 @@ class Agent(nn.Module):
         }
 
 
+def novelty(inputs: Tensor) -> Tensor:
+    """Return rewards [H, B, S] for exploring: how far each step of `inputs` [H + 1, B, S, I] gets from every start.
+
+    The starts are a sample of the real episodes, so this is high where those seldom go (Liu and Abbeel, 2021).
+    """
+    distances = torch.cdist(inputs[1:].flatten(0, 2), inputs[0, :, 0])  # [H·B·S, B]
+    return distances.amin(dim=1).log1p().view(inputs[1:].shape[:3])
+
+
 def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, lam: float) -> Tensor:
     """Return G(t) = r(t) + discount(t)·((1 - λ)·V(t + 1) + λ·G(t + 1)) as [H, ...], where G(H) = V(H)."""
     returns = [values[-1]]

@@ -81,7 +81,7 @@ def run(name, out, seed, overrides):
     if is_meta_world:
         successes(WorldModel.from_pretrained(folder), task.env)
     else:
-        flags = ["--plan", "--env", task.env, "--task", "reward", "--starts", task.starts]
+        flags = ["--plan", "--env", task.env, "--task", "reward", "--starts", task.starts, "--seed", seed + 1]
         command("eval", "--model", folder, *flags, "--budget", task.episode_steps, "--out", folder / "eval")
 
 

@@ -47,6 +47,7 @@ from .stages import TrainTask
 STAGES = ("tokenizer", "dynamics", "policy")
 # The fraction of the first round's steps that a stage gets in each later one. Only the policy has as much to learn.
 LATER_SHARES = {"tokenizer": 0.1, "dynamics": 0.625, "policy": 1.25}
+RANDOM_STEPS = 5000  # if so many show no reward, a policy is trained to explore. Until then, random steps are cheaper
 MOST_CLIPPED = 0.75  # of a demonstration's numbers. If more are out of range, they are in other units
 
 
@@ -102,13 +103,14 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
         seconds: list[float] = []  # of each round that trained here
         for number in range(1, env.rounds + 1):
             began = time.perf_counter()
-            if not _collect_round(config, number, actor):
+            has_rewards = _collect_round(config, number, actor)
+            if not has_rewards and not _is_time_to_explore(env, number, out):
                 continue
             configs = stage_configs(ranks.on_rank0(lambda: _world_config(config, settings)))
             folder = out / "rounds" / f"{number:02}"
             was_finished = ranks.on_rank0((folder / "policy/model").exists)
             for stage in STAGES:
-                own = _stage_config(stage, configs[stage], folder, base, actor)
+                own = _stage_config(stage, configs[stage], folder, base, actor, has_rewards)
                 _train_stage(f"round {number} of {env.rounds}", stage, own, train_task)
             base, actor = str(folder / "dynamics/model"), str(folder / "policy/model")
 
@@ -117,12 +119,21 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
                 left = (env.rounds - number) * seconds[-1] * (0.5 if len(seconds) == 1 else 1)  # the first is longer
                 note(f"about {left / 60:.0f} min left for the other rounds")
 
-        if actor is None:
-            raise InputError(
-                f"{env.id} gave the same reward at every one of {env.steps:,} random steps, so there is nothing to"
-                f" learn. Check its rewards, or give env.demonstrations. The episodes are in {out / 'episodes'}."
-            )
+        assert actor is not None
         ranks.on_rank0(lambda: exports.publish(out, _copier(Path(actor))))
+
+
+def _is_time_to_explore(env: EnvConfig, number: int, out: Path) -> bool:
+    """Say that round `number` left nothing to learn, and return whether to train a policy that explores."""
+    if number == env.rounds:
+        raise InputError(
+            f"{env.id} gave the same reward at every one of {env.steps:,} steps, so there is nothing to learn."
+            f" Check its rewards, or give env.demonstrations. The episodes are in {out / 'episodes'}."
+        )
+    is_time = env.steps * number // env.rounds >= RANDOM_STEPS
+    how = "with a policy that seeks new states" if is_time else "at random"
+    note(f"every step so far gave the same reward, and none ended the task, so the next round explores {how}")
+    return is_time
 
 
 def _copier(model: Path) -> Callable[[Path], None]:
@@ -175,10 +186,7 @@ def _collect_round(config: Config, number: int, actor: str | None) -> bool:
         returns.report(out, number, env.camera)
 
         so_far = [out / "episodes/demonstrations", *sorted((out / "episodes").glob("round-*"))[:number]]
-        if actor or returns.can_differ(so_far):
-            return True
-        note("every step so far gave the same reward, and none ended the task, so the next round explores at random")
-        return False
+        return returns.can_differ(so_far)
 
     return ranks.on_rank0(work)
 
@@ -195,7 +203,7 @@ def _train_stage(label: str, stage: str, config: Any, train_task: TrainTask) -> 
         raise Stopped(128 + late_signal)
 
 
-def _stage_config(stage: str, first: Any, folder: Path, base: str | None, actor: str | None) -> Any:
+def _stage_config(stage: str, first: Any, folder: Path, base: str | None, actor: str | None, has_rewards: bool) -> Any:
     """Return a stage's config for the round in `folder`, given the `first` round's, and the model to build on."""
     model = first.model
     if stage == "tokenizer" and base:
@@ -205,6 +213,7 @@ def _stage_config(stage: str, first: Any, folder: Path, base: str | None, actor:
         model = replace(model, pretrained=base, llama={}) if base else model
     elif stage == "policy":
         model = replace(model, pretrained=str(folder / "dynamics"), policy=actor)
+        first = replace(first, loss=replace(first.loss, explore=first.loss.explore or not has_rewards))
 
     train = replace(first.train, out=str(folder / stage))
     if actor and train.steps:  # at half the rate, so that the codes keep their meaning for the policy

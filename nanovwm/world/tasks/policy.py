@@ -19,7 +19,7 @@ from ...formats.pictures import as_floats
 from ...formats.schema import require
 from ...formats.weights import digest, new_model
 from ...messages import InputError
-from ...models.agent import Agent, AgentConfig, Experience, input_size
+from ...models.agent import Agent, AgentConfig, Experience, input_size, novelty
 from ...models.context import Context
 from ...models.spaces import Metadata
 from ...models.state import State, row_rngs
@@ -53,6 +53,8 @@ class Task(VideoTask):
         for batch, counts in micro_batches:
             state, is_going_on = self.start(moved(batch, self.device))
             imagined = self.model.imagine(state, config.model.horizon)
+            if config.loss.explore:
+                imagined = imagined._replace(rewards=novelty(imagined.inputs))
             experiences.append((self.model.experience(imagined, is_going_on, config.loss.lam), counts))
         for _ in range(config.loss.epochs):
             for sample in range(config.model.samples):
@@ -144,9 +146,9 @@ class Task(VideoTask):
         return model
 
     def _largest_reward(self) -> float:
-        """Return the size of the largest reward of one of the model's steps, roughly, or 1 if all are 0."""
+        """Return the size of the largest reward of one of the model's steps, roughly: 1 if all are 0 or unused."""
         (dataset,) = self.mixture.datasets
-        sources = [source for source in dataset.train.sources if source.has_rewards]
+        sources = [source for source in dataset.train.sources if source.has_rewards and not self.config.loss.explore]
         largest = max((np.abs(source.steps(slice(None))[:, -1]).max() for source in sources), default=0)
         return float(largest) * dataset.config.stride or 1.0
 
@@ -211,6 +213,7 @@ class LossConfig:
     value: float = 1.0
     lam: float = 0.9  # λ: how far a return trusts the imagined rewards, before it falls back on the value
     epochs: int = 2  # how often each imagined step is learned from
+    explore: bool = False  # seek what the episodes seldom show, in place of rewards
 
     def __post_init__(self) -> None:
         require(self, 0, "entropy", "value")

@@ -13,7 +13,7 @@ from robot_env import CAMERAS, HEIGHT, TINY, WIDTH
 
 import nanovwm
 from nanovwm import WorldModel, plan, read_episode, read_episodes, write_episode
-from nanovwm.models.agent import Agent, AgentConfig, Trajectories, lambda_returns
+from nanovwm.models.agent import Agent, AgentConfig, Trajectories, lambda_returns, novelty
 from nanovwm.models.simulator import Simulator
 from nanovwm.models.state import Rollout
 from nanovwm.training.trainer import Trainer
@@ -116,6 +116,11 @@ def test_surprise_is_the_mean_log_ratio_of_the_greedy_actions_likelihood_to_each
     agent.actor.head.bias.data = torch.tensor([0.1, 0.7, 0.2]).log()
     found = agent.surprise(torch.zeros(2, 1), torch.tensor([[1.0, 1.0], [0.0, 2.0]]))
     assert found.tolist() == pytest.approx([0, np.log([7, 3.5]).mean()], abs=1e-5)
+
+
+def test_novelty_grows_with_the_distance_to_the_nearest_start():
+    inputs = torch.tensor([[0.0, 10.0], [10.0, 13.0], [4.0, -1.0]]).view(3, 2, 1, 1)
+    torch.testing.assert_close(novelty(inputs)[..., 0].expm1(), torch.tensor([[0.0, 3.0], [4.0, 1.0]]))
 
 
 def test_a_plan_gets_the_value_at_its_end_unless_the_task_has_ended():
@@ -299,7 +304,7 @@ def test_demonstrations_of_other_actions_are_refused_before_any_episode(finished
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"env.kwargs": {"reward": 0.0}}, "same reward at every one of 200 random steps"),
+        ({"env.kwargs": {"reward": 0.0}}, "same reward at every one of 200 steps"),
         ({"env.kwargs": {"breaks_after": 50}}, "the motor is stuck"),
         ({"policy.model.discont": 0.9}, "discount"),
         ({"model.decoding": "maskgit"}, "only in a one-pass model"),
@@ -310,6 +315,21 @@ def test_what_cannot_be_learned_is_named_before_any_training(keys, message):
     with pytest.raises(ValueError, match=message):
         nanovwm.train("agent", CORRIDOR | keys)
     assert not Path("runs/agent/rounds").exists()
+
+
+def test_it_explores_until_there_is_a_reward_and_then_learns_that_and_the_ending(monkeypatch):
+    monkeypatch.setattr("nanovwm.world.tasks.agent.RANDOM_STEPS", 200)
+    step = Corridor.step
+
+    def walled_in_at_first(self, action):
+        is_open = Path("runs/agent/rounds").exists()
+        return step(self, 2 if is_open else min(action, 1 + (self.place < 5)))
+
+    monkeypatch.setattr(Corridor, "step", walled_in_at_first)
+    run = nanovwm.train("agent", CORRIDOR | {"env.steps": 300, "env.rounds": 3})
+    recipes = {file.parts[-3]: json.loads(file.read_text()) for file in run.glob("rounds/*/policy/config.json")}
+    assert {name: recipe["loss"]["explore"] for name, recipe in recipes.items()} == {"02": True, "03": False}
+    assert WorldModel.from_pretrained(run).predicts_termination
 
 
 @pytest.mark.slow
