@@ -21,13 +21,15 @@ from nanovwm.data.environments import EVALUATION_SEEDS, Actions
 
 
 class Task(NamedTuple):
-    env: str  # each of these repeats its actions itself
+    env: str
     steps: int
     episode_steps: int
     starts: int = 10
+    keys: tuple[str, ...] = ("data.stride=1",)  # these environments repeat their actions themselves
 
 
 TASKS = {
+    "mountain-car": Task("MountainCar-v0", 30_000, 200, keys=("env.rounds=3",)),
     "cartpole-swingup": Task("bench.dmc:cartpole-swingup-v0", 12_500, 125),
     "cup-catch": Task("bench.dmc:cup-catch-v0", 25_000, 250),
     "reacher-easy": Task("bench.dmc:reacher-easy-v0", 25_000, 250),
@@ -72,7 +74,7 @@ def run(name, out, seed, overrides):
             command("collect", "--env", task.env, "--out", episodes, "--seed", seed)
         command("train", "--config", "world", f"data.path={episodes}", *common)
     else:
-        keys = [f"env.id={task.env}", f"env.steps={task.steps}", "data.stride=1"]
+        keys = [f"env.id={task.env}", f"env.steps={task.steps}", *task.keys]
         if is_meta_world:
             keys.append(f"env.demonstrations={os.environ['NANOVWM_EPISODES']}/metaworld/{name}")
         command("train", "--config", "agent", *keys, *common)
