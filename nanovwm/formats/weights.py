@@ -84,11 +84,16 @@ def read_record(path: Path, kind: type[T]) -> T | None:
     """
     if not path.exists():
         return None
-    content = read_json(path)
-    version = content.get("format_version")
+    version = read_json(path).get("format_version")
     supported = vars(kind)["format_version"]
     if version not in range(1, supported + 1):
         raise InputError(f"{path} has format_version {version}; this release reads up to {supported}. Upgrade nanovwm.")
+    return read_config(path, kind)
+
+
+def read_config(path: Path, kind: type[T]) -> T:
+    """Return a JSON file as the dataclass `kind`."""
+    content = read_json(path)
     try:
         return build(kind, content)
     except InputError as error:

@@ -18,12 +18,13 @@ from torch import Tensor
 
 from ..data.episodes import MAX_SIDE
 from ..formats import adapters
-from ..formats.schema import build, require
+from ..formats.schema import require
 from ..formats.weights import (
     assign,
     building,
     digest,
     find_folder,
+    read_config,
     read_json,
     read_record,
     read_weights,
@@ -238,11 +239,7 @@ def addition_config(kind: type[T], file: Path, weights: Path) -> T | None:
     """Return the config in `file` of a goal cost or an agent, or None if neither it nor the `weights` exist."""
     if not file.exists() and not weights.exists():
         return None
-    table = read_json(file)
-    try:
-        return build(kind, table)
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from error
+    return read_config(file, kind)
 
 
 def load_metadata(folder: Path) -> Metadata:

@@ -17,26 +17,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ... import ranks
-from ...data.collect import FramePolicy, collect
-from ...data.environments import Actions, Environment, Step, with_kwargs
+from ...data.collect import collect
+from ...data.demonstrations import copy_demonstrations
+from ...data.environments import with_kwargs
 from ...data.episodes import Camera
-from ...data.find import read_episodes
-from ...data.frame_arrays import Size, height_and_width, resize
-from ...data.write import DEFAULT_CAMERA, write_episode
-from ...formats.atomic import adding_to
+from ...data.frame_arrays import Size, height_and_width
 from ...formats.schema import build, require
 from ...formats.weights import read_json, write_json
 from ...messages import InputError, note
-from ...models.state import State
 from ...training import exports, run_folder
 from ...training.config import TrainConfig
 from ...training.loop import Stopped
 from ...training.recipe import as_json
 from .. import files
-from ..control.real_world import robot_states
+from ..control.acting import Acting
 from ..metrics import returns
 from ..model import WorldModel
 from .settings import Config as WorldConfig
@@ -48,7 +43,6 @@ STAGES = ("tokenizer", "dynamics", "policy")
 # The fraction of the first round's steps that a stage gets in each later one. Only the policy has as much to learn.
 LATER_SHARES = {"tokenizer": 0.1, "dynamics": 0.625, "policy": 1.25}
 RANDOM_STEPS = 5000  # if so many show no reward, a policy is trained to explore. Until then, random steps are cheaper
-MOST_CLIPPED = 0.75  # of a demonstration's numbers. If more are out of range, they are in other units
 
 
 @dataclass(frozen=True)
@@ -141,30 +135,6 @@ def _copier(model: Path) -> Callable[[Path], None]:
         shutil.copytree(model, folder / "model")
 
     return export
-
-
-class Acting(FramePolicy):
-    """A model's policy in the real environment. It samples its actions, and so explores."""
-
-    def __init__(self, model: WorldModel) -> None:
-        self.model = model
-        self.state: State | None = None
-
-    def __call__(self, history: list[Step], rows: list[np.ndarray]) -> np.ndarray:
-        model = self.model
-        stride = model.dataset.stride
-        if len(rows) % stride:
-            return rows[-1]
-        frame = history[-1].frame[None]
-        states = robot_states(model, history[-1:])
-        if self.state is None or not rows:
-            context = np.repeat(frame[:, None], model.context_frames, axis=1)
-            states = None if states is None else np.repeat(states[:, None], model.context_frames, axis=1)
-            self.state = model.start(context, seed=np.random.randint(1 << 31), states=states)  # `collect` seeds that
-        else:
-            taken = np.concatenate(rows[-stride:])[None]
-            self.state.observe(frame, taken.clip(*(bound.numpy() for bound in model.action_range)), states)
-        return self.state.act(temperature=1)[0, 0, : model.action_size // stride].cpu().numpy()
 
 
 def _collect_round(config: Config, number: int, actor: str | None) -> bool:
@@ -279,36 +249,6 @@ def _begin(config: Config, settings: dict[str, Any], resume: str | None, cleanup
 
     cleanup.enter_context(run_folder.locked(out))
     run_folder.record(out, recipe, step=0)
-    if config.env.demonstrations and not (out / "episodes/demonstrations").exists():
-        _copy_demonstrations(config.env, out / "episodes/demonstrations")
-
-
-def _copy_demonstrations(env: EnvConfig, folder: Path) -> None:
-    """Write the demonstrations as `collect` would have, so that they and the run's own episodes are one data set."""
-    assert env.demonstrations is not None
-    cameras = [env.camera] if isinstance(env.camera, str) else list(env.camera or [DEFAULT_CAMERA])
-    size = height_and_width(env.size)
-    with Environment(with_kwargs(env.id, env.kwargs), size) as environment:
-        space = environment.actions
-    with adding_to(folder.parent) as staging:
-        for number, episode in enumerate(read_episodes(env.demonstrations, env.camera)):
-            if episode.actions is None or episode.rewards is None:
-                raise InputError(f"env.demonstrations need actions and rewards, which {env.demonstrations} lacks")
-            actions = _as_taken(episode.actions, space, env)
-            views = np.split(episode.frames, len(cameras), axis=1)
-            frames = {name: resize(view, *size) for name, view in zip(cameras, views, strict=True)}
-            terminated = np.zeros(len(episode.rewards), bool) if episode.terminated is None else episode.terminated
-            file = staging / folder.name / f"episode-{number:06}.npz"
-            write_episode(file, frames, actions, episode.rewards, terminated, episode.states)
-
-
-def _as_taken(asked: np.ndarray, space: Actions, env: EnvConfig) -> np.ndarray:
-    """Return a demonstration's actions [T, A], clipped. A script's may not be, and would widen the policy's range."""
-    if asked.shape[1] == space.size:
-        taken = np.stack([space.to_row(space.from_row(row)) for row in asked])
-        if np.mean(taken != asked) <= (0 if space.choices else MOST_CLIPPED):
-            return taken
-    raise InputError(
-        f"the actions in {env.demonstrations} have size {asked.shape[1]} and go from {asked.min():.3g} to"
-        f" {asked.max():.3g}, but {env.id}'s are {space.space!s:.200}"
-    )
+    env, folder = config.env, out / "episodes/demonstrations"
+    if env.demonstrations and not folder.exists():
+        copy_demonstrations(env.demonstrations, folder, with_kwargs(env.id, env.kwargs), env.size, env.camera)
