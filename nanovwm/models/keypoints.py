@@ -4,7 +4,6 @@ A grid's codes jump about when an object slides or turns, so a transformer can't
 the places of a few points on each object, it can. These are learned from frames alone, by three losses:
 
 - Coverage. Each pixel that differs from the background should be near a keypoint of its colour, as in k-means.
-  Colours are compared by their direction from the background's, so an object's faint edge is like its middle.
   Objects count about alike whatever their size, or a ball of two pixels would not be worth a keypoint.
 - Equivariance (Thewlis et al., 2017). If the picture is turned and shifted, each keypoint must move with it. So a point
   keeps to one part of an object, where coverage alone would let the points trade places as the object turns.
@@ -29,7 +28,7 @@ POSITIONS = 1024  # far finer than pixels, since one action changes a velocity b
 WIDTH = 48  # of the finder's feature maps, for each view
 GAIN = 4  # brings the foreground to about the size that a new layer expects
 SAMPLED_PIXELS = 96  # P
-COLOUR = 0.3  # its weight beside place. At 1, points lose a small object more often
+COLOUR = 0.3  # its weight beside place. At 1, points share out the shades of an object's edge, and not its parts
 ALIKE = (0.15, 0.3)  # pixels within these distances, of place and of colour, share one weight in the coverage
 EQUIVARIANCE = 4.0  # the weight of its squared error, beside coverage's
 STILLNESS = 2.5  # at 1, taking bearings from another object often pays. Far higher, the points are slow to spread
@@ -123,11 +122,10 @@ class Keypoints(nn.Module):
         pixels = foreground_pixels(opacity, uniform[..., 0])  # [B, F, V, P] indices
         h, w = frames.shape[-2:]
         places = centres(h, w, frames.device)[pixels]  # [B, F, V, P, 2]
-        behind = colours_at(background.expand_as(frames), pixels)  # [B, F, V, P, 3]
-        colours = direction(colours_at(frames, pixels) - behind)
+        colours = colours_at(frames, pixels)  # [B, F, V, P, 3]
 
         # Coverage: the squared distance, in place and colour, to the nearest keypoint. Near ties share a pixel.
-        own_colours = direction(self.colours.view(self.views, 1, -1, 3) - behind[..., None, :])  # [B, F, V, P, K, 3]
+        own_colours = self.colours.view(self.views, 1, -1, 3)
         distances = (places[..., None, :] - points[..., None, :, :]).square().sum(dim=-1)  # [B, F, V, P, K]
         distances = distances + COLOUR * (colours[..., None, :] - own_colours).square().sum(dim=-1)
         nearest = distances.detach().amin(dim=-1, keepdim=True).clamp(min=1e-4)  # [B, F, V, P, 1]
@@ -141,8 +139,8 @@ class Keypoints(nn.Module):
         equivariance = (presence * errors).mean(dim=-1)
 
         # Stillness: how far each point moves, times the fraction of its pixels that don't change.
-        changes = colours_at(frames.diff(dim=1), pixels[:, :-1])
-        is_still = changes.norm(dim=-1, keepdim=True) < STILL_COLOUR  # [B, F - 1, V, P, 1]
+        next_colours = colours_at(frames[:, 1:], pixels[:, :-1])
+        is_still = (next_colours - colours[:, :-1]).norm(dim=-1, keepdim=True) < STILL_COLOUR  # [B, F - 1, V, P, 1]
         owners = (-distances.detach() / nearest).softmax(dim=-1)[:, :-1]  # [B, F - 1, V, P, K]
         still_fraction = (owners * is_still).sum(dim=-2) / owners.sum(dim=-2).clamp(min=1e-6)
         moves = still_fraction * points.diff(dim=1).norm(dim=-1)  # [B, F - 1, V, K]
@@ -215,11 +213,6 @@ def rarity(places: Tensor, colours: Tensor) -> Tensor:
     features = torch.cat([places / ALIKE[0], colours / ALIKE[1]], dim=-1)  # [..., P, 5]
     density = (-torch.cdist(features, features).square() / 2).exp().sum(dim=-1)
     return F.normalize(1 / density, p=1, dim=-1)
-
-
-def direction(contrast: Tensor) -> Tensor:
-    """Return `contrast` [..., 3] at a length of 1, unless it is so faint that its direction is noise."""
-    return F.normalize(contrast, dim=-1, eps=0.02)
 
 
 def colours_at(views: Tensor, pixels: Tensor) -> Tensor:

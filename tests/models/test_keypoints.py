@@ -101,23 +101,6 @@ def test_only_points_that_turn_with_the_picture_are_equivariant(size):
     assert error() > 0.1
 
 
-@pytest.mark.parametrize("grey", [0.0, 0.5])
-@pytest.mark.parametrize("cover", [1.0, 0.25])
-def test_a_pixel_has_its_objects_colour_however_faint_it_is_and_whatever_is_behind_it(grey, cover):
-    finder = Keypoints(1, 1, (4, 4), 4, [8])
-    finder._equivariance = lambda *_: 0
-    background = torch.full((1, 3, 16, 16), grey)
-    frames = background.repeat(1, 1, 1, 1, 1, 1)
-    frames[..., 3, 5] += cover * (RED - grey)
-    point = centres(16, 16, "cpu")[3 * 16 + 5].view(1, 1, 1, 1, 2)
-
-    def loss(colour):
-        finder.colours.data = colour
-        return finder.loss(point, frames, background, torch.full((1, 1, 1, 4), 0.5))
-
-    assert loss(RED) < 1e-3 and loss(BLUE) > 0.5
-
-
 def test_an_empty_or_single_frame_has_a_finite_loss_and_gradient():
     finder = Keypoints(3, 2, (4, 6), 4, [8])
     for count in (1, 2):
