@@ -377,8 +377,8 @@ class CompressiveVQ(VQModel):
         """Return the keypoints [B, F, views, keypoints, 2] of `frames` [B, F, 3, H, W], if this tokenizer has any."""
         if self.keypoints is None or self.background is None:
             return None
-        foreground = self.keypoints.by_view(frames - self.background)
-        return self.keypoints(foreground.flatten(0, 1)).unflatten(0, frames.shape[:2])
+        views, background = map(self.keypoints.by_view, (frames, self.background))
+        return self.keypoints(views.flatten(0, 1), background).unflatten(0, frames.shape[:2])
 
     def future_codes(self, frames: Tensor, memory: Memory) -> Tensor:
         """Return all the codes [B, F, N] of `frames` [B, F, 3, H, W]: the grid's, and then any keypoints'."""

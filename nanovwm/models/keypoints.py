@@ -10,6 +10,9 @@ the places of a few points on each object, it can. These are learned from frames
 - Stillness. A point whose pixels are the same in the next frame must stay where it is. Without this, the points on one
   object take their bearings from another.
 
+The network loses a speck, an object of a pixel or two, beside a larger one. So if in most frames all the pixels of a
+point's colour make one speck, the point is put at their middle whenever they do.
+
 Coordinates are (x, y) from the middle of a camera's view, in units of half its longer side. A keypoint's code is both,
 each rounded to one of POSITIONS values.
 
@@ -34,6 +37,7 @@ EQUIVARIANCE = 4.0  # the weight of its squared error, beside coverage's
 STILLNESS = 2.5  # at 1, taking bearings from another object often pays. Far higher, the points are slow to spread
 NEAR = 0.09  # the reach of `nearness`: 3 of 64 pixels
 DOT_GAIN = 10  # the unit of `dot_gains`, so that they are learned in few steps
+OFF_COLOUR = 3  # a pixel has a point's colour within 18° of it, as seen from the background's
 STILL_COLOUR = 0.03  # a pixel whose colour changes less than this has stayed the same
 
 
@@ -59,6 +63,7 @@ class Keypoints(nn.Module):
         self.votes = conv(WIDTH, 3 * count)
         self.brushes = nn.Sequential(*(conv(3 * count, width) for width in widths))
         self.colours = nn.Parameter(0.5 + 0.1 * torch.randn(views * count * 3))  # flat, so that it doesn't decay
+        self.speck_rates = nn.Parameter(torch.zeros(views * count))  # how often each point's colour makes a speck
         self.dot_gains = nn.Parameter(torch.zeros(views * count * 3))
         for layer in self.downsamplers:
             nn.init.kaiming_normal_(layer.weight)  # type: ignore[arg-type]
@@ -68,8 +73,18 @@ class Keypoints(nn.Module):
         """Return `frames` [..., 3, V·h, w] as [..., V, 3, h, w]."""
         return frames.unflatten(-2, (self.views, -1)).transpose(-4, -3)
 
-    def forward(self, foreground: Tensor) -> Tensor:
-        """Return the points [n, V, K, 2] in `foreground` [n, V, 3, h, w], the views less their background."""
+    def forward(self, views: Tensor, background: Tensor) -> Tensor:
+        """Return the points [n, V, K, 2] in `views` [n, V, 3, h, w], whose `background` is [V, 3, h, w]."""
+        foreground = views - background
+        points = self.find(foreground)
+        follows_speck = self.speck_rates.view(self.views, -1, 1) > 0.5  # others' colours make a speck only by chance
+        if not follows_speck.any():
+            return points
+        middles, is_speck = specks(foreground, self.colours.view(self.views, -1, 3), background)
+        return torch.where(follows_speck & is_speck, middles, points)
+
+    def find(self, foreground: Tensor) -> Tensor:
+        """Return the network's points [n, V, K, 2] in `foreground` [n, V, 3, h, w], the views less their background."""
         rows, columns = self.cells
         x = GAIN * foreground.flatten(1, 2).contiguous(memory_format=torch.channels_last)
         size = (2 * self.stem_stride * rows, 2 * self.stem_stride * columns)  # the view's own, unless `side` is odd
@@ -146,7 +161,11 @@ class Keypoints(nn.Module):
         moves = still_fraction * points.diff(dim=1).norm(dim=-1)  # [B, F - 1, V, K]
         stillness = moves.sum() / max(moves.numel(), 1)
 
-        return (coverage + EQUIVARIANCE * equivariance + 1e-8).sqrt().mean() + STILLNESS * stillness
+        # Only `speck_rates` learn from this, whose small weight keeps it out of gradient clipping.
+        _, is_speck = specks(frames[:, 0] - background, self.colours.view(self.views, -1, 3), background)
+        rates = 0.01 * (self.speck_rates - is_speck.flatten(1).float()).square().mean()
+
+        return (coverage + EQUIVARIANCE * equivariance + 1e-8).sqrt().mean() + STILLNESS * stillness + rates
 
     def _equivariance(
         self, points: Tensor, frames: Tensor, background: Tensor, opacity: Tensor, middle: Tensor, uniform: Tensor
@@ -169,11 +188,32 @@ class Keypoints(nn.Module):
         sources = to_original(centres(h, w, points.device)) / half_sides  # [B, F, V, h·w, 2]
         cutout = torch.cat([opacity, frames - (1 - opacity) * background], dim=-3).flatten(0, 2)
         moved = F.grid_sample(cutout, sources.view(-1, h, w, 2), align_corners=False).unflatten(0, (-1, self.views))
-        found = self(moved[:, :, 1:] - moved[:, :, :1] * background).view(points.shape)
+        found = self.find(moved[:, :, 1:] - moved[:, :, :1] * background).view(points.shape)
 
         expected = turned(points - middle, turn * turn.new_tensor([1, -1])) + new_middle
         is_in_view = (expected.abs() < 0.9 * half_sides).all(dim=-1)  # [B, F, V, K]
         return (to_original(found) - points).square().sum(dim=-1) * is_in_view
+
+
+@torch.no_grad()
+def specks(foreground: Tensor, colours: Tensor, background: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the middle [n, V, K, 2] of all pixels of each of `colours` [V, K, 3], and if they are a speck [..., 1].
+
+    A pixel that an object partly covers lies on the line from the background's colour to the object's.
+    """
+    h, w = foreground.shape[-2:]
+    with torch.autocast(foreground.device.type, enabled=False):
+        lines = F.normalize(colours[..., None].float() - background.flatten(2)[:, None], dim=2)  # [V, K, 3, h·w]
+        pixels = foreground.float().flatten(3)[:, :, None]  # [n, V, 1, 3, h·w]
+        along = sum(pixels[..., channel, :] * lines[..., channel, :] for channel in range(3))  # [n, V, K, h·w]
+        across = (pixels.square().sum(dim=3) - along.square()).clamp(min=0).sqrt()
+        weights = (along - OFF_COLOUR * across - STILL_COLOUR).relu()
+
+        totals = weights.sum(dim=-1, keepdim=True)  # [n, V, K, 1]
+        places = centres(h, w, foreground.device)
+        middles = weights @ places / totals.clamp(min=1e-9)
+        variances = (weights @ places.square() / totals.clamp(min=1e-9) - middles.square()).sum(dim=-1, keepdim=True)
+        return middles, (totals > STILL_COLOUR) & (variances < (2 / max(h, w)) ** 2)
 
 
 def gaussians(points: Tensor, h: int, w: int, radius: float) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from nanovwm.models.keypoints import (
     nearness,
     opacity_of,
     rarity,
+    specks,
     turned,
 )
 from nanovwm.training.config import TrainConfig
@@ -60,6 +61,42 @@ def test_a_small_object_weighs_as_much_as_a_large_one():
     assert [part.sum().item() for part in weights] == pytest.approx([1 / 3] * 3, abs=0.01)
 
 
+def ball_and_bat(corners):
+    """Frames [n, 1, 3, 16, 24] of a red bat and a blue ball of 1 px, whose `corners` are in quarters of a pixel."""
+    background = torch.linspace(0.3, 0.6, 96).expand(1, 3, 64, 96)
+    fine = background.repeat(len(corners), 1, 1, 1)
+    fine[..., 20:44, 42:50] = RED[:, None, None]
+    for frame, (x, y) in zip(fine, corners.tolist(), strict=True):
+        frame[:, y : y + 4, x : x + 4] = BLUE[:, None, None]
+    return torch.nn.functional.avg_pool2d(fine, 4)[:, None], torch.nn.functional.avg_pool2d(background, 4)
+
+
+def test_a_speck_is_placed_to_a_fraction_of_a_pixel_even_beside_a_larger_object():
+    corners = torch.cartesian_prod(torch.arange(25, 38), torch.arange(15, 30))
+    frames, background = ball_and_bat(corners)
+    colours = torch.stack([BLUE, RED, torch.tensor([0.0, 1.0, 0.0])])[None]
+    middles, is_speck = specks(frames - background, colours, background)
+    assert (is_speck[:, 0, :, 0] == torch.tensor([True, False, False])).all()
+    errors = (12 * middles[:, 0, 0] + torch.tensor([12, 8]) - (corners + 2) / 4).norm(dim=-1)  # in pixels
+    assert errors.median() < 0.1 and errors.max() < 0.3
+
+
+@pytest.mark.parametrize("frames_with_ball", [2, 8])
+def test_a_point_follows_a_speck_only_if_most_frames_have_one(frames_with_ball):
+    frames, background = ball_and_bat(torch.tensor([[8, 8]] * frames_with_ball + [[99, 99]] * (10 - frames_with_ball)))
+    finder = Keypoints(1, 1, (4, 6), 4, [4])
+    finder.colours.data = BLUE.clone()
+    optimizer = torch.optim.SGD([finder.speck_rates], lr=50)
+    finder.loss(finder(frames, background)[:, None], frames[:, None], background, torch.rand(10, 1, 1, 4)).backward()
+    optimizer.step()
+    assert finder.speck_rates.item() == pytest.approx(frames_with_ball / 10)
+
+    expected = finder.find(frames - background)
+    if frames_with_ball == 8:
+        expected[:8] = torch.tensor([2.5 - 12, 2.5 - 8]) / 12
+    torch.testing.assert_close(finder(frames, background), expected)
+
+
 def test_dots_and_nearness_are_at_their_points_pixels():
     finder = Keypoints(1, 2, (4, 8), 4, [4])
     finder.dot_gains.data = torch.tensor([1.0, 0, 0, 0, 0, 1])
@@ -79,7 +116,7 @@ def test_only_points_that_turn_with_the_picture_are_equivariant(size):
 
         offset = 0.0
 
-        def forward(self, foreground):
+        def find(self, foreground):
             mass = (foreground[:, :, [0, 2]] - foreground[:, :, [2, 0]]).clamp(min=0).flatten(-2)
             return (mass / mass.sum(dim=-1, keepdim=True)) @ centres(*size, "cpu") + self.offset
 
@@ -87,7 +124,7 @@ def test_only_points_that_turn_with_the_picture_are_equivariant(size):
     frames = scene(0.02 * torch.randn(20, 1, 2), torch.rand(20, 1), torch.full((20, 1, 2), -0.12), size)
 
     def error():
-        points = finder(frames[:, 0])[:, None]
+        points = finder.find(frames[:, 0])[:, None]
         return (
             finder._equivariance(
                 points, frames, 0 * frames[0, 0], opacity_of(frames), points.mean(dim=-2), torch.rand(20, 1, 1, 3)
@@ -105,7 +142,7 @@ def test_an_empty_or_single_frame_has_a_finite_loss_and_gradient():
     finder = Keypoints(3, 2, (4, 6), 4, [8])
     for count in (1, 2):
         frames = torch.zeros(2, count, 2, 3, 16, 24)
-        points = finder(frames.flatten(0, 1)).unflatten(0, (2, count))
+        points = finder(frames.flatten(0, 1), frames[0, 0]).unflatten(0, (2, count))
         loss = finder.loss(points, frames, frames[0, 0], torch.rand(2, count, 2, 4))
         gradients = torch.autograd.grad(loss, [finder.colours, finder.votes.weight])
         assert loss.isfinite() and all(gradient.isfinite().all() for gradient in gradients)
@@ -116,7 +153,7 @@ def test_a_view_has_its_own_points_and_is_painted_in_its_own_rows():
     frames = torch.rand(1, 3, 64, 32)
     changed = frames.clone()
     changed[..., 32:, :] = 0
-    first, second = finder(finder.by_view(frames)), finder(finder.by_view(changed))
+    first, second = finder.find(finder.by_view(frames)), finder.find(finder.by_view(changed))
     assert torch.equal(first[:, 0], second[:, 0]) and not torch.equal(first[:, 1], second[:, 1])
 
     points = torch.tensor([[[[-0.625, 0.375]], [[0.875, -0.875]]]])  # the middles of the cells (5, 1) and (0, 7)
@@ -139,7 +176,7 @@ def test_the_losses_alone_teach_it_the_pose_of_an_object_that_turns(letter):
 
     for step in range(1500):  # the steps and the rates of the recipe `world`
         frames = scene(*poses(16), letter=letter)
-        points = finder(frames.flatten(0, 1)).unflatten(0, (16, 2))
+        points = finder(frames.flatten(0, 1), 0 * frames[0, 0]).unflatten(0, (16, 2))
         finder.loss(points, frames, 0 * frames[0, 0], torch.rand(16, 2, 1, 4)).backward()
         for optimizer in optimizers:
             for group in optimizer.param_groups:
@@ -148,7 +185,7 @@ def test_the_losses_alone_teach_it_the_pose_of_an_object_that_turns(letter):
             optimizer.zero_grad()
 
     corner, angle, dot = (part[:, 0] for part in poses(1000))
-    found = finder(scene(corner, angle, dot, letter=letter)).detach().flatten(1)
+    found = finder(scene(corner, angle, dot, letter=letter), 0 * frames[0, 0]).detach().flatten(1)
     inputs = torch.cat([found, torch.ones(1000, 1)], dim=1)
     truth = torch.cat([corner, dot, 0.3 * angle.cos()[:, None], 0.3 * angle.sin()[:, None]], dim=1)
     errors = inputs @ torch.linalg.lstsq(inputs, truth).solution - truth
