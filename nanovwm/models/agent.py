@@ -3,6 +3,7 @@
 From real frames, the policy acts in imagined rollouts. The value learns their λ-returns, and the policy learns by
 PPO (Schulman et al., 2017) to take the actions whose returns beat the value. Imagining costs ten times as much as
 learning, and PPO can learn from a rollout several times. No gradient enters the world model, and nothing is decoded.
+The policy also imitates any demonstrations, since a model that has seen a success only in those can't teach one.
 
 Both read what a one-pass model (one_pass.py) reads: the latest frame's digits and their change, which gives velocities,
 and then any state of the robot. The policy chooses one action of the data's, and holds it through a step's stride.
@@ -93,8 +94,15 @@ class Experience(NamedTuple):
     weights: Tensor
 
 
+class Demonstrated(NamedTuple):
+    """Real steps to imitate."""
+
+    inputs: Tensor  # [..., I]
+    actions: Tensor  # [..., stride·A] in the data's units
+
+
 def input_size(model: Simulator) -> int:
-    """I: the size of `State.features`."""
+    """I."""
     return 2 * digit_count(model.dynamics.layout) + model.state_size
 
 
@@ -135,14 +143,20 @@ class Agent(nn.Module):
             choices = low.lerp(high, (choices.clamp(-1, 1) + 1) / 2)
         return choices.tile(stride)
 
+    def choices(self, action: Tensor) -> Tensor:
+        """Return the choices [stride, ..., A] that would give each part of the model's `action` [..., stride·A]."""
+        parts = action.unflatten(-1, (-1, len(self.config.low))).movedim(-2, 0)
+        if self.config.choices:
+            return parts
+        low, high = action.new_tensor([self.config.low, self.config.high])
+        return 2 * (parts - low) / (high - low).clamp(min=1e-9) - 1
+
     def surprise(self, inputs: Tensor, action: Tensor) -> Tensor:
         """Return by how many nats [...] the model's `action` [..., stride·A] is less likely than the greedy one."""
         policy = self.policy(inputs)
-        choices = action.unflatten(-1, (-1, len(self.config.low))).movedim(-2, 0)  # [stride, ..., A]
+        choices = self.choices(action)
         greedy = policy.choose(torch.full_like(choices[0], 0.5), temperature=0)
         if not self.config.choices:
-            low, high = action.new_tensor([self.config.low, self.config.high])
-            choices = 2 * (choices - low) / (high - low).clamp(min=1e-9) - 1
             greedy = greedy.clamp(-1, 1)
         return policy.log_prob(greedy) - policy.log_prob(choices).mean(dim=0)
 
@@ -182,18 +196,21 @@ class Agent(nn.Module):
         log_probs = self.policy(inputs).log_prob(choices)
         return Experience(inputs, choices, log_probs, imagined.rewards, returns, advantages, reached)
 
-    def forward(self, steps: Experience) -> dict[str, Tensor]:
+    def forward(self, steps: Experience, shown: Demonstrated | None = None) -> dict[str, Tensor]:
         """Return the unweighted losses."""
         errors = (self.value(steps.inputs) - steps.returns) / self.config.value_unit
         policy = self.policy(steps.inputs)
         ratios = (policy.log_prob(steps.choices) - steps.log_probs).exp()
         gains = torch.minimum(ratios * steps.advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * steps.advantages)
-        return {
+        losses = {
             "value_loss": (steps.weights * errors.square()).mean(),
             "policy_loss": -(steps.weights * gains).mean(),
             "entropy": (steps.weights * policy.randomness().sum(dim=-1)).mean(),
             "imagined_reward": steps.rewards.mean(),
         }
+        if shown is not None:
+            losses["imitation_loss"] = -self.policy(shown.inputs).log_prob(self.choices(shown.actions)).mean()
+        return losses
 
 
 def novelty(inputs: Tensor) -> Tensor:

@@ -246,6 +246,14 @@ class Simulator:
             frames = self.dataset.prepare(frames, self.frame_size)
         return self.floats(frames)
 
+    def policy_inputs(self, last_frames: Tensor, states: Tensor | None) -> Tensor:
+        """Return what a policy reads [R, I] of two frames' digits [R, 2, G], and any robot's `states` [R, D]."""
+        dynamics: Any = self.dynamics
+        features = dynamics.frame_features(last_frames)[:, 0] * dynamics.digits.policy_gains
+        if states is None:
+            return features
+        return torch.cat([features, self.states.normalise(states, dynamics.state_size)], dim=1)
+
     def action_inputs(self, leading: tuple[int, ...], actions: Tensor | None, states: Tensor | None) -> Tensor:
         """Return the action layer's inputs for any `actions` [*leading, A] and any `states` [*leading, ...]."""
         assert actions is not None or not self.action_size, "this model needs actions (past_actions, in start)"

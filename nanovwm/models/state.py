@@ -198,11 +198,7 @@ class State:
 
     def features(self) -> Tensor:
         """Return what a policy reads [B, S, ...] of a one-pass model's latest frames; see agent.py."""
-        dynamics: Any = self.model.dynamics
-        features = dynamics.frame_features(self.past.last_frame)[:, 0] * dynamics.digits.policy_gains
-        if self.robot_states is not None:
-            features = torch.cat([features, self.model.states.normalise(self.robot_states, dynamics.state_size)], dim=1)
-        return features.unflatten(0, self.shape)
+        return self.model.policy_inputs(self.past.last_frame, self.robot_states).unflatten(0, self.shape)
 
     def _inputs(self, action: Any) -> Tensor:
         """Return the action layer's inputs [R, ...] for a caller's `action`, taken in the robot's present state."""

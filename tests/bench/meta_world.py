@@ -1,4 +1,4 @@
-"""Meta-World from pixels, as in iVideoGPT's demonstrations but for their shadows: `bench.meta_world:TASK-v0`.
+"""Meta-World from pixels, as in iVideoGPT's demonstrations: `bench.meta_world:TASK-v0`.
 
 One step is two of the simulator's, and an episode has 100. The reward is their sum, plus 10 while the task is solved.
 Without a display it needs OSMesa (Debian's libosmesa6).
@@ -31,7 +31,6 @@ class MetaWorld(gym.Env):
         self.task._set_task_called = self.task.seeded_rand_vec = True
         self.task._freeze_rand_vec = False
         self.renderer = mujoco.Renderer(self.task.model, SIZE, SIZE)
-        self.renderer.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False  # they take half of the time
 
     def reset(self, *, seed=None, options=None):
         if seed is not None:

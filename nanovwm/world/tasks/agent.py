@@ -56,7 +56,7 @@ class EnvConfig:
     max_steps: int = 5000  # of an episode
     size: Size = 64  # of each camera's stored frames
     camera: Camera = None
-    demonstrations: str | None = None  # episodes to train on from the first round
+    demonstrations: str | None = None  # episodes to train on from the first round, and to imitate
 
     def __post_init__(self) -> None:
         require(self, 1, "steps", "max_steps", maximum=10**9)
@@ -198,6 +198,9 @@ def _world_settings(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     world["model"] = {key: value for key, value in config.model.items() if key != "pretrained"}
     world["model"]["decoding"] = "one_pass"  # however random the episodes are, as no other can have a policy
     world["train"] = settings.get("train", {}) | {"out": config.train.out}
+    if config.env.demonstrations:
+        folder = str(Path(config.train.out, "episodes/demonstrations"))
+        world["policy"] = config.policy | {"loss": config.policy.get("loss", {}) | {"demonstrations": folder}}
     if config.model.get("pretrained"):  # it gives the frame size and the stride
         world["model"]["tokenizer"] = config.model["pretrained"]
         for info in files.load_metadata(files.find(config.model["pretrained"])).datasets.values():

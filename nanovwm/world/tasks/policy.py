@@ -19,7 +19,7 @@ from ...formats.pictures import as_floats
 from ...formats.schema import require
 from ...formats.weights import digest, new_model
 from ...messages import InputError
-from ...models.agent import Agent, AgentConfig, Experience, input_size, novelty
+from ...models.agent import Agent, AgentConfig, Demonstrated, Experience, input_size, novelty
 from ...models.context import Context
 from ...models.spaces import Metadata
 from ...models.state import State, row_rngs
@@ -33,6 +33,7 @@ from ..data.lineage import Lineage
 from ..data.token_cache import fill_caches
 from ..model import WorldModel
 from . import dynamics
+from .demonstrations import demonstrated_steps
 from .finetune import check_cameras
 from .video import VideoTask
 
@@ -41,6 +42,11 @@ class Batch(NamedTuple):
     clips: dynamics.Batch
     times: Tensor  # [B] the frame of each clip that its start begins with
     seeds: Tensor  # [B]
+
+
+class Update(NamedTuple):
+    imagined: Experience  # [H, B]
+    shown: Demonstrated | None  # [B]
 
 
 class Task(VideoTask):
@@ -55,17 +61,26 @@ class Task(VideoTask):
             imagined = self.model.imagine(state, config.model.horizon)
             if config.loss.explore:
                 imagined = imagined._replace(rewards=novelty(imagined.inputs))
-            experiences.append((self.model.experience(imagined, is_going_on, config.loss.lam), counts))
+            experiences.append((self.model.experience(imagined, is_going_on, config.loss.lam), batch.seeds, counts))
         for _ in range(config.loss.epochs):
             for sample in range(config.model.samples):
-                yield [(Experience(*(x[:, :, sample] for x in steps)), counts) for steps, counts in experiences]
+                yield [(self.update(steps, seeds, sample), counts) for steps, seeds, counts in experiences]
 
-    def losses(self, model: Any, batch: Experience) -> dict[str, Tensor]:
+    def update(self, steps: Experience, seeds: Tensor, sample: int) -> Update:
+        """Return one `sample` of the imagined `steps` [H, B, S], and a random demonstrated step for each start."""
+        shown = None
+        if self.demonstrated is not None:
+            chosen = seeds // (1 + sample) % len(self.demonstrated.inputs)  # [B]
+            shown = Demonstrated(*(x[chosen] for x in self.demonstrated))
+        return Update(Experience(*(x[:, :, sample] for x in steps)), shown)
+
+    def losses(self, model: Any, batch: Update) -> dict[str, Tensor]:
         """Return the total to minimise, under "loss", and its unweighted terms for the log."""
         weights = self.config.loss
         with torch.autocast(self.device.type, enabled=False):  # rounding would pass for a change in the policy
-            terms = model(batch)
+            terms = model(*batch)
         loss = terms["policy_loss"] - weights.entropy * terms["entropy"] + weights.value * terms["value_loss"]
+        loss = loss + weights.imitation * terms.get("imitation_loss", 0)
         return {"loss": loss, **terms}
 
     @torch.no_grad()
@@ -122,6 +137,9 @@ class Task(VideoTask):
         clips_seen = config.train.batch_size * config.train.total_steps(len(self.mixture))
         clips.caches = fill_caches(self.mixture, world.tokenizer, world.tokenize, clips_seen)
         self.examples = Examples(clips, starts=dataset.train.frames - world.context_frames - world.metadata.overlap)
+        self.demonstrated = None
+        if config.loss.demonstrations:
+            self.demonstrated = demonstrated_steps(world, dataset.train.sources, config.loss.demonstrations)
         self.model = self._build_model()
 
     def _build_model(self) -> Agent:
@@ -214,9 +232,11 @@ class LossConfig:
     lam: float = 0.9  # λ: how far a return trusts the imagined rewards, before it falls back on the value
     epochs: int = 2  # how often each imagined step is learned from
     explore: bool = False  # seek what the episodes seldom show, in place of rewards
+    demonstrations: str | None = None  # a folder in data.path, whose episodes' actions the policy also imitates
+    imitation: float = 0.1  # the weight of their log-likelihood
 
     def __post_init__(self) -> None:
-        require(self, 0, "entropy", "value")
+        require(self, 0, "entropy", "value", "imitation")
         require(self, 0, "lam", maximum=1)
         require(self, 1, "epochs", maximum=1024)
 

@@ -18,6 +18,8 @@ from nanovwm.models.simulator import Simulator
 from nanovwm.models.state import Rollout
 from nanovwm.training.trainer import Trainer
 from nanovwm.world.control.costs import closed_return
+from nanovwm.world.data.sources import in_memory
+from nanovwm.world.tasks.demonstrations import demonstrated_steps
 
 AGENT = {key: value for key, value in TINY.items() if key != "data"} | {
     "env": {"id": "robot_env:Robot-v0", "steps": 200, "rounds": 2, "camera": CAMERAS, "size": [HEIGHT, WIDTH]},
@@ -286,6 +288,30 @@ def demonstrated(finished, change):
     views = dict(zip(CAMERAS, np.split(episode.frames, 2, axis=1), strict=True))
     write_episode("shown/0.npz", views, change(episode.actions), episode.rewards, states=episode.states)
     return AGENT | {"env.rounds": 1, "env.steps": 100, "env.demonstrations": "shown"}
+
+
+def test_demonstrated_steps_are_what_the_policy_would_see_and_the_actions_taken_there(finished):
+    model = WorldModel.from_pretrained(finished)
+    episode = read_episode(min(finished.glob("episodes/round-01/*.npz")), CAMERAS)
+    other = in_memory("shown-too/0.npz", episode)
+    shown = demonstrated_steps(model, [other, in_memory("shown/0.npz", episode)], "shown")
+    assert torch.equal(shown.actions, torch.tensor(episode.actions).view(-1, 4))
+
+    state = model.start(episode.frames[None, :1], states=episode.states[None, :1])
+    for t in range(3):
+        torch.testing.assert_close(shown.inputs[t], state.features()[0, 0], atol=0.03, rtol=0)
+        state.observe(episode.frames[None, 2 * t + 2], shown.actions[None, t], episode.states[None, 2 * t + 2])
+    with pytest.raises(ValueError, match="no training episode of data.path is in that folder"):
+        demonstrated_steps(model, [other], "shown")
+
+
+def test_the_policy_imitates_demonstrations(finished):
+    keys = demonstrated(finished, lambda actions: 0 * actions + [0.7, -0.4])
+    keys |= {"policy.loss.imitation": 10, "policy.train.steps": 20, "policy.train.warmup_steps": 1}
+    model = WorldModel.from_pretrained(nanovwm.train("agent", keys))
+    episode = read_episode("shown/0.npz", CAMERAS)
+    action = model.start(episode.frames[None, :1], states=episode.states[None, :1]).act()
+    assert action[0, 0].tolist() == pytest.approx([0.7, -0.4] * 2, abs=0.1)
 
 
 def test_a_scripts_unclipped_actions_do_not_widen_the_policys_range(finished):

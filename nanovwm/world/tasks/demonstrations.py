@@ -1,0 +1,49 @@
+"""Demonstrations as a policy would meet them: its inputs at each step, and the action that was taken there.
+
+Shapes: T steps of one episode or of all, I inputs of the policy, A the size of one of the model's actions.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ...formats.pictures import as_floats
+from ...messages import InputError
+from ...models.agent import Demonstrated
+from ...models.one_pass import OnePassDynamics
+from ..data.sources import Source
+from ..model import WorldModel
+
+FRAMES_AT_ONCE = 256
+
+
+def demonstrated_steps(world: WorldModel, sources: Sequence[Source], folder: str) -> Demonstrated:
+    """Return all the steps [T] of those `sources` that are in `folder`."""
+    root = Path(folder).expanduser().resolve()
+    inside = [source for source in sources if Path(source.name).resolve().is_relative_to(root)]
+    episodes = [_steps_of(world, source) for source in inside if source.length - source.padding > world.dataset.stride]
+    if not episodes:
+        raise InputError(f"loss.demonstrations is {folder}, but no training episode of data.path is in that folder")
+    return Demonstrated(*map(torch.cat, zip(*episodes, strict=True)))
+
+
+@torch.no_grad()
+def _steps_of(world: WorldModel, source: Source) -> Demonstrated:
+    dynamics = world.dynamics
+    assert isinstance(dynamics, OnePassDynamics)
+    stride = world.dataset.stride
+    T = (source.length - source.padding - 1) // stride
+    times = slice(0, T * stride, stride)
+
+    frames = torch.tensor(source.frames(times))
+    context = frames[:1].repeat_interleave(world.context_frames, dim=0)
+    digits = [dynamics.digits.middle[None]]  # no frame comes before the first
+    for some in frames.split(FRAMES_AT_ONCE):
+        _, codes = dynamics.layout.split(world.tokenize(as_floats(torch.cat([context, some])[None])))
+        digits.append(dynamics.digits.of(codes[0]))
+    pairs = torch.cat(digits).unfold(0, 2, 1).mT  # [T, 2, G]
+
+    states = world.floats(source.states(times).copy()) if world.state_size and source.states else None
+    actions = world.floats(source.steps(slice(T * stride))[:, : source.action_size].copy())
+    return Demonstrated(world.policy_inputs(pairs, states), actions.reshape(T, -1))
