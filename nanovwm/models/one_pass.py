@@ -13,6 +13,8 @@ Design choices:
   to the right. So the frame's distribution is a mixture. One of a few modes is sampled first, and then every digit.
 - The means learn from their absolute error, and only the scales and the modes' weights from the likelihood. That weighs
   an error by the model's confidence, and so would neglect the few hard steps, such as a touch.
+- A touch is rare, and hangs on a pixel or two between keypoints. From their places alone, the LLaMA would need far more
+  steps to find that. So the first layer also reads which of them are close, and on which side.
 - Small errors in the keypoints would add up, until a long rollout had bent its objects. So a linear layer also moves
   the last keypoints, and is penalised for any noise that it lets through. It keeps only the ways in which they really
   vary, and so pulls them back into shape.
@@ -21,6 +23,7 @@ Design choices:
 Shapes are those of dynamics.py, with G digits in a frame and K modes.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -35,6 +38,7 @@ from .keypoints import POSITIONS
 from .llama import MLP, KVCache, LlamaConfig, sample
 
 KEYPOINT_GAIN = 4  # a keypoint's digits enter as -4..4 and the grid's as -1..1, since small moves matter
+TOUCH = 64  # the reach of `touches`, in a keypoint's digits: 4 of 64 pixels
 CHANGE_GAIN = 0.25  # of the head's output, so that a new model predicts little change
 ROLLOUT_SPREAD = 0.3  # of a mode's scales. Its digits' noise is independent, so all of it would distort objects
 NOISE_PENALTY = 0.005  # on `straighten`. Much more, and it shrinks what the LLaMA must then put back
@@ -85,6 +89,15 @@ def packed(digits: Tensor, levels: Tensor) -> Tensor:
     return (by_code * place_values(levels)).sum(dim=-1)
 
 
+def touches(points: Tensor) -> Tensor:
+    """Return [..., 3·pairs] for the digits `points` [..., keypoints, 2]: a bump where two meet, and its two slopes."""
+    count = points.shape[-2]
+    first, second = torch.triu_indices(count, count, offset=1, device=points.device)
+    offsets = (points[..., first, :] - points[..., second, :]) / TOUCH  # [..., pairs, 2]
+    bumps = 3 * (-offsets.square().sum(dim=-1, keepdim=True).clamp(max=20)).exp()  # denormal numbers would be slow
+    return torch.cat([bumps, 2 * bumps * offsets], dim=-1).flatten(-2)
+
+
 class FrameDistribution(NamedTuple):
     """A mixture of K modes, in each of which a frame's digits are independent. All is float32, in digits."""
 
@@ -125,7 +138,7 @@ class OnePassDynamics(Dynamics):
         W = config.hidden_size
         G = digit_count(layout)
         self.context_linear = nn.Linear(layout.context_frames * layout.context_tokens * len(layout.fsq_levels), W)
-        self.llm.model.embed_tokens = nn.Linear(2 * G, W)  # type: ignore[assignment]
+        self.llm.model.embed_tokens = nn.Linear(2 * G + 3 * math.comb(layout.keypoints, 2), W)  # type: ignore[assignment]
         self.llm.lm_head = nn.Linear(W, modes + modes * G + G)
         self.straighten = None
         if layout.keypoints:
@@ -189,8 +202,10 @@ class OnePassDynamics(Dynamics):
         return torch.cat([(frames - digits.middle) * digits.gains, (frames - earlier) * digits.gains * ~is_first], -1)
 
     def embed_frames(self, frames: Tensor) -> Tensor:
-        """Return the embeddings [B, T - 1, W] of `frame_features`."""
-        features = self.frame_features(frames).to(self.context_linear.weight.dtype)
+        """Return the embeddings [B, T - 1, W] of `frame_features`, and of those frames' `touches`."""
+        points = frames[:, 1:, self.digits.grid_digits :].unflatten(-1, (self.layout.keypoints, 2))
+        features = torch.cat([self.frame_features(frames), touches(points)], dim=-1)
+        features = features.to(self.context_linear.weight.dtype)
         with torch.autocast(frames.device.type, enabled=False):  # half precision would round the keypoints
             return self.llm.model.embed_tokens(features)
 

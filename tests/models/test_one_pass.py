@@ -11,7 +11,7 @@ from nanovwm.models.compressive_vq import CompressiveVQ, CompressiveVQConfig
 from nanovwm.models.dynamics import TokenLayout
 from nanovwm.models.keypoints import POSITIONS, codes_of, points_of
 from nanovwm.models.llama import LlamaConfig
-from nanovwm.models.one_pass import Digits, FrameDistribution, OnePassDynamics, OnePassSampler
+from nanovwm.models.one_pass import Digits, FrameDistribution, OnePassDynamics, OnePassSampler, touches
 from nanovwm.models.simulator import Simulator
 from nanovwm.models.spaces import Metadata
 from nanovwm.models.vq import FiniteScalarQuantizer
@@ -37,6 +37,15 @@ def test_digits_are_the_codes_vectors_and_pack_to_the_same_codes():
     vectors = torch.cat([FiniteScalarQuantizer((5, 3)).embedding(codes[:, :2]).flatten(1), points_of(codes[:, 2])], 1)
     torch.testing.assert_close(digits * 2 / (DIGITS.levels - 1) - 1, vectors)
     assert torch.equal(DIGITS.codes(digits), codes)
+
+
+def test_touches_show_only_the_pairs_that_are_close_and_their_sides_wherever_they_are():
+    points = torch.tensor([[100.0, 100.0], [900.0, 500.0], [132.0, 100.0]])
+    far, near, also_far = touches(points).view(3, 3)
+    assert far.abs().max() < 1e-6 and also_far.abs().max() < 1e-6
+    assert near.sign().tolist() == [1, -1, 0] and near[0] > 1
+    assert torch.equal(touches(points + 50), touches(points))
+    assert touches(torch.zeros(5, 0, 2)).shape == touches(torch.zeros(5, 1, 2)).shape == (5, 0)
 
 
 @pytest.mark.parametrize("seed", range(4))
