@@ -77,11 +77,12 @@ class Keypoints(nn.Module):
         """Return the points [n, V, K, 2] in `views` [n, V, 3, h, w], whose `background` is [V, 3, h, w]."""
         foreground = views - background
         points = self.find(foreground)
-        follows_speck = self.speck_rates.view(self.views, -1, 1) > 0.5  # others' colours make a speck only by chance
-        if not follows_speck.any():
-            return points
-        middles, is_speck = specks(foreground, self.colours.view(self.views, -1, 3), background)
-        return torch.where(follows_speck & is_speck, middles, points)
+        follows_speck = self.speck_rates.view(self.views, -1) > 0.5  # others' colours make a speck only by chance
+        for view, point in follows_speck.nonzero().tolist():
+            colour = self.colours.view(self.views, -1, 3)[view, point, None]
+            middle, is_speck = specks(foreground[:, view], colour, background[view])
+            points[:, view, point] = torch.where(is_speck, middle, points[:, view, point, None])[:, 0]
+        return points
 
     def find(self, foreground: Tensor) -> Tensor:
         """Return the network's points [n, V, K, 2] in `foreground` [n, V, 3, h, w], the views less their background."""
@@ -197,19 +198,20 @@ class Keypoints(nn.Module):
 
 @torch.no_grad()
 def specks(foreground: Tensor, colours: Tensor, background: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the middle [n, V, K, 2] of all pixels of each of `colours` [V, K, 3], and if they are a speck [..., 1].
+    """Return the middle [..., K, 2] of the pixels of each of `colours` [..., K, 3], and if it is a speck [..., K, 1].
 
+    `foreground` and `background` are [..., 3, h, w].
     A pixel that an object partly covers lies on the line from the background's colour to the object's.
     """
     h, w = foreground.shape[-2:]
     with torch.autocast(foreground.device.type, enabled=False):
-        lines = F.normalize(colours[..., None].float() - background.flatten(2)[:, None], dim=2)  # [V, K, 3, h·w]
-        pixels = foreground.float().flatten(3)[:, :, None]  # [n, V, 1, 3, h·w]
-        along = sum(pixels[..., channel, :] * lines[..., channel, :] for channel in range(3))  # [n, V, K, h·w]
-        across = (pixels.square().sum(dim=3) - along.square()).clamp(min=0).sqrt()
+        pixels = foreground.float().flatten(-2)[..., None, :, :].contiguous()  # [..., 1, 3, h·w]
+        lines = colours[..., None].float() - background.flatten(-2)[..., None, :, :].contiguous()  # [..., K, 3, h·w]
+        along = (pixels * lines).sum(dim=-2) * (lines.square().sum(dim=-2) + 1e-9).rsqrt()  # [..., K, h·w]
+        across = (pixels.square().sum(dim=-2) - along.square()).clamp(min=0).sqrt()
         weights = (along - OFF_COLOUR * across - STILL_COLOUR).relu()
 
-        totals = weights.sum(dim=-1, keepdim=True)  # [n, V, K, 1]
+        totals = weights.sum(dim=-1, keepdim=True)  # [..., K, 1]
         places = centres(h, w, foreground.device)
         middles = weights @ places / totals.clamp(min=1e-9)
         variances = (weights @ places.square() / totals.clamp(min=1e-9) - middles.square()).sum(dim=-1, keepdim=True)
