@@ -8,14 +8,14 @@ What is finished already is only scored. Meta-World's demonstrations are read fr
 import argparse
 import os
 import time
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
-import torch
 
-from nanovwm import WorldModel
+from nanovwm import WorldModel, read_episodes
 from nanovwm.cli.main import main
 from nanovwm.data.environments import EVALUATION_SEEDS, Actions
 
@@ -35,7 +35,7 @@ TASKS = {
     "reacher-easy": Task("bench.dmc:reacher-easy-v0", 25_000, 250),
     "pong": Task("bench.atari:Pong100k-v0", 100_000, 5000, starts=5),
     "boxing": Task("bench.atari:Boxing100k-v0", 100_000, 5000, starts=5),
-    "plate-slide": Task("bench.meta_world:plate-slide-v0", 10_000, 100),
+    "plate-slide": Task("bench.meta_world:plate-slide-v0", 5000, 100, keys=("data.stride=1", "env.rounds=5")),
 }
 
 
@@ -43,21 +43,27 @@ def command(name, *words):
     assert main(name, [str(word) for word in words]) == 0
 
 
-def successes(model, env_id, episodes=20):
+def successes(model, env_id, demonstrations, episodes=20):
     """Print how many episodes have a successful step, as Meta-World counts them."""
     env = gym.make(env_id)
-    solved = {"policy": 0, "random": 0}
-    for name in solved:
-        for seed in EVALUATION_SEEDS[:episodes]:
-            frame, _ = env.reset(seed=seed)
-            state = model.start(frame[None, None])
-            random_actions = Actions(env.action_space).explore(np.random.default_rng(seed))
-            info, is_over = {"success": False}, False
-            while not is_over and not info["success"]:
-                action = state.act()[0, 0].numpy() if name == "policy" else next(random_actions)
-                frame, _, _, is_over, info = env.step(action)
-                state.observe(frame[None], torch.from_numpy(action)[None])
-            solved[name] += info["success"]
+    seeds = EVALUATION_SEEDS[:episodes]
+    solved = {"policy": 0, "random": 0, "replayed": 0}
+    for seed in seeds:
+        frame, _ = env.reset(seed=seed)
+        state = model.start(frame[None, None])
+        info, is_over = {"success": False}, False
+        while not is_over and not info["success"]:
+            action = state.act()[0]
+            frame, _, _, is_over, info = env.step(action[0].numpy())
+            state.observe(frame[None], action)
+        solved["policy"] += info["success"]
+
+    env.unwrapped.render = lambda: None  # the others don't look, and frames are slow
+    for seed, shown in zip(seeds, cycle(read_episodes(demonstrations))):
+        random_actions = islice(Actions(env.action_space).explore(np.random.default_rng(seed)), 100)
+        for name, actions in (("random", random_actions), ("replayed", shown.actions)):
+            env.reset(seed=seed)
+            solved[name] += any(env.step(action)[-1]["success"] for action in actions)
     env.close()
     print(f"successes in {episodes} episodes: {solved}")
 
@@ -81,7 +87,7 @@ def run(name, out, seed, overrides):
     print(f"{name} took {(time.perf_counter() - began) / 60:.1f} min")
 
     if is_meta_world:
-        successes(WorldModel.from_pretrained(folder), task.env)
+        successes(WorldModel.from_pretrained(folder), task.env, folder / "episodes/demonstrations")
     else:
         flags = ["--plan", "--env", task.env, "--task", "reward", "--starts", task.starts, "--seed", seed + 1]
         command("eval", "--model", folder, *flags, "--budget", task.episode_steps, "--out", folder / "eval")

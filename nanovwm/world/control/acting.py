@@ -1,33 +1,55 @@
-"""`Acting`: a model's policy as one that `collect` can record in the real environment."""
+"""What the task `agent` has `collect` record in the real environment: a model's policy, or demonstrations' actions."""
 
 import numpy as np
+import torch
 
 from ...data.collect import FramePolicy
 from ...data.environments import Step
-from ...models.state import State
+from ...models.context import Context
+from ...models.one_pass import Digits
 from ..model import WorldModel
 from .real_world import robot_states
 
 
 class Acting(FramePolicy):
-    """It samples its actions, and so explores. Each is held for the model's stride."""
+    """It samples its actions, and so explores. Each is held for the model's stride.
+
+    A policy reads only codes, so this runs no transformer, and takes a third of the time of a `State`.
+    """
 
     def __init__(self, model: WorldModel) -> None:
+        assert model.agent is not None
         self.model = model
-        self.state: State | None = None
+        self.agent = model.agent
+        self.tokenizer, _ = model.networks()
+        self.digits = Digits(model.dynamics.layout, model.device)
 
+    @torch.inference_mode()
     def __call__(self, history: list[Step], rows: list[np.ndarray]) -> np.ndarray:
         model = self.model
-        stride = model.dataset.stride
-        if len(rows) % stride:
+        if len(rows) % model.dataset.stride:
             return rows[-1]
-        frame = history[-1].frame[None]
+        frame = model.pixels(history[-1].frame[None])  # [1, 3, H, W]
+        if not rows:
+            self.context = Context.of(self.tokenizer, frame[:, None].repeat_interleave(model.context_frames, dim=1))
+            self.last = self.digits.middle[None]  # [1, G] stands for no frame
+
+        earlier, self.last = self.last, self.digits.of(self.context.encode(self.tokenizer, frame))
         states = robot_states(model, history[-1:])
-        if self.state is None or not rows:
-            context = np.repeat(frame[:, None], model.context_frames, axis=1)
-            states = None if states is None else np.repeat(states[:, None], model.context_frames, axis=1)
-            self.state = model.start(context, seed=np.random.randint(1 << 31), states=states)  # `collect` seeds that
-        else:
-            taken = np.concatenate(rows[-stride:])[None]
-            self.state.observe(frame, taken.clip(*(bound.numpy() for bound in model.action_range)), states)
-        return self.state.act(temperature=1)[0, 0, : model.action_size // stride].cpu().numpy()
+        pair = torch.stack([earlier, self.last], dim=1)
+        inputs = model.policy_inputs(pair, None if states is None else model.floats(states))
+        uniform = model.floats(np.random.rand(1, len(self.agent.config.low)))  # `collect` seeds that
+        choices = self.agent.policy(inputs).choose(uniform, temperature=1)
+        return self.agent.action(choices, stride=1)[0].cpu().numpy()
+
+
+class Replaying(FramePolicy):
+    """In each episode it takes the actions [T, A] of one of `demonstrations`, whatever it sees, and then again."""
+
+    def __init__(self, demonstrations: list[np.ndarray]) -> None:
+        self.demonstrations = demonstrations
+
+    def __call__(self, history: list[Step], rows: list[np.ndarray]) -> np.ndarray:
+        if not rows:
+            self.actions = self.demonstrations[np.random.randint(len(self.demonstrations))]
+        return self.actions[len(rows) % len(self.actions)]

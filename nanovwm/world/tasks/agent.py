@@ -9,6 +9,7 @@
 The run keeps no count of its progress. It goes through every round, and skips what its folders already hold.
 """
 
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -18,10 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from ... import ranks
-from ...data.collect import collect
+from ...data.collect import FramePolicy, collect
 from ...data.demonstrations import copy_demonstrations
 from ...data.environments import with_kwargs
 from ...data.episodes import Camera
+from ...data.find import read_episodes
 from ...data.frame_arrays import Size, height_and_width
 from ...formats.schema import build, require
 from ...formats.weights import read_json, write_json
@@ -31,7 +33,7 @@ from ...training.config import TrainConfig
 from ...training.loop import Stopped
 from ...training.recipe import as_json
 from .. import files
-from ..control.acting import Acting
+from ..control.acting import Acting, Replaying
 from ..metrics import returns
 from ..model import WorldModel
 from .settings import Config as WorldConfig
@@ -42,6 +44,7 @@ from .stages import TrainTask
 STAGES = ("tokenizer", "dynamics", "policy")
 # The fraction of the first round's steps that a stage gets in each later one. Only the policy has as much to learn.
 LATER_SHARES = {"tokenizer": 0.1, "dynamics": 0.625, "policy": 1.25}
+USUAL_ROUND = 2500  # of the model's steps. After a longer one, stages are longer by the square root
 RANDOM_STEPS = 5000  # if so many show no reward, a policy is trained to explore. Until then, random steps are cheaper
 
 
@@ -98,13 +101,15 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
         for number in range(1, env.rounds + 1):
             began = time.perf_counter()
             has_rewards = _collect_round(config, number, actor)
+            if _replays(env, number):  # a model needs the next round's random actions too
+                continue
             if not has_rewards and not _is_time_to_explore(env, number, out):
                 continue
             configs = stage_configs(ranks.on_rank0(lambda: _world_config(config, settings)))
             folder = out / "rounds" / f"{number:02}"
             was_finished = ranks.on_rank0((folder / "policy/model").exists)
             for stage in STAGES:
-                own = _stage_config(stage, configs[stage], folder, base, actor, has_rewards)
+                own = _stage_config(stage, configs[stage], env, folder, base, actor, has_rewards)
                 _train_stage(f"round {number} of {env.rounds}", stage, own, train_task)
             base, actor = str(folder / "dynamics/model"), str(folder / "policy/model")
 
@@ -115,6 +120,14 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
 
         assert actor is not None
         ranks.on_rank0(lambda: exports.publish(out, _copier(Path(actor))))
+
+
+def _replays(env: EnvConfig, number: int) -> bool:
+    """Whether round `number` replays the demonstrations' actions.
+
+    Demonstrations seldom look just like the environment. If only they succeed, the networks learn success by its looks.
+    """
+    return env.demonstrations is not None and number == 1 < env.rounds
 
 
 def _is_time_to_explore(env: EnvConfig, number: int, out: Path) -> bool:
@@ -147,8 +160,8 @@ def _collect_round(config: Config, number: int, actor: str | None) -> bool:
         wanted = env.steps * number // env.rounds - env.steps * (number - 1) // env.rounds
         missing = wanted - sum(len(rewards) for rewards in returns.rewards_in(folder))
         if missing > 0:
-            note(f"round {number} of {env.rounds}: collecting {'with the policy' if actor else 'at random'}")
-            policy = Acting(WorldModel.from_pretrained(actor)) if actor else None
+            policy, how = _collector(config, number, actor)
+            note(f"round {number} of {env.rounds}: collecting {how}")
             options: dict[str, Any] = {"max_steps": env.max_steps, "camera": env.camera, "env_kwargs": env.kwargs}
             # With one worker, each episode is in the folder as soon as it ends.
             seed = config.train.seed * env.rounds + number
@@ -159,6 +172,17 @@ def _collect_round(config: Config, number: int, actor: str | None) -> bool:
         return returns.can_differ(so_far)
 
     return ranks.on_rank0(work)
+
+
+def _collector(config: Config, number: int, actor: str | None) -> tuple[FramePolicy | None, str]:
+    """Return what acts in round `number`, and words for that."""
+    if actor:
+        return Acting(WorldModel.from_pretrained(actor)), "with the policy"
+    if _replays(config.env, number):
+        episodes = read_episodes(Path(config.train.out, "episodes/demonstrations"), config.env.camera)
+        actions = [episode.actions for episode in episodes if episode.actions is not None]
+        return Replaying(actions), "with the demonstrations' actions"
+    return None, "at random"
 
 
 def _train_stage(label: str, stage: str, config: Any, train_task: TrainTask) -> None:
@@ -173,7 +197,9 @@ def _train_stage(label: str, stage: str, config: Any, train_task: TrainTask) -> 
         raise Stopped(128 + late_signal)
 
 
-def _stage_config(stage: str, first: Any, folder: Path, base: str | None, actor: str | None, has_rewards: bool) -> Any:
+def _stage_config(
+    stage: str, first: Any, env: EnvConfig, folder: Path, base: str | None, actor: str | None, has_rewards: bool
+) -> Any:
     """Return a stage's config for the round in `folder`, given the `first` round's, and the model to build on."""
     model = first.model
     if stage == "tokenizer" and base:
@@ -187,7 +213,8 @@ def _stage_config(stage: str, first: Any, folder: Path, base: str | None, actor:
 
     train = replace(first.train, out=str(folder / stage))
     if actor and train.steps:  # at half the rate, so that the codes keep their meaning for the policy
-        train = replace(train, steps=max(1, round(train.steps * LATER_SHARES[stage])), lr=train.lr / 2)
+        length = math.sqrt(max(1, env.steps / env.rounds / first.data.stride / USUAL_ROUND))
+        train = replace(train, steps=max(1, round(train.steps * LATER_SHARES[stage] * length)), lr=train.lr / 2)
     return replace(first, model=model, train=train)
 
 

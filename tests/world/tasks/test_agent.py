@@ -13,10 +13,12 @@ from robot_env import CAMERAS, HEIGHT, TINY, WIDTH
 
 import nanovwm
 from nanovwm import WorldModel, plan, read_episode, read_episodes, write_episode
+from nanovwm.data.episodes import Episode
 from nanovwm.models.agent import Agent, AgentConfig, Trajectories, lambda_returns, novelty
 from nanovwm.models.simulator import Simulator
 from nanovwm.models.state import Rollout
 from nanovwm.training.trainer import Trainer
+from nanovwm.world.control.acting import Acting
 from nanovwm.world.control.costs import closed_return
 from nanovwm.world.data.sources import in_memory
 from nanovwm.world.tasks.demonstrations import demonstrated_steps
@@ -301,8 +303,42 @@ def test_demonstrated_steps_are_what_the_policy_would_see_and_the_actions_taken_
     for t in range(3):
         torch.testing.assert_close(shown.inputs[t], state.features()[0, 0], atol=0.03, rtol=0)
         state.observe(episode.frames[None, 2 * t + 2], shown.actions[None, t], episode.states[None, 2 * t + 2])
-    with pytest.raises(ValueError, match="no training episode of data.path is in that folder"):
+    with pytest.raises(ValueError, match=r"no training episode .* is in that folder"):
         demonstrated_steps(model, [other], "shown")
+
+
+def test_other_episodes_are_imitated_if_they_did_nearly_best_and_were_not_cut_short(finished):
+    def source(name, number, steps, reward, ends=False):
+        frames, states = np.zeros((steps + 1, 2 * HEIGHT, WIDTH, 3), np.uint8), np.zeros((steps + 1, model.state_size))
+        actions, terminated = np.full((steps, 2), number, np.float32), (np.arange(steps) == steps - 1) & ends
+        return in_memory(name, Episode(frames, actions, np.full(steps, reward), terminated=terminated, states=states))
+
+    model = WorldModel.from_pretrained(finished)
+    sources = [source("shown/poor", 0, 8, -1.5), source("worst", 1, 10, -2.0), source("middling", 2, 10, -1.0)]
+    sources += [source("good", 3, 10, -0.6), source("cut-short", 4, 2, -1.0), source("ended", 5, 4, -1.0, ends=True)]
+    assert demonstrated_steps(model, sources, "shown").actions.unique().tolist() == [0, 3, 5]
+
+
+def test_the_first_round_replays_the_demonstrations_and_the_second_is_random(finished):
+    run = nanovwm.train("agent", demonstrated(finished, np.sign) | {"env.rounds": 2, "env.steps": 200})
+    shown = read_episode("shown/0.npz", CAMERAS).actions
+    replayed, random = (list(read_episodes(run / "episodes" / f"round-0{number}", CAMERAS)) for number in (1, 2))
+    assert all(np.array_equal(episode.actions, shown[: len(episode.actions)]) for episode in replayed)
+    assert not np.array_equal(random[0].actions, shown)
+    assert [folder.name for folder in (run / "rounds").iterdir()] == ["02"]
+
+
+def test_collecting_takes_the_actions_that_the_policy_would_in_a_state(finished, monkeypatch):
+    model = WorldModel.from_pretrained(finished)
+    torch.nn.init.normal_(model.agent.actor.head.weight, std=0.05)
+    monkeypatch.setattr(np.random, "rand", lambda *size: np.full(size, 0.5))  # the mean of each Gaussian
+    nanovwm.collect("robot_env:Robot-v0", "acted", 1, Acting(model), (HEIGHT, WIDTH), camera=CAMERAS, workers=1)
+    (episode,) = read_episodes("acted", CAMERAS)
+    state = model.start(episode.frames[None, :1], states=episode.states[None, :1])
+    for t in (0, 2, 4):
+        taken = episode.actions[t : t + 2].reshape(1, 4)
+        np.testing.assert_allclose(taken, state.act()[0], atol=0.01)
+        state.observe(episode.frames[None, t + 2], taken, episode.states[None, t + 2])
 
 
 def test_the_policy_imitates_demonstrations(finished):
