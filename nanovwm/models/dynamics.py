@@ -56,6 +56,7 @@ class TokenLayout:
     # These are for one-pass models.
     fsq_levels: tuple[int, ...] = ()
     keypoints: int = 0  # how many of the N codes, after the grid's, are keypoints
+    views: int = 1  # the cameras that those are shared among
 
     @classmethod
     def of(cls, config: CompressiveVQConfig) -> Self:
@@ -70,6 +71,7 @@ class TokenLayout:
             frame_columns=None if rows == columns else columns,
             fsq_levels=config.fsq_levels,
             keypoints=config.future_codes - rows * columns,
+            views=config.views,
         )
 
     @property

@@ -138,7 +138,8 @@ class OnePassDynamics(Dynamics):
         W = config.hidden_size
         G = digit_count(layout)
         self.context_linear = nn.Linear(layout.context_frames * layout.context_tokens * len(layout.fsq_levels), W)
-        self.llm.model.embed_tokens = nn.Linear(2 * G + 3 * math.comb(layout.keypoints, 2), W)  # type: ignore[assignment]
+        pairs = layout.views * math.comb(layout.keypoints // layout.views, 2)
+        self.llm.model.embed_tokens = nn.Linear(2 * G + 3 * pairs, W)  # type: ignore[assignment]
         self.llm.lm_head = nn.Linear(W, modes + modes * G + G)
         self.straighten = None
         if layout.keypoints:
@@ -203,8 +204,9 @@ class OnePassDynamics(Dynamics):
 
     def embed_frames(self, frames: Tensor) -> Tensor:
         """Return the embeddings [B, T - 1, W] of `frame_features`, and of those frames' `touches`."""
-        points = frames[:, 1:, self.digits.grid_digits :].unflatten(-1, (self.layout.keypoints, 2))
-        features = torch.cat([self.frame_features(frames), touches(points)], dim=-1)
+        views = self.layout.views
+        points = frames[:, 1:, self.digits.grid_digits :].unflatten(-1, (views, self.layout.keypoints // views, 2))
+        features = torch.cat([self.frame_features(frames), touches(points).flatten(2)], dim=-1)
         features = features.to(self.context_linear.weight.dtype)
         with torch.autocast(frames.device.type, enabled=False):  # half precision would round the keypoints
             return self.llm.model.embed_tokens(features)

@@ -48,6 +48,14 @@ def test_touches_show_only_the_pairs_that_are_close_and_their_sides_wherever_the
     assert touches(torch.zeros(5, 0, 2)).shape == touches(torch.zeros(5, 1, 2)).shape == (5, 0)
 
 
+def test_points_in_different_cameras_never_touch():
+    model = dynamics(replace(LAYOUT, frame_tokens=6, keypoints=4, views=2))
+    model.llm.model.embed_tokens = torch.nn.Identity()
+    frame = torch.tensor([0, 0, 0, 0, 100, 100, 900, 900, 100, 100, 110, 100.0])
+    bumps = model.embed_frames(frame.expand(1, 2, -1))[0, 0, 2 * len(frame) :: 3]
+    assert (bumps > 1).tolist() == [False, True]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_probabilities_are_scipys_and_samples_follow_them(seed):
     torch.manual_seed(seed)
