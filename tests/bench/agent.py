@@ -15,16 +15,17 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from nanovwm import WorldModel, read_episodes
+from nanovwm import WorldModel, collect, read_episodes
 from nanovwm.cli.main import main
 from nanovwm.data.environments import EVALUATION_SEEDS, Actions
+from nanovwm.world.control.acting import Acting
+from nanovwm.world.metrics.returns import rewards_in
 
 
 class Task(NamedTuple):
     env: str
     steps: int
     episode_steps: int
-    starts: int = 10
     keys: tuple[str, ...] = ("data.stride=1",)  # these environments repeat their actions themselves
 
 
@@ -33,8 +34,8 @@ TASKS = {
     "cartpole-swingup": Task("bench.dmc:cartpole-swingup-v0", 12_500, 125),
     "cup-catch": Task("bench.dmc:cup-catch-v0", 25_000, 250),
     "reacher-easy": Task("bench.dmc:reacher-easy-v0", 25_000, 250),
-    "pong": Task("bench.atari:Pong100k-v0", 100_000, 5000, starts=5),
-    "boxing": Task("bench.atari:Boxing100k-v0", 100_000, 5000, starts=5),
+    "pong": Task("bench.atari:Pong100k-v0", 100_000, 5000),
+    "boxing": Task("bench.atari:Boxing100k-v0", 100_000, 5000),
     "plate-slide": Task("bench.meta_world:plate-slide-v0", 5000, 100, keys=("data.stride=1", "env.rounds=5")),
 }
 
@@ -68,6 +69,16 @@ def successes(model, env_id, demonstrations, episodes=20):
     print(f"successes in {episodes} episodes: {solved}")
 
 
+def scores(folder, task, games=10):
+    """Print the scores of whole games. The policy samples, as a greedy one would play the same game every time."""
+    for name, policy in (("policy", Acting(WorldModel.from_pretrained(folder))), ("random", None)):
+        played = folder / "eval" / name
+        if not played.exists():
+            collect(task.env, played, games, policy, seed=EVALUATION_SEEDS[0], max_steps=27_000, workers=1)
+        totals = [float(rewards.sum()) for rewards in rewards_in(played)]
+        print(f"{name}: {np.mean(totals):.1f}, the mean of {totals}")
+
+
 def run(name, out, seed, overrides):
     folder = out / f"{name}-seed{seed}"
     common = [f"train.out={folder}", f"train.seed={seed}", *overrides, "--resume"]
@@ -88,8 +99,10 @@ def run(name, out, seed, overrides):
 
     if is_meta_world:
         successes(WorldModel.from_pretrained(folder), task.env, folder / "episodes/demonstrations")
+    elif task.env.startswith("bench.atari"):
+        scores(folder, task)
     else:
-        flags = ["--plan", "--env", task.env, "--task", "reward", "--starts", task.starts, "--seed", seed + 1]
+        flags = ["--plan", "--env", task.env, "--task", "reward", "--starts", 10, "--seed", seed + 1]
         command("eval", "--model", folder, *flags, "--budget", task.episode_steps, "--out", folder / "eval")
 
 
