@@ -5,8 +5,8 @@ PPO (Schulman et al., 2017) to take the actions whose returns beat the value. Im
 learning, and PPO can learn from a rollout several times. No gradient enters the world model, and nothing is decoded.
 The policy also imitates any demonstrations, since a model that has seen a success only in those can't teach one.
 
-Both read what a one-pass model (one_pass.py) reads: the latest frame's digits and their change, which gives velocities,
-and then any state of the robot. The policy chooses one action of the data's, and holds it through a step's stride.
+Both read the latest frame's digits (one_pass.py) and their change, which gives velocities, and then any state of the
+robot. The policy chooses one action of the data's, and holds it through a step's stride.
 
 Shapes: B contexts, S samples of each, H imagined steps, I inputs, A the size of one of the data's actions.
 """
@@ -102,7 +102,7 @@ class Demonstrated(NamedTuple):
 
 
 def input_size(model: Simulator) -> int:
-    """I."""
+    """Return I, the size of `Simulator.policy_inputs`."""
     return 2 * digit_count(model.dynamics.layout) + model.state_size
 
 

@@ -37,8 +37,8 @@ EQUIVARIANCE = 4.0  # the weight of its squared error, beside coverage's
 STILLNESS = 2.5  # at 1, taking bearings from another object often pays. Far higher, the points are slow to spread
 NEAR = 0.09  # the reach of `nearness`: 3 of 64 pixels
 DOT_GAIN = 10  # the unit of `dot_gains`, so that they are learned in few steps
-OFF_COLOUR = 3  # a pixel has a point's colour within 18° of it, as seen from the background's
-STILL_COLOUR = 0.03  # a pixel whose colour changes less than this has stayed the same
+OFF_COLOUR = 3  # cot 18°: a pixel has a point's colour within that angle of it, as seen from the background's
+COLOUR_NOISE = 0.03  # colours that differ by less than this are the same
 
 
 class Keypoints(nn.Module):
@@ -130,7 +130,7 @@ class Keypoints(nn.Module):
         return drawn * (1 + DOT_GAIN * dots.flatten(2, 3))
 
     def loss(self, points: Tensor, frames: Tensor, background: Tensor, uniform: Tensor) -> Tensor:
-        """Return the sum of the three losses, for the `points` [B, F, V, K, 2] of consecutive frames.
+        """Return the sum of all the losses, for the `points` [B, F, V, K, 2] of consecutive frames.
 
         `frames` are [B, F, V, 3, h, w], and `background` [V, 3, h, w]. `uniform` [B, F, V, 4] is random in [0, 1).
         """
@@ -156,13 +156,13 @@ class Keypoints(nn.Module):
 
         # Stillness: how far each point moves, times the fraction of its pixels that don't change.
         next_colours = colours_at(frames[:, 1:], pixels[:, :-1])
-        is_still = (next_colours - colours[:, :-1]).norm(dim=-1, keepdim=True) < STILL_COLOUR  # [B, F - 1, V, P, 1]
+        is_still = (next_colours - colours[:, :-1]).norm(dim=-1, keepdim=True) < COLOUR_NOISE  # [B, F - 1, V, P, 1]
         owners = (-distances.detach() / nearest).softmax(dim=-1)[:, :-1]  # [B, F - 1, V, P, K]
         still_fraction = (owners * is_still).sum(dim=-2) / owners.sum(dim=-2).clamp(min=1e-6)
         moves = still_fraction * points.diff(dim=1).norm(dim=-1)  # [B, F - 1, V, K]
         stillness = moves.sum() / max(moves.numel(), 1)
 
-        # Only `speck_rates` learn from this, whose small weight keeps it out of gradient clipping.
+        # Only `speck_rates` learn from this. Its weight is small, so that it adds little to the gradient's norm.
         _, is_speck = specks(frames[:, 0] - background, self.colours.view(self.views, -1, 3), background)
         rates = 0.01 * (self.speck_rates - is_speck.flatten(1).float()).square().mean()
 
@@ -209,13 +209,13 @@ def specks(foreground: Tensor, colours: Tensor, background: Tensor) -> tuple[Ten
         lines = colours[..., None].float() - background.flatten(-2)[..., None, :, :].contiguous()  # [..., K, 3, h·w]
         along = (pixels * lines).sum(dim=-2) * (lines.square().sum(dim=-2) + 1e-9).rsqrt()  # [..., K, h·w]
         across = (pixels.square().sum(dim=-2) - along.square()).clamp(min=0).sqrt()
-        weights = (along - OFF_COLOUR * across - STILL_COLOUR).relu()
+        weights = (along - OFF_COLOUR * across - COLOUR_NOISE).relu()
 
         totals = weights.sum(dim=-1, keepdim=True)  # [..., K, 1]
         places = centres(h, w, foreground.device)
         middles = weights @ places / totals.clamp(min=1e-9)
         variances = (weights @ places.square() / totals.clamp(min=1e-9) - middles.square()).sum(dim=-1, keepdim=True)
-        return middles, (totals > STILL_COLOUR) & (variances < (2 / max(h, w)) ** 2)
+        return middles, (totals > COLOUR_NOISE) & (variances < (2 / max(h, w)) ** 2)
 
 
 def gaussians(points: Tensor, h: int, w: int, radius: float) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ FIXED = ("train.seed", "train.batch_size", "train.optimizer")
 MOVABLE = re.compile(
     r"data\.(.*path|.*\.images|.*\.train_config|root|cache|cache_tokens|val_examples|group_copies|lerobot_split)"
     r"|data\.(add_episodes|on_demand|.*max_episodes)"
-    r"|model\.(pretrained|tokenizer|merge|check_tokenizer)"
+    r"|model\.(pretrained|tokenizer|policy|merge|check_tokenizer)|loss\.demonstrations"
     r"|.*_weights"
     r"|validation\..*"
 )

@@ -14,7 +14,8 @@ from .real_world import robot_states
 class Acting(FramePolicy):
     """It samples its actions, and so explores. Each is held for the model's stride.
 
-    A policy reads only codes, so this runs no transformer, and takes a third of the time of a `State`.
+    A policy reads only codes, so this runs no transformer. The context stays the episode's first frame, where a `State`
+    would renew it. Training has contexts from anywhere in an episode, so the policy knows both.
     """
 
     def __init__(self, model: WorldModel) -> None:
@@ -44,7 +45,7 @@ class Acting(FramePolicy):
 
 
 class Replaying(FramePolicy):
-    """In each episode it takes the actions [T, A] of one of `demonstrations`, whatever it sees, and then again."""
+    """In each episode it takes the actions [T, A] of one of `demonstrations`, whatever it sees, in a loop."""
 
     def __init__(self, demonstrations: list[np.ndarray]) -> None:
         self.demonstrations = demonstrations

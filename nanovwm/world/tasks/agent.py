@@ -1,11 +1,12 @@
 """The task `agent`: collect episodes, train a world model on them and a policy inside it, and go round again.
 
-    episodes/round-01/ ...   what each round collected: the first at random, and each later one with the last policy
+    episodes/round-01/ ...   what each round collected: at random until there is a policy, and then with the last one
     rounds/01/tokenizer/     an ordinary run of each task, on all episodes so far, from the last round's weights
     rounds/01/dynamics/
     rounds/01/policy/
     model/                   a copy of the last round's
 
+With demonstrations, the first round replays their actions, and trains nothing.
 The run keeps no count of its progress. It goes through every round, and skips what its folders already hold.
 """
 
@@ -41,6 +42,7 @@ from .settings import check_stages, choose, chosen_before, completed, stage_conf
 from .sizes import nearest_view
 from .stages import TrainTask
 
+DEMONSTRATIONS = "episodes/demonstrations"  # their copy, in the run's folder
 STAGES = ("tokenizer", "dynamics", "policy")
 # The fraction of the first round's steps that a stage gets in each later one. Only the policy has as much to learn.
 LATER_SHARES = {"tokenizer": 0.1, "dynamics": 0.625, "policy": 1.25}
@@ -108,14 +110,15 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
             configs = stage_configs(ranks.on_rank0(lambda: _world_config(config, settings)))
             folder = out / "rounds" / f"{number:02}"
             was_finished = ranks.on_rank0((folder / "policy/model").exists)
+            length = math.sqrt(max(1, env.steps / env.rounds / configs["dynamics"].data.stride / USUAL_ROUND))
             for stage in STAGES:
-                own = _stage_config(stage, configs[stage], env, folder, base, actor, has_rewards)
+                own = _stage_config(stage, configs[stage], length, folder, base, actor, has_rewards)
                 _train_stage(f"round {number} of {env.rounds}", stage, own, train_task)
             base, actor = str(folder / "dynamics/model"), str(folder / "policy/model")
 
             if not was_finished and number < env.rounds:
                 seconds.append(time.perf_counter() - began)
-                left = (env.rounds - number) * seconds[-1] * (0.5 if len(seconds) == 1 else 1)  # the first is longer
+                left = (env.rounds - number) * seconds[-1] * (0.5 * length if len(seconds) == 1 else 1)
                 note(f"about {left / 60:.0f} min left for the other rounds")
 
         assert actor is not None
@@ -125,9 +128,10 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
 def _replays(env: EnvConfig, number: int) -> bool:
     """Whether round `number` replays the demonstrations' actions.
 
-    Demonstrations seldom look just like the environment. If only they succeed, the networks learn success by its looks.
+    Demonstrations seldom look just like the environment. If only they succeed, the networks tell success by their look.
+    Replays give successes that look like the environment.
     """
-    return env.demonstrations is not None and number == 1 < env.rounds
+    return bool(env.demonstrations) and number == 1 < env.rounds
 
 
 def _is_time_to_explore(env: EnvConfig, number: int, out: Path) -> bool:
@@ -168,7 +172,7 @@ def _collect_round(config: Config, number: int, actor: str | None) -> bool:
             collect(env.id, folder, None, policy, height_and_width(env.size), seed, steps=missing, workers=1, **options)
         returns.report(out, number, env.camera)
 
-        so_far = [out / "episodes/demonstrations", *sorted((out / "episodes").glob("round-*"))[:number]]
+        so_far = [out / DEMONSTRATIONS, *sorted((out / "episodes").glob("round-*"))[:number]]
         return returns.can_differ(so_far)
 
     return ranks.on_rank0(work)
@@ -179,7 +183,7 @@ def _collector(config: Config, number: int, actor: str | None) -> tuple[FramePol
     if actor:
         return Acting(WorldModel.from_pretrained(actor)), "with the policy"
     if _replays(config.env, number):
-        episodes = read_episodes(Path(config.train.out, "episodes/demonstrations"), config.env.camera)
+        episodes = read_episodes(Path(config.train.out, DEMONSTRATIONS), config.env.camera)
         actions = [episode.actions for episode in episodes if episode.actions is not None]
         return Replaying(actions), "with the demonstrations' actions"
     return None, "at random"
@@ -198,9 +202,12 @@ def _train_stage(label: str, stage: str, config: Any, train_task: TrainTask) -> 
 
 
 def _stage_config(
-    stage: str, first: Any, env: EnvConfig, folder: Path, base: str | None, actor: str | None, has_rewards: bool
+    stage: str, first: Any, length: float, folder: Path, base: str | None, actor: str | None, has_rewards: bool
 ) -> Any:
-    """Return a stage's config for the round in `folder`, given the `first` round's, and the model to build on."""
+    """Return a stage's config for the round in `folder`, given the `first` round's, and the model to build on.
+
+    A later round's steps are `length` times its usual share.
+    """
     model = first.model
     if stage == "tokenizer" and base:
         model = replace(model, pretrained=base, vq={})
@@ -213,7 +220,6 @@ def _stage_config(
 
     train = replace(first.train, out=str(folder / stage))
     if actor and train.steps:  # at half the rate, so that the codes keep their meaning for the policy
-        length = math.sqrt(max(1, env.steps / env.rounds / first.data.stride / USUAL_ROUND))
         train = replace(train, steps=max(1, round(train.steps * LATER_SHARES[stage] * length)), lr=train.lr / 2)
     return replace(first, model=model, train=train)
 
@@ -226,7 +232,7 @@ def _world_settings(config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     world["model"]["decoding"] = "one_pass"  # however random the episodes are, as no other can have a policy
     world["train"] = settings.get("train", {}) | {"out": config.train.out}
     if config.env.demonstrations:
-        folder = str(Path(config.train.out, "episodes/demonstrations"))
+        folder = str(Path(config.train.out, DEMONSTRATIONS))
         world["policy"] = config.policy | {"loss": config.policy.get("loss", {}) | {"demonstrations": folder}}
     if config.model.get("pretrained"):  # it gives the frame size and the stride
         world["model"]["tokenizer"] = config.model["pretrained"]
@@ -279,6 +285,6 @@ def _begin(config: Config, settings: dict[str, Any], resume: str | None, cleanup
 
     cleanup.enter_context(run_folder.locked(out))
     run_folder.record(out, recipe, step=0)
-    env, folder = config.env, out / "episodes/demonstrations"
+    env, folder = config.env, out / DEMONSTRATIONS
     if env.demonstrations and not folder.exists():
         copy_demonstrations(env.demonstrations, folder, with_kwargs(env.id, env.kwargs), env.size, env.camera)

@@ -11,35 +11,35 @@ import numpy as np
 import torch
 
 from ...formats.pictures import as_floats
-from ...messages import InputError
+from ...messages import InputError, note
 from ...models.agent import Demonstrated
 from ...models.one_pass import OnePassDynamics
 from ..data.sources import Source
 from ..model import WorldModel
 
-NEARLY_BEST = 0.75  # of the way from the worst return to the best
+NEARLY_BEST = 0.75  # of the way from the worst mean reward to the best
 FRAMES_AT_ONCE = 256
 
 
-def demonstrated_steps(world: WorldModel, sources: Sequence[Source], folder: str) -> Demonstrated:
-    """Return the steps [T] of those `sources` that are in `folder`, and of any others that did nearly best."""
+def demonstrated_steps(world: WorldModel, sources: Sequence[Source], folder: str) -> Demonstrated | None:
+    """Return the steps [T] of those `sources` that are in `folder`, if any are, and of others that did nearly best."""
     root = Path(folder).expanduser().resolve()
+    if not root.is_dir():
+        raise InputError(f"loss.demonstrations is {folder}, which is no folder")
     sources = [source for source in sources if source.length - source.padding > world.dataset.stride]
     is_shown = np.array([Path(source.name).resolve().is_relative_to(root) for source in sources])
-    if not is_shown.any():
-        raise InputError(f"loss.demonstrations is {folder}, but no training episode of data.path is in that folder")
-    episodes = [_steps_of(world, source) for source in compress(sources, is_shown | _did_well(sources, is_shown))]
+    if not is_shown.any():  # they may be too short for a clip, or held out
+        note(f"nothing is imitated, as none of the episodes that are trained on is in {folder}")
+        return None
+    episodes = [_steps_of(world, source) for source in compress(sources, is_shown | _did_well(sources))]
     return Demonstrated(*map(torch.cat, zip(*episodes, strict=True)))
 
 
-def _did_well(sources: Sequence[Source], is_shown: np.ndarray) -> np.ndarray:
-    """Return which `sources` have nearly the best return. One that was cut shorter than those shown doesn't count."""
-    lengths = np.array([source.length - source.padding for source in sources])
-    has_ended = np.array([bool(source.terminated and source.terminated(slice(None)).any()) for source in sources])
-    counts = has_ended | (lengths >= lengths[is_shown].min())
-    returns = np.array([source.steps(slice(None))[:, -1].sum() for source in sources])
-    worst, best = returns[counts].min(), returns[counts].max()
-    return counts & (returns > worst + NEARLY_BEST * (best - worst))
+def _did_well(sources: Sequence[Source]) -> np.ndarray:
+    """Return which `sources` have nearly the best mean reward. A return would depend on where each was cut."""
+    means = np.array([source.steps(slice(source.length - source.padding - 1))[:, -1].mean() for source in sources])
+    worst, best = means.min(), means.max()
+    return (means > worst + NEARLY_BEST * (best - worst)) & ~np.isclose(means, worst)
 
 
 @torch.no_grad()

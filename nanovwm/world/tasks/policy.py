@@ -70,7 +70,7 @@ class Task(VideoTask):
         """Return one `sample` of the imagined `steps` [H, B, S], and a random demonstrated step for each start."""
         shown = None
         if self.demonstrated is not None:
-            chosen = seeds // (1 + sample) % len(self.demonstrated.inputs)  # [B]
+            chosen = seeds // (1 + sample) % len(self.demonstrated.inputs)  # [B] by its seed, so on any rank
             shown = Demonstrated(*(x[chosen] for x in self.demonstrated))
         return Update(Experience(*(x[:, :, sample] for x in steps)), shown)
 
@@ -138,8 +138,10 @@ class Task(VideoTask):
         clips.caches = fill_caches(self.mixture, world.tokenizer, world.tokenize, clips_seen)
         self.examples = Examples(clips, starts=dataset.train.frames - world.context_frames - world.metadata.overlap)
         self.demonstrated = None
-        if config.loss.demonstrations:
+        if config.loss.demonstrations and config.loss.imitation:
             self.demonstrated = demonstrated_steps(world, dataset.train.sources, config.loss.demonstrations)
+        if self.demonstrated is not None:
+            self.inputs["demonstrations"] = digest({"actions": self.demonstrated.actions})
         self.model = self._build_model()
 
     def _build_model(self) -> Agent:

@@ -295,6 +295,7 @@ def demonstrated(finished, change):
 def test_demonstrated_steps_are_what_the_policy_would_see_and_the_actions_taken_there(finished):
     model = WorldModel.from_pretrained(finished)
     episode = read_episode(min(finished.glob("episodes/round-01/*.npz")), CAMERAS)
+    Path("shown").mkdir()
     other = in_memory("shown-too/0.npz", episode)
     shown = demonstrated_steps(model, [other, in_memory("shown/0.npz", episode)], "shown")
     assert torch.equal(shown.actions, torch.tensor(episode.actions).view(-1, 4))
@@ -303,20 +304,24 @@ def test_demonstrated_steps_are_what_the_policy_would_see_and_the_actions_taken_
     for t in range(3):
         torch.testing.assert_close(shown.inputs[t], state.features()[0, 0], atol=0.03, rtol=0)
         state.observe(episode.frames[None, 2 * t + 2], shown.actions[None, t], episode.states[None, 2 * t + 2])
-    with pytest.raises(ValueError, match=r"no training episode .* is in that folder"):
-        demonstrated_steps(model, [other], "shown")
+    assert demonstrated_steps(model, [other], "shown") is None
+    with pytest.raises(ValueError, match="shwon, which is no folder"):
+        demonstrated_steps(model, [other], "shwon")
 
 
-def test_other_episodes_are_imitated_if_they_did_nearly_best_and_were_not_cut_short(finished):
-    def source(name, number, steps, reward, ends=False):
-        frames, states = np.zeros((steps + 1, 2 * HEIGHT, WIDTH, 3), np.uint8), np.zeros((steps + 1, model.state_size))
-        actions, terminated = np.full((steps, 2), number, np.float32), (np.arange(steps) == steps - 1) & ends
-        return in_memory(name, Episode(frames, actions, np.full(steps, reward), terminated=terminated, states=states))
-
+@pytest.mark.parametrize(
+    ("rewards", "imitated"),
+    [([0.2, 0, 0.5, 0.8, 1], [0, 3, 4]), ([1, 0, 0.3, 0.3, 0.3], [0]), ([-0.1] * 5, [0])],
+)
+def test_other_episodes_are_imitated_if_they_did_nearly_best_whatever_their_lengths(finished, rewards, imitated):
     model = WorldModel.from_pretrained(finished)
-    sources = [source("shown/poor", 0, 8, -1.5), source("worst", 1, 10, -2.0), source("middling", 2, 10, -1.0)]
-    sources += [source("good", 3, 10, -0.6), source("cut-short", 4, 2, -1.0), source("ended", 5, 4, -1.0, ends=True)]
-    assert demonstrated_steps(model, sources, "shown").actions.unique().tolist() == [0, 3, 5]
+    Path("0").mkdir()
+    sources = []
+    for number, (steps, reward) in enumerate(zip([4, 30, 22, 14, 6], rewards, strict=True)):
+        frames, states = np.zeros((steps + 1, 2 * HEIGHT, WIDTH, 3), np.uint8), np.zeros((steps + 1, model.state_size))
+        episode = Episode(frames, np.full((steps, 2), number, np.float32), np.full(steps, reward), states=states)
+        sources.append(in_memory(f"{number}/episode.npz", episode))
+    assert demonstrated_steps(model, sources, "0").actions.unique().tolist() == imitated
 
 
 def test_the_first_round_replays_the_demonstrations_and_the_second_is_random(finished):
