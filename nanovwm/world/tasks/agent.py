@@ -99,7 +99,6 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
     actor = None  # the model whose policy collects, once there is one
     with ExitStack() as cleanup:
         ranks.on_rank0(lambda: _begin(config, settings, resume, cleanup))
-        seconds: list[float] = []  # of each round that trained here
         for number in range(1, env.rounds + 1):
             began = time.perf_counter()
             has_rewards = _collect_round(config, number, actor)
@@ -109,17 +108,16 @@ def run(config: Config, settings: dict[str, Any], resume: str | None, train_task
                 continue
             configs = stage_configs(ranks.on_rank0(lambda: _world_config(config, settings)))
             folder = out / "rounds" / f"{number:02}"
-            was_finished = ranks.on_rank0((folder / "policy/model").exists)
+            was_begun = ranks.on_rank0(folder.exists)  # then its time here says little
             length = math.sqrt(max(1, env.steps / env.rounds / configs["dynamics"].data.stride / USUAL_ROUND))
             for stage in STAGES:
                 own = _stage_config(stage, configs[stage], length, folder, base, actor, has_rewards)
                 _train_stage(f"round {number} of {env.rounds}", stage, own, train_task)
-            base, actor = str(folder / "dynamics/model"), str(folder / "policy/model")
 
-            if not was_finished and number < env.rounds:
-                seconds.append(time.perf_counter() - began)
-                left = (env.rounds - number) * seconds[-1] * (0.5 * length if len(seconds) == 1 else 1)
-                note(f"about {left / 60:.0f} min left for the other rounds")
+            if not was_begun and number < env.rounds:
+                seconds = (time.perf_counter() - began) * (1 if actor else 0.5 * length)  # of each round to come
+                note(f"about {(env.rounds - number) * seconds / 60:.0f} min left for the other rounds")
+            base, actor = str(folder / "dynamics/model"), str(folder / "policy/model")
 
         assert actor is not None
         ranks.on_rank0(lambda: exports.publish(out, _copier(Path(actor))))
