@@ -36,7 +36,7 @@ from nanovwm.training.config import TrainConfig
 from nanovwm.training.trainer import Trainer
 from nanovwm.world.data.config import DataConfig
 from nanovwm.world.data.dataset import Mixture
-from nanovwm.world.tasks.dynamics import Examples
+from nanovwm.world.tasks.batches import Examples
 
 EPISODES, FRAMES, CLIPS, BATCH = 50, 100, 256, 16
 CONTAINER_EPISODES, CONTAINER_FRAMES = 30, 30

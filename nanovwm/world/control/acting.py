@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from ...data.collect import FramePolicy
 from ...data.environments import Step
+from ...data.recording import FramePolicy
 from ...models.context import Context
-from ...models.one_pass import Digits
+from ...models.one_pass import OnePassDynamics
 from ..model import WorldModel
 from .real_world import robot_states
 
@@ -19,11 +19,11 @@ class Acting(FramePolicy):
     """
 
     def __init__(self, model: WorldModel) -> None:
-        assert model.agent is not None
+        assert model.agent is not None and isinstance(model.dynamics, OnePassDynamics)
         self.model = model
         self.agent = model.agent
         self.tokenizer, _ = model.networks()
-        self.digits = Digits(model.dynamics.layout, model.device)
+        self.digits = model.dynamics.digits
 
     @torch.inference_mode()
     def __call__(self, history: list[Step], rows: list[np.ndarray]) -> np.ndarray:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy  # it loads a submodule on first use, so other commands start no slower
 
-from ...data.collect import Policy, act, seeded_globally
 from ...data.environments import EVALUATION_SEEDS, Environment, Step, reporting
+from ...data.recording import Policy, act, seeded_globally
 from ...messages import InputError, progress
 
 BLUR = 1 / 32  # the Gaussian's deviation, as a fraction of the frame's side

@@ -20,12 +20,13 @@ from pathlib import Path
 from typing import Any
 
 from ... import ranks
-from ...data.collect import FramePolicy, collect
+from ...data.collect import collect
 from ...data.demonstrations import copy_demonstrations
 from ...data.environments import with_kwargs
 from ...data.episodes import Camera
 from ...data.find import read_episodes
 from ...data.frame_arrays import Size, height_and_width
+from ...data.recording import FramePolicy
 from ...formats.schema import build, require
 from ...formats.weights import read_json, write_json
 from ...messages import InputError, note

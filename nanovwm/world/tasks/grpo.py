@@ -45,7 +45,7 @@ from .. import files
 from ..data.clips import Clips, SlidingClips
 from ..data.config import DataConfig, MixtureEntry
 from ..model import WorldModel
-from . import dynamics
+from . import batches, dynamics
 from .finetune import fits, rescaled_columns
 from .reading import KEYS
 from .validation import ValidationConfig, validation_losses
@@ -152,7 +152,7 @@ def log_probs_of(codes: Tensor, logits: Tensor, temperature: float, top_k: int) 
 
 
 class Batch(NamedTuple):
-    truth: dynamics.Batch  # the true clips, as the dynamics task trains on them
+    truth: batches.Batch  # the true clips, as the dynamics task trains on them
     actions: Tensor | None  # [B, C + horizon - 1, action size] in the data's units, as `rollout` takes them
     seeds: list[int]  # of each clip's rollouts
 
@@ -161,7 +161,7 @@ class Batch(NamedTuple):
 class Examples:
     """The dynamics task's examples, each with what its rollouts need."""
 
-    truth: dynamics.Examples
+    truth: batches.Examples
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -267,7 +267,7 @@ class Task(task.Task):
     def log_probs(self, model: Any, clips: Tensor, actions: Tensor, codes: Tensor) -> Tensor:
         """Return the log-probabilities of the sampled `codes` [B, G, F, N], from one pass that has gradients.
 
-        `actions` are as in `dynamics.Batch`: normalised, and zero for a sliding model's given frames.
+        `actions` are as in `batches.Batch`: normalised, and zero for a sliding model's given frames.
         """
         layout = self.supervised.layout
         given = self.supervised.given_frames

@@ -32,14 +32,14 @@ from ..data.config import DataConfig
 from ..data.lineage import Lineage
 from ..data.token_cache import fill_caches
 from ..model import WorldModel
-from . import dynamics
+from . import batches
 from .demonstrations import demonstrated_steps
 from .finetune import check_cameras
 from .video import VideoTask
 
 
 class Batch(NamedTuple):
-    clips: dynamics.Batch
+    clips: batches.Batch
     times: Tensor  # [B] the frame of each clip that its start begins with
     seeds: Tensor  # [B]
 
@@ -133,7 +133,7 @@ class Task(VideoTask):
             raise InputError(f"{source} takes actions of size {world.action_size}, unlike those of {dataset.name}")
         self.inputs["tokenizer weights"] = digest(world.tokenizer.state_dict())
 
-        clips = dynamics.Examples(self.mixture, {dataset.name: world.dataset}, world.context_frames)
+        clips = batches.Examples(self.mixture, {dataset.name: world.dataset}, world.context_frames)
         clips_seen = config.train.batch_size * config.train.total_steps(len(self.mixture))
         clips.caches = fill_caches(self.mixture, world.tokenizer, world.tokenize, clips_seen)
         self.examples = Examples(clips, starts=dataset.train.frames - world.context_frames - world.metadata.overlap)
@@ -196,7 +196,7 @@ def cannot_have_policy(metadata: Metadata) -> str | None:
 class Examples:
     """Loads training batches on the CPU."""
 
-    clips: dynamics.Examples
+    clips: batches.Examples
     starts: int  # in each clip
 
     def __len__(self) -> int:
